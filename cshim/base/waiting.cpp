@@ -1,0 +1,44 @@
+#include "base/waiting.h"
+
+#include <algorithm>
+#include <mutex>
+
+#include "base/error.h"
+#include "base/process.h"
+
+namespace ddpffi {
+namespace {
+
+using CheckSlot = ProcessWide<std::shared_ptr<InterruptCheck>>;
+
+}  // namespace
+
+Millis timeout_or(int64_t timeout_ms, Millis fallback) {
+  require(timeout_ms >= 0, "a timeout cannot be negative, but is ", timeout_ms, " ms");
+  return timeout_ms == 0 ? fallback : std::min(Millis(timeout_ms), kForever);
+}
+
+std::string describe(Millis duration) {
+  return concat(std::chrono::duration<double>(duration).count(), " s");
+}
+
+Clock::time_point Deadline::end() {
+  if (end_ == Clock::time_point()) end_ = Clock::now() + timeout_;
+  return end_;
+}
+
+Millis Deadline::next_sleep() {
+  return std::clamp(std::chrono::ceil<Millis>(end() - Clock::now()), Millis(0), kPollInterval);
+}
+
+void set_interrupt_check(std::shared_ptr<InterruptCheck> check) { CheckSlot::lock()->swap(check); }
+
+void poll_interrupt() {
+  thread_local Clock::time_point next_poll;
+  if (on_library_thread() || Clock::now() < next_poll) return;
+  const std::shared_ptr<InterruptCheck> check = *CheckSlot::lock();
+  if (check && (*check)() != 0) fail(DDP_ERROR_INTERRUPTED, "interrupted");
+  next_poll = Clock::now() + kPollInterval / 2;
+}
+
+}  // namespace ddpffi

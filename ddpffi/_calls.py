@@ -1,0 +1,77 @@
+"""Calling the library: errors become exceptions, and timeouts become milliseconds."""
+
+import math
+import operator
+from datetime import timedelta
+from typing import Any, SupportsIndex, TypeAlias
+
+from ddpffi import errors
+from ddpffi._native import ffi, lib
+
+CData: TypeAlias = Any
+Timeout: TypeAlias = float | timedelta | None
+
+_CLASSES = {cls.code: cls for cls in errors.Error.__subclasses__()}
+_INT64_MAX = 2**63 - 1
+
+
+def read_error(error: CData) -> BaseException:
+    """Return the exception for a `DdpError*`, without freeing it."""
+    code = lib.Error_code(error)
+    if code == lib.DDP_ERROR_INTERRUPTED:
+        caught: list[BaseException] = []
+        lib.glue_take_interrupt(id(caught))
+        if caught:
+            return caught[0]
+    message = ffi.string(lib.Error_message(error)).decode(errors="replace")
+    ranks = [lib.Error_rank(error, index) for index in range(lib.Error_rank_count(error))]
+    return _CLASSES.get(code, errors.InternalError)(message, ranks)
+
+
+def check(error: CData) -> None:
+    """Raise and free a `DdpError*`, unless it is NULL."""
+    if error:
+        try:
+            raise read_error(error)
+        finally:
+            lib.Error_Free(error)
+
+
+def result(c_type: str, function: Any, *arguments: object) -> Any:
+    """Call a function whose last parameter receives a `c_type`, and return that."""
+    received = ffi.new(f"{c_type}*")
+    check(function(*arguments, received))
+    return received[0]
+
+
+def to_int64(value: SupportsIndex, name: str) -> int:
+    """Return an integer argument, refusing what C could not hold."""
+    number = operator.index(value)
+    if abs(number) > _INT64_MAX:
+        raise errors.InvalidArgumentError(f"{name} does not fit in 64 bits: {number}")
+    return number
+
+
+def to_text(value: str | bytes, name: str) -> bytes:
+    """Return a text argument as a C string, which a NUL would silently cut short."""
+    if not isinstance(value, str | bytes):
+        raise TypeError(f"{name} must be a str, not {type(value).__name__}")
+    encoded = value.encode(errors="surrogateescape") if isinstance(value, str) else value
+    if b"\0" in encoded:
+        raise errors.InvalidArgumentError(f"{name} contains a NUL character: {value!r}")
+    return encoded
+
+
+def to_milliseconds(timeout: Timeout) -> int:
+    """Return a timeout for the ABI, where 0 means the default; zero seconds become 1 ms."""
+    if timeout is None:
+        return 0
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if not seconds >= 0:
+        raise errors.InvalidArgumentError(f"a timeout must be 0 or more seconds, but is {timeout}")
+    return max(1, math.ceil(min(seconds * 1000, _INT64_MAX)))
+
+
+def new_options(c_type: str, **fields: object) -> CData:
+    """Return an options struct. The caller keeps alive whatever its pointers refer to."""
+    return ffi.new(f"{c_type}*", {"struct_size": ffi.sizeof(c_type), **fields})

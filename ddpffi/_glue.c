@@ -1,0 +1,68 @@
+/* Compiled into the cffi module: what must not run as Python bytecode. */
+#include <Python.h>
+
+#include "ddpffi.h"
+
+static unsigned long main_thread;
+static PyObject* interrupt;
+
+/* Runs signal handlers, which only the main thread can. Other threads never touch the interpreter
+ * here, since it may be shutting down. */
+static int32_t run_signal_handlers(void* unused) {
+  (void)unused;
+  if (PyThread_get_thread_ident() != main_thread || !Py_IsInitialized()) return 0;
+  PyGILState_STATE gil = PyGILState_Ensure();
+  int raised = PyErr_CheckSignals() != 0;
+  if (raised) {
+    PyObject *type, *traceback;
+    Py_CLEAR(interrupt);
+    PyErr_Fetch(&type, &interrupt, &traceback);
+    PyErr_NormalizeException(&type, &interrupt, &traceback);
+    if (traceback != NULL) PyException_SetTraceback(interrupt, traceback);
+    Py_XDECREF(type);
+    Py_XDECREF(traceback);
+  }
+  PyGILState_Release(gil);
+  return raised;
+}
+
+static DdpError* glue_watch_signals(unsigned long thread) {
+  main_thread = thread;
+  return ddpffi_set_interrupt_check(run_signal_handlers, NULL, NULL);
+}
+
+/* Appends the exception that a signal handler raised, if any, to the list with this id(). */
+static void glue_take_interrupt(uintptr_t list) {
+  PyGILState_STATE gil = PyGILState_Ensure();
+  if (interrupt != NULL && PyThread_get_thread_ident() == main_thread) {
+    if (PyList_Append((PyObject*)list, interrupt) != 0) PyErr_Clear();
+    Py_CLEAR(interrupt);
+  }
+  PyGILState_Release(gil);
+}
+
+/* The commonest blocking calls on torch tensors. Building their descriptors in Python would take
+ * longer than a small collective does. */
+#define TORCH_TENSOR(impl) (&(DdpTensor){.kind = DDP_TENSOR_IMPL, .data = (void*)(impl)})
+
+static DdpError* glue_allreduce(DdpGroup* group, uintptr_t tensor, int32_t op) {
+  return PG_allreduce(group, TORCH_TENSOR(tensor), 1, op, NULL, NULL);
+}
+
+static DdpError* glue_broadcast(DdpGroup* group, uintptr_t tensor, int64_t root) {
+  return PG_broadcast(group, TORCH_TENSOR(tensor), 1, root, NULL, NULL);
+}
+
+static DdpError* glue_allgather_into_tensor(DdpGroup* group, uintptr_t output, uintptr_t input) {
+  return PG_allgather_into_tensor(group, TORCH_TENSOR(output), TORCH_TENSOR(input), NULL, NULL);
+}
+
+static DdpError* glue_reduce_scatter_tensor(DdpGroup* group, uintptr_t output, uintptr_t input,
+                                            int32_t op) {
+  return PG_reduce_scatter_tensor(group, TORCH_TENSOR(output), TORCH_TENSOR(input), op, NULL, NULL);
+}
+
+static DdpError* glue_alltoall_single(DdpGroup* group, uintptr_t output, uintptr_t input) {
+  return PG_alltoall_single(group, TORCH_TENSOR(output), TORCH_TENSOR(input), NULL, 0, NULL, 0,
+                            NULL, NULL);
+}

@@ -1,0 +1,73 @@
+"""The lifetime of an object that owns a handle."""
+
+import atexit
+import os
+import warnings
+import weakref
+from typing import Any, ClassVar, TypeVar
+
+from ddpffi._calls import CData, check
+from ddpffi._native import ffi
+
+_Self = TypeVar("_Self", bound="Resource")
+
+_open: "weakref.WeakValueDictionary[int, Resource]" = weakref.WeakValueDictionary()
+
+
+class Resource:
+    """Owns one handle. `close()` frees it, as does the end of a `with` block."""
+
+    _free: ClassVar[Any]
+    _warns_if_dropped: ClassVar[bool] = True
+
+    # It stays after close(): the library never reuses a handle, and refuses a freed one.
+    _handle: CData = ffi.NULL
+    # Holds the owning process's id until close() pops it, which only one thread can do.
+    _owner: list[int] | None = None
+
+    def _own(self, handle: CData) -> None:
+        self._handle = handle
+        self._owner = [os.getpid()]
+        _open[id(self)] = self
+
+    @property
+    def handle(self) -> CData:
+        """The C handle, for calls through `ddpffi.lib`. This object goes on owning it."""
+        return self._handle
+
+    @property
+    def closed(self) -> bool:
+        """Whether the handle is no longer usable in this process."""
+        return self._owner != [os.getpid()]
+
+    def close(self) -> None:
+        """Free the handle. Closing again does nothing."""
+        try:
+            owner = (self._owner or []).pop()
+        except IndexError:
+            return
+        if owner == os.getpid():
+            check(type(self)._free(self._handle))
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        raise TypeError(f"a {type(self).__name__} cannot be pickled or copied")
+
+    def __del__(self) -> None:
+        if not self.closed:
+            self.close()
+            if self._warns_if_dropped:
+                message = f"unclosed {type(self).__name__}"
+                warnings.warn(message, ResourceWarning, stacklevel=2, source=self)
+
+
+@atexit.register
+def _close_all() -> None:
+    # The library's threads may need the interpreter, so they must end before it does.
+    for resource in reversed(list(_open.values())):
+        resource.close()

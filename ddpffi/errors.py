@@ -1,0 +1,80 @@
+"""The exceptions of ddpffi: one class for each error code of the C ABI."""
+
+import builtins
+from collections.abc import Iterable
+
+
+class Error(RuntimeError):
+    """Base of all ddpffi errors. `code` is the C ABI's; `ranks` are the ranks at fault."""
+
+    code: int = 0
+
+    def __init__(self, message: str = "", ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks: tuple[int, ...] = tuple(ranks)
+
+
+class InvalidArgumentError(Error, ValueError):
+    """This rank refused an argument. Nothing was written."""
+
+    code = 1
+
+
+class ClosedError(Error, ValueError):
+    """The object was closed, or inherited through a fork."""
+
+    code = 2
+
+
+class UnsupportedError(Error, NotImplementedError):
+    """Not possible in this build, on this backend or for this dtype."""
+
+    code = 3
+
+
+class MismatchError(Error, ValueError):
+    """The ranks made different calls. Nothing was written, and the group still works."""
+
+    code = 4
+
+
+class TimeoutError(Error, builtins.TimeoutError):  # noqa: A001
+    """A wait ran out. `ranks` are the late ones, where that is known."""
+
+    code = 5
+
+
+class PeerLostError(Error, ConnectionError):
+    """A rank or the store's host died, left or became unreachable."""
+
+    code = 6
+
+
+class InterruptedError(Error, builtins.InterruptedError):  # noqa: A001
+    """A call was interrupted. The interrupted call itself raises the signal handler's exception."""
+
+    code = 7
+
+
+class AbortedError(Error):
+    """Some rank called `abort()`, or was interrupted in a collective."""
+
+    code = 8
+
+
+class SystemCallError(Error, OSError):
+    """The operating system refused something: a port, a file, memory."""
+
+    code = 9
+
+
+class CallbackError(Error):
+    """Host code that the library called failed."""
+
+    code = 10
+
+
+class InternalError(Error):
+    """An unforeseen failure inside ddpffi or torch."""
+
+    code = 11
