@@ -1,0 +1,7 @@
+sources += files(
+  'boundary.cpp',
+  'bytes.cpp',
+  'cuda.cpp',
+  'error.cpp',
+  'handles.cpp',
+)

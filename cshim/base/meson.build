@@ -1,0 +1,6 @@
+sources += files(
+  'error.cpp',
+  'fd.cpp',
+  'process.cpp',
+  'waiting.cpp',
+)

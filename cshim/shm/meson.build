@@ -1,0 +1,5 @@
+sources += files(
+)
+
+vectorised_sources += files(
+)

@@ -1,0 +1,56 @@
+"""PyTorch's distributed layer, through a flat C ABI.
+
+Names are imported on first use, so that the command-line tools start without torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ddpffi._native import ffi as ffi
+    from ddpffi._native import lib as lib
+    from ddpffi.errors import AbortedError as AbortedError
+    from ddpffi.errors import CallbackError as CallbackError
+    from ddpffi.errors import ClosedError as ClosedError
+    from ddpffi.errors import Error as Error
+    from ddpffi.errors import InternalError as InternalError
+    from ddpffi.errors import InterruptedError as InterruptedError
+    from ddpffi.errors import InvalidArgumentError as InvalidArgumentError
+    from ddpffi.errors import MismatchError as MismatchError
+    from ddpffi.errors import PeerLostError as PeerLostError
+    from ddpffi.errors import SystemCallError as SystemCallError
+    from ddpffi.errors import TimeoutError as TimeoutError
+    from ddpffi.errors import UnsupportedError as UnsupportedError
+
+# Each public name and its module, as above. A name that equals its module is that module.
+_EXPORTS = {
+    "AbortedError": "errors",
+    "CallbackError": "errors",
+    "ClosedError": "errors",
+    "Error": "errors",
+    "InternalError": "errors",
+    "InterruptedError": "errors",
+    "InvalidArgumentError": "errors",
+    "MismatchError": "errors",
+    "PeerLostError": "errors",
+    "SystemCallError": "errors",
+    "TimeoutError": "errors",
+    "UnsupportedError": "errors",
+    "errors": "errors",
+    "ffi": "_native",
+    "lib": "_native",
+}
+
+if not TYPE_CHECKING:
+    # A star import must not hide the built-in exceptions.
+    __all__ = sorted(_EXPORTS.keys() - {"InterruptedError", "TimeoutError"})
+
+    def __getattr__(name: str) -> object:
+        if name not in _EXPORTS:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = importlib.import_module(f"{__name__}.{_EXPORTS[name]}")
+        value = globals()[name] = module if name == _EXPORTS[name] else getattr(module, name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_EXPORTS})

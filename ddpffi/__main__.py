@@ -1,0 +1,8 @@
+"""`python -m ddpffi`, the same as the `ddpffi` command."""
+
+import sys
+
+from ddpffi._cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,34 @@
+# Python files need no listing here: the whole folder is installed.
+package_dir = python.get_install_dir() / 'ddpffi'
+install_subdir(
+  meson.current_source_dir(),
+  install_dir: python.get_install_dir(),
+  exclude_files: ['meson.build', '_glue.c'],
+)
+
+# The module links to a stand-in with the library's SONAME, so it needs no torch to build. At run
+# time it binds to whichever libddpffi _native.py has opened.
+link_stub = shared_library(
+  'link_stub',
+  custom_target(
+    input: abi_header,
+    output: 'link_stub.c',
+    command: [list_exports, 'link-stub', '@INPUT@', '@OUTPUT@'],
+  ),
+  link_args: '-Wl,-soname,libddpffi.so.' + soversion,
+)
+
+python.extension_module(
+  '_cffi',
+  custom_target(
+    input: [abi_header, '_glue.c'],
+    output: '_cffi.c',
+    command: [python, files('../tools/generate_cffi.py'), '@INPUT@', '@OUTPUT@'],
+  ),
+  include_directories: abi_include,
+  link_args: fs.relative_to(link_stub.full_path(), meson.project_build_root()),
+  link_depends: link_stub,
+  limited_api: '3.10',
+  subdir: 'ddpffi',
+  install: true,
+)

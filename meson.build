@@ -1,0 +1,42 @@
+project(
+  'ddpffi',
+  'c',
+  'cpp',
+  version: files('VERSION'),
+  meson_version: '>=1.4',
+  default_options: ['cpp_std=c++20', 'buildtype=plain', 'optimization=2', 'warning_level=2'],
+)
+
+if host_machine.system() != 'linux'
+  error('ddpffi runs on Linux only')
+endif
+
+fs = import('fs')
+with_python = get_option('python')
+python = import('python').find_installation(pure: false)
+describe_torch = [python, '-I', files('ddpffi/_torch_install.py')]
+
+torch_dir = get_option('torch_dir')
+if torch_dir == ''
+  find_torch = 'import importlib.util as u; s = u.find_spec("torch"); print(s and s.origin or "")'
+  torch_init = run_command(python, '-c', find_torch, check: true).stdout().strip()
+  if torch_init != ''
+    torch_dir = fs.parent(torch_init)
+  elif not with_python
+    error('no torch found: pass -Dtorch_dir=<the folder that holds include/ and lib/>')
+  endif
+endif
+with_library = torch_dir != ''
+
+abi_header = files('cshim/include/ddpffi.h')
+abi_include = include_directories('cshim/include')
+list_exports = [python, files('cshim/exports.py')]
+# Nothing is ever changed in the ABI or removed from it, so this stays.
+soversion = '1'
+
+if with_library
+  subdir('cshim')
+endif
+if with_python
+  subdir('ddpffi')
+endif
