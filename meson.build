@@ -1,10 +1,15 @@
 project(
   'ddpffi',
-  'c',
   'cpp',
   version: files('VERSION'),
   meson_version: '>=1.4',
-  default_options: ['cpp_std=c++20', 'buildtype=plain', 'optimization=2', 'warning_level=2'],
+  default_options: [
+    'b_ndebug=true', # As libtorch itself is built.
+    'buildtype=plain',
+    'cpp_std=c++20',
+    'optimization=2',
+    'warning_level=2',
+  ],
 )
 
 if host_machine.system() != 'linux'
@@ -14,10 +19,11 @@ endif
 fs = import('fs')
 with_python = get_option('python')
 python = import('python').find_installation(pure: false)
-describe_torch = [python, '-I', files('ddpffi/_torch_install.py')]
 
 torch_dir = get_option('torch_dir')
-if torch_dir == ''
+if with_python and not get_option('library')
+  torch_dir = ''
+elif torch_dir == ''
   find_torch = 'import importlib.util as u; s = u.find_spec("torch"); print(s and s.origin or "")'
   torch_init = run_command(python, '-c', find_torch, check: true).stdout().strip()
   if torch_init != ''
@@ -38,5 +44,6 @@ if with_library
   subdir('cshim')
 endif
 if with_python
+  add_languages('c', native: false)
   subdir('ddpffi')
 endif

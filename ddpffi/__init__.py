@@ -3,12 +3,14 @@
 Names are imported on first use, so that the command-line tools start without torch.
 """
 
+import builtins
 import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ddpffi._native import ffi as ffi
     from ddpffi._native import lib as lib
+    from ddpffi._sources import __version__ as __version__
     from ddpffi.errors import AbortedError as AbortedError
     from ddpffi.errors import CallbackError as CallbackError
     from ddpffi.errors import ClosedError as ClosedError
@@ -36,6 +38,7 @@ _EXPORTS = {
     "SystemCallError": "errors",
     "TimeoutError": "errors",
     "UnsupportedError": "errors",
+    "__version__": "_sources",
     "errors": "errors",
     "ffi": "_native",
     "lib": "_native",
@@ -43,7 +46,7 @@ _EXPORTS = {
 
 if not TYPE_CHECKING:
     # A star import must not hide the built-in exceptions.
-    __all__ = sorted(_EXPORTS.keys() - {"InterruptedError", "TimeoutError"})
+    __all__ = [name for name in _EXPORTS if not hasattr(builtins, name) and name[0] != "_"]
 
     def __getattr__(name: str) -> object:
         if name not in _EXPORTS:

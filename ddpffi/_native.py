@@ -8,20 +8,17 @@ import sys
 import threading
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ddpffi._builder import ensure_built
-from ddpffi._torch_install import torch_folder
-
-if TYPE_CHECKING:
-    import cffi
+from ddpffi._builder import find_library
+from ddpffi._sources import IN_CHECKOUT, PACKAGE
+from ddpffi._torch_install import BuildError, installed_torch
 
 
-def _open_libtorch() -> None:
+def _open_libtorch(folder: Path) -> None:
     """Load libtorch as `import torch` would, but without the second or more that that takes."""
     if "torch" in sys.modules:
         return
-    folder = torch_folder() / "lib"
     try:
         ctypes.CDLL(str(folder / "libtorch_global_deps.so"), os.RTLD_GLOBAL)
         ctypes.CDLL(str(folder / "libtorch.so"))
@@ -30,7 +27,17 @@ def _open_libtorch() -> None:
         importlib.import_module("torch")
 
 
-def _import_cffi_module(path: Path) -> ModuleType:
+def _open_library(path: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        advice = "reinstall ddpffi" if path.parent == PACKAGE else "delete it to have it rebuilt"
+        raise BuildError(f"ddpffi cannot load {path} ({error}): {advice}") from None
+
+
+def _import_cffi_module() -> ModuleType:
+    folder = library_path.parents[1] / "ddpffi" if IN_CHECKOUT else PACKAGE
+    path = folder / "_cffi.abi3.so"
     spec = importlib.util.spec_from_file_location("ddpffi._cffi", path)
     if spec is None or spec.loader is None:
         raise ImportError(f"cannot load {path}")
@@ -46,20 +53,21 @@ def _require(error: Any) -> None:
     if error:
         message = ffi.string(lib.Error_message(error))
         lib.Error_Free(error)
-        raise ImportError(os.fsdecode(message))
+        raise BuildError(os.fsdecode(message))
 
 
 def _watch_signals() -> None:
     _require(lib.glue_watch_signals(threading.main_thread().ident))
 
 
-library_path, _module_path = ensure_built()
-_open_libtorch()
+_torch = installed_torch()
+library_path = find_library(_torch)
+_open_libtorch(_torch.folder / "lib")
 # The cffi module asks for the library by its SONAME, and so gets this one.
-_library = ctypes.CDLL(str(library_path))
-_module = _import_cffi_module(_module_path)
+_library = _open_library(library_path)
+_module = _import_cffi_module()
 
-ffi: "cffi.FFI" = _module.ffi
+ffi: Any = _module.ffi
 lib: Any = _module.lib
 
 if hasattr(_library, "ddpffi_check_torch"):

@@ -1,36 +1,167 @@
-"""Which torch is installed, found without importing it.
+"""Facts about an installed torch, found without importing it.
 
-The build runs this file with a torch folder as its argument, to stamp the library.
+The build runs this file on a torch folder and reads the `name=value` lines that it prints, so it
+uses the standard library only.
 """
 
 import importlib.util
-import mmap
+import os
 import re
+import shutil
 import sys
+import sysconfig
+from dataclasses import dataclass
 from pathlib import Path
 
+OLDEST_RELEASE = (2, 9)
+NEWEST_RELEASE = (2, 16)
 
-def torch_folder() -> Path:
-    """Return the folder of the torch that `import torch` gives."""
+# One header from each package that torch's NCCL headers need.
+_CUDA_HEADERS = (
+    "cuda_runtime_api.h",
+    "cublas_v2.h",
+    "cusolverDn.h",
+    "cusparse.h",
+    "nccl.h",
+    "crt/host_config.h",
+    "nv/target",
+)
+
+
+class BuildError(ImportError):
+    """There is no library for the installed torch. The message says what to do."""
+
+
+@dataclass(frozen=True)
+class Torch:
+    """A torch wheel's folder, or the C++ distribution's."""
+
+    folder: Path
+    release: str
+    commit: str
+    cuda_major: int | None
+    cxx11_abi: bool
+
+    @property
+    def series(self) -> tuple[int, ...]:
+        """The first two numbers of the release."""
+        return tuple(int(number) for number in self.release.split(".")[:2])
+
+    def library_tag(self, *, cuda: bool) -> str:
+        """Name all that a library depends on in this torch, and whether it has CUDA itself."""
+        device = f"cu{self.cuda_major}" if self.cuda_major else "cpu"
+        abi = "cxx11" if self.cxx11_abi else "precxx11"
+        return f"torch-{self.release}-{device}-{abi}-{self.commit}{'-nccl' if cuda else ''}"
+
+
+@dataclass(frozen=True)
+class CudaHeaders:
+    """The include folders for a CUDA build, or why there cannot be one."""
+
+    folders: tuple[Path, ...] = ()
+    obstacle: str = ""
+
+
+def _search(pattern: str, *files: Path) -> str | None:
+    for file in files:
+        if file.is_file() and (match := re.search(pattern.encode(), file.read_bytes())):
+            return match[1].decode()
+    return None
+
+
+def read_torch(folder: Path) -> Torch:
+    """Describe the torch in a folder, refusing one that cannot be supported."""
+    headers = folder / "include/torch"
+    release = _search(
+        r'(?:__version__ = |define TORCH_VERSION[\s\\]+)["\'](\d+\.\d+\.\d+)',
+        folder / "version.py",
+        headers / "headeronly/version.h",
+        headers / "csrc/api/include/torch/version.h",
+    )
+    if release is None or not (folder / "lib/libc10.so").is_file():
+        raise BuildError(f"{folder} is not a torch folder: it needs include/ and lib/libc10.so")
+    commit = _search(r"\b([0-9a-f]{8})[0-9a-f]{32}\b", folder / "version.py", folder / "build-hash")
+    cuda_major = _search(r"libcudart[-\w]*\.so\.(\d+)", folder / "lib/libc10_cuda.so")
+    torch = Torch(
+        folder,
+        release,
+        commit or "unknown",
+        int(cuda_major) if cuda_major else None,
+        cxx11_abi=_search("(NSt7__cxx11)", folder / "lib/libc10.so") is not None,
+    )
+    if torch.series < OLDEST_RELEASE:
+        oldest = "{}.{}".format(*OLDEST_RELEASE)
+        raise BuildError(
+            f"ddpffi needs torch {oldest} or newer, but {folder} is {release}: "
+            f"run pip install 'torch>={oldest}'"
+        )
+    return torch
+
+
+def installed_torch() -> Torch:
+    """Describe the torch that `import torch` gives."""
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
-        raise ModuleNotFoundError("ddpffi needs PyTorch: pip install torch", name="torch")
-    return Path(spec.origin).parent
+        raise BuildError("ddpffi needs PyTorch, which is not installed: run pip install torch")
+    return read_torch(Path(spec.origin).parent)
 
 
-def torch_identity(folder: Path) -> str:
-    """Return all that a library depends on in this torch, such as "2.13.0-cpu-cxx11-cf30153c"."""
-    text = (folder / "version.py").read_text(encoding="utf-8")
-    facts = dict(re.findall(r"""^(\w+)[^=\n]*= ['"](.*)['"]$""", text, flags=re.MULTILINE))
-    with (
-        open(folder / "lib/libc10.so", "rb") as file,
-        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as symbols,
-    ):
-        abi = "cxx11" if symbols.find(b"NSt7__cxx11") >= 0 else "precxx11"
-    release = facts["__version__"].partition("+")[0]
-    device = f"cuda{facts['cuda']}" if "cuda" in facts else "cpu"
-    return f"{release}-{device}-{abi}-{facts.get('git_version', 'unknown')[:8]}"
+def _cuda_include_candidates(torch: Torch) -> list[Path]:
+    """Return where CUDA headers may be, best first: NVIDIA's wheels, then toolkits."""
+    folders: list[Path] = []
+    for site in (torch.folder.parent, Path(sysconfig.get_path("purelib"))):
+        # CUDA 12's wheels have a folder each; later ones share one for each major version.
+        own = f"cu{torch.cuda_major}" if torch.cuda_major != 12 else "cuda_runtime"
+        wheels = sorted(site.glob("nvidia/*/include"))
+        folders += sorted(
+            wheels, key=lambda path: (path.parent.name != own, path.parent.name[2:].isdigit())
+        )
+    nvcc = shutil.which("nvcc")
+    roots = [os.environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH", "NCCL_HOME")]
+    roots += [nvcc and str(Path(nvcc).resolve().parents[1]), "/usr/local/cuda"]
+    return [*folders, *(Path(root, "include") for root in roots if root), Path("/usr/include")]
+
+
+def find_cuda_headers(torch: Torch) -> CudaHeaders:
+    """Look for all that a CUDA build of the library includes."""
+    if torch.cuda_major is None:
+        return CudaHeaders(obstacle="the installed torch has no CUDA")
+    if os.environ.get("DDPFFI_NO_CUDA", "0") not in ("", "0"):
+        return CudaHeaders(obstacle="DDPFFI_NO_CUDA is set")
+    candidates = _cuda_include_candidates(torch)
+    homes = {
+        header: next((folder for folder in candidates if (folder / header).is_file()), None)
+        for header in _CUDA_HEADERS
+    }
+    if missing := [header for header, home in homes.items() if home is None]:
+        return CudaHeaders(
+            obstacle=f"the CUDA headers {', '.join(missing)} were not found: run "
+            "pip install nvidia-cuda-crt nvidia-cuda-cccl, or set CUDA_HOME to a CUDA toolkit"
+        )
+    folders = [folder for folder in dict.fromkeys(candidates) if folder in homes.values()]
+    runtimes = (folder / "cuda_runtime_api.h" for folder in folders)
+    major = _search(r"define CUDART_VERSION\s+(\d+)\d{3}\b", *runtimes)
+    if major != str(torch.cuda_major):
+        return CudaHeaders(
+            obstacle=f"torch uses CUDA {torch.cuda_major}, but the headers in "
+            f"{homes['cuda_runtime_api.h']} are CUDA {major}'s: set CUDA_HOME to a matching toolkit"
+        )
+    # The compiler searches /usr/include last anyway, and naming it breaks #include_next.
+    return CudaHeaders(tuple(folder for folder in folders if folder != Path("/usr/include")))
+
+
+def _print_for_the_build(folder: str) -> None:
+    torch = read_torch(Path(folder))
+    headers = find_cuda_headers(torch)
+    print(f"cpu_tag={torch.library_tag(cuda=False)}")
+    print(f"cuda_tag={torch.library_tag(cuda=True)}")
+    print(f"cxx11_abi={torch.cxx11_abi:d}")
+    print(f"cuda_obstacle={headers.obstacle}")
+    print(f"cuda_includes={os.pathsep.join(map(str, headers.folders))}")
 
 
 if __name__ == "__main__":
-    print(torch_identity(Path(sys.argv[1])))
+    try:
+        _print_for_the_build(sys.argv[1])
+    except BuildError as error:
+        sys.exit(str(error))

@@ -32,3 +32,33 @@ python.extension_module(
   subdir: 'ddpffi',
   install: true,
 )
+
+# What _builder.py needs to build the library for another torch.
+source_dir = package_dir / '_source'
+install_data('../VERSION', '../meson.build', '../meson.options', install_dir: source_dir)
+install_data('_torch_install.py', install_dir: source_dir / 'ddpffi')
+install_subdir('../cshim', install_dir: source_dir)
+
+if with_library
+  custom_target(
+    input: libddpffi,
+    output: 'libddpffi.so.' + soversion,
+    command: ['cp', '@INPUT@', '@OUTPUT@'],
+    install: true,
+    install_dir: package_dir,
+    install_tag: 'python-runtime',
+  )
+  # A wheel cannot hold a symbolic link, so -lddpffi finds a linker script.
+  foreach name, line : {
+    'libddpffi.so': 'INPUT(libddpffi.so.@0@)'.format(soversion),
+    'libddpffi.stamp': library_tag,
+  }
+    configure_file(
+      output: name,
+      command: ['echo', line],
+      capture: true,
+      install_dir: package_dir,
+      install_tag: 'python-runtime',
+    )
+  endforeach
+endif

@@ -2,11 +2,16 @@
 
 import argparse
 import importlib
+import signal
 import sys
 from collections.abc import Sequence
 
+from ddpffi._sources import __version__
+from ddpffi._torch_install import BuildError
+
 # Each subcommand's module and summary. Only the chosen one is imported.
 _COMMANDS = {
+    "build": ("ddpffi._cli.build", "build the library for the installed torch, if none matches"),
     "config": ("ddpffi._cli.config", "print the flags that compile and link against the library"),
 }
 
@@ -17,6 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="ddpffi", description="PyTorch's distributed layer, through a flat C ABI."
     )
+    parser.add_argument("--version", action="version", version=f"ddpffi {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, (_, summary) in _COMMANDS.items():
         commands.add_parser(name, help=summary)
@@ -24,11 +30,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.parse_args(arguments[:1])
         parser.error("the command must come first")
 
-    module_name, summary = _COMMANDS[arguments[0]]
+    try:
+        return _run(arguments[0], arguments[1:])
+    except BuildError as error:
+        print(error, file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def _run(name: str, arguments: list[str]) -> int:
+    module_name, summary = _COMMANDS[name]
     command = importlib.import_module(module_name)
-    parser = argparse.ArgumentParser(
-        prog=f"ddpffi {arguments[0]}", description=f"{summary[0].upper()}{summary[1:]}."
-    )
+    description = f"{summary[0].upper()}{summary[1:]}."
+    parser = argparse.ArgumentParser(prog=f"ddpffi {name}", description=description)
     command.add_arguments(parser)
-    status: int = command.main(parser.parse_args(arguments[1:]))
+    status: int = command.main(parser.parse_args(arguments))
     return status

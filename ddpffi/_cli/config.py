@@ -3,7 +3,9 @@
 import argparse
 import shlex
 
-from ddpffi._builder import ensure_built, include_folder
+from ddpffi._builder import standalone_library
+from ddpffi._sources import INCLUDE
+from ddpffi._torch_install import installed_torch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,16 +13,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cflags", action="store_true", help="flags that find ddpffi.h")
     parser.add_argument("--libs", action="store_true", help="flags that link the library")
     parser.add_argument("--library", action="store_true", help="the shared library's path")
+    parser.add_argument(
+        "--torch-dir", action="store_true", help="the folder with torch's include/ and lib/"
+    )
+    parser.set_defaults(refuse=parser.error)
 
 
 def main(args: argparse.Namespace) -> int:
-    """Print what was asked for."""
-    flags = [f"-I{include_folder()}"] if args.cflags else []
+    """Print the flags on one line, and each path on a line of its own."""
+    if not (args.cflags or args.libs or args.library or args.torch_dir):
+        args.refuse("give at least one of --cflags, --libs, --library and --torch-dir")
+    flags = [f"-I{INCLUDE}"] if args.cflags else []
     if args.libs:
-        folder = ensure_built()[0].parent
+        folder = standalone_library(installed_torch()).parent
         flags += [f"-L{folder}", f"-Wl,-rpath,{folder}", "-lddpffi"]
     if flags:
         print(shlex.join(flags))
     if args.library:
-        print(ensure_built()[0])
+        print(standalone_library(installed_torch()))
+    if args.torch_dir:
+        print(installed_torch().folder)
     return 0

@@ -1,0 +1,76 @@
+# Each target sets up what it needs in a local virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= 2.13.0
+# Passed to the demo or to pytest, as in `make demo ARGS="--backend gloo"`.
+ARGS ?=
+MATRIX ?= 2.9.1 2.11.0 2.14.1 2.16.0
+MATRIX_DIR ?= .venv-matrix
+
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+PY := "$(abspath $(VENV))/bin/python"
+PIP := $(PY) -m pip --disable-pip-version-check install --quiet
+DONE := $(VENV)/.done/torch-$(TORCH)
+NATIVE_FILES = $(shell find cshim ddpffi examples tests -name '*.c' -o -name '*.cpp' -o -name '*.h')
+
+.PHONY: demo test test-slow test-gpu matrix lint format clean
+
+demo: $(DONE)/examples
+	@$(PY) -m ddpffi build >/dev/null
+	$(PY) examples/mnist/train.py $(ARGS)
+
+test: $(DONE)/examples $(DONE)/test
+	@$(PY) -m ddpffi build >/dev/null
+	$(PY) -m pytest $(ARGS)
+
+test-slow: $(DONE)/examples $(DONE)/test
+	@$(PY) -m ddpffi build >/dev/null
+	$(PY) -m pytest -m slow $(ARGS)
+
+test-gpu: $(DONE)/test
+	@$(PY) -m ddpffi build >/dev/null
+	@$(PY) -c "import ddpffi; ddpffi.cuda.set_device(0)"
+	$(PY) -m pytest -m gpu $(ARGS)
+
+# The tests on each release, in an environment of its own (about 6 GB).
+matrix: $(DONE)/torch
+	@failed=; \
+	export DDPFFI_TEST_OTHER_TORCH="$$($(PY) -m ddpffi config --torch-dir)"; \
+	for release in $(MATRIX); do \
+	  $(MAKE) test TORCH=$$release VENV="$(MATRIX_DIR)/torch-$$release" || failed="$$failed $$release"; \
+	done; \
+	if [ -n "$$failed" ]; then echo "failed on torch$$failed"; exit 1; fi; \
+	echo "passed on torch $(MATRIX)"
+
+lint: $(DONE)/examples $(DONE)/test $(DONE)/lint
+	$(PY) -m ruff check
+	$(PY) -m ruff format --check
+	$(PY) -m mypy
+	@echo clang-format; clang-format --dry-run -Werror $(NATIVE_FILES)
+	$(PY) tools/run_clang_tidy.py "$$($(PY) -m ddpffi build -Dwerror=true)"
+
+format: $(DONE)/lint
+	$(PY) -m ruff check --fix-only
+	$(PY) -m ruff format
+	@echo clang-format; clang-format -i $(NATIVE_FILES)
+
+clean:
+	rm -rf build dist
+
+$(VENV)/pyvenv.cfg:
+	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 10))" || \
+	  { echo "ddpffi needs Python 3.10 or newer: choose one with PYTHON=" >&2; exit 1; }
+	@$(PYTHON) -c "import os, sys, sysconfig; sys.exit(not os.path.exists(sysconfig.get_path('include') + '/Python.h'))" || \
+	  { echo "ddpffi needs Python's headers: apt install python3-dev" >&2; exit 1; }
+	$(PYTHON) -m venv "$(VENV)" || { rm -f "$@"; exit 1; }
+
+$(DONE)/torch: pyproject.toml | $(VENV)/pyvenv.cfg
+	@rm -rf "$(VENV)/.done"
+	$(PIP) "torch==$(TORCH)" -e .
+	@if [ -e "$$($(PY) -m ddpffi config --torch-dir)/lib/libtorch_cuda.so" ]; then $(PIP) -e ".[cuda]"; fi
+	@mkdir -p "$(@D)" && touch "$@"
+
+# One of the package's extras.
+$(DONE)/examples $(DONE)/test $(DONE)/lint: $(DONE)/torch
+	$(PIP) "torch==$(TORCH)" -e ".[$(@F)]"
+	@touch "$@"

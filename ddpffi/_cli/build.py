@@ -1,0 +1,27 @@
+"""`ddpffi build`: do ahead of time what the first use would."""
+
+import argparse
+
+from ddpffi._builder import find_library
+from ddpffi._sources import IN_CHECKOUT
+from ddpffi._torch_install import installed_torch
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options."""
+    parser.set_defaults(options=[])
+    if IN_CHECKOUT:
+        parser.add_argument(
+            "-D",
+            dest="options",
+            action="append",
+            metavar="OPTION=VALUE",
+            help="set a meson option of this checkout's build from now on, such as werror=true",
+        )
+
+
+def main(args: argparse.Namespace) -> int:
+    """Build the library if need be, and print its path."""
+    options = [f"-D{option}" for option in args.options]
+    print(find_library(installed_torch(), asked=True, options=options))
+    return 0

@@ -1,0 +1,137 @@
+"""Running the build, one process at a time."""
+
+import contextlib
+import fcntl
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ddpffi._sources import ROOT
+from ddpffi._torch_install import NEWEST_RELEASE, BuildError, Torch
+
+_MESON = (sys.executable, "-m", "mesonbuild.mesonmain")
+_BYTES_PER_JOB = 3 << 29
+_LOG_LINES_SHOWN = 60
+
+
+def _search_path() -> str:
+    # A program run by its path, as in .venv/bin/python, has no environment activated.
+    folders = [sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)]
+    with contextlib.suppress(ImportError):
+        folders.append(importlib.import_module("ninja").BIN_DIR)
+    return os.pathsep.join(filter(None, folders))
+
+
+def _job_count() -> int:
+    if (asked := os.environ.get("MAX_JOBS", "")).isdecimal() and int(asked) > 0:
+        return int(asked)
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return max(1, min(len(os.sched_getaffinity(0)), memory // _BYTES_PER_JOB, 16))
+
+
+def require_tools(torch: Torch) -> None:
+    """Refuse to start a build that lacks its tools."""
+    need = f"ddpffi must build its library for torch {torch.release}, but"
+    chosen = shlex.split(os.environ.get("CXX", ""))[:1]
+    if not any(
+        shutil.which(name, path=_search_path()) for name in chosen or ("c++", "g++", "clang++")
+    ):
+        which = f"the C++ compiler {chosen[0]} (from CXX)" if chosen else "a C++ compiler"
+        raise BuildError(
+            f"{need} cannot find {which}. Install g++ 12 or newer (apt install g++), set CXX to "
+            "one, or install a wheel that was built against this torch."
+        )
+    if not importlib.util.find_spec("mesonbuild") or not shutil.which("ninja", path=_search_path()):
+        raise BuildError(f"{need} lacks its build tools: run pip install meson ninja")
+
+
+class Build:
+    """A meson build folder whose lock this process holds."""
+
+    def __init__(self, folder: Path, torch: Torch, lock: int, asked_at: float) -> None:
+        self._folder = folder
+        self._torch = torch
+        self._lock = lock
+        self._asked_at = asked_at
+        self._log = Path(f"{folder}.log")
+        self._failure = Path(f"{folder}.failed")
+
+    def start(self, announcement: str) -> None:
+        """Say that a build begins, unless the one that this process waited for has just failed."""
+        if self._failure.exists() and self._failure.stat().st_mtime >= self._asked_at:
+            raise BuildError(self._failure.read_text(encoding="utf-8"))
+        self._failure.unlink(missing_ok=True)
+        self._log.write_bytes(b"")
+        if sys.stderr is not None:
+            print(f"ddpffi: {announcement}", file=sys.stderr, flush=True)
+
+    def set_up(self, options: Sequence[str]) -> None:
+        """Start the folder afresh."""
+        shutil.rmtree(self._folder, ignore_errors=True)
+        torch_dir = f"-Dtorch_dir={self._torch.folder}"
+        self._run([*_MESON, "setup", str(self._folder), str(ROOT), torch_dir, *options])
+
+    def configure(self, options: Sequence[str]) -> None:
+        """Change options, which then stay."""
+        self._run([*_MESON, "configure", str(self._folder), *options])
+
+    def compile(self) -> None:
+        """Build whatever is out of date."""
+        self._run(["ninja", "-C", str(self._folder), f"-j{_job_count()}"])
+
+    def _run(self, command: list[str]) -> None:
+        with self._log.open("ab") as log:
+            process = subprocess.Popen(
+                command,
+                env={**os.environ, "PATH": _search_path()},
+                stdin=subprocess.DEVNULL,
+                # Through a pipe, so that the tool ends at its next line if this process is killed.
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                # Until it has ended, no one else may enter the folder.
+                pass_fds=[self._lock],
+            )
+            with process:
+                try:
+                    log.writelines(process.stdout or ())
+                except BaseException:
+                    process.terminate()
+                    process.wait()
+                    raise
+        if process.returncode != 0:
+            message = self._explain_failure()
+            self._failure.write_text(message, encoding="utf-8")
+            raise BuildError(message)
+
+    def _explain_failure(self) -> str:
+        lines = self._log.read_text(encoding="utf-8", errors="replace").splitlines()
+        first = next((i for i, line in enumerate(lines) if line.startswith("FAILED:")), None)
+        shown = lines[-_LOG_LINES_SHOWN:] if first is None else lines[first:][:_LOG_LINES_SHOWN]
+        advice = "It needs a C++20 compiler, such as g++ 12; CXX chooses one."
+        if self._torch.series > NEWEST_RELEASE:
+            advice = "The newest torch that this ddpffi supports is {}.{}.".format(*NEWEST_RELEASE)
+        elif self._torch.cuda_major:
+            advice += " DDPFFI_NO_CUDA=1 leaves CUDA out."
+        heading = f"ddpffi could not build its library for torch {self._torch.release}. {advice}"
+        return "\n".join([heading, *(line[:400] for line in shown), f"The whole log: {self._log}"])
+
+
+@contextlib.contextmanager
+def locked_build(folder: Path, torch: Torch) -> Iterator[Build]:
+    """Wait for a build folder. The kernel holds the lock, so a killed build leaves none."""
+    asked_at = time.time()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with open(f"{folder}.lock", "wb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            yield Build(folder, torch, lock.fileno(), asked_at)
+        finally:
+            # A compiler cache's server may have inherited the descriptor.
+            fcntl.flock(lock, fcntl.LOCK_UN)
