@@ -23,6 +23,11 @@ if TYPE_CHECKING:
     from ddpffi.errors import SystemCallError as SystemCallError
     from ddpffi.errors import TimeoutError as TimeoutError
     from ddpffi.errors import UnsupportedError as UnsupportedError
+    from ddpffi.store import FileStore as FileStore
+    from ddpffi.store import HashStore as HashStore
+    from ddpffi.store import PrefixStore as PrefixStore
+    from ddpffi.store import Store as Store
+    from ddpffi.store import TCPStore as TCPStore
 
 # Each public name and its module, as above. A name that equals its module is that module.
 _EXPORTS = {
@@ -30,12 +35,17 @@ _EXPORTS = {
     "CallbackError": "errors",
     "ClosedError": "errors",
     "Error": "errors",
+    "FileStore": "store",
+    "HashStore": "store",
     "InternalError": "errors",
     "InterruptedError": "errors",
     "InvalidArgumentError": "errors",
     "MismatchError": "errors",
     "PeerLostError": "errors",
+    "PrefixStore": "store",
+    "Store": "store",
     "SystemCallError": "errors",
+    "TCPStore": "store",
     "TimeoutError": "errors",
     "UnsupportedError": "errors",
     "__version__": "_sources",

@@ -4,4 +4,5 @@ sources += files(
   'cuda.cpp',
   'error.cpp',
   'handles.cpp',
+  'store.cpp',
 )

@@ -1,2 +1,15 @@
 sources += files(
+  'address.cpp',
+  'backend.cpp',
+  'c10d_store.cpp',
+  'channel.cpp',
+  'connection.cpp',
+  'environment.cpp',
+  'file_backend.cpp',
+  'launchers.cpp',
+  'server.cpp',
+  'service.cpp',
+  'store.cpp',
+  'table_backend.cpp',
+  'tcp_store.cpp',
 )

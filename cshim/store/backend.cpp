@@ -1,0 +1,60 @@
+#include "store/backend.h"
+
+#include <algorithm>
+#include <charconv>
+
+#include "base/error.h"
+
+namespace ddpffi {
+
+StoreCall::StoreCall(Millis timeout, const std::atomic<bool>* closed)
+    : deadline_(timeout), closed_(closed) {
+  deadline_.expired();  // Starts its clock.
+}
+
+bool StoreCall::overdue(Clock::time_point asked) {
+  return expired() && Clock::now() - asked >= std::chrono::seconds(1);
+}
+
+void StoreCall::look_around() const {
+  poll_interrupt();
+  if (closed_ != nullptr && *closed_)
+    fail(DDP_ERROR_CLOSED, "the store was closed during the call");
+}
+
+void StoreCall::pause(Millis longest) {
+  std::this_thread::sleep_for(pause_);
+  pause_ = std::min<std::chrono::microseconds>(2 * pause_, longest);
+  look_around();
+}
+
+std::optional<int64_t> parse_integer(std::string_view text) {
+  int64_t number = 0;
+  const char* end = text.data() + text.size();
+  const auto [stop, error] = std::from_chars(text.data(), end, number);
+  if (error != std::errc() || stop != end) return std::nullopt;
+  return number;
+}
+
+int64_t counter_plus(std::string_view key, std::string_view value, int64_t amount) {
+  const std::optional<int64_t> counter = parse_integer(value);
+  if (!counter) {
+    fail(DDP_ERROR_INVALID_ARGUMENT, "cannot add to the key ", quote(key), ": it holds ",
+         quote(value), ", which is not a 64-bit decimal number");
+  }
+  int64_t total = 0;
+  if (__builtin_add_overflow(*counter, amount, &total)) {
+    fail(DDP_ERROR_INVALID_ARGUMENT, "cannot add ", amount, " to the key ", quote(key), ": with ",
+         *counter, " in it, the sum overflows 64 bits");
+  }
+  return total;
+}
+
+std::string quote(std::string_view text) {
+  constexpr size_t kMostShown = 200;
+  std::string shown(text.substr(0, kMostShown));
+  std::ranges::replace_if(shown, [](unsigned char byte) { return byte < ' '; }, '?');
+  return concat('"', shown, text.size() > kMostShown ? "...\"" : "\"");
+}
+
+}  // namespace ddpffi

@@ -1,0 +1,156 @@
+#include "store/c10d_store.h"
+
+#include <algorithm>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/TCPStoreBackend.hpp>
+
+#include "base/error.h"
+#include "store/address.h"
+#include "store/wire.h"
+
+namespace ddpffi {
+namespace {
+
+// A torch release that renumbers the protocol must not build.
+template <class Ours, class Theirs>
+constexpr bool same_number(Ours ours, Theirs theirs) {
+  return static_cast<uint32_t>(ours) == static_cast<uint32_t>(theirs);
+}
+static_assert(same_number(wire::kMagic, c10d::detail::validationMagicNumber));
+static_assert(same_number(wire::Query::kPing, c10d::detail::QueryType::PING));
+static_assert(same_number(wire::Query::kQueueLength, c10d::detail::QueryType::QUEUE_LEN));
+static_assert(same_number(wire::kReady, c10d::detail::CheckResponseType::READY));
+static_assert(same_number(wire::kStopWaiting, c10d::detail::WaitResponseType::STOP_WAITING));
+
+using Bytes = std::vector<uint8_t>;
+
+Bytes to_bytes(const std::string& text) { return {text.begin(), text.end()}; }
+std::string to_text(const Bytes& bytes) { return {bytes.begin(), bytes.end()}; }
+
+Millis from_c10d_timeout(Millis timeout) {
+  return timeout == c10d::Store::kNoTimeout ? kForever : std::min(timeout, kForever);
+}
+
+class AsC10d final : public c10d::Store {
+ public:
+  AsC10d(std::shared_ptr<ddpffi::Store> store, Millis timeout)
+      : c10d::Store(timeout), store_(std::move(store)) {}
+
+  c10::intrusive_ptr<c10d::Store> clone() override {
+    return c10::make_intrusive<AsC10d>(store_, timeout_);
+  }
+  void set(const std::string& key, const Bytes& value) override { ours().set(key, to_text(value)); }
+  Bytes compareSet(const std::string& key, const Bytes& expected, const Bytes& desired) override {
+    return to_bytes(ours().compare_set(key, to_text(expected), to_text(desired)));
+  }
+  Bytes get(const std::string& key) override { return to_bytes(ours().get(key)); }
+  int64_t add(const std::string& key, int64_t amount) override { return ours().add(key, amount); }
+  bool deleteKey(const std::string& key) override { return ours().delete_key(key); }
+  bool check(const Keys& keys) override { return ours().check(keys); }
+  int64_t getNumKeys() override { return ours().num_keys(); }
+  void wait(const Keys& keys) override { ours().wait(keys); }
+  void wait(const Keys& keys, const Millis& timeout) override {
+    store_->with_timeout(from_c10d_timeout(timeout)).wait(keys);
+  }
+  void append(const std::string& key, const Bytes& value) override {
+    ours().append(key, to_text(value));
+  }
+  // c10d's own multiGet and multiSet go key by key.
+  bool hasExtendedApi() const override { return true; }
+
+ private:
+  ddpffi::Store ours() const { return store_->with_timeout(from_c10d_timeout(timeout_)); }
+
+  std::shared_ptr<ddpffi::Store> store_;
+};
+
+template <class Body>
+auto translating_errors(const Body& body) {
+  try {
+    return body();
+  } catch (const c10::DistNetworkError&) {
+    fail(DDP_ERROR_PEER_LOST, "lost torch.distributed's store: ", current_error().what());
+  }
+}
+
+class FromC10d final : public StoreBackend {
+ public:
+  explicit FromC10d(c10::intrusive_ptr<c10d::Store> store)
+      : StoreBackend(from_c10d_timeout(store->getTimeout())), store_(std::move(store)) {}
+
+  void set(Entries entries, StoreCall& /*call*/) override {
+    translating_errors([&] {
+      for (const auto& [key, value] : entries) store_->set(key, to_bytes(value));
+    });
+  }
+
+  // get() would wait for a key that was deleted after the check. Comparing with a value that no
+  // key holds reads at once, and gives that value back for a missing key.
+  std::optional<Values> try_get(const Keys& keys, StoreCall& call) override {
+    if (!check(keys, call)) return std::nullopt;
+    Values values;
+    for (const std::string& key : keys) {
+      values.push_back(compare_set(key, absent_, absent_, call));
+      if (values.back() == absent_) return std::nullopt;
+    }
+    return values;
+  }
+
+  int64_t add(const std::string& key, int64_t amount, StoreCall& call) override {
+    if (const auto values = try_get({key}, call)) counter_plus(key, values->front(), amount);
+    return translating_errors([&] { return store_->add(key, amount); });
+  }
+
+  std::string compare_set(const std::string& key, const std::string& expected,
+                          const std::string& desired, StoreCall& /*call*/) override {
+    return translating_errors(
+        [&] { return to_text(store_->compareSet(key, to_bytes(expected), to_bytes(desired))); });
+  }
+
+  void append(const std::string& key, const std::string& value, StoreCall& /*call*/) override {
+    translating_errors([&] { store_->append(key, to_bytes(value)); });
+  }
+
+  bool check(const Keys& keys, StoreCall& /*call*/) override {
+    return translating_errors([&] { return store_->check(keys); });
+  }
+
+  // c10d's FileStore says that it deleted a key whether or not there was one.
+  bool erase(const std::string& key, StoreCall& call) override {
+    return check({key}, call) && translating_errors([&] { return store_->deleteKey(key); });
+  }
+
+  int64_t count(const std::string& prefix, StoreCall& /*call*/) override {
+    if (!prefix.empty()) fail(DDP_ERROR_UNSUPPORTED, "c10d's stores do not count keys by prefix");
+    return translating_errors([&] { return store_->getNumKeys(); });
+  }
+
+  // By way of the host's name: c10d does not show its socket.
+  std::optional<std::string> local_address(StoreCall& call) override {
+    c10::intrusive_ptr<c10d::Store> root = store_;
+    if (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(root.get())) {
+      root = prefixed->getUnderlyingNonPrefixStore();
+    }
+    const auto* tcp = dynamic_cast<c10d::TCPStore*>(root.get());
+    if (tcp == nullptr) return std::nullopt;
+    return tcp::source_host_toward(tcp->getHost(), tcp->getPort(), call);
+  }
+
+ private:
+  const c10::intrusive_ptr<c10d::Store> store_;
+  const std::string absent_ = random_token();
+};
+
+}  // namespace
+
+c10::intrusive_ptr<c10d::Store> as_c10d_store(std::shared_ptr<Store> store) {
+  const Millis timeout = store->timeout();
+  return c10::make_intrusive<AsC10d>(std::move(store), timeout);
+}
+
+std::shared_ptr<Store> from_c10d_store(c10::intrusive_ptr<c10d::Store> store) {
+  require(store != nullptr, "torch.distributed gave no store");
+  return make_store<FromC10d>(std::move(store));
+}
+
+}  // namespace ddpffi

@@ -1,0 +1,128 @@
+#include "store/connection.h"
+
+#include <poll.h>
+
+namespace ddpffi::tcp {
+namespace {
+
+constexpr std::string_view kNonce = "ddp!";
+
+}  // namespace
+
+Request& Request::ask(wire::Query query) {
+  using enum wire::Query;
+  if (query == kCheck || query == kWait) awaited_.push_back(Field::kByte);
+  if (query == kPing) awaited_.push_back(Field::kWord);
+  if (query == kAdd || query == kNumKeys || query == kDelete) awaited_.push_back(Field::kNumber);
+  if (query == kGet || query == kCompareSet) awaited_.push_back(Field::kSized);
+  if (query == kListKeys) awaited_.push_back(Field::kList);
+  return number(query);
+}
+
+Request& Request::keys(const Keys& user_keys) {
+  number<uint64_t>(user_keys.size());
+  for (const std::string& user_key : user_keys) key(user_key);
+  return *this;
+}
+
+Request& Request::sized(std::string_view field) {
+  wire::put_sized(bytes_, field);
+  return *this;
+}
+
+Request& Request::ping() {
+  ask(wire::Query::kPing).bytes_ += kNonce;
+  return *this;
+}
+
+Connection::Connection(Fd socket, ServerName server)
+    : server_(std::move(server)), channel_(std::move(socket)) {}
+
+std::unique_ptr<Connection> Connection::open(const SocketAddress& address, const ServerName& server,
+                                             Millis patience, StoreCall& call,
+                                             std::string& problem) {
+  Fd socket = try_connect(address, patience, call, problem);
+  if (!socket) return nullptr;
+  auto connection = std::make_unique<Connection>(std::move(socket), server);
+  Values echo;
+  try {
+    echo = connection->exchange(Request().ask(wire::Query::kValidate).number(wire::kMagic).ping(),
+                                call);
+  } catch (const Error& error) {
+    if (error.code() != DDP_ERROR_PEER_LOST) throw;
+    problem = connection->channel_.ending();
+    return nullptr;
+  }
+  if (echo.front() != kNonce) {
+    fail(DDP_ERROR_SYSTEM, "what listens on ", address.text(), " is not a store");
+  }
+  return connection;
+}
+
+Values Connection::exchange(Request& request, StoreCall& call) {
+  const Clock::time_point asked = Clock::now();
+  if (auto answers = complete(request, call, [&] { return call.overdue(asked); })) {
+    return std::move(*answers);
+  }
+  throw Error(DDP_ERROR_TIMEOUT,
+              concat("timed out after ", describe(call.timeout()), " waiting for an answer from ",
+                     server_.text),
+              server_.ranks);
+}
+
+bool Connection::await_answer(Request& request, StoreCall& call) {
+  return complete(request, call, [&] { return call.expired(); }).has_value();
+}
+
+std::optional<Values> Connection::complete(Request& request, StoreCall& call,
+                                           const std::function<bool()>& give_up) {
+  std::shared_ptr<Request> sent;
+  while (true) {
+    const Millis slice = std::max(call.next_sleep(), Millis(10));
+    if (std::unique_lock lock(mutex_, slice); lock) {
+      if (!sent) {
+        channel_.outbox() += std::exchange(request.bytes_, {});
+        sent = unanswered_.emplace_back(std::make_shared<Request>(std::move(request)));
+      }
+      if (!sent->awaited_.empty()) pump(slice);
+      if (sent->awaited_.empty()) return std::move(sent->answers_);
+      if (!channel_.ending().empty()) {
+        unanswered_.clear();
+        throw Error(DDP_ERROR_PEER_LOST, concat("lost ", server_.text, ": ", channel_.ending()),
+                    server_.ranks);
+      }
+    }
+    call.look_around();
+    if (give_up()) return std::nullopt;
+  }
+}
+
+void Connection::pump(Millis longest) {
+  channel_.flush();
+  await_socket(channel_.socket(), POLLIN | (channel_.unsent() > 0 ? POLLOUT : 0), longest);
+  if (!channel_.ending().empty()) return;
+  channel_.receive();
+  while (!unanswered_.empty() && read_field(*unanswered_.front())) {
+    if (unanswered_.front()->awaited_.empty()) unanswered_.pop_front();
+  }
+}
+
+bool Connection::read_field(Request& request) {
+  using enum Request::Field;
+  wire::Reader reader(channel_.unread());
+  const Request::Field field = request.awaited_.front();
+  const size_t fixed_size = field == kByte ? 1 : field == kWord ? 4 : 8;
+  const std::string_view bytes = field == kSized ? reader.sized() : reader.take(fixed_size);
+  if (!reader.complete()) return false;
+  request.awaited_.pop_front();
+  if (field == kList) {
+    request.awaited_.insert(request.awaited_.begin(), wire::Reader(bytes).number<uint64_t>(),
+                            kSized);
+  } else {
+    request.answers_.emplace_back(bytes);
+  }
+  channel_.consume(reader.used());
+  return true;
+}
+
+}  // namespace ddpffi::tcp

@@ -1,0 +1,205 @@
+#include "store/launchers.h"
+
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstdlib>
+
+#include "base/error.h"
+
+namespace ddpffi {
+namespace {
+
+// An empty variable counts as unset, as it does for torch.distributed.
+std::optional<std::string> variable(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+  if (value == nullptr || *value == '\0') return std::nullopt;
+  return value;
+}
+
+std::string source_of(const char* name) { return concat("the environment variable ", name); }
+
+std::string required_variable(const char* name) {
+  std::optional<std::string> value = variable(name);
+  if (!value) fail(DDP_ERROR_INVALID_ARGUMENT, source_of(name), " is not set");
+  return std::move(*value);
+}
+
+Setting number_variable(const char* name) {
+  return parse_setting(required_variable(name), source_of(name));
+}
+
+bool launcher_hosts_store() { return variable("TORCHELASTIC_USE_AGENT_STORE") == "True"; }
+
+// srun's variables describe the step. Those without "STEP" may describe the whole allocation.
+const char* step_or_job(const char* of_step, const char* of_job) {
+  return variable(of_step) ? of_step : of_job;
+}
+
+enum class Launcher : uint8_t { kTorchrun, kOpenMpi, kPmi, kSlurm };
+
+struct Naming {
+  Launcher launcher;
+  const char* rank;
+  const char* size;
+};
+
+// Innermost first: torchrun may run under mpirun, and either in a Slurm job.
+std::array<Naming, 4> namings() {
+  return {
+      {{Launcher::kTorchrun, "RANK", "WORLD_SIZE"},
+       {Launcher::kOpenMpi, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
+       {Launcher::kPmi, "PMI_RANK", "PMI_SIZE"},
+       {Launcher::kSlurm, "SLURM_PROCID", step_or_job("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")}}};
+}
+
+// The variable that `field` picks, of the innermost launcher that gave this process a rank.
+Setting from_launcher(const char* Naming::* field) {
+  const auto all = namings();
+  for (const Naming& naming : all) {
+    if (variable(naming.rank) || variable(naming.*field)) return number_variable(naming.*field);
+  }
+  fail(DDP_ERROR_INVALID_ARGUMENT, source_of(all.front().*field),
+       " is not set: start the program with ddpffi run, torchrun, mpirun or srun, or pass the rank "
+       "and world size");
+}
+
+// A job of a launcher that names no server.
+struct Job {
+  std::string identity;  // The same on all its ranks, and unlike that of any other running job.
+  bool on_one_host = false;
+  bool is_slurm_step = false;
+};
+
+std::string joined(std::initializer_list<const char*> names) {
+  std::string text;
+  for (const char* name : names) {
+    if (const auto value = variable(name)) text += concat(name, '=', *value, ' ');
+  }
+  return text;
+}
+
+// MPICH's launcher gives no job id, but each rank inherits a socket to the same process.
+std::string pmi_identity() {
+  std::string identity = joined({"PMI_JOBID", "PMI_KVSNAME", "PMI_PORT"});
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  const auto descriptor =
+      static_cast<int>(parse_integer(variable("PMI_FD").value_or("")).value_or(-1));
+  if (getsockopt(descriptor, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0) {
+    identity += concat("launcher=", peer.pid);
+  }
+  return identity;
+}
+
+Job find_job(int64_t size) {
+  const auto equals = [](const char* name, int64_t value) {
+    return variable(name) && number_variable(name).value == value;
+  };
+  for (const Naming& naming : namings()) {
+    if (!variable(naming.rank) || !equals(naming.size, size)) continue;
+    if (naming.launcher == Launcher::kOpenMpi) {
+      // Open MPI 4's job ids have 16 bits of chance in them; its server's address is unique.
+      return {joined({"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "PMIX_SERVER_URI2"}),
+              equals("OMPI_COMM_WORLD_LOCAL_SIZE", size)};
+    }
+    if (naming.launcher == Launcher::kPmi && variable("MPI_LOCALNRANKS")) {
+      return {pmi_identity(), equals("MPI_LOCALNRANKS", size)};
+    }
+    if (naming.launcher == Launcher::kSlurm) {
+      return {joined({"SLURM_JOB_ID", "SLURM_STEP_ID"}),
+              equals(step_or_job("SLURM_STEP_NUM_NODES", "SLURM_NNODES"), 1), true};
+    }
+  }
+  return {};
+}
+
+// FNV-1a: unlike std::hash, the same in every build.
+uint64_t fingerprint(const std::string& text) {
+  uint64_t hash = 0xcbf29ce484222325;
+  for (const unsigned char byte : text) hash = (hash ^ byte) * 0x100000001b3;
+  return hash;
+}
+
+std::string host_from(const std::string& text, const char* name) {
+  try {
+    return tcp::bare_host(text);
+  } catch (const Error& error) {
+    fail(DDP_ERROR_INVALID_ARGUMENT, source_of(name), " is malformed: ", error.what());
+  }
+}
+
+// "gpu03-a1" for "gpu[03-07,12]-a[1-2],login".
+std::string first_slurm_host() {
+  const char* name =
+      step_or_job("SLURM_STEP_NODELIST", step_or_job("SLURM_JOB_NODELIST", "SLURM_NODELIST"));
+  const std::string list = required_variable(name);
+  std::string host;
+  for (size_t at = 0; at < list.size() && list[at] != ','; ++at) {
+    const size_t close = list[at] == '[' ? list.find(']', at) : std::string::npos;
+    if (close == std::string::npos) {
+      host += list[at];
+    } else {
+      host += list.substr(at + 1, list.find_first_of(",-]", at) - at - 1);
+      at = close;
+    }
+  }
+  return host_from(host, name);
+}
+
+// Below the ports that Linux hands out and torchrun's 29400 and 29500. Jobs and steps with nearby
+// numbers, which are the ones that run together, get different ports.
+int64_t slurm_port() {
+  const auto job = static_cast<uint64_t>(number_variable("SLURM_JOB_ID").value);
+  const auto step =
+      static_cast<uint64_t>(variable("SLURM_STEP_ID") ? number_variable("SLURM_STEP_ID").value : 0);
+  return static_cast<int64_t>(15000 + (job * 101 + step) % 14000);
+}
+
+}  // namespace
+
+Setting parse_setting(const std::string& text, const std::string& source) {
+  const std::optional<int64_t> number = parse_integer(text);
+  if (!number) {
+    fail(DDP_ERROR_INVALID_ARGUMENT, source, " must be a whole number, but is ", quote(text));
+  }
+  return {*number, source};
+}
+
+Setting rank_from_environment() { return from_launcher(&Naming::rank); }
+
+Setting size_from_environment() { return from_launcher(&Naming::size); }
+
+TcpOptions server_from_environment(int64_t size, bool join_stock) {
+  const bool has_host = variable("MASTER_ADDR").has_value();
+  const bool has_port = variable("MASTER_PORT").has_value();
+  const bool must_be_named = join_stock || launcher_hosts_store() || (has_host && has_port);
+  const Job job = must_be_named ? Job() : find_job(size);
+
+  TcpOptions server;
+  if (!has_port && job.on_one_host && !job.identity.empty()) {
+    server.socket_name = concat("ddpffi-", geteuid(), '-', std::hex, fingerprint(job.identity));
+    return server;
+  }
+  if (!has_host && job.on_one_host) {
+    server.host = "127.0.0.1";
+  } else if (!has_host && job.is_slurm_step) {
+    server.host = first_slurm_host();
+  } else {
+    server.host = host_from(required_variable("MASTER_ADDR"), "MASTER_ADDR");
+  }
+  server.port =
+      !has_port && job.is_slurm_step ? slurm_port() : number_variable("MASTER_PORT").value;
+  // With one rank, nobody needs to be told which port was taken.
+  require(server.port >= (size == 1 ? 0 : 1) && server.port <= 65535, source_of("MASTER_PORT"),
+          " must be 1 to 65535, but is ", server.port);
+  return server;
+}
+
+bool launcher_hosts_store_at(int64_t port) {
+  const std::optional<std::string> hosted = variable("MASTER_PORT");
+  return launcher_hosts_store() && (!hosted || parse_integer(*hosted) == port);
+}
+
+}  // namespace ddpffi

@@ -1,0 +1,234 @@
+#include "store/server.h"
+
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <array>
+#include <condition_variable>
+
+#include "base/error.h"
+#include "store/service.h"
+
+namespace ddpffi::tcp {
+namespace {
+
+// A client that was just told of its key has this long to fetch it before the server ends.
+constexpr Millis kTimeToFetch{250};
+// A client gets no more answers until it has taken these.
+constexpr size_t kMostUnsentBytes = size_t{1} << 20;
+
+// The sockets, on the server's thread.
+class EventLoop {
+ public:
+  EventLoop(Fd listener, const Fd& doorbell) : listener_(std::move(listener)), doorbell_(doorbell) {
+    watch(EPOLL_CTL_ADD, listener_, EPOLLIN);
+    watch(EPOLL_CTL_ADD, doorbell_, EPOLLIN);
+  }
+
+  bool has_clients() const {
+    return std::ranges::any_of(clients_, [](const auto& entry) { return entry.second.validated; });
+  }
+  bool owes_values() const { return Clock::now() < last_wake_ + kTimeToFetch && has_clients(); }
+
+  void turn(int timeout_ms) {
+    std::array<epoll_event, 64> events{};
+    const int count = epoll_wait(epoll_.get(), events.data(), events.size(), timeout_ms);
+    for (int i = 0; i < count; ++i) {
+      const int descriptor = events[i].data.fd;
+      if (descriptor == listener_.get()) {
+        accept_client();
+      } else if (descriptor == doorbell_.get()) {
+        eventfd_t rings = 0;
+        eventfd_read(descriptor, &rings);
+      } else {
+        serve(descriptor);
+      }
+    }
+  }
+
+ private:
+  void watch(int operation, const Fd& socket, uint32_t events) {
+    epoll_event event{events, {.fd = socket.get()}};
+    if (epoll_ctl(epoll_.get(), operation, socket.get(), &event) != 0) fail_errno("watch a socket");
+  }
+
+  void accept_client() {
+    try {
+      Fd socket(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC), "accept");
+      if (!admit_peer(socket)) return;
+      watch(EPOLL_CTL_ADD, socket, EPOLLIN);
+      const int descriptor = socket.get();
+      clients_.try_emplace(descriptor, std::move(socket));
+    } catch (const std::exception&) {
+      // Most likely out of descriptors. The client stays in the queue, so do not spin on it.
+      std::this_thread::sleep_for(Millis(10));
+    }
+  }
+
+  void serve(int descriptor) {
+    Client& client = clients_.at(descriptor);
+    bool stays = false;
+    try {
+      if (client.channel.unsent() == 0) client.channel.receive();
+      for (bool more = true; more;) {
+        while (client.channel.unsent() < kMostUnsentBytes && more) {
+          more = service_.answer_next(client);
+        }
+        flush(client);
+        more = more && !client.backed_up;
+      }
+      stays = client.channel.ending().empty();
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): hanging up is the refusal.
+    }
+    for (Client* woken : service_.take_woken()) {
+      last_wake_ = Clock::now();
+      flush(*woken);
+    }
+    if (stays) return;
+    service_.cancel_wait(client);
+    epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, descriptor, nullptr);
+    clients_.erase(descriptor);
+  }
+
+  void flush(Client& client) {
+    client.channel.flush();
+    const bool backed_up = client.channel.unsent() > 0;
+    if (std::exchange(client.backed_up, backed_up) == backed_up) return;
+    watch(EPOLL_CTL_MOD, client.channel.socket(), backed_up ? EPOLLOUT : EPOLLIN);
+  }
+
+  Fd epoll_{epoll_create1(EPOLL_CLOEXEC), "start the store's server"};
+  std::unordered_map<int, Client> clients_;
+  Fd listener_;  // After the clients, so that none of them sees its end while the port is taken.
+  const Fd& doorbell_;
+  Service service_;
+  Clock::time_point last_wake_;
+};
+
+}  // namespace
+
+class Server {
+ public:
+  // It starts with one lease.
+  static std::shared_ptr<Server> start(const SocketAddress& address, Tenancy tenancy) {
+    auto server = std::make_shared<Server>(listen_at(address), tenancy);
+    server->thread_ = start_library_thread("ddpffi-store", [server] { server->run(); });
+    return server;
+  }
+
+  Server(Fd listener, Tenancy tenancy)
+      : address_(SocketAddress::bound_to(listener)),
+        tenancy_(tenancy),
+        loop_(std::in_place, std::move(listener), doorbell_) {}
+  ~Server() { finish_thread(thread_); }
+
+  const SocketAddress& address() const { return address_; }
+
+  bool try_share() {
+    const std::lock_guard lock(mutex_);
+    if (!loop_ || tenancy_ != Tenancy::kShared) return false;
+    ++leases_;
+    return true;
+  }
+
+  void release() {
+    std::unique_lock lock(mutex_);
+    if (--leases_ == 0) await_end(lock);
+  }
+
+  // Frees the port if only clients keep the server going.
+  void evict() {
+    std::unique_lock lock(mutex_);
+    if (leases_ > 0) return;
+    tenancy_ = Tenancy::kExclusive;
+    await_end(lock);
+  }
+
+ private:
+  void run() {
+    for (int timeout_ms = -1;;) {
+      bool broken = false;
+      try {
+        loop_->turn(timeout_ms);
+      } catch (const std::exception&) {
+        broken = true;  // The clients report a lost store.
+      }
+      const std::lock_guard lock(mutex_);
+      timeout_ms = leases_ == 0 && tenancy_ == Tenancy::kExclusive ? 10 : -1;
+      if (!broken && is_needed()) continue;
+      loop_.reset();
+      ended_.notify_all();
+      return;
+    }
+  }
+
+  bool is_needed() {
+    if (leases_ > 0) return true;
+    if (tenancy_ == Tenancy::kShared) return loop_->has_clients();
+    if (!last_moment_) last_moment_ = Clock::now() + kTimeToFetch;
+    return loop_->owes_values() && Clock::now() < *last_moment_;
+  }
+
+  void await_end(std::unique_lock<std::mutex>& lock) {
+    eventfd_write(doorbell_.get(), 1);
+    // Ranks mostly close together, and then the port is free by the time that we return.
+    const Millis patience = tenancy_ == Tenancy::kShared ? kPollInterval : kForever;
+    if (ended_.wait_for(lock, patience, [&] { return !loop_; })) finish_thread(thread_);
+  }
+
+  const SocketAddress address_;
+  const Fd doorbell_{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "start the store's server"};
+  std::mutex mutex_;
+  std::condition_variable ended_;
+  Tenancy tenancy_;
+  int64_t leases_ = 1;
+  std::optional<Clock::time_point> last_moment_;
+  std::optional<EventLoop> loop_;
+  std::thread thread_;
+};
+
+namespace {
+
+struct SharedServers {
+  std::vector<std::weak_ptr<Server>> all;
+  // Held from looking for a server until starting one. Not the lock of this struct, which must not
+  // be held while taking that of the descriptors, because a fork takes the two in either order.
+  std::mutex* starting = new std::mutex();
+
+  void after_fork() { *this = {}; }
+};
+
+std::vector<std::shared_ptr<Server>> shared_servers() {
+  auto servers = ProcessWide<SharedServers>::lock();
+  std::erase_if(servers->all, [](const auto& server) { return server.expired(); });
+  std::vector<std::shared_ptr<Server>> found;
+  for (const auto& weak : servers->all) found.push_back(weak.lock());
+  return found;
+}
+
+}  // namespace
+
+ServerLease::ServerLease(const SocketAddress& address, Tenancy tenancy) {
+  std::mutex* const starting = ProcessWide<SharedServers>::lock()->starting;
+  const std::lock_guard lock(*starting);
+  for (const std::shared_ptr<Server>& running : shared_servers()) {
+    if (!running) continue;
+    const bool same = running->address().text() == address.text();
+    if (same && tenancy == Tenancy::kShared && running->try_share()) {
+      server_ = running;
+      return;
+    }
+    if (same || (address.port() != 0 && running->address().port() == address.port())) {
+      running->evict();
+    }
+  }
+  server_ = Server::start(address, tenancy);
+  if (tenancy == Tenancy::kShared) ProcessWide<SharedServers>::lock()->all.push_back(server_);
+}
+
+ServerLease::~ServerLease() { server_->release(); }
+
+const SocketAddress& ServerLease::address() const { return server_->address(); }
+
+}  // namespace ddpffi::tcp

@@ -1,0 +1,32 @@
+// Hosting a store: a thread that serves our clients and stock ones.
+#pragma once
+
+#include "store/address.h"
+
+namespace ddpffi::tcp {
+
+enum class Tenancy : uint8_t {
+  // Starts empty, and ends with its lease.
+  kExclusive,
+  // Serves every such lease of this process on the address, and outlasts them until its clients
+  // have left. A rank that is already meeting its next group thus never loses the server.
+  kShared,
+};
+
+class Server;
+
+class ServerLease {
+ public:
+  ServerLease(const SocketAddress& address, Tenancy tenancy);
+  ServerLease(const ServerLease&) = delete;
+  ServerLease& operator=(const ServerLease&) = delete;
+  ~ServerLease();
+
+  // With the port that was taken.
+  const SocketAddress& address() const;
+
+ private:
+  std::shared_ptr<Server> server_;
+};
+
+}  // namespace ddpffi::tcp

@@ -1,0 +1,173 @@
+#include "store/service.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "store/backend.h"
+
+namespace ddpffi::tcp {
+
+using enum wire::Query;
+
+// A request's fields, of which the values still lie in the client's inbox.
+struct Service::Arguments {
+  Arguments(wire::Query query, wire::Reader& reader) {
+    const bool many = query == kCheck || query == kWait || query == kMultiGet || query == kMultiSet;
+    const bool keyless = query == kValidate || query == kPing || query == kNumKeys ||
+                         query == kCancelWait || query == kListKeys;
+    const bool valued = query == kSet || query == kMultiSet || query == kAppend ||
+                        query == kQueuePush || query == kCompareSet;
+    const uint64_t count = many ? reader.number<uint64_t>() : keyless ? 0 : 1;
+    require(count <= kMostKeysPerCall, "too many keys");
+    for (uint64_t i = 0; i < count && reader.complete(); ++i) {
+      keys.emplace_back(bounded(reader, kMostKeyBytes + 1));
+      if (valued) values.push_back(bounded(reader, kMostValueBytes));
+    }
+    if (query == kCompareSet) values.push_back(bounded(reader, kMostValueBytes));
+    if (query == kAdd || query == kBarrier) number = reader.number<int64_t>();
+    if (query == kValidate || query == kPing) word = reader.number<uint32_t>();
+  }
+
+  static std::string_view bounded(wire::Reader& reader, size_t limit) {
+    const auto size = reader.number<uint64_t>();
+    require(size <= limit, "a field is too long");
+    return reader.take(size);
+  }
+
+  Keys keys;
+  std::vector<std::string_view> values;
+  int64_t number = 0;
+  uint32_t word = 0;
+};
+
+bool Service::answer_next(Client& client) {
+  wire::Reader reader(client.channel.unread());
+  const auto query = reader.number<wire::Query>();
+  require(query <= kBarrier && (client.validated || query == kValidate), "an unexpected query");
+  const Arguments arguments(query, reader);
+  if (!reader.complete()) return false;
+  answer(query, arguments, client);
+  client.channel.consume(reader.used());
+  return true;
+}
+
+void Service::answer(wire::Query query, const Arguments& arguments, Client& client) {
+  const auto& [keys, values, number, word] = arguments;
+  std::string& reply = client.channel.outbox();
+  switch (query) {
+    case kValidate:
+      require(word == wire::kMagic, "not a store's client");
+      client.validated = true;
+      return;
+    case kPing:
+      return wire::put(reply, word);
+    case kSet:
+    case kMultiSet:
+      for (size_t i = 0; i < keys.size(); ++i) set(keys[i], values[i]);
+      return;
+    case kGet:
+    case kMultiGet:
+      for (const std::string& key : keys) wire::put_sized(reply, value_or(key, ""));
+      return;
+    case kCompareSet:
+      if (value_or(keys[0], "") == values[0]) set(keys[0], values[1]);
+      return wire::put_sized(reply, value_or(keys[0], values[0]));
+    case kAppend:
+      values_[keys[0]] += values[0];
+      return wake_all(keys[0]);
+    case kAdd:
+      wire::put(reply, add(keys[0], number));
+      return wake_all(keys[0]);
+    case kDelete:
+      return wire::put<uint64_t>(reply, values_.erase(keys[0]));
+    case kNumKeys:
+      return wire::put<uint64_t>(reply, values_.size());
+    case kListKeys:
+      wire::put<uint64_t>(reply, values_.size());
+      for (const auto& entry : values_) wire::put_sized(reply, entry.first);
+      return;
+    case kCheck: {
+      const bool ready = std::ranges::all_of(keys, [&](const auto& key) { return exists(key); });
+      return wire::put(reply, ready ? wire::kReady : wire::kNotReady);
+    }
+    case kWait:
+      for (const std::string& key : keys) {
+        if (!exists(key)) await(key, client);
+      }
+      if (client.awaited.empty()) wire::put(reply, wire::kStopWaiting);
+      return;
+    case kCancelWait:
+      cancel_wait(client);
+      return wire::put(reply, wire::kWaitCancelled);
+    case kBarrier:
+      if (add(keys[0], 1) < number) return await(keys[0], client);
+      wire::put(reply, wire::kStopWaiting);
+      return wake_all(keys[0]);
+    case kQueuePush:
+      queues_[keys[0]].emplace_back(values[0]);
+      if (lines_.contains(keys[0])) wake_first(keys[0]);
+      return;
+    case kQueuePop:
+    case kQueueLength:
+      wire::put<uint64_t>(reply, queues_.contains(keys[0]) ? queues_.at(keys[0]).size() : 0);
+      if (query == kQueuePop && queues_.contains(keys[0])) pop(keys[0], reply);
+      return;
+  }
+}
+
+bool Service::exists(const std::string& key) const {
+  return values_.contains(key) || queues_.contains(key);
+}
+
+std::string_view Service::value_or(const std::string& key, std::string_view fallback) const {
+  const auto found = values_.find(key);
+  return found == values_.end() ? fallback : found->second;
+}
+
+void Service::set(const std::string& key, std::string_view value) {
+  values_[key] = std::string(value);
+  wake_all(key);
+}
+
+int64_t Service::add(const std::string& key, int64_t amount) {
+  const int64_t total = counter_plus(key, value_or(key, "0"), amount);
+  values_[key] = std::to_string(total);
+  return total;
+}
+
+void Service::pop(const std::string& key, std::string& reply) {
+  std::deque<std::string>& queue = queues_.at(key);
+  wire::put_sized(reply, queue.front());
+  queue.pop_front();
+  if (queue.empty()) queues_.erase(key);
+}
+
+void Service::await(const std::string& key, Client& client) {
+  if (client.awaited.contains(key)) return;
+  std::list<Client*>& line = lines_[key];
+  client.awaited.emplace(key, line.insert(line.end(), &client));
+}
+
+void Service::cancel_wait(Client& client) {
+  for (const auto& [key, place] : std::exchange(client.awaited, {})) {
+    lines_.at(key).erase(place);
+    if (lines_.at(key).empty()) lines_.erase(key);
+  }
+}
+
+void Service::wake_first(const std::string& key) {
+  std::list<Client*>& line = lines_.at(key);
+  Client& client = *line.front();
+  line.pop_front();
+  if (line.empty()) lines_.erase(key);
+  client.awaited.erase(key);
+  if (!client.awaited.empty()) return;
+  wire::put(client.channel.outbox(), wire::kStopWaiting);
+  woken_.push_back(&client);
+}
+
+void Service::wake_all(const std::string& key) {
+  while (lines_.contains(key)) wake_first(key);
+}
+
+}  // namespace ddpffi::tcp

@@ -1,0 +1,52 @@
+// What a store's server knows, and how it answers each query.
+#pragma once
+
+#include <deque>
+#include <list>
+#include <unordered_map>
+#include <vector>
+
+#include "store/channel.h"
+#include "store/wire.h"
+
+namespace ddpffi::tcp {
+
+struct Client {
+  explicit Client(Fd socket) : channel(std::move(socket)) {}
+
+  Channel channel;
+  bool validated = false;
+  bool backed_up = false;
+  // The keys that it waits for, each with its place in that key's line.
+  std::unordered_map<std::string, std::list<Client*>::iterator> awaited;
+};
+
+class Service {
+ public:
+  // False if no whole request has arrived. Throws if the client breaks the protocol.
+  bool answer_next(Client& client);
+  void cancel_wait(Client& client);
+  // The clients whose waits have ended since the last call. Their answers are not flushed yet.
+  std::vector<Client*> take_woken() { return std::exchange(woken_, {}); }
+
+ private:
+  struct Arguments;
+
+  void answer(wire::Query query, const Arguments& arguments, Client& client);
+  bool exists(const std::string& key) const;
+  std::string_view value_or(const std::string& key, std::string_view fallback) const;
+  void set(const std::string& key, std::string_view value);
+  int64_t add(const std::string& key, int64_t amount);
+  void pop(const std::string& key, std::string& reply);
+  void await(const std::string& key, Client& client);
+  void wake_first(const std::string& key);
+  void wake_all(const std::string& key);
+
+  std::unordered_map<std::string, std::string> values_;
+  // Only stock clients use queues. Neither map holds an empty entry.
+  std::unordered_map<std::string, std::deque<std::string>> queues_;
+  std::unordered_map<std::string, std::list<Client*>> lines_;
+  std::vector<Client*> woken_;
+};
+
+}  // namespace ddpffi::tcp

@@ -1,0 +1,167 @@
+#include "store/store.h"
+
+#include "base/error.h"
+#include "store/backend.h"
+
+namespace ddpffi {
+namespace {
+
+void require_count_fits(size_t count) {
+  require(count <= kMostKeysPerCall, "a store call takes at most ", kMostKeysPerCall,
+          " keys, but this one has ", count);
+}
+
+}  // namespace
+
+void require_value_fits(size_t size) {
+  require(size <= kMostValueBytes, "a store takes values of at most ", kMostValueBytes,
+          " bytes (8 MiB), but this one has ", size);
+}
+
+Store::Store(std::shared_ptr<StoreBackend> backend) : backend_(std::move(backend)) {}
+
+Store Store::with_prefix(const std::string& prefix) const {
+  Store child(backend_);
+  child.prefix_ = full_key(prefix + "/");
+  child.own_timeout_ = own_timeout_;
+  return child;
+}
+
+Store Store::with_timeout(Millis timeout) const {
+  Store view = *this;
+  view.own_timeout_ = timeout;
+  return view;
+}
+
+Store Store::until_closed() const {
+  Store view = *this;
+  view.ends_at_close_ = true;
+  return view;
+}
+
+void Store::close() { *closed_ = true; }
+
+StoreCall Store::begin_call() const {
+  if (backend_->generation != fork_generation()) {
+    fail(DDP_ERROR_CLOSED, "the store belongs to the process that this one was forked from");
+  }
+  return StoreCall(timeout(), ends_at_close_ ? closed_.get() : nullptr);
+}
+
+std::string Store::full_key(const std::string& key) const {
+  require(prefix_.size() + key.size() <= kMostKeyBytes, "a store takes keys of at most ",
+          kMostKeyBytes, " bytes, prefixes included, but this one has ",
+          prefix_.size() + key.size());
+  return prefix_ + key;
+}
+
+Keys Store::full_keys(const Keys& keys) const {
+  require_count_fits(keys.size());
+  Keys full;
+  full.reserve(keys.size());
+  for (const std::string& key : keys) full.push_back(full_key(key));
+  return full;
+}
+
+void Store::sleep_for_keys(const Keys& full, StoreCall& call) const {
+  call.look_around();
+  if (!call.expired()) return backend_->sleep(full, call);
+
+  // Halving finds the first missing key in a few questions, however many keys there are.
+  auto first = full.begin();
+  for (auto end = full.end(); end - first > 1;) {
+    const auto middle = first + (end - first) / 2;
+    (backend_->check(Keys(first, middle), call) ? first : end) = middle;
+  }
+  fail(DDP_ERROR_TIMEOUT, "timed out after ", describe(call.timeout()),
+       " waiting for the store's key ", quote(*first));
+}
+
+void Store::set(const std::string& key, const std::string& value) const {
+  require_value_fits(value.size());
+  Entries entries;
+  entries.emplace_back(key, value);
+  multi_set(std::move(entries));
+}
+
+void Store::multi_set(Entries entries) const {
+  require_count_fits(entries.size());
+  for (auto& [key, value] : entries) {
+    key = full_key(key);
+    require_value_fits(value.size());
+  }
+  StoreCall call = begin_call();
+  backend_->set(std::move(entries), call);
+}
+
+std::optional<std::string> Store::try_get(const std::string& key) const {
+  StoreCall call = begin_call();
+  std::optional<Values> values = backend_->try_get({full_key(key)}, call);
+  if (!values) return std::nullopt;
+  return std::move(values->front());
+}
+
+std::string Store::get(const std::string& key) const { return std::move(multi_get({key}).front()); }
+
+Values Store::multi_get(const Keys& keys) const {
+  const Keys full = full_keys(keys);
+  StoreCall call = begin_call();
+  if (full.empty()) return {};
+  while (true) {
+    if (std::optional<Values> values = backend_->try_get(full, call)) return std::move(*values);
+    sleep_for_keys(full, call);
+  }
+}
+
+int64_t Store::add(const std::string& key, int64_t amount) const {
+  StoreCall call = begin_call();
+  return backend_->add(full_key(key), amount, call);
+}
+
+std::string Store::compare_set(const std::string& key, const std::string& expected,
+                               const std::string& desired) const {
+  require_value_fits(expected.size());
+  require_value_fits(desired.size());
+  StoreCall call = begin_call();
+  return backend_->compare_set(full_key(key), expected, desired, call);
+}
+
+void Store::append(const std::string& key, const std::string& value) const {
+  require_value_fits(value.size());
+  StoreCall call = begin_call();
+  backend_->append(full_key(key), value, call);
+}
+
+void Store::wait(const Keys& keys) const {
+  const Keys full = full_keys(keys);
+  StoreCall call = begin_call();
+  while (!full.empty() && !backend_->check(full, call)) sleep_for_keys(full, call);
+}
+
+bool Store::check(const Keys& keys) const {
+  StoreCall call = begin_call();
+  return keys.empty() || backend_->check(full_keys(keys), call);
+}
+
+bool Store::delete_key(const std::string& key) const {
+  StoreCall call = begin_call();
+  return backend_->erase(full_key(key), call);
+}
+
+int64_t Store::num_keys() const {
+  StoreCall call = begin_call();
+  return backend_->count(prefix_, call);
+}
+
+Millis Store::timeout() const { return own_timeout_.value_or(backend_->timeout); }
+
+void Store::set_timeout(Millis timeout) const { backend_->timeout = timeout; }
+
+std::optional<int64_t> Store::port() const { return backend_->port(); }
+
+std::optional<std::string> Store::local_address() const {
+  StoreCall call = begin_call();
+  return backend_->local_address(call);
+}
+
+}  // namespace ddpffi

@@ -1,0 +1,212 @@
+#include "store/tcp_store.h"
+
+#include <strings.h>
+
+#include <algorithm>
+
+#include "store/connection.h"
+
+namespace ddpffi {
+namespace {
+
+using namespace tcp;
+using wire::Query;
+
+// Counts the stores that have connected. A stock master waits on it.
+constexpr char kArrivalsKey[] = "init/";
+// For one address to accept, before the next gets its turn.
+constexpr Millis kConnectPatience{5000};
+
+int64_t as_number(const std::string& answer) { return wire::Reader(answer).number<int64_t>(); }
+
+bool is_ready(const std::string& answer) { return answer.front() == wire::kReady; }
+
+SocketAddress listening_address(const TcpOptions& options, StoreCall& call) {
+  if (!options.socket_name.empty()) return SocketAddress::abstract(options.socket_name);
+  if (!options.bind_address) {
+    // Any other name may mean loopback here, and this machine's real address to other hosts.
+    const auto numeric = SocketAddress::numeric(options.host, options.port);
+    const bool loopback =
+        numeric ? numeric->is_loopback() : strcasecmp(options.host.c_str(), "localhost") == 0;
+    if (!loopback) return every_interface(options.port);
+  }
+  const std::string host = bare_host(options.bind_address.value_or(options.host));
+  std::string problem;
+  const std::vector<SocketAddress> found = resolve(host, options.port, call, problem);
+  if (found.empty()) fail(DDP_ERROR_SYSTEM, "cannot find the address ", host, ": ", problem);
+  return found.front();
+}
+
+class TcpBackend final : public StoreBackend {
+ public:
+  explicit TcpBackend(TcpOptions options)
+      : StoreBackend(options.timeout), options_(std::move(options)) {
+    StoreCall call(options_.timeout);
+    if (options_.hosting) {
+      lease_.emplace(listening_address(options_, call), *options_.hosting);
+      options_.port = lease_->address().port();
+    }
+    server_.text = options_.socket_name.empty()
+                       ? "the store at " + host_and_port(options_.host, options_.port)
+                       : "the job's store";
+    if (options_.rank_0_hosts) server_ = {server_.text + ", which rank 0 hosts", {0}};
+    connect(call);
+    for (int64_t arrived = count_arrivals(1, call); arrived < options_.awaited_stores;) {
+      if (call.expired()) {
+        fail(DDP_ERROR_TIMEOUT, "timed out after ", describe(call.timeout()),
+             " waiting for workers: ", arrived, " of ", options_.awaited_stores,
+             " have connected to ", server_.text);
+      }
+      call.pause();
+      arrived = count_arrivals(0, call);
+    }
+  }
+
+  void set(Entries entries, StoreCall& call) override {
+    Request request;
+    for (const auto& [key, value] : entries) request.ask(Query::kSet).key(key).sized(value);
+    main_->exchange(request.ping(), call);
+  }
+
+  // Asked for a missing key, stock servers answer with an empty value or hang up. So we check
+  // before, and again after in case the key has just been deleted.
+  std::optional<Values> try_get(const Keys& keys, StoreCall& call) override {
+    if (!check(keys, call)) return std::nullopt;
+    Request request;
+    for (const std::string& key : keys) request.ask(Query::kGet).key(key);
+    Values answers = main_->exchange(request.ask(Query::kCheck).keys(keys), call);
+    if (!is_ready(answers.back())) return std::nullopt;
+    answers.pop_back();
+    return answers;
+  }
+
+  // The protocol has no way to refuse an addition but to hang up, so we look first.
+  int64_t add(const std::string& key, int64_t amount, StoreCall& call) override {
+    if (const auto values = try_get({key}, call)) counter_plus(key, values->front(), amount);
+    return as_number(ask(Request().ask(Query::kAdd).key(key).number(amount), call));
+  }
+
+  std::string compare_set(const std::string& key, const std::string& expected,
+                          const std::string& desired, StoreCall& call) override {
+    // A stock server would wake the key's waiters although it is still missing.
+    if (!expected.empty() && !check({key}, call)) return expected;
+    return ask(Request().ask(Query::kCompareSet).key(key).sized(expected).sized(desired), call);
+  }
+
+  void append(const std::string& key, const std::string& value, StoreCall& call) override {
+    ask(Request().ask(Query::kAppend).key(key).sized(value).ping(), call);
+  }
+
+  bool check(const Keys& keys, StoreCall& call) override {
+    return is_ready(ask(Request().ask(Query::kCheck).keys(keys), call));
+  }
+
+  bool erase(const std::string& key, StoreCall& call) override {
+    return as_number(ask(Request().ask(Query::kDelete).key(key), call)) == 1;
+  }
+
+  int64_t count(const std::string& prefix, StoreCall& call) override {
+    // Less the count of arrivals, which is not the user's.
+    if (prefix.empty()) return as_number(ask(Request().ask(Query::kNumKeys), call)) - 1;
+    const std::string start = wire::kUserMark + prefix;
+    return std::ranges::count_if(main_->exchange(Request().ask(Query::kListKeys), call),
+                                 [&](const std::string& key) { return key.starts_with(start); });
+  }
+
+  // Waits on a connection of its own, which leaves the main one free for other threads. Whatever
+  // goes wrong with the server here, the caller's next question on the main one reports it.
+  void sleep(const Keys& keys, StoreCall& call) override {
+    try {
+      std::unique_ptr<Connection> spare = take_spare(call);
+      if (!spare) return call.pause(kPollInterval);
+      if (!spare->await_answer(Request().ask(Query::kWait).keys(keys), call)) return;
+      const std::lock_guard lock(spare_mutex_);
+      spare_ = std::move(spare);
+    } catch (const Error& error) {
+      if (error.code() != DDP_ERROR_PEER_LOST && error.code() != DDP_ERROR_SYSTEM) throw;
+      call.pause(kPollInterval);
+    }
+  }
+
+  std::optional<int64_t> port() override {
+    return options_.socket_name.empty() ? std::optional(options_.port) : std::nullopt;
+  }
+
+  std::optional<std::string> local_address(StoreCall& call) override {
+    if (!lease_ || !lease_->address().is_wildcard()) return main_->local_host();
+    return source_host_toward(options_.host, options_.port, call);
+  }
+
+ private:
+  std::string ask(Request& request, StoreCall& call) {
+    return std::move(main_->exchange(request, call).front());
+  }
+
+  int64_t count_arrivals(int64_t amount, StoreCall& call) {
+    return as_number(ask(Request().ask(Query::kAdd).sized(kArrivalsKey).number(amount), call));
+  }
+
+  std::vector<SocketAddress> candidates(StoreCall& call, std::string& problem) const {
+    if (!options_.socket_name.empty()) return {SocketAddress::abstract(options_.socket_name)};
+    if (!lease_) return resolve(options_.host, options_.port, call, problem);
+    if (!lease_->address().is_wildcard()) return {lease_->address()};
+    return resolve("localhost", options_.port, call, problem);
+  }
+
+  // The server, and its name, may come into being after its clients do.
+  void connect(StoreCall& call) {
+    std::string problem;
+    std::vector<SocketAddress> addresses;
+    for (Clock::time_point next_lookup;; call.pause(kPollInterval / 2)) {
+      if (Clock::now() >= next_lookup) {
+        addresses = candidates(call, problem);
+        next_lookup = Clock::now() + std::chrono::seconds(1);
+      }
+      for (const SocketAddress& address : addresses) {
+        std::string refusal;
+        main_ = Connection::open(address, server_, kConnectPatience, call, refusal);
+        address_ = address;
+        if (main_) return;
+        if (&address == &addresses.front()) problem = refusal;
+      }
+      if (call.expired()) {
+        throw Error(DDP_ERROR_TIMEOUT,
+                    concat("timed out after ", describe(call.timeout()), " connecting to ",
+                           server_.text, ": ", problem),
+                    server_.ranks);
+      }
+    }
+  }
+
+  std::unique_ptr<Connection> take_spare(StoreCall& call) {
+    if (const std::lock_guard lock(spare_mutex_); spare_) return std::move(spare_);
+    std::string problem;
+    auto opened = Connection::open(address_, server_, kConnectPatience, call, problem);
+    // A new server may have taken the port since. If so, the main connection is dead.
+    if (opened) ask(Request().ping(), call);
+    return opened;
+  }
+
+  TcpOptions options_;
+  std::optional<ServerLease> lease_;  // Before the connections, so that it outlives them.
+  ServerName server_;
+  SocketAddress address_ = SocketAddress::abstract("");
+  std::unique_ptr<Connection> main_;
+  std::mutex spare_mutex_;
+  std::unique_ptr<Connection> spare_;
+};
+
+}  // namespace
+
+std::shared_ptr<Store> open_tcp_store(TcpOptions options) {
+  if (options.socket_name.empty()) {
+    options.host = bare_host(options.host);
+    require(options.port >= 0 && options.port <= 65535, "a port must be 0 to 65535, but is ",
+            options.port);
+    require(options.port != 0 || options.hosting,
+            "only the store's master can be given port 0; the others need the port that it took");
+  }
+  return make_store<TcpBackend>(std::move(options));
+}
+
+}  // namespace ddpffi

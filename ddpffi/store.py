@@ -1,0 +1,225 @@
+"""Key-value stores through which ranks meet, with torch.distributed's method names."""
+
+import os
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import TypeAlias
+
+from ddpffi import _calls, errors
+from ddpffi._calls import CData, Timeout, new_options, result, to_int64, to_milliseconds, to_text
+from ddpffi._native import ffi, lib
+from ddpffi._resource import Resource
+
+Key: TypeAlias = str | bytes
+Value: TypeAlias = str | bytes | bytearray | memoryview
+
+
+def _to_value(value: Value) -> tuple[CData, int]:
+    if isinstance(value, str):
+        value = value.encode(errors="surrogateescape")
+    elif isinstance(value, memoryview) and not value.c_contiguous:
+        value = value.tobytes()
+    elif not isinstance(value, bytes | bytearray | memoryview):
+        raise TypeError(f"a value must be str or bytes, not {type(value).__name__}")
+    data = ffi.from_buffer(value)
+    return data, len(data)
+
+
+def _refuse_text(items: object, name: str) -> None:
+    if isinstance(items, str | bytes):
+        raise TypeError(f"{name} must be a list, not one {type(items).__name__}")
+
+
+def _to_keys(keys: Iterable[Key]) -> tuple[list[CData], int]:
+    _refuse_text(keys, "keys")
+    texts = [ffi.new("char[]", to_text(key, "a key")) for key in keys]
+    return texts, len(texts)
+
+
+def _take_bytes(handle: CData) -> bytes:
+    try:
+        view = ffi.new("DdpSlice*")
+        _calls.check(lib.Bytes_view(handle, view))
+        return bytes(ffi.buffer(view.data, view.size))
+    finally:
+        _calls.check(lib.Bytes_Free(handle))
+
+
+def _to_world_size(world_size: int | None) -> int:
+    # torch.distributed spells "unknown" as None or -1, and the ABI as 0.
+    return 0 if world_size is None or world_size == -1 else to_int64(world_size, "world_size")
+
+
+class Store(Resource):
+    """What all stores can do. Values go in as `str` or bytes, and come out as `bytes`.
+
+    Any thread may call any method, also while another thread waits.
+    """
+
+    _free = lib.Store_Free
+
+    def __init__(self) -> None:
+        raise TypeError("make a TCPStore, FileStore, HashStore or PrefixStore")
+
+    def set(self, key: Key, value: Value) -> None:
+        """Store `value` under `key`. Every rank can see it when this returns."""
+        _calls.check(lib.Store_set(self._handle, to_text(key, "key"), *_to_value(value)))
+
+    def get(self, key: Key) -> bytes:
+        """Wait until `key` exists, and return its value."""
+        return _take_bytes(result("DdpBytes*", lib.Store_get, self._handle, to_text(key, "key")))
+
+    def add(self, key: Key, amount: int) -> int:
+        """Add to a counter kept as decimal text, which starts at 0, and return the total."""
+        arguments = to_text(key, "key"), to_int64(amount, "amount")
+        return int(result("int64_t", lib.Store_add, self._handle, *arguments))
+
+    def compare_set(self, key: Key, expected_value: Value, desired_value: Value) -> bytes:
+        """Store `desired_value` if the key holds `expected_value`, or is missing and that is empty.
+
+        Returns what the key holds afterwards, or `expected_value` if it is still missing.
+        """
+        arguments = to_text(key, "key"), *_to_value(expected_value), *_to_value(desired_value)
+        return _take_bytes(result("DdpBytes*", lib.Store_compare_set, self._handle, *arguments))
+
+    def append(self, key: Key, value: Value) -> None:
+        """Add `value` to the end of the key's value, or set the key if it is missing."""
+        _calls.check(lib.Store_append(self._handle, to_text(key, "key"), *_to_value(value)))
+
+    def wait(self, keys: Iterable[Key], timeout: Timeout = None) -> None:
+        """Wait until all `keys` exist, for `timeout` or else the store's timeout."""
+        _calls.check(lib.Store_wait(self._handle, *_to_keys(keys), to_milliseconds(timeout)))
+
+    def check(self, keys: Iterable[Key]) -> bool:
+        """Return whether all `keys` exist, without waiting for them."""
+        return bool(result("int32_t", lib.Store_check, self._handle, *_to_keys(keys)))
+
+    def delete_key(self, key: Key) -> bool:
+        """Delete `key`, and return whether it existed."""
+        return bool(result("int32_t", lib.Store_delete_key, self._handle, to_text(key, "key")))
+
+    def num_keys(self) -> int:
+        """Return how many keys this store can see. Its own bookkeeping does not count."""
+        return int(result("int64_t", lib.Store_num_keys, self._handle))
+
+    def multi_get(self, keys: Iterable[Key]) -> list[bytes]:
+        """Wait until all `keys` exist, and return their values."""
+        texts, count = _to_keys(keys)
+        handles = ffi.new("DdpBytes*[]", count)
+        _calls.check(lib.Store_multi_get(self._handle, texts, count, handles))
+        return [_take_bytes(handle) for handle in handles]
+
+    def multi_set(self, keys: Iterable[Key], values: Iterable[Value]) -> None:
+        """Store each value under its key. If one is refused, none is stored."""
+        texts, count = _to_keys(keys)
+        _refuse_text(values, "values")
+        slices = [_to_value(value) for value in values]
+        if len(slices) != count:
+            raise errors.InvalidArgumentError(f"got {count} keys but {len(slices)} values")
+        _calls.check(lib.Store_multi_set(self._handle, texts, ffi.new("DdpSlice[]", slices), count))
+
+    def has_extended_api(self) -> bool:
+        """Return True: every kind of store has `append`, `multi_get` and `multi_set`."""
+        return True
+
+    def set_timeout(self, timeout: Timeout) -> None:
+        """Set how long later calls wait. A prefix store and its parent share one timeout."""
+        _calls.check(lib.Store_set_timeout(self._handle, to_milliseconds(timeout)))
+
+    @property
+    def timeout(self) -> timedelta:
+        """How long calls wait."""
+        return timedelta(milliseconds=result("int64_t", lib.Store_timeout, self._handle))
+
+
+class TCPStore(Store):
+    """A store on a server, which the master hosts. Stock clients and servers work with it.
+
+    A master given port 0 takes a free one; see `port`. With a `world_size` and `wait_for_workers`,
+    the master returns once that many stores have connected, itself included. It listens on
+    `bind_address`: by default loopback if `host_name` is loopback, and else every interface.
+    """
+
+    def __init__(
+        self,
+        host_name: str,
+        port: int,
+        world_size: int | None = None,
+        is_master: bool = False,
+        timeout: Timeout = None,
+        wait_for_workers: bool = True,
+        *,
+        bind_address: str | None = None,
+    ) -> None:
+        bound = ffi.NULL
+        if bind_address is not None:
+            bound = ffi.new("char[]", to_text(bind_address, "bind_address"))
+        options = new_options(
+            "DdpStoreOptions",
+            timeout_ms=to_milliseconds(timeout),
+            world_size=_to_world_size(world_size),
+            bind_address=bound,
+            is_master=bool(is_master),
+            wait_for_workers=bool(wait_for_workers),
+        )
+        address = to_text(host_name, "host_name"), to_int64(port, "port")
+        self._own(result("DdpStore*", lib.Store_NewTCP, *address, options))
+        self._host = host_name
+
+    @property
+    def host(self) -> str:
+        """The server's host, as it was given."""
+        return self._host
+
+    @property
+    def port(self) -> int:
+        """The server's port."""
+        return int(result("int64_t", lib.Store_port, self._handle))
+
+
+class FileStore(Store):
+    """A store in a file that all ranks can reach. A file left by a dead job starts fresh.
+
+    The last of `world_size` stores to close removes the file; with -1 it stays.
+    """
+
+    def __init__(
+        self,
+        file_name: str | os.PathLike[str],
+        world_size: int | None = -1,
+        *,
+        timeout: Timeout = None,
+    ) -> None:
+        self._path = os.fsdecode(file_name)
+        options = new_options("DdpStoreOptions", timeout_ms=to_milliseconds(timeout))
+        arguments = to_text(os.fsencode(file_name), "file_name"), _to_world_size(world_size)
+        self._own(result("DdpStore*", lib.Store_NewFile, *arguments, options))
+
+    @property
+    def path(self) -> str:
+        """The file's path, as it was given."""
+        return self._path
+
+
+class HashStore(Store):
+    """A store in this process's memory, for ranks that are threads."""
+
+    def __init__(self, *, timeout: Timeout = None) -> None:
+        options = new_options("DdpStoreOptions", timeout_ms=to_milliseconds(timeout))
+        self._own(result("DdpStore*", lib.Store_NewHash, options))
+
+
+class PrefixStore(Store):
+    """The keys of `store` that start with `prefix` and a slash. It works on after `store` closes."""
+
+    def __init__(self, prefix: str, store: Store) -> None:
+        if not isinstance(store, Store):
+            kind = f"{type(store).__module__}.{type(store).__name__}"
+            raise TypeError(f"store must be a ddpffi store, not {kind}")
+        self._own(result("DdpStore*", lib.Store_NewPrefix, to_text(prefix, "prefix"), store.handle))
+        self._underlying_store = store
+
+    @property
+    def underlying_store(self) -> Store:
+        """The store that this one is a part of."""
+        return self._underlying_store
