@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from ddpffi._native import ffi as ffi
     from ddpffi._native import lib as lib
     from ddpffi._sources import __version__ as __version__
+    from ddpffi._spawn import RankFailedError as RankFailedError
+    from ddpffi._spawn import spawn as spawn
     from ddpffi.errors import AbortedError as AbortedError
     from ddpffi.errors import CallbackError as CallbackError
     from ddpffi.errors import ClosedError as ClosedError
@@ -44,6 +46,7 @@ _EXPORTS = {
     "PeerLostError": "errors",
     "PrefixStore": "store",
     "Store": "store",
+    "RankFailedError": "_spawn",
     "SystemCallError": "errors",
     "TCPStore": "store",
     "TimeoutError": "errors",
@@ -52,6 +55,7 @@ _EXPORTS = {
     "errors": "errors",
     "ffi": "_native",
     "lib": "_native",
+    "spawn": "_spawn",
 }
 
 if not TYPE_CHECKING:

@@ -7,6 +7,7 @@ import weakref
 from typing import Any, ClassVar, TypeVar
 
 from ddpffi._calls import CData, check
+from ddpffi._launch import bystander
 from ddpffi._native import ffi
 
 _Self = TypeVar("_Self", bound="Resource")
@@ -68,6 +69,7 @@ class Resource:
 
 @atexit.register
 def _close_all() -> None:
+    bystander.leave_note()
     # The library's threads may need the interpreter, so they must end before it does.
     for resource in reversed(list(_open.values())):
         resource.close()

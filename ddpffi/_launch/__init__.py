@@ -1,0 +1,1 @@
+"""Starting, watching and stopping ranks: what `ddpffi run` and `ddpffi.spawn` are made of."""

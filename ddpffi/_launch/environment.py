@@ -1,0 +1,66 @@
+"""The variables that tell a rank who it is. Their names and meanings are torchrun's."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def usable_cores() -> int:
+    """Return how many cores this process may use, within its container's quota."""
+    cores = len(os.sched_getaffinity(0))
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        try:
+            quota, period = map(int, " ".join((_CGROUP / n).read_text() for n in names).split())
+        except (OSError, ValueError):
+            continue
+        if quota > 0:
+            cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where this host's ranks stand in a job, and where the job meets."""
+
+    master_addr: str
+    master_port: int
+    launcher_hosts_store: bool
+    ranks_per_node: tuple[int, ...]
+    node_rank: int = 0
+    run_id: str = "none"
+    role: str = "default"
+    restart_count: int = 0
+    max_restarts: int = 0
+
+    @property
+    def ranks(self) -> range:
+        """This host's ranks."""
+        first = sum(self.ranks_per_node[: self.node_rank])
+        return range(first, first + self.ranks_per_node[self.node_rank])
+
+    def environment(self, rank: int) -> dict[str, str]:
+        """Return the variables to set for one of this host's ranks."""
+        size = sum(self.ranks_per_node)
+        threads = max(1, usable_cores() // len(self.ranks))
+        variables = {
+            "RANK": rank,
+            "WORLD_SIZE": size,
+            "LOCAL_RANK": self.ranks.index(rank),
+            "LOCAL_WORLD_SIZE": len(self.ranks),
+            "GROUP_RANK": self.node_rank,
+            "GROUP_WORLD_SIZE": len(self.ranks_per_node),
+            "ROLE_NAME": self.role,
+            "ROLE_RANK": rank,
+            "ROLE_WORLD_SIZE": size,
+            "MASTER_ADDR": self.master_addr,
+            "MASTER_PORT": self.master_port,
+            "TORCHELASTIC_RUN_ID": self.run_id,
+            "TORCHELASTIC_RESTART_COUNT": self.restart_count,
+            "TORCHELASTIC_MAX_RESTARTS": self.max_restarts,
+            "TORCHELASTIC_USE_AGENT_STORE": self.launcher_hosts_store,
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or threads,
+        }
+        return {name: str(value) for name, value in variables.items()}
