@@ -13,6 +13,7 @@ from ddpffi._torch_install import BuildError
 _COMMANDS = {
     "build": ("ddpffi._cli.build", "build the library for the installed torch, if none matches"),
     "config": ("ddpffi._cli.config", "print the flags that compile and link against the library"),
+    "run": ("ddpffi._cli.run", "start a program as several ranks, on one host or more"),
 }
 
 

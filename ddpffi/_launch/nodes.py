@@ -1,0 +1,224 @@
+"""How the launchers of one job meet, and agree on how each attempt ended.
+
+Node 0 hosts a store for the length of the job. A job on one host is the case of a single node.
+"""
+
+import contextlib
+import json
+import socket
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ddpffi import errors
+from ddpffi._launch import bystander
+from ddpffi.store import TCPStore
+
+_POLL_SECONDS = 0.05
+_HEARTBEAT_SECONDS = 0.5
+
+
+class LaunchError(Exception):
+    """The job cannot start or go on, through no fault of a rank."""
+
+
+class Failure(NamedTuple):
+    """What ended an attempt, and the exit code that the launchers take from it."""
+
+    message: str
+    exit_code: int
+    restartable: bool = True
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """What a launcher was told about its job. Without a `node_rank`, order of arrival decides."""
+
+    host: str
+    port: int
+    node_count: int
+    node_rank: int | None
+    local_ranks: int
+    run_id: str | None
+    max_restarts: int
+    join_timeout: float
+    heartbeat_timeout: float
+
+
+def _key(*parts: object) -> str:
+    return "/".join(map(str, ("ddpffi-run", *parts)))
+
+
+def _is_local(host: str) -> bool:
+    with contextlib.suppress(OSError):
+        for family, kind, _, _, address in socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM):
+            with contextlib.suppress(OSError), socket.socket(family, kind) as trial:
+                trial.bind(address)
+                return True
+    return False
+
+
+def _name_nodes(nodes: Iterable[int]) -> str:
+    return ", ".join(f"node {node}" for node in nodes)
+
+
+class Nodes:
+    """This launcher's link to the others. The constructor returns once all have arrived."""
+
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        self._rendezvous = rendezvous
+        self._everyone = range(rendezvous.node_count)
+        self._rank_store: TCPStore | None = None
+        self._last_beat = 0.0
+        self._beats: dict[int, tuple[int, float]] = {}
+        self._store, self._is_host = self._open_store()
+        try:
+            self._store.set_timeout(rendezvous.heartbeat_timeout)
+            self.node_rank = self._join()
+            self.ranks_per_node = self._meet()
+        except BaseException:
+            self._store.close()
+            raise
+
+    @property
+    def port(self) -> int:
+        """The port of node 0's store."""
+        return self._store.port
+
+    def begin_attempt(self, attempt: int) -> int:
+        """Return the port at which an attempt's ranks meet."""
+        if attempt == 0:
+            return self.port
+        # Stock torch.distributed would read the addresses of dead ranks from a used store.
+        key = _key(attempt, "port")
+        if self._is_host:
+            if self._rank_store:
+                self._rank_store.close()
+            self._rank_store = self._host_store(0)
+            self._store.set(key, str(self._rank_store.port))
+        return int(self._store.get(key))
+
+    def is_bystander(self, attempt: int, rank: int) -> bool:
+        """Return whether a rank said that it failed because of a peer."""
+        return self._store.check([bystander.note_key(attempt, rank)])
+
+    def report(self, attempt: int, failure: Failure) -> None:
+        """Tell all nodes of a failure, unless an earlier one is known."""
+        self._store.compare_set(_key(attempt, "failure"), "", json.dumps(failure))
+
+    def failure(self, attempt: int) -> Failure | None:
+        """Return the attempt's first failure, if any. Calling this shows that this node lives."""
+        if silent := self._silent_nodes():
+            seconds = self._rendezvous.heartbeat_timeout
+            message = f"{_name_nodes(silent)} has been silent for {seconds:g} s"
+            self.report(attempt, Failure(message, 1, restartable=False))
+        key = _key(attempt, "failure")
+        return Failure(*json.loads(self._store.get(key))) if self._store.check([key]) else None
+
+    def end_attempt(self, attempt: int) -> Failure | None:
+        """Wait until every node's ranks have ended, and return the first failure, if any."""
+        self._store.set(_key(attempt, "ended", self.node_rank), "")
+        keys = [_key(attempt, "ended", node) for node in self._everyone]
+        while True:
+            all_ended = self._store.check(keys)
+            failure = self.failure(attempt)
+            if all_ended or (failure and not failure.restartable):
+                return failure
+            if failure and self._silent_nodes():
+                return failure._replace(restartable=False)
+            time.sleep(_POLL_SECONDS)
+
+    def leave(self) -> None:
+        """Let the others read the outcome before node 0 takes the store away."""
+        with contextlib.suppress(errors.Error):
+            self._store.add(_key("left", self.node_rank), 1)
+            if self._is_host:
+                self._wait_until(
+                    lambda: set(self._missing("left")) <= set(self._silent_nodes()),
+                    self._rendezvous.heartbeat_timeout,
+                )
+
+    def __enter__(self) -> "Nodes":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._rank_store:
+            self._rank_store.close()
+        self._store.close()
+
+    def _host_store(self, port: int) -> TCPStore:
+        job = self._rendezvous
+        return TCPStore(job.host, port, is_master=True, wait_for_workers=False)
+
+    def _open_store(self) -> tuple[TCPStore, bool]:
+        job = self._rendezvous
+        if job.node_rank == 0 or (job.node_rank is None and _is_local(job.host)):
+            try:
+                return self._host_store(job.port), True
+            except errors.SystemCallError as error:
+                # Of several launchers on the endpoint's host, the first to get the port is node 0.
+                if job.node_rank == 0:
+                    raise LaunchError(f"cannot listen at {job.host}:{job.port}: {error}") from None
+        try:
+            return TCPStore(job.host, job.port, timeout=job.join_timeout), False
+        except errors.Error as error:
+            raise LaunchError(f"cannot reach node 0 at {job.host}:{job.port}: {error}") from None
+
+    def _join(self) -> int:
+        job = self._rendezvous
+        mine = {
+            "--rdzv-id": job.run_id,
+            "--nnodes": job.node_count,
+            "--max-restarts": job.max_restarts,
+        }
+        if self._is_host:
+            self._store.set(_key("settings"), json.dumps(mine))
+        theirs = json.loads(self._store.get(_key("settings")))
+        for flag, value in mine.items():
+            if theirs[flag] != value:
+                raise LaunchError(
+                    f"{flag} is {value} here, but {theirs[flag]} in the job at "
+                    f"{job.host}:{job.port}"
+                )
+        wanted = 0 if self._is_host else job.node_rank
+        for node in self._everyone[1:] if wanted is None else [wanted]:
+            if self._store.add(_key("claimed", node), 1) == 1:
+                self._store.set(_key("ranks", node), str(job.local_ranks))
+                return node
+        taken = "all its nodes" if wanted is None else f"a node {wanted}"
+        raise LaunchError(f"the job at {job.host}:{job.port} already has {taken}")
+
+    def _meet(self) -> tuple[int, ...]:
+        seconds = self._rendezvous.join_timeout
+        if not self._wait_until(lambda: not self._missing("ranks"), seconds):
+            raise LaunchError(
+                f"{_name_nodes(self._missing('ranks'))} did not arrive within {seconds:g} s"
+            )
+        return tuple(int(self._store.get(_key("ranks", node))) for node in self._everyone)
+
+    def _missing(self, step: str) -> list[int]:
+        return [node for node in self._everyone if not self._store.check([_key(step, node)])]
+
+    def _silent_nodes(self) -> list[int]:
+        # Node 0 listens for everyone. The others notice its loss when a store call fails.
+        now = time.monotonic()
+        if now - self._last_beat >= _HEARTBEAT_SECONDS:
+            self._last_beat = now
+            if not self._is_host:
+                self._store.add(_key("beats", self.node_rank), 1)
+            for node in self._everyone[1:] if self._is_host else ():
+                count = self._store.add(_key("beats", node), 0)
+                if node not in self._beats or self._beats[node][0] != count:
+                    self._beats[node] = count, now
+        limit = self._last_beat - self._rendezvous.heartbeat_timeout
+        return [node for node, (_, heard) in self._beats.items() if heard < limit]
+
+    @staticmethod
+    def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not condition():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(_POLL_SECONDS)
+        return True

@@ -1,0 +1,93 @@
+"""`ddpffi run` on several nodes, here several launchers that meet over loopback."""
+
+import contextlib
+import json
+import signal
+
+import pytest
+from launching import RUN, announced, finish, is_alive, reserved_port, started, write_script
+
+SHOW_PLACE = """
+    names = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK"]
+    print(json.dumps([int(os.environ[name]) for name in names]))
+"""
+IDLE = "announce(RANK); time.sleep(600)"
+
+
+@pytest.fixture
+def node():
+    """A function that starts a launcher of one job with two nodes."""
+    with reserved_port() as port, contextlib.ExitStack() as stack:
+
+        def start(number, *words):
+            flags = ["--nnodes", 2, "--rdzv-endpoint", f"127.0.0.1:{port}"]
+            flags += [] if number is None else ["--node-rank", number]
+            return stack.enter_context(started(*RUN, *flags, *words))
+
+        yield start
+
+
+def places(launcher):
+    return sorted(map(json.loads, finish(launcher)[0].splitlines()))
+
+
+def test_nodes_may_differ_in_size_and_start_in_any_order(tmp_path, node):
+    script = write_script(tmp_path, SHOW_PLACE)
+    second, first = node(1, "--nproc-per-node", 1, script), node(0, "--nproc-per-node", 2, script)
+    assert places(first) == [[0, 3, 0, 2, 0], [1, 3, 1, 2, 0]]
+    assert places(second) == [[2, 3, 0, 1, 1]]
+
+
+def test_nodes_without_numbers_take_them_on_arrival(tmp_path, node):
+    script = write_script(tmp_path, SHOW_PLACE)
+    launchers = [node(None, "--rdzv-backend", "c10d", "--rdzv-id", "x", script) for _ in range(2)]
+    assert sorted(map(places, launchers)) == [[[0, 2, 0, 1, 0]], [[1, 2, 0, 1, 1]]]
+
+
+def test_a_failure_restarts_every_node_and_gives_all_its_exit_code(tmp_path, node):
+    script = write_script(
+        tmp_path,
+        """
+        print(ATTEMPT)
+        announce(f"{ATTEMPT}-{RANK}")
+        if RANK == 1 - ATTEMPT:
+            await_files(f"{ATTEMPT}-{1 - RANK}")
+            sys.exit(7 + ATTEMPT)
+        time.sleep(600)
+        """,
+    )
+    for launcher in [node(number, "--max-restarts", 1, script) for number in (0, 1)]:
+        output, error = finish(launcher, 8)
+        assert output == "0\n1\n"
+        restart, failure = error.splitlines()
+        assert "rank 1 on" in restart
+        assert "rank 0 on" in failure
+
+
+def test_strangers_are_turned_away_and_a_stopped_launcher_ends_the_job(tmp_path, node):
+    script = write_script(tmp_path, IDLE)
+    first, second = node(0, script), node(1, script)
+    pids = announced(tmp_path, 0, 1)
+    assert "already has a node 1" in finish(node(1, script), 1)[1]
+    assert "--rdzv-id is other here" in finish(node(1, "--rdzv-id", "other", script), 1)[1]
+    assert all(map(is_alive, pids))
+
+    second.terminate()
+    finish(second, 143)
+    assert "the launcher of node 1 got SIGTERM" in finish(first, 143)[1]
+    assert not any(map(is_alive, pids))
+
+
+@pytest.mark.parametrize(("victim", "message"), [(0, "lost node 0"), (1, "node 1 has been silent")])
+def test_a_killed_launcher_ends_the_job(tmp_path, node, victim, message):
+    script = write_script(tmp_path, IDLE)
+    launchers = [node(number, "--heartbeat-timeout", 10, script) for number in (0, 1)]
+    pids = announced(tmp_path, 0, 1)
+    launchers[victim].send_signal(signal.SIGKILL)
+    assert message in finish(launchers[1 - victim], 1)[1]
+    assert not any(map(is_alive, pids))
+
+
+@pytest.mark.parametrize(("number", "message"), [(0, "node 1 did not"), (1, "cannot reach node 0")])
+def test_a_node_that_never_comes_is_named(node, number, message):
+    assert message in finish(node(number, "--join-timeout", 0.2, "--no-python", "true"), 1)[1]
