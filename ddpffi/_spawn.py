@@ -22,7 +22,13 @@ from ddpffi import errors
 from ddpffi._launch import bystander
 from ddpffi._launch.environment import Placement
 from ddpffi._launch.pickling import Call, from_bytes, to_bytes
-from ddpffi._launch.supervisor import CAUSE_SECONDS, Supervisor, become_rank, describe_exit
+from ddpffi._launch.supervisor import (
+    CAUSE_SECONDS,
+    Supervisor,
+    become_rank,
+    describe_exit,
+    mark_forks,
+)
 
 _Result = TypeVar("_Result")
 
@@ -86,7 +92,7 @@ def spawn(
         placement = Placement("127.0.0.1", port, False, (nprocs,))
         reports = {}
         for rank in placement.ranks:
-            environment = {**placement.environment(rank), **supervisor.environment}
+            environment = {**placement.environment(rank), supervisor.mark: "1"}
             if not threads_are_safe:
                 environment["OMP_NUM_THREADS"] = "1"
             reader, writer = context.Pipe(duplex=False)
@@ -95,7 +101,7 @@ def spawn(
             with writer:
                 process = context.Process(
                     target=_run_rank,
-                    args=(os.getpid(), environment, writer, call),
+                    args=(os.getpid(), supervisor.mark, environment, writer, call),
                     name=f"rank-{rank}",
                 )
                 process.start()
@@ -130,9 +136,14 @@ def _reserve_port() -> Iterator[int]:
 
 
 def _run_rank(
-    parent: int, environment: dict[str, str], pipe: Connection, call: Callable[[], object]
+    parent: int,
+    mark: str,
+    environment: dict[str, str],
+    pipe: Connection,
+    call: Callable[[], object],
 ) -> None:
     become_rank(parent)
+    mark_forks(mark)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.environ.update(environment)
     os.environ.pop(bystander.NOTE_VARIABLE, None)

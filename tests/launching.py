@@ -9,6 +9,9 @@ import textwrap
 import time
 from pathlib import Path
 
+# Builds the library now if need be, so that no launcher's output mentions that.
+import ddpffi.store  # noqa: F401
+
 RUN = [sys.executable, "-m", "ddpffi", "run"]
 PATIENCE = 120
 

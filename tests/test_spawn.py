@@ -131,6 +131,9 @@ def test_nothing_outlives_the_parent(tmp_path, method, number):
             if sys.argv[2] == "SIGKILL":
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)
             if os.fork() == 0:
+                os.setsid()
+                if os.fork():
+                    os._exit(0)
                 announce("grandchild")
             time.sleep(600)
         if __name__ == "__main__":

@@ -139,7 +139,7 @@ class Job:
             **output.environment,
             **os.environ,
             **placement.environment(rank),
-            **supervisor.environment,
+            supervisor.mark: "1",
             bystander.NOTE_VARIABLE: note,
         }
         stdout, stderr = output.open(rank)

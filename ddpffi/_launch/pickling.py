@@ -34,7 +34,7 @@ class _CopyingPickler(ForkingPickler):
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, torch.UntypedStorage) or value.device.type != "cpu":
             return NotImplemented
-        if value.is_shared():  # type: ignore[no-untyped-call]
+        if value.is_shared():
             return NotImplemented
         return _storage_from_bytes, (to_bytes(torch.empty(0, dtype=torch.uint8).set_(value)),)
 

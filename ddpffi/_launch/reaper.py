@@ -3,8 +3,9 @@
 Usage: reaper.py LAUNCHER_PID MARK. Standard input takes the lines "started PID", "exited PID" and
 "end". It imports only the standard library, so that it starts at once.
 
-A process belongs to the job if it is in a rank's session, has the variable MARK in its environment,
-or descends from one that belongs. The mark finds daemons, which have left both session and parent.
+A process belongs to the job if it is in a rank's session, bears MARK, or descends from one that
+belongs. The mark finds daemons, which have left both session and parent. It is the name of an
+environment variable or of a mapped file.
 """
 
 import contextlib
@@ -40,7 +41,7 @@ def _read_process(pid: int) -> _Process | None:
 
 class _Job:
     def __init__(self, mark: str) -> None:
-        self._mark = os.fsencode(mark) + b"="
+        self._mark = os.fsencode(mark)
         myself = _read_process(os.getpid())
         self._start_time = myself.start_time if myself else 0
         self._ranks: set[int] = set()
@@ -78,11 +79,11 @@ class _Job:
             return True
         if (process.pid, process.start_time) in self._known:
             return True
-        try:
-            with open(f"/proc/{process.pid}/environ", "rb") as file:
-                return self._mark in file.read()
-        except OSError:
-            return False
+        for name in ("environ", "maps"):
+            with contextlib.suppress(OSError), open(f"/proc/{process.pid}/{name}", "rb") as file:
+                if self._mark in file.read():
+                    return True
+        return False
 
 
 def _follow(job: _Job, launcher: int) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import mmap
 import os
 import secrets
 import signal
@@ -20,6 +21,7 @@ CAUSE_SECONDS = 5.0
 _PR_SET_PDEATHSIG = 1
 # Looked up now, because a child between fork and exec must not enter the dynamic loader.
 _prctl = ctypes.CDLL(None).prctl
+_marks: list[mmap.mmap] = []
 
 
 def become_rank(launcher: int) -> None:
@@ -28,6 +30,13 @@ def become_rank(launcher: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != launcher:
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+def mark_forks(mark: str) -> None:
+    """Let the reaper know this process's forks, in which /proc shows no variable set later."""
+    with contextlib.suppress(OSError), open(os.memfd_create(mark), "r+b") as file:
+        file.truncate(1)
+        _marks.append(mmap.mmap(file.fileno(), 1))
 
 
 def describe_exit(code: int) -> str:
@@ -44,13 +53,12 @@ class Supervisor:
     """Tracks child processes. When its `with` block ends, so have they and their descendants."""
 
     def __init__(self) -> None:
-        mark = f"DDPFFI_JOB_{secrets.token_hex(8).upper()}"
-        self.environment = {mark: "1"}
-        """What each rank must have in its environment."""
+        self.mark = f"DDPFFI_JOB_{secrets.token_hex(8).upper()}"
+        """A variable that each rank must have in its environment."""
         self._running: dict[int, tuple[int, Callable[[], int | None]]] = {}
         program = Path(__file__).with_name("reaper.py")
         self._reaper = subprocess.Popen(
-            [sys.executable, "-I", "-S", program, str(os.getpid()), mark],
+            [sys.executable, "-I", "-S", program, str(os.getpid()), self.mark],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             bufsize=0,
