@@ -1,6 +1,5 @@
-# Each folder adds its files to one of these. The second gets -O3 and no torch header.
+# Each folder adds its files.
 sources = files()
-vectorised_sources = files()
 
 subdir('base')
 subdir('compat')
@@ -11,24 +10,14 @@ subdir('group')
 subdir('ddp')
 subdir('abi')
 
-includes = [include_directories('.'), abi_include]
+includes = [include_directories('.', 'compat/include'), abi_include]
 compile_args = [
   '-include',
   'abi/visibility.h',
   '-DDDPFFI_VERSION="@0@"'.format(meson.project_version()),
 ]
 
-vectorised = []
-if vectorised_sources.length() > 0
-  vectorised = static_library(
-    'vectorised',
-    vectorised_sources,
-    include_directories: includes,
-    cpp_args: compile_args,
-    gnu_symbol_visibility: 'inlineshidden',
-    override_options: ['optimization=3'],
-  )
-endif
+subdir('kernels')
 
 version_script = custom_target(
   input: abi_header,
@@ -48,7 +37,7 @@ libddpffi = shared_library(
   cpp_args: compile_args,
   gnu_symbol_visibility: 'inlineshidden',
   dependencies: [torch, dependency('threads'), dependency('dl')],
-  link_whole: vectorised,
+  link_whole: kernels,
   link_args: [
     '-Wl,--version-script=' + version_script.full_path(),
     # The library's threads and torch's hooks into it outlive a dlclose().

@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from ddpffi import distributed as distributed
     from ddpffi._native import ffi as ffi
     from ddpffi._native import lib as lib
     from ddpffi._sources import __version__ as __version__
@@ -25,11 +26,14 @@ if TYPE_CHECKING:
     from ddpffi.errors import SystemCallError as SystemCallError
     from ddpffi.errors import TimeoutError as TimeoutError
     from ddpffi.errors import UnsupportedError as UnsupportedError
+    from ddpffi.process_group import ProcessGroup as ProcessGroup
+    from ddpffi.reduce_op import ReduceOp as ReduceOp
     from ddpffi.store import FileStore as FileStore
     from ddpffi.store import HashStore as HashStore
     from ddpffi.store import PrefixStore as PrefixStore
     from ddpffi.store import Store as Store
     from ddpffi.store import TCPStore as TCPStore
+    from ddpffi.work import Work as Work
 
 # Each public name and its module, as above. A name that equals its module is that module.
 _EXPORTS = {
@@ -45,13 +49,17 @@ _EXPORTS = {
     "MismatchError": "errors",
     "PeerLostError": "errors",
     "PrefixStore": "store",
-    "Store": "store",
+    "ProcessGroup": "process_group",
     "RankFailedError": "_spawn",
+    "ReduceOp": "reduce_op",
+    "Store": "store",
     "SystemCallError": "errors",
     "TCPStore": "store",
     "TimeoutError": "errors",
     "UnsupportedError": "errors",
+    "Work": "work",
     "__version__": "_sources",
+    "distributed": "distributed",
     "errors": "errors",
     "ffi": "_native",
     "lib": "_native",

@@ -1,2 +1,15 @@
 sources += files(
+  'aten.cpp',
+  'collectives.cpp',
+  'formation.cpp',
+  'gloo.cpp',
+  'gloo_transport.cpp',
+  'group.cpp',
+  'layout.cpp',
+  'mailbox.cpp',
+  'request.cpp',
+  'sparse.cpp',
+  'stock.cpp',
+  'tensor.cpp',
+  'work.cpp',
 )

@@ -250,7 +250,8 @@ DdpError* PG_NewFromURL(const char* url, int64_t rank, int64_t size, const DdpGr
                         DdpGroup** group);
 
 /* Every rank of `parent` calls. Ranks with one `color` form a group, ordered by `key` and then by
- * their rank in `parent`; a negative color gives NULL. A zero timeout or backend is the parent's. */
+ * their rank in `parent`; a negative color gives NULL. A zero timeout or backend is the parent's.
+ */
 DdpError* PG_NewSplit(DdpGroup* parent, int64_t color, int64_t key, const DdpGroupOptions* options,
                       DdpGroup** group);
 /* Every rank of `parent` calls with the same `ranks`, which form a group in that order. The others
@@ -281,8 +282,8 @@ DdpError* PG_empty(DdpGroup* group, int32_t dtype, const int64_t* shape, int32_t
  * and hands back work to wait for and free. A call writes its outputs' elements and nothing else.
  *
  * A call that this rank refuses as invalid still takes its turn, so that the peers' matching call
- * fails with DDP_ERROR_MISMATCH. After a timeout, a lost peer, an interrupt or an abort, the outputs
- * hold unspecified values and every later call on the group fails at once. */
+ * fails with DDP_ERROR_MISMATCH. After a timeout, a lost peer, an interrupt or an abort, the
+ * outputs hold unspecified values and every later call on the group fails at once. */
 
 /* Integers wrap around. Half types accumulate in float32. For bool, SUM and MAX are "or", and
  * PRODUCT and MIN are "and". Every rank gets the same bits. */
@@ -302,7 +303,7 @@ enum DdpRank { DDP_ANY_SOURCE = -1 };
 
 typedef struct DdpCallOptions {
   int64_t struct_size;
-  int64_t timeout_ms;   /* Counted from when the call's turn comes. Default: the group's. */
+  int64_t timeout_ms;   /* For work, counted from when its turn comes. Default: the group's. */
   double premul_factor; /* Read for DDP_PREMUL_SUM only, and taken as it is, even if 0. */
   int64_t root_tensor;  /* For PG_broadcast: which of the root's replicas to send. */
   void* stream;         /* The cudaStream_t to order CUDA tensors on. Default: torch's current. */
@@ -383,9 +384,9 @@ DdpError* Work_source_rank(DdpWork* work, int64_t* rank);
 
 /* `error` is NULL on success, and lent for the call. */
 typedef void (*DdpWorkCallback)(void* user_data, const DdpError* error);
-/* Runs `callback` once the work has ended: on this thread if it already has, else on a thread of the
- * group's that runs such callbacks in order. Calls that it makes on the group end before they
- * return. */
+/* Runs `callback` once the work has ended: on this thread if it already has, else on a thread of
+ * the group's that runs such callbacks in order. Collectives that it starts on the group end before
+ * they return. */
 DdpError* Work_on_completion(DdpWork* work, DdpWorkCallback callback, void* user_data,
                              DdpRelease release);
 /* Pending work goes on, and still borrows its plain memory. */
@@ -430,8 +431,8 @@ DdpError* DDP_set_sync_enabled(DdpReducer* reducer, int32_t enabled);
  * to meet the others. */
 DdpError* DDP_sync(DdpReducer* reducer);
 /* Every rank calls when it runs out of input. It adds zeros to the others' syncs until all have
- * joined, and then takes the parameters and buffers of the last to join. The mean is over all ranks,
- * or with `divide_by_active` (the same everywhere) over those still training. */
+ * joined, and then takes the parameters and buffers of the last to join. The mean is over all
+ * ranks, or with `divide_by_active` (the same everywhere) over those still training. */
 DdpError* DDP_join(DdpReducer* reducer, int32_t divide_by_active);
 
 enum DdpBuiltinHook {

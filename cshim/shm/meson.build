@@ -1,5 +1,6 @@
 sources += files(
-)
-
-vectorised_sources += files(
+  'bell.cpp',
+  'board.cpp',
+  'engine.cpp',
+  'shared_memory.cpp',
 )

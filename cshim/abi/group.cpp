@@ -1,0 +1,115 @@
+#include "abi/refusal.h"
+#include "group/formation.h"
+
+using namespace ddpffi;
+using namespace ddpffi::abi;
+
+namespace {
+
+// With `backend` null, the options choose.
+DdpError* new_group(const char* backend, DdpStore* store, int64_t rank, int64_t size,
+                    const DdpGroupOptions* options, DdpGroup** group) {
+  return guard([&] {
+    DdpGroup*& result = required(group, "group");
+    DdpGroupOptions given = read_options(options);
+    if (backend != nullptr) given.backend = backend;
+    result = new_handle<DdpGroup>(form_group(lookup(store), rank, size, check_options(given)));
+  });
+}
+
+template <class Form>
+DdpError* new_subgroup(DdpGroup* parent, const DdpGroupOptions* options, DdpGroup** group,
+                       const Form& form) {
+  return guard([&] {
+    const auto whole = lookup(parent);
+    const GroupOptions checked = or_refuse(*whole, [&] {
+      required(group, "group");
+      return check_options(read_options(options), whole->options());
+    });
+    auto part = form(*whole, checked);
+    *group = part ? new_handle<DdpGroup>(std::move(part)) : nullptr;
+  });
+}
+
+}  // namespace
+
+DdpError* PG_New(DdpStore* store, int64_t rank, int64_t size, const DdpGroupOptions* options,
+                 DdpGroup** group) {
+  return new_group(nullptr, store, rank, size, options, group);
+}
+
+DdpError* PG_NewGloo(DdpStore* store, int64_t rank, int64_t size, const DdpGroupOptions* options,
+                     DdpGroup** group) {
+  return new_group("gloo", store, rank, size, options, group);
+}
+
+DdpError* PG_NewShm(DdpStore* store, int64_t rank, int64_t size, const DdpGroupOptions* options,
+                    DdpGroup** group) {
+  return new_group("shm", store, rank, size, options, group);
+}
+
+DdpError* PG_NewNCCL(DdpStore* store, int64_t rank, int64_t size, const DdpGroupOptions* options,
+                     DdpGroup** group) {
+  return new_group("nccl", store, rank, size, options, group);
+}
+
+DdpError* PG_NewFromEnv(const DdpGroupOptions* options, DdpGroup** group) {
+  return PG_NewFromURL("env://", -1, -1, options, group);
+}
+
+DdpError* PG_NewFromURL(const char* url, int64_t rank, int64_t size, const DdpGroupOptions* options,
+                        DdpGroup** group) {
+  return guard([&] {
+    DdpGroup*& result = required(group, "group");
+    result = new_handle<DdpGroup>(form_group_at(std::string(text(url, "url")), rank, size,
+                                                check_options(read_options(options))));
+  });
+}
+
+DdpError* PG_NewSplit(DdpGroup* parent, int64_t color, int64_t key, const DdpGroupOptions* options,
+                      DdpGroup** group) {
+  return new_subgroup(parent, options, group, [&](Group& whole, const GroupOptions& checked) {
+    return split_group(whole, color, key, checked);
+  });
+}
+
+DdpError* PG_NewSubgroup(DdpGroup* parent, const int64_t* ranks, int64_t count,
+                         const DdpGroupOptions* options, DdpGroup** group) {
+  return new_subgroup(parent, options, group, [&](Group& whole, const GroupOptions& checked) {
+    const auto members = or_refuse(whole, [&] { return list(ranks, count, "ranks"); });
+    return form_subgroup(whole, Ranks(members.begin(), members.end()), checked);
+  });
+}
+
+DdpError* PG_Free(DdpGroup* group) {
+  return guard([&] { take(group)->remove_user(); });
+}
+
+DdpError* PG_abort(DdpGroup* group) {
+  return guard([&] { lookup(group)->abort(); });
+}
+
+DdpError* PG_rank(DdpGroup* group, int64_t* rank) {
+  return guard([&] { required(rank, "rank") = lookup(group)->rank(); });
+}
+
+DdpError* PG_size(DdpGroup* group, int64_t* size) {
+  return guard([&] { required(size, "size") = lookup(group)->size(); });
+}
+
+DdpError* PG_backend(DdpGroup* group, const char** backend) {
+  return guard([&] { required(backend, "backend") = lookup(group)->backend(); });
+}
+
+DdpError* PG_global_rank(DdpGroup* group, int64_t rank, int64_t* global_rank) {
+  return guard([&] {
+    const auto found = lookup(group);
+    require(rank >= 0 && rank < found->size(), "the rank must be from 0 to ", found->size() - 1,
+            ", but is ", rank);
+    required(global_rank, "global_rank") = found->global_ranks()[rank];
+  });
+}
+
+DdpError* PG_refuse(DdpGroup* group, const char* reason) {
+  return guard([&] { lookup(group)->refuse(std::string(text(reason, "reason"))); });
+}

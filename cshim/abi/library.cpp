@@ -1,0 +1,36 @@
+#include "abi/boundary.h"
+#include "base/waiting.h"
+#include "kernels/kernels.h"
+
+using namespace ddpffi;
+using namespace ddpffi::abi;
+
+int32_t ddpffi_abi_version(void) { return DDP_ABI_VERSION; }
+
+DdpError* ddpffi_check_torch(void) { return guard_without_torch(require_matching_torch); }
+
+DdpError* ddpffi_info(const char* name, const char** value) {
+  return guard_without_torch([&] {
+    const std::string_view wanted = text(name, "name");
+    const char*& result = required(value, "value");
+    for (const auto& [known, fact] :
+         {std::pair<const char*, const char*>{"version", DDPFFI_VERSION},
+          {"torch_version", built_torch_release()},
+          {"vector_level", vector_level()},
+          {"backends", "shm,gloo"}}) {
+      if (wanted == known) {
+        result = fact;
+        return;
+      }
+    }
+    fail(DDP_ERROR_INVALID_ARGUMENT, "unknown fact '", wanted,
+         "': use version, torch_version, vector_level or backends");
+  });
+}
+
+DdpError* ddpffi_set_interrupt_check(DdpInterruptCheck check, void* user_data, DdpRelease release) {
+  return guard_without_torch([&] {
+    auto callback = std::make_shared<InterruptCheck>(check, user_data, release);
+    set_interrupt_check(check != nullptr ? callback : nullptr);
+  });
+}

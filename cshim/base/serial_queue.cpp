@@ -1,0 +1,50 @@
+#include "base/serial_queue.h"
+
+#include "base/process.h"
+
+namespace ddpffi {
+namespace {
+
+thread_local const void* served_state = nullptr;
+
+}  // namespace
+
+void SerialQueue::post(std::function<void()> job) {
+  std::unique_lock lock(state_->mutex);
+  if (state_->stopped) {
+    lock.unlock();
+    job();
+    return;
+  }
+  if (!thread_.joinable()) {
+    thread_ = start_library_thread(thread_name_, [state = state_] { serve(*state); });
+  }
+  state_->jobs.push_back(std::move(job));
+  state_->changed.notify_one();
+}
+
+void SerialQueue::stop() {
+  std::unique_lock lock(state_->mutex);
+  state_->stopped = true;
+  state_->changed.notify_one();
+  std::thread thread = std::move(thread_);
+  lock.unlock();
+  finish_thread(thread);
+}
+
+bool SerialQueue::is_current_thread() const { return served_state == state_.get(); }
+
+void SerialQueue::serve(State& state) {
+  served_state = &state;
+  for (;;) {
+    std::unique_lock lock(state.mutex);
+    state.changed.wait(lock, [&] { return state.stopped || !state.jobs.empty(); });
+    if (state.jobs.empty()) return;
+    const std::function<void()> job = std::move(state.jobs.front());
+    state.jobs.pop_front();
+    lock.unlock();
+    job();
+  }
+}
+
+}  // namespace ddpffi

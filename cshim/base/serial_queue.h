@@ -1,0 +1,41 @@
+// Runs jobs one after another on a thread that starts with the first of them.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+namespace ddpffi {
+
+class SerialQueue {
+ public:
+  explicit SerialQueue(const char* thread_name) : thread_name_(thread_name) {}
+  SerialQueue(const SerialQueue&) = delete;
+  SerialQueue& operator=(const SerialQueue&) = delete;
+  ~SerialQueue() { stop(); }
+
+  // A job must not throw. After stop() it runs on the calling thread.
+  void post(std::function<void()> job);
+  // Runs what is queued and ends the thread. A job may call this, or destroy the queue.
+  void stop();
+  bool is_current_thread() const;
+
+ private:
+  struct State {
+    std::mutex mutex;
+    std::condition_variable changed;
+    std::deque<std::function<void()>> jobs;
+    bool stopped = false;
+  };
+
+  static void serve(State& state);
+
+  const char* thread_name_;
+  std::shared_ptr<State> state_ = std::make_shared<State>();
+  std::thread thread_;
+};
+
+}  // namespace ddpffi

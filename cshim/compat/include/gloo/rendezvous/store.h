@@ -1,0 +1,1 @@
+#include "compat/gloo_declarations.h"

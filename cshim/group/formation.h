@@ -1,0 +1,22 @@
+// Forms process groups: through a store, or out of another group's ranks.
+#pragma once
+
+#include "group/group.h"
+#include "store/store.h"
+
+namespace ddpffi {
+
+// What the ABI's options leave at zero comes from `defaults`.
+GroupOptions check_options(const DdpGroupOptions& given, const GroupOptions& defaults = {});
+
+// See PG_New, PG_NewFromURL, PG_NewSplit and PG_NewSubgroup. The last two may return null.
+std::shared_ptr<Group> form_group(const std::shared_ptr<Store>& store, int64_t rank, int64_t size,
+                                  const GroupOptions& options);
+std::shared_ptr<Group> form_group_at(const std::string& url, int64_t rank, int64_t size,
+                                     const GroupOptions& options);
+std::shared_ptr<Group> split_group(Group& parent, int64_t color, int64_t key,
+                                   const GroupOptions& options);
+std::shared_ptr<Group> form_subgroup(Group& parent, const Ranks& ranks,
+                                     const GroupOptions& options);
+
+}  // namespace ddpffi

@@ -1,0 +1,96 @@
+// A process group: checks each call, runs calls in order, and turns any failure into a named one.
+#pragma once
+
+#include "group/mailbox.h"
+#include "group/request.h"
+#include "group/turns.h"
+#include "group/work.h"
+
+namespace ddpffi {
+
+// DdpGroupOptions, checked.
+struct GroupOptions {
+  // In lower case.
+  std::string backend = "auto";
+  Millis timeout = kDefaultTimeout;
+  bool check = true;
+  bool join_stock = false;
+  // The GPU that the group is bound to.
+  std::optional<int32_t> cuda_device;
+};
+
+class Group : public std::enable_shared_from_this<Group> {
+ public:
+  // Use the functions of formation.h. `global_ranks` has an entry for each rank.
+  Group(std::shared_ptr<Mesh> mesh, std::unique_ptr<Transport> transport, GroupOptions options,
+        std::string address, Ranks global_ranks);
+  Group(const Group&) = delete;
+  Group& operator=(const Group&) = delete;
+  ~Group() { close(); }
+
+  int64_t rank() const { return mesh_->rank(); }
+  int64_t size() const { return mesh_->size(); }
+  const char* backend() const { return transport_->name(); }
+  const GroupOptions& options() const { return options_; }
+  // Where this rank's network transport listens.
+  const std::string& address() const { return address_; }
+  const Ranks& global_ranks() const { return global_ranks_; }
+
+  // Blocks. Returns a receive's sender.
+  int64_t run(Request& request);
+  std::shared_ptr<Work> start(Request request);
+  // Takes the turn of a collective that could not be made, so that the peers hear why.
+  void refuse(const std::string& reason);
+
+  // A blocking collective that is no Request. `body` runs once all ranks have turned out to give
+  // the same `description`, unless calls are not compared.
+  void run_custom(const char* name, const std::string& description,
+                  const std::function<void(Transport&, Call&)>& body);
+  // Every rank calls with one size. Memory that an all-reduce need not copy, or else null.
+  std::shared_ptr<std::byte> allocate_shared(const std::string& description, size_t size);
+
+  // Fails the group for good, here and on the peers. Returns its first failure.
+  Error fail(const Error& error) { return mesh_->fail(error); }
+  void abort();
+  // Makes `other` fail when this group does.
+  void share_failure_with(const std::shared_ptr<Group>& other);
+
+  // A group starts with one user, and closes when its last has gone. Calls in progress are not
+  // users: they keep the object alive, but closing ends them.
+  void add_user() { ++users_; }
+  void remove_user() {
+    if (--users_ == 0) close();
+  }
+  void close();
+
+ private:
+  void prepare(Request& request);
+  void require_not_reentered() const;
+  void execute(uint64_t ticket, const Request& request);
+  template <class Body, class Describe>
+  void take_turn(uint64_t ticket, Call& call, const Body& body, const Describe& describe);
+  std::shared_ptr<Work> start_transfer(Request request);
+  void enqueue(std::function<void(uint64_t ticket)> job);
+  void on_trouble();
+
+  const std::shared_ptr<Mesh> mesh_;
+  const std::unique_ptr<Transport> transport_;
+  const GroupOptions options_;
+  const std::string address_;
+  const Ranks global_ranks_;
+
+  Turns turns_;
+  std::recursive_mutex enqueuing_;
+  SerialQueue worker_{"ddpffi-work"};
+  const std::shared_ptr<SerialQueue> notifier_ = std::make_shared<SerialQueue>("ddpffi-notify");
+  std::unique_ptr<Mailbox> mailbox_;
+  std::atomic<int> users_{1};
+  std::atomic<bool> closed_{false};
+
+  std::mutex mutex_;
+  // The last refusal, until the peers have heard it.
+  std::string unheard_refusal_;
+  std::vector<std::weak_ptr<Group>> sharing_failure_;
+};
+
+}  // namespace ddpffi

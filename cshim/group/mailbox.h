@@ -1,0 +1,31 @@
+// Matches sends with receives.
+#pragma once
+
+#include "group/request.h"
+#include "group/work.h"
+
+namespace ddpffi {
+
+class Mailbox {
+ public:
+  virtual ~Mailbox() = default;
+
+  // Starts a valid send or receive of a CPU tensor, and sees to it that `work` is finished.
+  virtual void post(std::shared_ptr<const Request> request, std::shared_ptr<Work> work) = 0;
+  virtual bool idle() = 0;
+  // After the group has failed or left: finishes what is pending.
+  virtual void stop() = 0;
+
+  // As in Mesh::Listener.
+  virtual bool on_message(int64_t /*peer*/, const Message& /*message*/) { return false; }
+  virtual void on_tick() {}
+  // On the thread that saw the group fail.
+  virtual void on_failure() {}
+};
+
+// A sender offers its message over the mesh, and small ones travel inside the offer. A large one
+// moves over the transport once its receive is posted, so nothing large is ever buffered.
+std::unique_ptr<Mailbox> make_mailbox(Mesh& mesh, Transport& transport,
+                                      std::shared_ptr<SerialQueue> notifier);
+
+}  // namespace ddpffi

@@ -1,0 +1,47 @@
+// The outcome of an asynchronous call.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "base/error.h"
+#include "base/serial_queue.h"
+#include "base/waiting.h"
+
+namespace ddpffi {
+
+class Work : public std::enable_shared_from_this<Work> {
+ public:
+  // The error is null on success.
+  using Callback = std::function<void(const Error*)>;
+
+  // Callbacks run on `notifier`. `borrowed` is held for as long as this is: letting a Python tensor
+  // go takes Python's lock, which the threads that finish work must not wait for.
+  Work(std::shared_ptr<SerialQueue> notifier, std::shared_ptr<void> borrowed)
+      : notifier_(std::move(notifier)), borrowed_(std::move(borrowed)) {}
+
+  // Once.
+  void finish(std::optional<Error> error, int64_t sender = -1);
+
+  // Throws the work's error. If it times out or is interrupted, the work stays pending.
+  void wait(Millis timeout = kForever);
+  // Ignores the interrupt check and the work's error. For work that is certain to end soon.
+  void wait_until_ended();
+  bool is_completed() const;
+  // Of a receive that has ended well.
+  int64_t sender() const;
+  // On this thread if the work has ended. The callback must not throw.
+  void on_completion(Callback callback);
+
+ private:
+  mutable std::mutex mutex_;
+  std::condition_variable ended_;
+  bool completed_ = false;
+  std::optional<Error> error_;
+  int64_t sender_ = -1;
+  std::vector<Callback> callbacks_;
+  std::shared_ptr<SerialQueue> notifier_;
+  std::shared_ptr<void> borrowed_;
+};
+
+}  // namespace ddpffi

@@ -1,0 +1,121 @@
+"""The outcome of an asynchronous call."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ddpffi._callbacks import implements, lend
+from ddpffi._calls import CData, Timeout, check, read_error, result, to_milliseconds
+from ddpffi._native import ffi, lib
+from ddpffi._resource import Resource
+from ddpffi._tensors import TensorLike
+from ddpffi.errors import Error
+
+
+class _Future(torch.futures.Future[Any]):
+    """A torch future whose wait heeds Ctrl-C, and whose chains keep an exception's class."""
+
+    def wait(self) -> Any:
+        if not self.done():
+            done = threading.Event()
+            self.add_done_callback(lambda _: done.set())
+            done.wait()
+        return super().wait()
+
+    def then(self, callback: Callable[[torch.futures.Future[Any]], Any]) -> "_Future":
+        following = _Future()
+
+        def run(_: object) -> None:
+            try:
+                value = callback(self)
+            except Exception as error:
+                following.set_exception(error)  # type: ignore[arg-type]
+            else:
+                following.set_result(value)
+
+        self.add_done_callback(run)
+        return following
+
+
+class Work(Resource):
+    """A call made with `async_op=True`. Dropping or closing it lets the call go on."""
+
+    _free = lib.Work_Free
+    _warns_if_dropped = False
+
+    def __init__(
+        self, handle: CData, outputs: list[TensorLike], borrowed: list[object], group: object
+    ) -> None:
+        self._outputs = outputs
+        self._borrowed = borrowed
+        # So that the collector does not close the group under its pending work.
+        self._group = group
+        self._future: _Future | None = None
+        self._own(handle)
+
+    def wait(self, timeout: Timeout = None) -> bool:
+        """Wait for the call to end, and raise its error or return True.
+
+        If `timeout` runs out first, this raises `TimeoutError` and the call stays pending.
+        """
+        check(lib.Work_wait(self._handle, to_milliseconds(timeout)))
+        return True
+
+    def is_completed(self) -> bool:
+        """Return whether the call has ended, well or badly."""
+        return bool(result("int32_t", lib.Work_is_completed, self._handle))
+
+    def exception(self) -> Error | None:
+        """Return the call's error; None if it succeeded or is still pending."""
+        if self.is_completed():
+            try:
+                self.wait()
+            except Error as error:
+                return error
+        return None
+
+    def result(self) -> list[TensorLike]:
+        """Wait for the call, and return its outputs."""
+        self.wait()
+        return list(self._outputs)
+
+    def source_rank(self) -> int:
+        """Return the sender's rank in the group, once a receive has ended."""
+        return int(result("int64_t", lib.Work_source_rank, self._handle))
+
+    def get_future(self) -> torch.futures.Future[list[TensorLike]]:
+        """Return a torch future of the call's outputs. Its callbacks run on another thread."""
+        if self._future is None:
+            future, outputs = _Future(), list(self._outputs)
+
+            def complete(error: BaseException | None) -> None:
+                if error is None:
+                    future.set_result(outputs)
+                else:
+                    future.set_exception(error)
+
+            self._on_completion(complete)
+            self._future = future
+        return self._future
+
+    def close(self) -> None:
+        """Free the handle. What a pending call borrows stays alive until it ends."""
+        if self.closed:
+            return
+        # The library keeps torch tensors alive by itself.
+        plain = [held for held in self._borrowed if not isinstance(held, torch.Tensor)]
+        if plain and not self.is_completed():
+            self._on_completion(lambda _: plain.clear())
+        self._borrowed = []
+        super().close()
+
+    def _on_completion(self, callback: Callable[[BaseException | None], None]) -> None:
+        with lend(callback) as user_data:
+            check(lib.Work_on_completion(self._handle, lib.py_work_done, user_data, lib.py_release))
+
+
+@implements("py_work_done")
+def _work_done(user_data: CData, error: CData) -> None:
+    ffi.from_handle(user_data)(read_error(error) if error else None)
