@@ -192,6 +192,24 @@ def test_a_job_that_succeeds_leaves_nothing_behind_and_spares_other_jobs(tmp_pat
         assert is_alive(*announced(other, 0))
 
 
+def test_a_daemon_without_the_jobs_variable_is_spared_and_not_waited_for(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        if os.fork() == 0:
+            announce(0, subprocess.Popen(["sleep", "600"], env={}, start_new_session=True).pid)
+            os._exit(0)
+        os.wait()
+        print("done", end="")
+        """,
+    )
+    output, _ = run(*RUN, script)
+    (daemon,) = announced(tmp_path, 0)
+    assert is_alive(daemon)
+    os.kill(daemon, signal.SIGKILL)
+    assert output == "done"
+
+
 @pytest.mark.parametrize(("restarts", "code"), [(1, 6), (3, 0)])
 def test_restarts_go_on_until_success_or_the_limit(tmp_path, restarts, code):
     script = write_script(tmp_path, "print(ATTEMPT); sys.exit([5, 6, 0][ATTEMPT])")

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 _HOLD_SECONDS = 1.0
 _HOLD_BYTES = 1 << 20
 _POLL_MILLISECONDS = 100
+# Enough to empty any pipe. A daemon that outlives the job must not hold up the launcher.
+_LAST_READS = 64
 _PIECE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 
 
@@ -51,9 +53,11 @@ class Relay:
         poller = select.poll()
         for pipe in self._sources:
             poller.register(pipe, select.POLLIN)
+        reads_left = _LAST_READS
         try:
-            while self._sources:
+            while self._sources and reads_left:
                 finishing = self._finishing
+                reads_left -= finishing
                 ready = poller.poll(_POLL_MILLISECONDS)
                 for pipe, _ in ready:
                     if not self._read(pipe):
@@ -61,11 +65,12 @@ class Relay:
                         os.close(pipe)
                         self._release(self._sources.pop(pipe))
                 for source in self._sources.values():
-                    overdue = time.monotonic() - source.held_since > _HOLD_SECONDS
-                    if overdue or (finishing and not ready):
+                    if time.monotonic() - source.held_since > _HOLD_SECONDS:
                         self._release(source)
                 if finishing and not ready:
                     break
+            for source in self._sources.values():
+                self._release(source)
             if self._mid_line and self._mid_line.prefix:
                 self._write(b"\n")
         except OSError:
