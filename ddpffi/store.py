@@ -210,7 +210,7 @@ class HashStore(Store):
 
 
 class PrefixStore(Store):
-    """The keys of `store` that start with `prefix` and a slash. It works on after `store` closes."""
+    """The keys of `store` that start with `prefix` and a slash. It can outlive `store`."""
 
     def __init__(self, prefix: str, store: Store) -> None:
         if not isinstance(store, Store):

@@ -10,6 +10,7 @@ import torch.distributed as stock
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+from store_support import stock_master
 
 import ddpffi
 
@@ -42,7 +43,7 @@ def open_tcp(_cleanup):
 
 
 def open_on_stock_server(cleanup, use_libuv=True):
-    server = stock.TCPStore("127.0.0.1", 0, is_master=True, use_libuv=use_libuv)
+    server = stock_master(use_libuv=use_libuv)
     cleanup.callback(lambda: server)
     return ddpffi.TCPStore("127.0.0.1", server.port), ddpffi.TCPStore("127.0.0.1", server.port)
 

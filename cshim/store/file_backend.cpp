@@ -25,6 +25,8 @@ constexpr char kClosedKey[] = "cleanup/";
 constexpr char kOursOpenKey[] = "ddpffi/";
 // A record whose key starts with this deletes the key that follows.
 constexpr char kDeleteMark = '-';
+// How long closing waits for a stopped process's lock.
+constexpr Millis kPatienceAtClose{3000};
 
 void put_record(std::string& log, std::string_view key, std::string_view value) {
   require(value.size() <= std::numeric_limits<uint32_t>::max(),
@@ -80,7 +82,7 @@ class FileBackend final : public TableBackend {
 
   ~FileBackend() override {
     try {
-      StoreCall call(Millis(0));
+      StoreCall call(kPatienceAtClose);
       while_locked(LOCK_EX, call, [&] { leave(); }, /*interruptible=*/false);
     } catch (...) {  // NOLINT(bugprone-empty-catch): the next job takes this for a death.
     }
@@ -150,6 +152,7 @@ class FileBackend final : public TableBackend {
     catch_up();
     add_to_counters({{kOpenKey, -1}, {kOursOpenKey, -1}, {kClosedKey, 1}});
     const bool last_of_ours = try_flock(presence_, LOCK_EX, presence_path_);
+    flock(presence_.get(), LOCK_UN);
     presence_ = Fd();
     if (!last_of_ours) return;
     unlink(presence_path_.c_str());

@@ -26,6 +26,9 @@ class EventLoop {
     watch(EPOLL_CTL_ADD, doorbell_, EPOLLIN);
   }
 
+  // Closing is not enough while a child that was forked a moment ago still has the descriptor.
+  ~EventLoop() { shutdown(listener_.get(), SHUT_RDWR); }
+
   bool has_clients() const {
     return std::ranges::any_of(clients_, [](const auto& entry) { return entry.second.validated; });
   }
@@ -100,7 +103,7 @@ class EventLoop {
 
   Fd epoll_{epoll_create1(EPOLL_CLOEXEC), "start the store's server"};
   std::unordered_map<int, Client> clients_;
-  Fd listener_;  // After the clients, so that none of them sees its end while the port is taken.
+  Fd listener_;
   const Fd& doorbell_;
   Service service_;
   Clock::time_point last_wake_;

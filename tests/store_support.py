@@ -1,0 +1,124 @@
+"""Processes, threads and sockets for the tests of the stores."""
+
+import contextlib
+import multiprocessing
+import os
+import socket
+import threading
+import time
+from concurrent.futures import Future
+from pathlib import Path
+
+import ddpffi
+
+# A wait that must end early gets the first as its timeout, and must take less than the second.
+LONG = 120
+PROMPT = 20
+
+FORK = multiprocessing.get_context("fork")
+
+
+def has_ipv6():
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def reserved_port():
+    """A loopback port on which nobody listens, and which no other program will be given."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+def stock_master(*, port=0, **options):
+    """torch.distributed's server, which by itself would listen on every interface."""
+    import torch.distributed
+
+    listener = socket.create_server(("127.0.0.1", port))
+    address = listener.getsockname()
+    return torch.distributed.TCPStore(
+        *address, is_master=True, master_listen_fd=listener.detach(), **options
+    )
+
+
+def listening_hosts(port):
+    """The addresses on which this process listens on `port`."""
+    hosts = []
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            if not os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
+                continue
+            with socket.socket(fileno=os.dup(int(name))) as found:
+                listens = found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+                if listens and found.family != socket.AF_UNIX and found.getsockname()[1] == port:
+                    hosts.append(found.getsockname()[0])
+    return hosts
+
+
+def resources_in_use():
+    return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PROMPT
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return condition()
+
+
+def in_thread(function, *args, **kwargs):
+    future = Future()
+
+    def run():
+        try:
+            future.set_result(function(*args, **kwargs))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def blocked_in_thread(function, *args, **kwargs):
+    future = in_thread(function, *args, **kwargs)
+    time.sleep(0.1)
+    assert not future.done(), future.result()
+    return future
+
+
+class Child:
+    """A forked process that runs `function(pipe, *args)`, and is killed when the block ends."""
+
+    def __init__(self, function, *args):
+        ddpffi.lib  # noqa: B018 - loads the library once, here
+        self.pipe, far_end = FORK.Pipe()
+        self.process = FORK.Process(target=function, args=(far_end, *args))
+        self.process.start()
+        far_end.close()
+
+    def receive(self):
+        assert self.pipe.poll(LONG)
+        return self.pipe.recv()
+
+    def signal(self, number):
+        os.kill(self.process.pid, number)
+
+    def is_stopped(self):
+        tasks = Path(f"/proc/{self.process.pid}/task").iterdir()
+        return all((task / "stat").read_text().rpartition(") ")[2][0] == "T" for task in tasks)
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.kill()
+        self.pipe.close()
