@@ -27,11 +27,11 @@ def has_ipv6():
 
 
 @contextlib.contextmanager
-def reserved_port():
+def reserved_port(number=0):
     """A loopback port on which nobody listens, and which no other program will be given."""
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
+        holder.bind(("127.0.0.1", number))
         yield holder.getsockname()[1]
 
 
