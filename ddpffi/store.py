@@ -138,6 +138,7 @@ class TCPStore(Store):
     A master given port 0 takes a free one; see `port`. With a `world_size` and `wait_for_workers`,
     the master returns once that many stores have connected, itself included. It listens on
     `bind_address`: by default loopback if `host_name` is loopback, and else every interface.
+    `use_libuv` is accepted for torch.distributed's scripts, and changes nothing.
     """
 
     def __init__(
@@ -150,6 +151,7 @@ class TCPStore(Store):
         wait_for_workers: bool = True,
         *,
         bind_address: str | None = None,
+        use_libuv: bool | None = None,
     ) -> None:
         bound = ffi.NULL
         if bind_address is not None:
