@@ -1,0 +1,126 @@
+"""What a benchmark measures, and what it found."""
+
+import json
+import statistics
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import NamedTuple
+
+COLLECTIVES = ("all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "barrier")
+DTYPE_BYTES = {
+    "float32": 4,
+    "float64": 8,
+    "float16": 2,
+    "bfloat16": 2,
+    "int8": 1,
+    "uint8": 1,
+    "int32": 4,
+    "int64": 8,
+}
+BACKENDS = {
+    "shm": "ddpffi over shared memory",
+    "shm-empty": "the same, on tensors from pg.empty",
+    "gloo": "ddpffi over Gloo",
+    "gloo-unchecked": "the same, with check=False",
+    "torch-gloo": "stock torch.distributed on Gloo",
+    "mpi": "Open MPI through mpi4py, on NumPy arrays",
+}
+
+
+class Case(NamedTuple):
+    """One call to time. As in nccl-tests, its size is that of the larger of its two buffers."""
+
+    collective: str
+    dtype: str
+    ranks: int
+    elements: int
+
+    @property
+    def size(self) -> int:
+        """The size in bytes."""
+        return self.elements * DTYPE_BYTES[self.dtype]
+
+    @property
+    def bus_factor(self) -> float:
+        """What nccl-tests multiplies bandwidth by, to make it comparable between rank counts."""
+        others = (self.ranks - 1) / self.ranks
+        return {"all_reduce": 2 * others, "broadcast": 1.0}.get(self.collective, others)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The sweep for one rank count."""
+
+    ranks: int
+    collectives: list[str]
+    dtypes: list[str]
+    sizes: list[int]
+    backends: list[str]
+    rounds: int
+    round_seconds: float
+    threads: int
+    bind: bool
+
+    def to_json(self) -> str:
+        """Return the text that a rank makes the plan from again."""
+        return json.dumps(asdict(self))
+
+    def sweeps(self) -> Iterator[list[Case]]:
+        """Yield the cases of each collective and dtype. Sizes round up to whole, equal parts."""
+        for collective in self.collectives:
+            if collective == "barrier":
+                yield [Case(collective, self.dtypes[0], self.ranks, 0)]
+                continue
+            parts = 1 if collective in ("all_reduce", "broadcast") else self.ranks
+            for dtype in self.dtypes:
+                counts = {-(-size // (DTYPE_BYTES[dtype] * parts)) * parts for size in self.sizes}
+                yield [Case(collective, dtype, self.ranks, count) for count in sorted(counts)]
+
+
+@dataclass(frozen=True)
+class Result:
+    """One backend's figures for one case. A speedup is the peer's time divided by this one's."""
+
+    collective: str
+    dtype: str
+    ranks: int
+    bytes: int
+    backend: str
+    correct: bool
+    microseconds: float
+    round_microseconds: list[float]
+    algorithm_gb_per_s: float
+    bus_gb_per_s: float
+    speedup_over_mpi: float | None
+    speedup_over_torch_gloo: float | None
+
+    @property
+    def spread(self) -> float:
+        """The gap between the slowest round and the fastest, as a part of the median."""
+        return (max(self.round_microseconds) - min(self.round_microseconds)) / self.microseconds
+
+
+def summarize(case: Case, times: dict[str, list[float]], wrong: set[str]) -> list[Result]:
+    """Return the results of a case, from each backend's microseconds a call in each round."""
+    medians = {backend: statistics.median(rounds) for backend, rounds in times.items()}
+
+    def speedup(backend: str, peer: str) -> float | None:
+        return medians[peer] / medians[backend] if peer in medians else None
+
+    return [
+        Result(
+            collective=case.collective,
+            dtype=case.dtype,
+            ranks=case.ranks,
+            bytes=case.size,
+            backend=backend,
+            correct=backend not in wrong,
+            microseconds=median,
+            round_microseconds=times[backend],
+            algorithm_gb_per_s=case.size / median / 1000,
+            bus_gb_per_s=case.size / median / 1000 * case.bus_factor,
+            speedup_over_mpi=speedup(backend, "mpi"),
+            speedup_over_torch_gloo=speedup(backend, "torch-gloo"),
+        )
+        for backend, median in medians.items()
+    ]

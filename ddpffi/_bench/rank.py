@@ -1,0 +1,121 @@
+"""One rank of a benchmark. Usage: python -m ddpffi._bench.rank FOLDER
+
+It reads FOLDER/plan.json. Rank 0 prints the results, and writes them to FOLDER/results.json.
+"""
+
+import contextlib
+import gc
+import itertools
+import json
+import os
+import re
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+import ddpffi
+from ddpffi._bench import report
+from ddpffi._bench.contenders import Contender, open_contenders
+from ddpffi._bench.plan import Case, Plan, Result, summarize
+from ddpffi._bench.workload import Call, Workload
+
+
+def _thread_within_core(cpu: int) -> tuple[bool, int]:
+    """A key that sorts the first hardware thread of every core before the others."""
+    path = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+    first = re.split("[,-]", path.read_text())[0] if path.exists() else cpu
+    return int(first) != cpu, cpu
+
+
+class _Timer:
+    """Times calls on all ranks at once. `control` is a group that is not under test."""
+
+    def __init__(self, plan: Plan, control: ddpffi.ProcessGroup) -> None:
+        self._plan = plan
+        self._control = control
+        self._cores = sorted(os.sched_getaffinity(0), key=_thread_within_core)
+
+    def measure(self, case: Case, contenders: dict[str, Contender]) -> list[Result]:
+        """Check each contender, time them in turns, and check them again."""
+        workload = Workload(case, self._control.rank)
+        allocators = dict.fromkeys(each.allocator for each in contenders.values())
+        buffers = {allocator: workload.allocate(allocator) for allocator in allocators}
+        calls = {
+            name: call
+            for name, each in contenders.items()
+            if (call := each.prepare(case, buffers[each.allocator]))
+        }
+
+        def find_wrong() -> set[str]:
+            return {
+                name
+                for name, call in calls.items()
+                if self._highest(not workload.is_correct(buffers[contenders[name].allocator], call))
+            }
+
+        wrong = find_wrong()
+        repeats = {name: self._calibrate(name, call) for name, call in calls.items()}
+        times: dict[str, list[float]] = {name: [] for name in calls}
+        order = list(calls)
+        for _ in range(self._plan.rounds):
+            for name in order:
+                seconds = self._time(name, calls[name], repeats[name])
+                times[name].append(seconds / repeats[name] * 1e6)
+            order = order[1:] + order[:1]
+        return summarize(case, times, wrong | find_wrong())
+
+    def _calibrate(self, name: str, call: Call) -> int:
+        """Return how many calls fill a round."""
+        wanted, repeats = self._plan.round_seconds, 1
+        # The quicker of two, or one hiccup would leave the rounds far too short.
+        while (seconds := min(self._time(name, call, repeats) for _ in range(2))) < wanted / 8:
+            repeats *= 4
+        return max(1, round(repeats * wanted / seconds))
+
+    def _time(self, name: str, call: Call, repeats: int) -> float:
+        """Return the seconds that the slowest rank took."""
+        # mpirun would bind its ranks, unless they outnumber the cores. Helper threads stay free.
+        is_bound = self._plan.bind or (name == "mpi" and self._plan.ranks <= len(self._cores))
+        own_core = self._cores[self._control.rank % len(self._cores)]
+        os.sched_setaffinity(0, [own_core] if is_bound else self._cores)
+        function, arguments = call
+        # Untimed: it wakes the library's threads, warms the caches and lines up the ranks.
+        function(*arguments)
+        start = time.perf_counter()
+        for _ in itertools.repeat(None, repeats):
+            function(*arguments)
+        return self._highest(time.perf_counter() - start)
+
+    def _highest(self, value: float) -> float:
+        values = torch.tensor([value], dtype=torch.float64)
+        self._control.all_reduce(values, ddpffi.ReduceOp.MAX)
+        return float(values)
+
+
+def _main(folder: Path) -> None:
+    plan = Plan(**json.loads((folder / "plan.json").read_text()))
+    rank = int(os.environ["OMPI_COMM_WORLD_RANK" if "mpi" in plan.backends else "RANK"])
+    torch.set_num_threads(plan.threads)
+    results: list[Result] = []
+    with contextlib.ExitStack() as cleanup:
+        store = cleanup.enter_context(ddpffi.FileStore(str(folder / "store"), plan.ranks))
+        timer = _Timer(plan, cleanup.enter_context(ddpffi.ProcessGroup(store, rank, plan.ranks)))
+        contenders = open_contenders(plan, rank, store, folder, cleanup)
+        gc.disable()
+        for sweep in plan.sweeps():
+            if rank == 0:
+                print(report.heading(sweep[0]), flush=True)
+            for case in sweep:
+                found = timer.measure(case, contenders)
+                results += found
+                if rank == 0:
+                    print(report.rows(case, found), flush=True)
+    if rank == 0:
+        (folder / "results.json").write_text(json.dumps([asdict(each) for each in results]))
+
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]))

@@ -1,0 +1,73 @@
+"""The data of a case, and what a correct call makes of it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from ddpffi._bench.plan import Case
+
+# A prime, so that data in the wrong place does not happen to look right.
+_PATTERN_LENGTH = 1009
+
+Allocator = Callable[[int, torch.dtype], torch.Tensor]
+
+
+class Call(NamedTuple):
+    """A collective, ready to be made."""
+
+    function: Callable[..., object]
+    arguments: tuple[object, ...]
+
+
+class Buffers(NamedTuple):
+    """A call's tensors, which are one and the same if it works in place."""
+
+    output: torch.Tensor
+    source: torch.Tensor
+
+
+class Workload:
+    """One rank's input for a case, and the output that plain torch computes for it."""
+
+    def __init__(self, case: Case, rank: int) -> None:
+        self._case = case
+        self._dtype: torch.dtype = getattr(torch, case.dtype)
+        self._input = self._input_of(rank)
+        inputs = (self._input_of(source) for source in range(case.ranks))
+        if case.collective in ("reduce_scatter", "all_to_all"):
+            inputs = (each.chunk(case.ranks)[rank].clone() for each in inputs)
+        self._expected = next(inputs)
+        if case.collective in ("all_reduce", "reduce_scatter"):
+            for each in inputs:
+                self._expected += each
+        elif case.collective in ("all_gather", "all_to_all"):
+            self._expected = torch.cat([self._expected, *inputs])
+
+    def allocate(self, allocator: Allocator) -> Buffers:
+        """Return buffers for the case."""
+        source = allocator(len(self._input), self._dtype)
+        if self._case.collective in ("all_reduce", "broadcast", "barrier"):
+            return Buffers(source, source)
+        return Buffers(allocator(len(self._expected), self._dtype), source)
+
+    def is_correct(self, buffers: Buffers, call: Call) -> bool:
+        """Make the call once and check it. The buffers are left fit for any number of calls."""
+        buffers.output.fill_(127)
+        buffers.source.copy_(self._input)
+        call.function(*call.arguments)
+        correct = torch.equal(buffers.output, self._expected)
+        if self._case.collective == "all_reduce":
+            # Any other value would overflow when summed in place again and again.
+            buffers.source.zero_()
+        return correct
+
+    def _input_of(self, rank: int) -> torch.Tensor:
+        case = self._case
+        count = case.elements // case.ranks if case.collective == "all_gather" else case.elements
+        # Small whole numbers, whose sum is exact in every dtype and in any order.
+        generator = torch.Generator().manual_seed(rank)
+        pattern = torch.randint(
+            1, 1 + max(1, 120 // case.ranks), (_PATTERN_LENGTH,), generator=generator
+        )
+        return pattern.to(self._dtype).repeat(count // _PATTERN_LENGTH + 1)[:count]
