@@ -9,7 +9,7 @@ import threading
 import time
 
 import pytest
-from store_support import LONG, PROMPT, Child, eventually, reserved_port
+from store_support import LONG, PROMPT, Child, eventually, in_thread, reserved_port
 
 import ddpffi
 
@@ -68,25 +68,42 @@ def test_waiting_for_workers_frees_the_port():
         ddpffi.TCPStore("127.0.0.1", port, 1, True, LONG).close()
 
 
-def test_calling_a_stopped_server():
-    def host_a_store(pipe):
-        with ddpffi.TCPStore("127.0.0.1", 0, is_master=True) as master:
-            pipe.send(master.port)
-            time.sleep(LONG)
+def host_and_stop_at_the_first_key(pipe):
+    with ddpffi.TCPStore("127.0.0.1", 0, is_master=True) as master:
+        pipe.send(master.port)
+        while master.num_keys() == 0:
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        time.sleep(LONG)
 
+
+@pytest.fixture
+def host_and_client():
     with (
-        Child(host_a_store) as host,
+        Child(host_and_stop_at_the_first_key) as host,
         ddpffi.TCPStore("127.0.0.1", host.receive(), timeout=LONG) as client,
     ):
-        client.set("a", "1")
-        host.signal(signal.SIGSTOP)
-        assert eventually(host.is_stopped)
-        with ctrl_c_ends_it():
-            client.num_keys()
-        with ctrl_c_ends_it():
-            client.set("large", bytes(8 << 20))
-        host.signal(signal.SIGCONT)
-        assert client.get("a") == b"1"
+        yield host, client
+
+
+def test_meeting_on_a_server_that_stops(host_and_client):
+    form_group = ddpffi.ProcessGroup  # Imported before the clock starts.
+    with ctrl_c_ends_it():
+        form_group(host_and_client[1], 1, 2, timeout=LONG)
+
+
+def test_calling_a_stopped_server(host_and_client):
+    host, client = host_and_client
+    # The server may stop before it answers.
+    setting = in_thread(client.set, "a", "1")
+    assert eventually(host.is_stopped)
+    with ctrl_c_ends_it():
+        client.num_keys()
+    with ctrl_c_ends_it():
+        client.set("large", bytes(8 << 20))
+    host.signal(signal.SIGCONT)
+    setting.result(PROMPT)
+    assert client.get("a") == b"1"
 
 
 def test_waiting_for_a_files_lock(tmp_path):

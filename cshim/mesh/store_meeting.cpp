@@ -23,7 +23,9 @@ StoreMeeting::StoreMeeting(std::shared_ptr<Store> store, int64_t rank, int64_t s
 
 StoreMeeting::~StoreMeeting() {
   try {
-    for (const std::string& key : published_) store_->delete_key(key);
+    // A stopped server must not hold up the error, or the Ctrl-C, that ended the meeting.
+    const Store store = std::uncaught_exceptions() > 0 ? store_->with_timeout(Millis(0)) : *store_;
+    for (const std::string& key : published_) store.delete_key(key);
   } catch (...) {  // NOLINT(bugprone-empty-catch): the store has gone, and its keys with it
   }
 }

@@ -13,7 +13,8 @@ StoreCall::StoreCall(Millis timeout, const std::atomic<bool>* closed)
 }
 
 bool StoreCall::overdue(Clock::time_point asked) {
-  return expired() && Clock::now() - asked >= std::chrono::seconds(1);
+  const Millis moment = timeout() == Millis(0) ? 2 * kPollInterval : std::chrono::seconds(1);
+  return expired() && Clock::now() - asked >= moment;
 }
 
 void StoreCall::look_around() const {

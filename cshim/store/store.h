@@ -27,7 +27,8 @@ class Store {
 
   // The keys that start with `prefix` and a slash. As in c10d, the two share one timeout.
   Store with_prefix(const std::string& prefix) const;
-  // A view whose calls take `timeout`, whatever the store's is.
+  // A view whose calls take `timeout`, whatever the store's is. A silent server gets a second
+  // even so, or a fifth of that if `timeout` is zero.
   Store with_timeout(Millis timeout) const;
   // A view whose calls end with DDP_ERROR_CLOSED at close(). Other holders of the store go on.
   Store until_closed() const;
