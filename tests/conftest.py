@@ -1,0 +1,37 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+# For a hunt with new examples: HYPOTHESIS_PROFILE=random.
+settings.register_profile("random", settings.get_profile("seeded"), derandomize=False)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
+
+
+@pytest.fixture(scope="session")
+def pool():
+    """Four process ranks: `pool.run(fn, *args, ranks=2, backend=backend)`."""
+    from ddpffi.testing import RankPool
+
+    with RankPool(4, preload=["hypothesis.stateful", "numpy", "pytest"]) as ranks:
+        yield ranks
+
+
+@pytest.fixture(scope="session")
+def threads():
+    """Ranks as threads: `threads(fn, *args, ranks=2, backend=backend)`."""
+    from ddpffi.testing import run_in_threads
+
+    return run_in_threads
+
+
+@pytest.fixture(params=["shm", "gloo"])
+def backend(request):
+    return request.param

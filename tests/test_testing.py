@@ -1,0 +1,89 @@
+"""The pool and the thread ranks of ddpffi.testing."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import ddpffi
+from ddpffi.testing import RankPool
+
+
+def total(group):
+    value = torch.tensor(group.rank + 1)
+    group.all_reduce(value)
+    return value.item()
+
+
+@pytest.fixture(params=["processes", "threads"])
+def run(request, pool, threads):
+    return pool.run if request.param == "processes" else threads
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_results_come_in_rank_order(run, backend, ranks):
+    offset = 10
+    results = run(
+        lambda group, scale: (group.rank * scale + offset, group.size, group.backend, total(group)),
+        2,
+        ranks=ranks,
+        backend=backend,
+    )
+    assert results == [(r * 2 + 10, ranks, backend, sum(range(ranks + 1))) for r in range(ranks)]
+
+
+def test_the_cause_is_reported_and_not_the_waiting_peer(run, backend):
+    def fail_on_rank_one(group):
+        if group.rank == 1:
+            raise KeyError("lost key")
+        group.barrier()
+
+    with pytest.raises(ddpffi.RankFailedError, match="lost key") as caught:
+        run(fail_on_rank_one, ranks=2, backend=backend)
+    assert caught.value.rank == 1
+    assert isinstance(caught.value.__cause__, KeyError)
+    assert run(total, ranks=2, backend=backend) == [3, 3]
+
+
+def test_a_late_rank_is_named(run):
+    with pytest.raises(ddpffi.TimeoutError) as caught:
+        run(lambda group: time.sleep(4 * group.rank), ranks=2, timeout=2)
+    assert caught.value.ranks == (1,)
+    assert run(total, ranks=2) == [3, 3]
+
+
+def test_ranks_and_groups_are_reused(pool):
+    def identity(group):
+        return os.getpid(), id(group)
+
+    first = pool.run(identity)
+    assert len({pid for pid, _ in first} - {os.getpid()}) == 4
+    assert pool.run(identity) == first
+
+
+@pytest.mark.parametrize("harm", ["abort", "close"])
+def test_a_spoiled_group_is_replaced(pool, backend, harm):
+    pool.run(lambda group: group.rank == 0 and getattr(group, harm)(), ranks=2, backend=backend)
+    assert pool.run(total, ranks=2, backend=backend) == [3, 3]
+
+
+def test_a_dead_rank_is_reported_and_replaced(pool):
+    with pytest.raises(ddpffi.RankFailedError, match="rank 2") as caught:
+        pool.run(lambda group: os._exit(7) if group.rank == 2 else group.barrier())
+    assert caught.value.exit_code == 7
+    os.kill(pool.run(lambda _: os.getpid())[1], signal.SIGKILL)
+    assert pool.run(total) == [10] * 4
+
+
+def test_a_pool_has_its_environment_and_leaves_no_process():
+    with RankPool(2, env={"POOL_COLOR": "red"}) as own:
+        assert own.run(lambda _: os.environ["POOL_COLOR"]) == ["red", "red"]
+        pids = own.run(lambda _: os.getpid())
+        with pytest.raises(ddpffi.InvalidArgumentError, match="1 to 2"):
+            own.run(total, ranks=3)
+    assert not [pid for pid in pids if Path(f"/proc/{pid}").exists()]
+    with pytest.raises(ddpffi.ClosedError):
+        own.run(total)
