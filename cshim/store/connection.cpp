@@ -82,7 +82,7 @@ std::optional<Values> Connection::complete(Request& request, StoreCall& call,
     if (std::unique_lock lock(mutex_, slice); lock) {
       if (!sent) {
         channel_.outbox() += std::exchange(request.bytes_, {});
-        sent = unanswered_.emplace_back(std::make_shared<Request>(std::move(request)));
+        sent = unanswered_.emplace_back(std::make_shared<Request>(std::exchange(request, {})));
       }
       if (!sent->awaited_.empty()) pump(slice);
       if (sent->awaited_.empty()) return std::move(sent->answers_);

@@ -123,7 +123,7 @@ class Server {
   Server(Fd listener, Tenancy tenancy)
       : address_(SocketAddress::bound_to(listener)),
         tenancy_(tenancy),
-        loop_(std::in_place, std::move(listener), doorbell_) {}
+        loop_(std::make_unique<EventLoop>(std::move(listener), doorbell_)) {}
   ~Server() { finish_thread(thread_); }
 
   const SocketAddress& address() const { return address_; }
@@ -187,7 +187,7 @@ class Server {
   Tenancy tenancy_;
   int64_t leases_ = 1;
   std::optional<Clock::time_point> last_moment_;
-  std::optional<EventLoop> loop_;
+  std::unique_ptr<EventLoop> loop_;
   std::thread thread_;
 };
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <cstring>
 #include <string>
 #include <string_view>
 
@@ -70,8 +69,7 @@ class Reader {
   template <class Number>
   Number number() {
     Number value{};
-    const std::string_view field = take(sizeof value);
-    if (complete_) std::memcpy(&value, field.data(), sizeof value);
+    take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     return value;
   }
 
