@@ -8,12 +8,14 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from ddpffi import comm_hooks as comm_hooks
     from ddpffi import distributed as distributed
     from ddpffi._native import ffi as ffi
     from ddpffi._native import lib as lib
     from ddpffi._sources import __version__ as __version__
     from ddpffi._spawn import RankFailedError as RankFailedError
     from ddpffi._spawn import spawn as spawn
+    from ddpffi.comm_hooks import GradBucket as GradBucket
     from ddpffi.errors import AbortedError as AbortedError
     from ddpffi.errors import CallbackError as CallbackError
     from ddpffi.errors import ClosedError as ClosedError
@@ -26,8 +28,10 @@ if TYPE_CHECKING:
     from ddpffi.errors import SystemCallError as SystemCallError
     from ddpffi.errors import TimeoutError as TimeoutError
     from ddpffi.errors import UnsupportedError as UnsupportedError
+    from ddpffi.parallel import DistributedDataParallel as DistributedDataParallel
     from ddpffi.process_group import ProcessGroup as ProcessGroup
     from ddpffi.reduce_op import ReduceOp as ReduceOp
+    from ddpffi.sampler import DistributedSampler as DistributedSampler
     from ddpffi.store import FileStore as FileStore
     from ddpffi.store import HashStore as HashStore
     from ddpffi.store import PrefixStore as PrefixStore
@@ -40,8 +44,11 @@ _EXPORTS = {
     "AbortedError": "errors",
     "CallbackError": "errors",
     "ClosedError": "errors",
+    "DistributedDataParallel": "parallel",
+    "DistributedSampler": "sampler",
     "Error": "errors",
     "FileStore": "store",
+    "GradBucket": "comm_hooks",
     "HashStore": "store",
     "InternalError": "errors",
     "InterruptedError": "errors",
@@ -59,6 +66,7 @@ _EXPORTS = {
     "UnsupportedError": "errors",
     "Work": "work",
     "__version__": "_sources",
+    "comm_hooks": "comm_hooks",
     "distributed": "distributed",
     "errors": "errors",
     "ffi": "_native",

@@ -23,9 +23,14 @@ def lend(target: object) -> Iterator[CData]:
         raise
 
 
-def implements(name: str) -> Callable[[Callable[..., Any]], object]:
-    """Make the decorated function the body of the C function `lib.<name>`."""
-    return ffi.def_extern(name=name)  # type: ignore[no-any-return]
+def implements(
+    name: str, on_error: Callable[..., CData] | None = None
+) -> Callable[[Callable[..., Any]], object]:
+    """Make the decorated function the body of the C function `lib.<name>`.
+
+    If it raises, even by Ctrl-C on entry, `on_error` gets `sys.exc_info()` and gives the result.
+    """
+    return ffi.def_extern(name=name, onerror=on_error)  # type: ignore[no-any-return]
 
 
 @implements("py_release")

@@ -3,6 +3,7 @@ sources += files(
   'bytes.cpp',
   'collectives.cpp',
   'cuda.cpp',
+  'ddp.cpp',
   'error.cpp',
   'group.cpp',
   'handles.cpp',

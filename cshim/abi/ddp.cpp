@@ -1,0 +1,144 @@
+#include <c10/util/ScopeExit.h>
+
+#include "abi/refusal.h"
+#include "ddp/reducer.h"
+
+using namespace ddpffi;
+using namespace ddpffi::abi;
+
+namespace {
+
+Reducer::NamedTensors read_named(const DdpNamedTensor* tensors, int64_t count, const char* role,
+                                 bool may_forget) {
+  Reducer::NamedTensors named;
+  for (const DdpNamedTensor& each : list(tensors, count, role)) {
+    const bool forgets = may_forget && each.tensor.data == nullptr;
+    named.push_back({std::string(text(each.name, "a tensor's name")),
+                     forgets ? at::Tensor() : aten_tensor(torch_tensor_of(each.tensor))});
+  }
+  return named;
+}
+
+ReducerOptions check_options(const DdpReducerOptions& given) {
+  require(given.bucket_cap_bytes >= 0, "the bucket cap is negative: ", given.bucket_cap_bytes);
+  ReducerOptions options;
+  if (given.bucket_cap_bytes > 0) options.bucket_cap_bytes = given.bucket_cap_bytes;
+  options.broadcast_buffers = given.skip_buffer_broadcast == 0;
+  options.broadcast_at_start = given.skip_init_broadcast == 0;
+  return options;
+}
+
+void call_hook(const HostCallback<DdpCommHook>& hook, const std::shared_ptr<GradBucket>& bucket) {
+  auto* handle = new_handle<DdpGradBucket>(bucket);
+  const auto end_loan = c10::make_scope_exit([&] { take(handle); });
+  DdpWork* pending = nullptr;
+  DdpError* error = hook(handle, &pending);
+  const std::shared_ptr<Work> work = pending != nullptr ? take(pending) : nullptr;
+  // The work may borrow the bucket's memory for longer than we wait.
+  if (work) work->on_completion([bucket](const Error*) {});
+  if (error != nullptr) throw Error(*take(error));
+  if (work) work->wait();
+}
+
+}  // namespace
+
+DdpError* DDP_New(DdpGroup* group, const DdpNamedTensor* parameters, int64_t parameter_count,
+                  const DdpNamedTensor* buffers, int64_t buffer_count,
+                  const DdpReducerOptions* options, DdpReducer** reducer) {
+  return guard([&] {
+    const auto found = lookup(group);
+    DdpReducerOptions given{};
+    const auto [named_parameters, named_buffers, checked] = or_refuse(*found, [&] {
+      required(reducer, "reducer");
+      given = read_options(options);
+      return std::tuple(read_named(parameters, parameter_count, "parameters", false),
+                        read_named(buffers, buffer_count, "buffers", false), check_options(given));
+    });
+    const auto created = Reducer::create(found, named_parameters, named_buffers, checked);
+    const auto host = std::make_shared<HostCallback<DdpFailureCallback>>(
+        given.on_failure, given.user_data, given.release);
+    created->set_failure_callback(
+        [host](const Error& error) { return *host && (*host)(LentError(&error).get()) != 0; });
+    *reducer = new_handle<DdpReducer>(created);
+  });
+}
+
+DdpError* DDP_Free(DdpReducer* reducer) {
+  return guard([&] { take(reducer); });
+}
+
+DdpError* DDP_rebind(DdpReducer* reducer, const DdpNamedTensor* parameters, int64_t parameter_count,
+                     const DdpNamedTensor* buffers, int64_t buffer_count) {
+  return guard([&] {
+    lookup(reducer)->rebind(read_named(parameters, parameter_count, "parameters", true),
+                            read_named(buffers, buffer_count, "buffers", true));
+  });
+}
+
+DdpError* DDP_set_sync_enabled(DdpReducer* reducer, int32_t enabled) {
+  return guard([&] { lookup(reducer)->set_sync_enabled(enabled != 0); });
+}
+
+DdpError* DDP_sync(DdpReducer* reducer) {
+  return guard([&] { lookup(reducer)->sync(); });
+}
+
+DdpError* DDP_join(DdpReducer* reducer, int32_t divide_by_active) {
+  return guard([&] { lookup(reducer)->join(divide_by_active != 0); });
+}
+
+DdpError* DDP_register_builtin_comm_hook(DdpReducer* reducer, int32_t hook) {
+  return guard([&] {
+    const auto found = lookup(reducer);
+    require(hook >= DDP_HOOK_ALLREDUCE && hook <= DDP_HOOK_NOOP, "unknown built-in hook ", hook);
+    found->set_hook(static_cast<DdpBuiltinHook>(hook));
+  });
+}
+
+DdpError* DDP_register_comm_hook(DdpReducer* reducer, DdpCommHook hook, void* user_data,
+                                 DdpRelease release) {
+  return guard([&] {
+    const auto found = lookup(reducer);
+    require(hook != nullptr, "hook is NULL");
+    const auto host = std::make_shared<HostCallback<DdpCommHook>>(hook, user_data, release);
+    found->set_hook(DDP_HOOK_ALLREDUCE, [host](const auto& bucket) { call_hook(*host, bucket); });
+  });
+}
+
+DdpError* GradBucket_index(DdpGradBucket* bucket, int64_t* index) {
+  return guard([&] { required(index, "index") = lookup(bucket)->index(); });
+}
+
+DdpError* GradBucket_is_last(DdpGradBucket* bucket, int32_t* is_last) {
+  return guard([&] { required(is_last, "is_last") = lookup(bucket)->is_last() ? 1 : 0; });
+}
+
+DdpError* GradBucket_buffer(DdpGradBucket* bucket, DdpTensorView* buffer) {
+  return guard([&] { required(buffer, "buffer") = lookup(bucket)->buffer().view(); });
+}
+
+DdpError* GradBucket_set_buffer(DdpGradBucket* bucket, const DdpTensor* result) {
+  return guard([&] {
+    lookup(bucket)->set_buffer(borrow_tensor(required(result, "result"), Access::kRead));
+  });
+}
+
+DdpError* GradBucket_parameter_count(DdpGradBucket* bucket, int64_t* count) {
+  return guard([&] { required(count, "count") = lookup(bucket)->member_count(); });
+}
+
+DdpError* GradBucket_parameter(DdpGradBucket* bucket, int64_t index, const char** name,
+                               DdpTensorView* parameter) {
+  return guard([&] {
+    const auto found = lookup(bucket);
+    GradBucket::Member& member = found->member(index);
+    const char*& name_result = required(name, "name");
+    required(parameter, "parameter") = member.parameter.view();
+    name_result = member.name.c_str();
+  });
+}
+
+DdpError* GradBucket_gradient(DdpGradBucket* bucket, int64_t index, DdpTensorView* gradient) {
+  return guard(
+      [&] { required(gradient, "gradient") = lookup(bucket)->member(index).gradient.view(); });
+}

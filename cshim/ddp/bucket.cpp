@@ -1,0 +1,160 @@
+#include "ddp/bucket.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
+
+#include "group/aten.h"
+#include "group/layout.h"
+
+namespace ddpffi {
+namespace {
+
+const at::Tensor& gradient_of(const Bucket::Slot& slot) { return slot.parameter->tensor.grad(); }
+
+bool is_dense_gradient(const at::Tensor& gradient) {
+  return gradient.defined() && gradient.layout() == c10::kStrided;
+}
+
+}  // namespace
+
+std::vector<std::unique_ptr<Bucket>> Bucket::lay_out(const ModelTensors& parameters,
+                                                     int64_t cap_bytes) {
+  std::vector<std::unique_ptr<Bucket>> buckets;
+  std::vector<Bucket*> open;
+  for (size_t index = parameters.size(); index-- > 0;) {
+    if (!parameters[index]->trained) continue;
+    const at::Tensor& tensor = parameters[index]->tensor;
+    auto same_kind = std::ranges::find_if(open, [&](const Bucket* bucket) {
+      return bucket->dtype_ == tensor.scalar_type() && bucket->device_ == tensor.device();
+    });
+    if (same_kind == open.end()) same_kind = open.insert(same_kind, nullptr);
+    Bucket*& bucket = *same_kind;
+    if (bucket == nullptr ||
+        (bucket->count_ + tensor.numel()) * tensor.element_size() > cap_bytes) {
+      bucket = buckets.emplace_back(std::make_unique<Bucket>(tensor)).get();
+    }
+    bucket->slots_.push_back({index, bucket->count_, tensor.numel()});
+    bucket->count_ += tensor.numel();
+  }
+  // A bucket is full when the gradient of its earliest parameter has come.
+  std::ranges::sort(buckets, std::greater(),
+                    [](const auto& bucket) { return bucket->slots_.back().parameter_index; });
+  return buckets;
+}
+
+void Bucket::bind(const ModelTensors& parameters) {
+  for (size_t index = 0; index < slots_.size(); ++index) {
+    ModelTensor* parameter = parameters[slots_[index].parameter_index].get();
+    slots_[index].parameter = parameter;
+    parameter->bucket = this;
+    parameter->slot = index;
+  }
+}
+
+void Bucket::unbind() {
+  for (Slot& slot : slots_) {
+    if (slot.parameter != nullptr) std::exchange(slot.parameter, nullptr)->bucket = nullptr;
+  }
+}
+
+void Bucket::find_home(Group& group) {
+  if (looked_for_home_ || on_gpu()) return;
+  const size_t size = count_ * element_size();
+  home_memory_ = group.allocate_shared(concat("empty(", size, " bytes) for a DDP bucket"), size);
+  looked_for_home_ = true;
+  if (home_memory_) home_ = tensor_over(home_memory_, size, dtype_, {count_}, {});
+}
+
+std::byte* Bucket::address(const at::Tensor& flat, const Slot& slot) const {
+  return static_cast<std::byte*>(flat.mutable_data_ptr()) + slot.offset * element_size();
+}
+
+// Whether plain copies of bytes can move it to and from the slot.
+bool Bucket::fits(const Slot& slot, const at::Tensor& gradient) const {
+  return is_dense_gradient(gradient) && gradient.is_cpu() && !on_gpu() &&
+         gradient.scalar_type() == dtype_ && gradient.numel() == slot.count;
+}
+
+bool Bucket::is_at_home(const Slot& slot, const at::Tensor& gradient) const {
+  return home_.defined() && fits(slot, gradient) && gradient.is_contiguous() &&
+         gradient.const_data_ptr() == address(home_, slot);
+}
+
+// Its storage is its own, so that saving one gradient does not save the bucket.
+at::Tensor Bucket::open_window(Slot& slot) {
+  std::shared_ptr<std::byte> window(address(home_, slot),
+                                    [home = home_memory_](std::byte*) mutable { home.reset(); });
+  slot.window = window;
+  return tensor_over(std::move(window), slot.count * element_size(), dtype_,
+                     slot.parameter->tensor.sizes(), {});
+}
+
+void Bucket::adopt(size_t index, const at::Tensor& incoming) {
+  Slot& slot = slots_[index];
+  const at::Tensor& gradient = gradient_of(slot);
+  if (!home_.defined() || !slot.window.expired() || !fits(slot, gradient)) return;
+  const bool only_ours = gradient.use_count() == 1 && !gradient.requires_grad() &&
+                         (gradient.storage().use_count() == 1 ||
+                          (is_dense_gradient(incoming) && gradient.is_alias_of(incoming)));
+  if (!only_ours || !slot.parameter->tensor.is_contiguous()) return;
+  pack(borrow_tensor(gradient, Access::kRead), address(home_, slot));
+  slot.parameter->tensor.mutable_grad() = open_window(slot);
+}
+
+const at::Tensor& Bucket::spare() {
+  if (!spare_.defined()) spare_ = at::empty({count_}, at::TensorOptions(dtype_).device(device_));
+  return spare_;
+}
+
+const at::Tensor& Bucket::gather() {
+  const bool home_is_free =
+      home_.defined() && std::ranges::all_of(slots_, [&](const Slot& slot) {
+        return slot.window.expired() || slot.count == 0 || is_at_home(slot, gradient_of(slot));
+      });
+  if (!home_is_free) return gather_into_spare();
+  spare_.reset();
+  for (size_t index = 0; index < slots_.size(); ++index) adopt(index);
+  return gather_into(home_);
+}
+
+const at::Tensor& Bucket::gather_into_spare() { return gather_into(spare()); }
+
+const at::Tensor& Bucket::gather_into(const at::Tensor& flat) {
+  for (const Slot& slot : slots_) {
+    const at::Tensor& gradient = gradient_of(slot);
+    if (fits(slot, gradient)) {
+      if (!flat.is_same(home_) || !is_at_home(slot, gradient)) {
+        pack(borrow_tensor(gradient, Access::kRead), address(flat, slot));
+      }
+    } else if (is_dense_gradient(gradient) && gradient.numel() == slot.count) {
+      flat.narrow(0, slot.offset, slot.count).view(gradient.sizes()).copy_(gradient.detach());
+    } else {
+      flat.narrow(0, slot.offset, slot.count).zero_();
+    }
+  }
+  return flat;
+}
+
+void Bucket::hand_out(size_t index, const at::Tensor& flat) {
+  Slot& slot = slots_[index];
+  const at::Tensor& parameter = slot.parameter->tensor;
+  at::Tensor& gradient = parameter.mutable_grad();
+  const bool from_home = flat.is_same(home_);
+  if (!is_dense_gradient(gradient)) {
+    gradient =
+        from_home && parameter.is_contiguous() ? open_window(slot) : at::empty_like(parameter);
+  }
+  if (from_home && is_at_home(slot, gradient)) return;
+  if (fits(slot, gradient)) {
+    unpack(borrow_tensor(gradient, Access::kWrite), address(flat, slot));
+  } else {
+    gradient.variable_data().copy_(view(flat, index));
+  }
+}
+
+at::Tensor Bucket::view(const at::Tensor& flat, size_t index) const {
+  const Slot& slot = slots_[index];
+  return flat.narrow(0, slot.offset, slot.count).view(slot.parameter->tensor.sizes());
+}
+
+}  // namespace ddpffi

@@ -1,0 +1,67 @@
+// Gradients of one dtype and device, end to end in row-major order, to be reduced in one call.
+#pragma once
+
+#include "ddp/model.h"
+
+namespace ddpffi {
+
+// On shm a bucket's home is shared memory, and each `grad` is made a window on it, so that a step
+// copies a gradient once and reduces it in place. Whenever that could show, as when the user kept
+// last step's gradient, the bucket copies in and out of spare memory instead.
+class Bucket {
+ public:
+  struct Slot {
+    // Among the model's parameters.
+    size_t parameter_index = 0;
+    int64_t offset = 0;
+    int64_t count = 0;
+    ModelTensor* parameter = nullptr;
+    // Expires when the last tensor that looks at this part of the home has gone.
+    std::weak_ptr<std::byte> window{};
+  };
+
+  // In the order in which backward is likely to fill them.
+  static std::vector<std::unique_ptr<Bucket>> lay_out(const ModelTensors& parameters,
+                                                      int64_t cap_bytes);
+  explicit Bucket(const at::Tensor& like) : dtype_(like.scalar_type()), device_(like.device()) {}
+
+  const std::vector<Slot>& slots() const { return slots_; }
+  bool on_gpu() const { return device_.is_cuda(); }
+  // Links slots and parameters both ways. A bucket is of no use while unbound, but for spare().
+  void bind(const ModelTensors& parameters);
+  void unbind();
+
+  // Every rank calls. Does nothing the second time.
+  void find_home(Group& group);
+  // Moves a gradient into the home if nobody could notice. `incoming` is what was just added to it.
+  void adopt(size_t slot, const at::Tensor& incoming = {});
+
+  // These return the flat tensor that holds the gradients, with zeros for the missing or sparse.
+  const at::Tensor& gather();
+  const at::Tensor& gather_into_spare();
+  const at::Tensor& spare();
+  // Makes a slot of `flat`, which is the home or the spare, its parameter's gradient.
+  void hand_out(size_t slot, const at::Tensor& flat);
+  // A slot of `flat`, in its parameter's shape.
+  at::Tensor view(const at::Tensor& flat, size_t slot) const;
+
+ private:
+  size_t element_size() const { return c10::elementSize(dtype_); }
+  std::byte* address(const at::Tensor& flat, const Slot& slot) const;
+  bool fits(const Slot& slot, const at::Tensor& gradient) const;
+  bool is_at_home(const Slot& slot, const at::Tensor& gradient) const;
+  at::Tensor open_window(Slot& slot);
+  const at::Tensor& gather_into(const at::Tensor& flat);
+
+  c10::ScalarType dtype_;
+  c10::Device device_;
+  std::vector<Slot> slots_;
+  int64_t count_ = 0;
+
+  bool looked_for_home_ = false;
+  std::shared_ptr<std::byte> home_memory_;
+  at::Tensor home_;
+  at::Tensor spare_;
+};
+
+}  // namespace ddpffi

@@ -1,0 +1,59 @@
+// How a bucket's flat tensor is reduced: by a built-in hook, or by the host's.
+#pragma once
+
+#include "ddp/bucket.h"
+#include "group/aten.h"
+
+namespace ddpffi {
+
+// One all-reduce of a flat tensor by a built-in hook.
+class Averaging {
+ public:
+  Averaging(DdpBuiltinHook hook, at::Tensor flat, int64_t divisor);
+
+  // The ranks have compared their models already.
+  void run(Group& group);
+  void start(Group& group);
+  // After start(). The flat tensor then holds the result.
+  void wait();
+
+ private:
+  Request request() const;
+  void decompress();
+
+  at::Tensor flat_;
+  // What is sent: the flat tensor, or its compressed copy.
+  at::Tensor sent_;
+  int64_t divisor_;
+  std::shared_ptr<Work> work_;
+};
+
+// What the host's hook is shown.
+class GradBucket {
+ public:
+  struct Member {
+    std::string name;
+    OwnedTensor parameter;
+    OwnedTensor gradient;
+  };
+
+  GradBucket(const Bucket& bucket, const at::Tensor& flat, int64_t index, bool is_last);
+
+  int64_t index() const { return index_; }
+  bool is_last() const { return is_last_; }
+  OwnedTensor& buffer() { return buffer_; }
+  void set_buffer(const Tensor& result);
+  int64_t member_count() const { return std::ssize(members_); }
+  Member& member(int64_t index);
+
+ private:
+  int64_t index_;
+  bool is_last_;
+  OwnedTensor buffer_;
+  std::vector<Member> members_;
+};
+
+// Returns once the bucket's buffer holds the result.
+using HostHook = std::function<void(const std::shared_ptr<GradBucket>&)>;
+
+}  // namespace ddpffi

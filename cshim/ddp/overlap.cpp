@@ -1,0 +1,71 @@
+#include "ddp/overlap.h"
+
+namespace ddpffi {
+
+Overlap::~Overlap() {
+  // These belong to a backward that raised, and the peers may never launch them.
+  if (!flights_.empty()) group_->abort();
+  group_->remove_user();
+}
+
+void Overlap::plan(const std::vector<Bucket*>& buckets, DdpBuiltinHook hook) {
+  plan_ = buckets;
+  hook_ = hook;
+  if (spoiled_.exchange(false)) {
+    // Counts from a backward that raised would be too high for ever after.
+    for (auto& [parameter, arrivals] : arrivals_) arrivals.in_this_backward = 0;
+  }
+  for (auto& [parameter, arrivals] : arrivals_) {
+    arrivals = {0, std::max(arrivals.most_ever, arrivals.in_this_backward)};
+  }
+}
+
+void Overlap::on_gradient(const ModelTensor& parameter) {
+  ++arrivals_[&parameter].in_this_backward;
+  while (!spoiled_ && launched() < planned() && is_full(*plan_[launched()])) launch(true);
+}
+
+bool Overlap::is_full(const Bucket& bucket) {
+  // From the end, which is where backward arrives last.
+  return std::all_of(bucket.slots().rbegin(), bucket.slots().rend(), [&](const Bucket::Slot& slot) {
+    const Arrivals& arrivals = arrivals_[slot.parameter];
+    return arrivals.in_this_backward >= arrivals.most_ever;
+  });
+}
+
+std::vector<Overlap::Version> Overlap::versions_of(const Bucket& bucket) const {
+  std::vector<Version> versions;
+  for (const Bucket::Slot& slot : bucket.slots()) {
+    const at::Tensor& gradient = slot.parameter->tensor.grad();
+    versions.emplace_back(
+        gradient.unsafeGetTensorImpl(), gradient.defined() ? gradient._version() : 0,
+        arrivals_.contains(slot.parameter) ? arrivals_.at(slot.parameter).in_this_backward : 0);
+  }
+  return versions;
+}
+
+void Overlap::launch(bool with_gradients) {
+  Bucket& bucket = *plan_.at(launched());
+  Flight flight{
+      Averaging(hook_, with_gradients ? bucket.gather_into_spare() : bucket.spare().zero_(),
+                group_->size()),
+      with_gradients ? versions_of(bucket) : std::vector<Version>()};
+  flight.averaging.start(*group_);
+  flights_.push_back(std::move(flight));
+}
+
+bool Overlap::is_stale(size_t flight) const {
+  return flight < launched() &&
+         (spoiled_ || flights_[flight].versions != versions_of(*plan_[flight]));
+}
+
+std::vector<Bucket*> Overlap::catch_up(size_t count, bool with_gradients) {
+  while (launched() < count) launch(with_gradients);
+  for (Flight& flight : flights_) flight.averaging.wait();
+  flights_.clear();
+  std::vector<Bucket*> landed = std::exchange(plan_, {});
+  landed.resize(count);
+  return landed;
+}
+
+}  // namespace ddpffi

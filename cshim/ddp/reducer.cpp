@@ -1,0 +1,387 @@
+#include "ddp/reducer.h"
+
+#include <ATen/ops/_sparse_coo_tensor_with_dims.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+#include <c10/util/ScopeExit.h>
+
+#include "base/process.h"
+#include "group/formation.h"
+#include "mesh/connect.h"
+
+namespace ddpffi {
+namespace {
+
+constexpr const char* kSyncLabel = "DDP's sync of gradients";
+
+// What a rank has for a parameter, as bits that are combined with "or". The rest of a sparse
+// gradient's byte counts its sparse dimensions.
+enum GradientState : uint8_t { kNone = 0, kDense = 1, kSparse = 2 };
+
+uint8_t state_of(const ModelTensor& parameter) {
+  const at::Tensor& gradient = parameter.tensor.grad();
+  if (!parameter.trained || !gradient.defined()) return kNone;
+  if (!gradient.is_sparse()) return kDense;
+  return static_cast<uint8_t>(kSparse | gradient.sparse_dim() << 2);
+}
+
+template <class T>
+Tensor as_bytes(std::span<T> items) {
+  const auto size = static_cast<int64_t>(items.size_bytes());
+  return plain_tensor(items.data(), DDP_UINT8, {&size, 1});
+}
+
+template <class T>
+std::vector<T> all_gather(Group& group, T mine, const char* label) {
+  std::vector<T> all(group.size());
+  Request request(Op::kAllGatherIntoTensor);
+  request.outputs.push_back(as_bytes(std::span(all)));
+  request.inputs.push_back(as_bytes(std::span(&mine, 1)));
+  request.label = label;
+  group.run(request);
+  return all;
+}
+
+}  // namespace
+
+// What every rank tells the others first. In an ordinary step nothing more needs to be said.
+struct Reducer::Report {
+  uint64_t identity;
+  uint64_t model_hash;
+  uint32_t launched;
+  uint8_t hook;
+  bool joined;
+  bool divide_by_active;
+  // Every parameter has a dense gradient, and no launched bucket is stale.
+  bool ordinary;
+};
+
+struct Reducer::Agreement {
+  uint64_t parameters_hash = 0;
+  int64_t active_ranks = 0;
+  int64_t divisor = 0;
+  size_t launched = 0;
+  // A GradientState for each parameter, then whether each planned bucket is stale.
+  std::vector<uint8_t> states;
+  size_t parameter_count = 0;
+
+  bool is_dense(const Bucket::Slot& slot) const {
+    return (states[slot.parameter_index] & kDense) != 0;
+  }
+  bool is_stale(size_t flight) const { return states[parameter_count + flight] != 0; }
+};
+
+std::shared_ptr<Reducer> Reducer::create(std::shared_ptr<Group> group,
+                                         const NamedTensors& parameters,
+                                         const NamedTensors& buffers,
+                                         const ReducerOptions& options) {
+  auto self = std::make_shared<Reducer>(group, options);
+  try {
+    self->rebind(parameters, buffers);
+    require(!self->model_.parameters.all().empty(), "a model needs at least one parameter");
+  } catch (const Error& error) {
+    group->refuse(error.what());
+    throw;
+  }
+  Model& model = self->model_;
+  const bool moves_buffers = options.broadcast_buffers || options.broadcast_at_start;
+  model.compare_across(*group, moves_buffers, self->settings());
+  self->identity_ = all_gather(*group, self->order(), "wrapping a DDP model")[0];
+  if (options.broadcast_at_start) {
+    broadcast_tensors(*group, model.parameters.all(), 0, "DDP's broadcast of parameters");
+    broadcast_tensors(*group, model.buffers.all(), 0, "DDP's broadcast of buffers");
+  }
+  self->bind_buckets(model.parameters_hash());
+
+  // On shm the reduction is work for the same cores, so starting it early gains nothing.
+  const bool waits_on_others =
+      std::string_view(group->backend()) != "shm" ||
+      std::ranges::any_of(self->buckets_, [](const auto& bucket) { return bucket->on_gpu(); });
+  if (waits_on_others && self->buckets_.size() > 1 && group->size() > 1) {
+    const auto own_group = split_group(*group, 0, 0, group->options());
+    group->share_failure_with(own_group);
+    self->overlap_ = std::make_unique<Overlap>(own_group);
+  }
+  return self;
+}
+
+Reducer::Reducer(std::shared_ptr<Group> group, const ReducerOptions& options)
+    : group_(std::move(group)), options_(options), fork_generation_(fork_generation()) {
+  group_->add_user();
+}
+
+Reducer::~Reducer() {
+  overlap_.reset();
+  group_->remove_user();
+}
+
+std::string Reducer::settings() const {
+  return concat("buckets of ", options_.bucket_cap_bytes, " bytes",
+                options_.broadcast_buffers ? "" : ", no broadcast of buffers",
+                options_.broadcast_at_start ? "" : ", no broadcast at the start");
+}
+
+void Reducer::rebind(const NamedTensors& parameters, const NamedTensors& buffers) {
+  const std::lock_guard lock(mutex_);
+  require(!synchronizing_, "a model cannot be changed from inside a communication hook");
+  for (const NamedTensor& parameter : parameters) Model::check_parameter(parameter);
+  if (!parameters.empty()) unbind_buckets();
+  for (const NamedTensor& parameter : parameters) {
+    const std::shared_ptr<ModelTensor> record = model_.parameters.bind(parameter);
+    if (!record || record->hook) continue;
+    record->hook = std::make_unique<GradientHook>(
+        record->tensor, [reducer = weak_from_this(), weak = std::weak_ptr(record)](auto& incoming) {
+          const auto live = reducer.lock();
+          if (const auto each = weak.lock(); live && each) live->on_gradient(*each, incoming);
+        });
+  }
+  for (const NamedTensor& buffer : buffers) model_.buffers.bind(buffer);
+}
+
+void Reducer::set_hook(DdpBuiltinHook builtin, HostHook host) {
+  const std::lock_guard lock(mutex_);
+  builtin_hook_ = builtin;
+  host_hook_ = host ? std::make_shared<HostHook>(std::move(host)) : nullptr;
+  abandon_backward();
+}
+
+void Reducer::unbind_buckets() {
+  if (!std::exchange(bound_, false)) return;
+  abandon_backward();
+  for (const auto& bucket : buckets_) bucket->unbind();
+}
+
+void Reducer::bind_buckets(uint64_t parameters_hash) {
+  if (parameters_hash != layout_hash_) {
+    unbind_buckets();
+    buckets_ = Bucket::lay_out(model_.parameters.all(), options_.bucket_cap_bytes);
+    layout_hash_ = parameters_hash;
+  }
+  if (std::exchange(bound_, true)) return;
+  for (const auto& bucket : buckets_) bucket->bind(model_.parameters.all());
+}
+
+void Reducer::on_gradient(ModelTensor& parameter, const at::Tensor& incoming) {
+  // A forked child shares the buckets' memory with its parent, and must leave it alone.
+  if (fork_generation() != fork_generation_ || !sync_enabled_) return;
+  const std::lock_guard lock(mutex_);
+  if (synchronizing_) return;
+  if (std::exchange(last_backward_, current_backward()) != current_backward()) {
+    finish_at_end_of_backward(shared_from_this());
+  }
+  if (parameter.bucket == nullptr) return;
+  if (!overlap_) {
+    parameter.bucket->adopt(parameter.slot, incoming);
+    return;
+  }
+  try {
+    const c10::AutoGradMode no_grad(false);
+    overlap_->on_gradient(parameter);
+  } catch (const Error&) {
+    // The end of backward meets the same failure, and can report it properly.
+    overlap_->spoil();
+  }
+}
+
+void Reducer::abandon_backward() {
+  if (overlap_) overlap_->spoil();
+}
+
+bool Reducer::finish_backward() {
+  try {
+    sync();
+    return true;
+  } catch (...) {
+    const Error error = current_error();
+    if (!on_failure_ || !on_failure_(error)) throw;
+    return false;
+  }
+}
+
+void Reducer::sync() {
+  const std::lock_guard lock(mutex_);
+  synchronize(false, false);
+}
+
+void Reducer::join(bool divide_by_active) {
+  const std::lock_guard lock(mutex_);
+  while (synchronize(true, divide_by_active)) {
+  }
+  broadcast_tensors(*group_, model_.parameters.all(), leader_, "DDP's join");
+  if (options_.broadcast_buffers) {
+    broadcast_tensors(*group_, model_.buffers.all(), leader_, "DDP's join");
+  }
+}
+
+Reducer::Agreement Reducer::agree(bool joined, bool divide_by_active) {
+  const ModelTensors& parameters = model_.parameters.all();
+  Agreement agreement;
+  agreement.parameters_hash = model_.parameters_hash();
+  agreement.parameter_count = parameters.size();
+  bool ordinary = true;
+  for (const auto& parameter : parameters) {
+    parameter->hook->renew();
+    agreement.states.push_back(joined ? uint8_t{kNone} : state_of(*parameter));
+    ordinary = ordinary && (agreement.states.back() == kDense || !parameter->trained);
+  }
+  if (joined || agreement.parameters_hash != layout_hash_) abandon_backward();
+  for (size_t flight = 0; overlap_ && flight < overlap_->planned(); ++flight) {
+    agreement.states.push_back(overlap_->is_stale(flight) ? 1 : 0);
+    ordinary = ordinary && agreement.states.back() == 0;
+  }
+
+  const Report mine{
+      identity_,
+      agreement.parameters_hash + (options_.broadcast_buffers ? 3 * model_.buffers_hash() : 0),
+      static_cast<uint32_t>(overlap_ ? overlap_->launched() : 0),
+      static_cast<uint8_t>(host_hook_ ? DDP_HOOK_NOOP + 1 : builtin_hook_),
+      joined,
+      divide_by_active,
+      ordinary};
+  const std::vector<Report> reports = all_gather(*group_, mine, kSyncLabel);
+  const auto require_equal = [&](auto Report::* field, const char* opening, const char* what) {
+    if (std::ranges::count(reports, mine.*field, field) == std::ssize(reports)) return;
+    std::vector<std::string> texts;
+    texts.reserve(reports.size());
+    for (const Report& report : reports) texts.push_back(concat(what, uint64_t{report.*field}));
+    throw disagreement_error(opening, "had", texts);
+  };
+  require_equal(&Report::identity,
+                "the ranks are syncing different DDP models; a rank whose backward does not reach "
+                "a model must sync it explicitly",
+                "model ");
+  if (std::ranges::count(reports, mine.model_hash, &Report::model_hash) != std::ssize(reports)) {
+    model_.compare_across(*group_, options_.broadcast_buffers, settings());
+  }
+  require_equal(&Report::hook, "the ranks registered different communication hooks", "hook kind ");
+
+  agreement.active_ranks = std::ranges::count(reports, false, &Report::joined);
+  agreement.divisor = std::ranges::any_of(reports, &Report::divide_by_active)
+                          ? agreement.active_ranks
+                          : group_->size();
+  agreement.launched = std::ranges::max(reports, {}, &Report::launched).launched;
+  if (agreement.active_ranks == 0) return agreement;
+  leader_ = std::ranges::find(reports, false, &Report::joined) - reports.begin();
+  if (!std::ranges::all_of(reports, &Report::ordinary)) {
+    Request request(Op::kAllReduce);
+    request.outputs.push_back(as_bytes(std::span(agreement.states)));
+    request.reduce_op = DDP_BOR;
+    request.label = kSyncLabel;
+    request.agreed = true;
+    group_->run(request);
+  }
+  return agreement;
+}
+
+// Returns whether any rank was still training.
+bool Reducer::synchronize(bool joined, bool divide_by_active) {
+  require(!synchronizing_, "a model cannot be synced from inside its own sync");
+  synchronizing_ = true;
+  const auto done = c10::make_scope_exit([&] { synchronizing_ = false; });
+  const c10::InferenceMode ordinary_tensors(false);
+  const c10::AutoGradMode no_grad(false);
+  try {
+    const Agreement agreement = agree(joined, divide_by_active);
+    if (agreement.active_ranks == 0) return false;
+    reduce_buckets(agreement, joined);
+    reduce_sparse(agreement, joined);
+    if (options_.broadcast_buffers) {
+      broadcast_tensors(*group_, model_.buffers.all(), leader_, "DDP's broadcast of buffers");
+    }
+    return true;
+  } catch (...) {
+    abandon_backward();
+    const Error error = current_error();
+    // The peers are, or soon will be, waiting for this rank.
+    if (error.code() == DDP_ERROR_CALLBACK) {
+      group_->refuse(concat("a communication hook failed: ", error.what()));
+    } else if (error.code() > DDP_ERROR_MISMATCH) {
+      throw group_->fail(error);
+    }
+    throw;
+  }
+}
+
+void Reducer::reduce_buckets(const Agreement& agreement, bool joined) {
+  const ModelTensors& parameters = model_.parameters.all();
+  bool dense_meets_sparse = false;
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    if ((agreement.states[index] & (kDense | kSparse)) != (kDense | kSparse)) continue;
+    dense_meets_sparse = true;
+    at::Tensor& gradient = parameters[index]->tensor.mutable_grad();
+    if (!joined && gradient.defined() && gradient.is_sparse()) gradient = gradient.to_dense();
+  }
+
+  // Buckets that were reduced during backward, and whose results still hold.
+  std::vector<Bucket*> reduced;
+  const bool same_layout = agreement.parameters_hash == layout_hash_;
+  const bool averages = !host_hook_ && builtin_hook_ != DDP_HOOK_NOOP;
+  if (same_layout) bind_buckets(layout_hash_);
+  if (overlap_) {
+    const bool usable = same_layout && !dense_meets_sparse && agreement.divisor == group_->size() &&
+                        overlap_->planned_with(builtin_hook_) && averages;
+    const auto landed = overlap_->catch_up(agreement.launched, usable && !joined);
+    for (size_t flight = 0; flight < landed.size() && usable; ++flight) {
+      if (!agreement.is_stale(flight)) reduced.push_back(landed[flight]);
+    }
+  }
+  bind_buckets(agreement.parameters_hash);
+
+  std::vector<Bucket*> used;
+  for (const auto& bucket : buckets_) {
+    if (std::ranges::any_of(bucket->slots(),
+                            [&](auto& slot) { return agreement.is_dense(slot); })) {
+      used.push_back(bucket.get());
+    }
+  }
+  for (int64_t index = 0; Bucket* bucket : used) {
+    const bool is_reduced = std::ranges::count(reduced, bucket) > 0;
+    if (!overlap_) bucket->find_home(*group_);
+    const at::Tensor flat = is_reduced ? bucket->spare()
+                            : joined   ? bucket->spare().zero_()
+                                       : bucket->gather();
+    if (!is_reduced) run_hook(*bucket, flat, agreement, index, bucket == used.back());
+    for (size_t slot = 0; slot < bucket->slots().size() && !joined; ++slot) {
+      if (agreement.is_dense(bucket->slots()[slot])) bucket->hand_out(slot, flat);
+    }
+    ++index;
+  }
+  if (overlap_) overlap_->plan(averages ? used : std::vector<Bucket*>(), builtin_hook_);
+}
+
+// The host's hook runs here and not during backward, so it is called once for each bucket, and its
+// collectives on any group come in one order on all ranks.
+void Reducer::run_hook(Bucket& bucket, const at::Tensor& flat, const Agreement& agreement,
+                       int64_t index, bool is_last) {
+  if (const auto hook = host_hook_) {
+    (*hook)(std::make_shared<GradBucket>(bucket, flat, index, is_last));
+  } else if (builtin_hook_ != DDP_HOOK_NOOP) {
+    Averaging(builtin_hook_, flat, agreement.divisor).run(*group_);
+  }
+}
+
+void Reducer::reduce_sparse(const Agreement& agreement, bool joined) {
+  if (builtin_hook_ == DDP_HOOK_NOOP) return;
+  const ModelTensors& parameters = model_.parameters.all();
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    const uint8_t state = agreement.states[index];
+    if ((state & (kDense | kSparse)) != kSparse) continue;
+    const at::Tensor& parameter = parameters[index]->tensor;
+    const int64_t sparse_dimensions = state >> 2;
+    const at::Tensor gradient =
+        !joined && parameter.grad().defined()
+            ? parameter.grad()
+            : at::_sparse_coo_tensor_with_dims(
+                  sparse_dimensions, parameter.dim() - sparse_dimensions, parameter.sizes(),
+                  parameter.options().layout(at::kSparse));
+    Request request(Op::kAllReduce);
+    request.outputs.push_back(borrow_tensor(gradient, Access::kWrite));
+    request.reduce_op = DDP_AVG;
+    request.divisor = agreement.divisor;
+    request.label = kSyncLabel;
+    group_->run(request);
+    if (!joined) parameter.mutable_grad() = gradient;
+  }
+}
+
+}  // namespace ddpffi

@@ -1,0 +1,411 @@
+"""After backward, every rank holds the gradients of the mean loss, whatever the model does."""
+
+import copy
+
+import pytest
+import torch
+from ddp_oracle import (
+    BUCKET_CAPS,
+    Branches,
+    assert_same_gradients,
+    assert_same_on_all_ranks,
+    batch,
+    check_steps,
+    inner,
+    mean_backward,
+    twins,
+)
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import ddpffi
+
+
+@pytest.fixture(params=BUCKET_CAPS, ids=["one-bucket", "many-buckets"])
+def on_ranks(request, pool, backend):
+    def run(fn, *args, ranks=2):
+        return pool.run(fn, request.param, *args, ranks=ranks, backend=backend)
+
+    return run
+
+
+def plain_loss(model, rank, step=0):
+    return model(batch(rank, step))
+
+
+def test_a_linear_layer_fed_rank_plus_one_has_gradient_one_and_a_half(pool, backend):
+    def rank(group):
+        ddp = ddpffi.DistributedDataParallel(nn.Linear(1, 1, bias=False), process_group=group)
+        ddp(torch.tensor([[group.rank + 1.0]])).sum().backward()
+        return ddp.module.weight.grad.item()
+
+    assert pool.run(rank, ranks=2, backend=backend) == [1.5, 1.5]
+
+
+def test_ranks_may_be_threads(threads, backend):
+    def rank(group):
+        ddp = ddpffi.DistributedDataParallel(nn.Linear(1, 1, bias=False), process_group=group)
+        for _ in range(20):
+            ddp(torch.tensor([[group.rank + 1.0]])).sum().backward()
+        return ddp.module.weight.grad.item()
+
+    assert threads(rank, ranks=3, backend=backend) == [40, 40, 40]
+
+
+class Generated(nn.Module):
+    def __init__(self, kinds):
+        super().__init__()
+        self.layers = nn.ModuleList()
+        for kind in kinds:
+            layer = nn.Linear(4, 4, dtype=torch.float64 if kind == "double" else None)
+            if kind == "frozen":
+                layer.weight.requires_grad_(False)
+            if kind == "transposed":
+                layer.weight = nn.Parameter(layer.weight.detach().t())
+            if kind == "tied" and self.layers and self.layers[0].weight.dtype == layer.weight.dtype:
+                layer.weight = self.layers[0].weight
+            self.layers.append(layer)
+
+    def forward(self, x, route):
+        x = x.requires_grad_()
+        for index, how in route:
+            layer = self.layers[index]
+            x = x.to(layer.weight.dtype)
+            x = layer(x) if how is None else checkpoint(layer, x, use_reentrant=how)
+            x = x.tanh()
+        return x.square().mean()
+
+
+@st.composite
+def training_runs(draw):
+    kinds = st.sampled_from(["plain", "double", "frozen", "transposed", "tied"])
+    layers = draw(st.lists(kinds, min_size=1, max_size=5))
+    ranks = draw(st.integers(1, 4))
+    use = st.tuples(st.integers(0, len(layers) - 1), st.sampled_from([None, None, True, False]))
+    step = st.tuples(
+        st.lists(st.lists(use, max_size=4), min_size=ranks, max_size=ranks),
+        st.sampled_from(["none", "zeros", "accumulate", "kept"]),
+        st.booleans(),
+    )
+    cap = draw(st.sampled_from([None, 1e-6, 1.5e-4]))
+    return layers, ranks, cap, draw(st.lists(step, min_size=1, max_size=5))
+
+
+def run_generated(group, layers, cap, steps):
+    ddp, plain = twins(group, lambda: Generated(layers), bucket_cap_mb=cap)
+    kept = []
+    for step, (routes, before, unsynced) in enumerate(steps):
+        if before == "kept":
+            kept += [(p.grad, p.grad.clone()) for p in ddp.parameters() if p.grad is not None]
+        if before != "accumulate":
+            ddp.zero_grad(before != "zeros"), plain.zero_grad(before != "zeros")
+
+        def loss(model, rank, step=step, routes=routes):
+            return model(batch(rank, step), routes[rank])
+
+        mean_backward(group, plain, loss)
+        if unsynced:
+            with ddp.no_sync():
+                loss(ddp, group.rank).backward()
+            mean_backward(group, plain, loss)
+        loss(ddp, group.rank).backward()
+        if not routes[group.rank]:
+            ddp.sync()
+        assert_same_gradients(group, ddp, plain, rtol=1e-5, atol=1e-6)
+        assert all(torch.equal(grad, value) for grad, value in kept)
+    ddp.close()
+
+
+@settings(max_examples=120)
+@given(run=training_runs())
+@pytest.mark.parametrize("kind", ["shm", "gloo"])
+def test_generated_models_and_routes(pool, kind, run):
+    layers, ranks, cap, steps = run
+    pool.run(run_generated, layers, cap, steps, ranks=ranks, backend=kind)
+
+
+def test_a_layer_that_one_rank_uses_counts_as_zero_and_an_unused_one_stays_none(on_ranks):
+    def rank(group, cap):
+        def loss(model, rank, step):
+            return model(batch(rank, step), [0, 1] if rank == 1 else [0])
+
+        layers = check_steps(group, loss, bucket_cap_mb=cap).module.layers
+        return [layer.weight.grad is None for layer in layers]
+
+    assert on_ranks(rank) == [[False, False, True]] * 2
+
+
+def test_a_loss_that_bypasses_the_wrapper_is_synced(on_ranks):
+    def loss(model, rank, step):
+        return inner(model).layers[1](batch(rank, step)).sum()
+
+    on_ranks(lambda group, cap: check_steps(group, loss, bucket_cap_mb=cap).close())
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_one_layer_inside_two_checkpoints_and_nested_ones(on_ranks, reentrant):
+    def loss(model, rank, step):
+        first, second, _ = inner(model).layers
+        x = batch(rank, step).requires_grad_()
+        x = checkpoint(first, x, use_reentrant=reentrant).tanh()
+        x = checkpoint(
+            lambda y: second(checkpoint(first, y, use_reentrant=reentrant)),
+            x,
+            use_reentrant=reentrant,
+        )
+        return x.square().mean()
+
+    on_ranks(lambda group, cap: check_steps(group, loss, bucket_cap_mb=cap).close())
+
+
+def test_no_sync_sends_nothing_and_the_next_sync_averages_the_total(on_ranks):
+    def rank(group, cap):
+        ddp, plain = twins(group, bucket_cap_mb=cap)
+        # The ranks differ in how many they run, so anything sent would be a mismatch.
+        for step in range(1 + group.rank):
+            loss = plain_loss(ddp, group.rank, step)
+            with ddp.no_sync():
+                loss.backward()
+        group.barrier()
+        ddp.sync()
+        mean_backward(group, plain, lambda m, r: sum(plain_loss(m, r, s) for s in range(1 + r)))
+        assert_same_gradients(group, ddp, plain)
+
+    on_ranks(rank)
+
+
+def test_autograd_grad_sends_nothing(on_ranks):
+    def rank(group, cap):
+        ddp, plain = twins(group, bucket_cap_mb=cap)
+        if group.rank == 0:
+            found = torch.autograd.grad(plain_loss(ddp, 0), list(ddp.parameters()))
+            expected = torch.autograd.grad(plain_loss(plain, 0), list(plain.parameters()))
+            torch.testing.assert_close(found, expected)
+        group.barrier()
+        assert all(p.grad is None for p in ddp.parameters())
+
+    on_ranks(rank)
+
+
+def with_batch_norm():
+    return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+
+
+def test_rank_0_alone_evaluates_a_batch_norm_model_whose_buffers_are_its_own(on_ranks):
+    def rank(group, cap):
+        ddp, plain = twins(group, with_batch_norm, bucket_cap_mb=cap)
+        for step in range(2):
+            ddp.train()(batch(group.rank, step)).sum().backward()
+            plain(batch(0, step))
+            if group.rank == 0:
+                ddp.eval()(batch(7))
+            group.barrier()
+        torch.testing.assert_close(dict(ddp.module.named_buffers()), dict(plain.named_buffers()))
+
+    on_ranks(rank)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_second_backward_through_batch_norm(on_ranks, training):
+    def rank(group, cap):
+        ddp, plain = twins(group, lambda: with_batch_norm().train(training), bucket_cap_mb=cap)
+        loss = ddp(batch(group.rank)).square().mean()
+        loss.backward(retain_graph=True)
+        loss.backward()
+        mean_backward(group, plain, lambda model, rank: 2 * model(batch(rank)).square().mean())
+        assert_same_gradients(group, ddp, plain)
+
+    on_ranks(rank)
+
+
+@pytest.mark.parametrize("dense_on_rank_1", [False, True])
+def test_sparse_gradients(on_ranks, dense_on_rank_1):
+    def make():
+        tables = [nn.Embedding(10, 4, sparse=True) for _ in range(3)]
+        return nn.ModuleList([*tables, nn.Linear(4, 1)])
+
+    def loss(model, rank, step):
+        everyone, rank_0_only, _, head = inner(model)
+        rows = torch.tensor([rank, step, 5, 5])
+        x = everyone(rows) + (rank_0_only(rows) if rank == 0 else 0)
+        return head(x).square().mean() + (everyone.weight.sum() if dense_on_rank_1 and rank else 0)
+
+    def rank(group, cap):
+        tables = check_steps(group, loss, make, bucket_cap_mb=cap).module
+        return [table.weight.grad.is_sparse for table in tables[:2]]
+
+    assert on_ranks(rank, ranks=3) == [[not dense_on_rank_1, True]] * 3
+
+
+def test_memory_formats_may_even_differ_between_ranks(on_ranks):
+    def rank(group, cap):
+        memory_format = torch.channels_last if group.rank == 0 else torch.contiguous_format
+
+        def make():
+            return nn.Sequential(nn.Conv2d(3, 4, 3), nn.Conv2d(4, 2, 2)).to(
+                memory_format=memory_format
+            )
+
+        def loss(model, rank, step):
+            return model(batch(rank, step, (2, 3, 5, 5))).square().mean()
+
+        ddp = check_steps(group, loss, make, bucket_cap_mb=cap)
+        assert all(p.grad.stride() == p.stride() for p in ddp.parameters())
+        assert_same_on_all_ranks(group, ddp.parameters())
+
+    on_ranks(rank)
+
+
+def test_mixed_dtypes_scalars_and_empty_parameters(on_ranks):
+    dtypes = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64]
+
+    def make():
+        shapes = [(), (0, 2), (3,)]
+        return nn.ParameterList(torch.ones(s, dtype=d) for d in dtypes for s in shapes)
+
+    def loss(model, rank, step):
+        return sum((p * (rank + step + 1)).sum().real.float() for p in inner(model))
+
+    on_ranks(lambda group, cap: check_steps(group, loss, make, bucket_cap_mb=cap).close())
+
+
+def test_autocast(on_ranks):
+    def loss(model, rank, step):
+        with torch.autocast("cpu", torch.bfloat16):
+            return plain_loss(model, rank, step).float()
+
+    on_ranks(lambda group, cap: check_steps(group, loss, bucket_cap_mb=cap).close())
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_training_with_clipping_follows_one_process(on_ranks, set_to_none):
+    def rank(group, cap):
+        ddp, plain = twins(group, bucket_cap_mb=cap)
+        optimizers = [torch.optim.SGD(m.parameters(), 0.1, momentum=0.9) for m in (ddp, plain)]
+        for step in range(5):
+            plain_loss(ddp, group.rank, step).backward()
+            mean_backward(group, plain, lambda m, r, step=step: plain_loss(m, r, step))
+            for model, optimizer in zip((ddp, plain), optimizers, strict=True):
+                assert nn.utils.clip_grad_norm_(model.parameters(), 0.01) > 0.01
+                optimizer.step()
+                optimizer.zero_grad(set_to_none)
+        torch.testing.assert_close(list(ddp.parameters()), list(plain.parameters()))
+        assert_same_on_all_ranks(group, ddp.parameters())
+
+    on_ranks(rank, ranks=3)
+
+
+def test_gradients_that_the_user_keeps_or_provides_behave_as_in_plain_torch(on_ranks):
+    def rank(group, cap):
+        ddp, plain = twins(group, bucket_cap_mb=cap)
+        first, second = ddp.module.layers[:2]
+        flat, arrays = torch.zeros(20), []
+        for step in range(4):
+            ddp.zero_grad(), plain.zero_grad()
+            second.bias.grad = flat.zero_()[16:]
+            plain_loss(ddp, group.rank, step).backward()
+            mean_backward(group, plain, lambda m, r, step=step: plain_loss(m, r, step))
+            torch.testing.assert_close(flat[16:], plain.layers[1].bias.grad)
+            arrays.append((first.weight.grad.numpy(), plain.layers[0].weight.grad.numpy()))
+        torch.testing.assert_close(*zip(*arrays, strict=True))
+
+    on_ranks(rank)
+
+
+@pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
+def test_gradient_penalties_and_create_graph(on_ranks):
+    def loss(model, rank, step):
+        x = batch(rank, step).requires_grad_()
+        (slope,) = torch.autograd.grad(model(x), x, create_graph=True)
+        return slope.square().sum()
+
+    def rank(group, cap):
+        check_steps(group, loss, bucket_cap_mb=cap)
+        ddp, plain = twins(group, bucket_cap_mb=cap)
+        for step in range(2):
+            plain_loss(ddp, group.rank, step).backward(create_graph=True)
+            mean_backward(group, plain, lambda m, r, step=step: plain_loss(m, r, step))
+        assert_same_gradients(group, ddp, plain)
+
+    on_ranks(rank)
+
+
+def test_two_models_in_one_backward_reached_in_either_order_beside_user_collectives(on_ranks):
+    def rank(group, cap):
+        pairs = [twins(group, lambda: Branches(count), bucket_cap_mb=cap) for count in (2, 3)]
+        wrapped, plain = zip(*pairs, strict=True)
+
+        def loss(models, rank, x):
+            first, second = models if rank == 0 else reversed(models)
+            return first(x, [0, 1][rank:]) + second(2 * x)
+
+        for step in range(3):
+            x, seen = batch(group.rank, step).requires_grad_(), torch.ones(1)
+            x.register_hook(lambda _, seen=seen: group.all_reduce(seen))
+            loss(wrapped, group.rank, x).backward()
+            mean_backward(group, plain, lambda m, r, step=step: loss(m, r, batch(r, step)))
+            assert seen.item() == 2
+            for pair in pairs:
+                assert_same_gradients(group, *pair)
+
+    on_ranks(rank)
+
+
+@pytest.mark.parametrize(
+    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
+@pytest.mark.parametrize("outside", [False, True])
+def test_torch_compile(pool, backend, compiler, outside):
+    def rank(group):
+        torch.manual_seed(0)
+        model = Branches()
+        plain = copy.deepcopy(model)
+        compiled = model if outside else torch.compile(model, backend=compiler)
+        ddp = ddpffi.DistributedDataParallel(compiled, process_group=group, bucket_cap_mb=1e-6)
+        run = torch.compile(ddp, backend=compiler) if outside else ddp
+        for step in range(3):
+            plain_loss(run, group.rank, step).backward()
+            mean_backward(group, plain, lambda m, r, step=step: plain_loss(m, r, step))
+        assert_same_gradients(group, model, plain)
+
+    pool.run(rank, ranks=2, backend=backend, timeout=280)
+
+
+@pytest.mark.parametrize("over_all_ranks", [True, False])
+@pytest.mark.parametrize("batches", [(3, 5), (5, 3), (0, 2, 4), (2, 2)])
+def test_uneven_inputs_finish_with_equal_weights(on_ranks, batches, over_all_ranks):
+    def rank(group, cap):
+        ddp, plain = twins(group, with_batch_norm, bucket_cap_mb=cap)
+        optimizer = torch.optim.SGD(ddp.parameters(), 0.05)
+        with ddp.join(divide_by_initial_world_size=over_all_ranks):
+            for step in range(batches[group.rank]):
+                optimizer.zero_grad()
+                ddp(batch(group.rank, step, (8, 4))).square().mean().backward()
+                optimizer.step()
+        optimizer = torch.optim.SGD(plain.parameters(), 0.05)
+        for step in range(max(batches)):
+            active = [rank for rank, count in enumerate(batches) if step < count]
+            total = sum(plain(batch(rank, step, (8, 4))).square().mean() for rank in active)
+            optimizer.zero_grad()
+            (total / len(batches if over_all_ranks else active)).backward()
+            optimizer.step()
+        torch.testing.assert_close(list(ddp.parameters()), list(plain.parameters()))
+        assert_same_on_all_ranks(group, ddp.state_dict().values())
+        assert ddp.module[1].num_batches_tracked == max(batches)
+
+    on_ranks(rank, ranks=len(batches))
+
+
+def test_large_buckets(pool, backend):
+    def make():
+        return nn.Sequential(nn.Linear(4, 700), nn.Linear(700, 700), nn.Linear(700, 301))
+
+    def loss(model, rank, step):
+        return model(batch(rank, step)).square().mean()
+
+    def rank(group):
+        check_steps(group, loss, make, bucket_cap_mb=1)
+
+    pool.run(rank, ranks=3, backend=backend)
