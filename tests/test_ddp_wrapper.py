@@ -141,6 +141,13 @@ def add_python_hooks(model):
     model.double().float()
 
 
+def add_python_hooks_after_accumulating(model):
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.register_post_accumulate_grad_hook(lambda _: None)
+    model.double().float()
+
+
 @pytest.mark.parametrize("cap", BUCKET_CAPS)
 @pytest.mark.parametrize(
     "change",
@@ -151,6 +158,7 @@ def add_python_hooks(model):
         unfreeze_another,
         parametrize,
         add_python_hooks,
+        add_python_hooks_after_accumulating,
         nn.Module.double,
     ],
 )

@@ -14,8 +14,8 @@ namespace autograd = torch::autograd;
 using autograd::variable_list;
 
 // Torch forgets a parameter's accumulator node, hooks and all, when the parameter changes dtype or
-// device, and a frozen one has none. So a hook on the tensor, which runs just before the node,
-// hooks whichever node that is.
+// device, and a frozen one has none. So sentries on the tensor itself hook whichever node is
+// running. Each of Python's two kinds of tensor hook evicts one of them.
 struct GradientHook::State : std::enable_shared_from_this<State> {
   State(at::Tensor parameter, Callback callback)
       : parameter(std::move(parameter)), callback(std::move(callback)) {}
@@ -31,12 +31,15 @@ struct GradientHook::State : std::enable_shared_from_this<State> {
 
 namespace {
 
-struct BeforeAccumulating final : autograd::FunctionPreHook {
-  explicit BeforeAccumulating(std::weak_ptr<GradientHook::State> state) : state(std::move(state)) {}
+struct Sentry final : autograd::FunctionPreHook, autograd::PostAccumulateGradHook {
+  explicit Sentry(std::weak_ptr<GradientHook::State> state) : state(std::move(state)) {}
 
   variable_list operator()(const variable_list& gradients) override {
-    if (const auto live = state.lock()) live->hook_accumulator();
+    (*this)(at::Tensor());
     return gradients;
+  }
+  void operator()(const at::Tensor& /*parameter*/) override {
+    if (const auto live = state.lock()) live->hook_accumulator();
   }
 
   std::weak_ptr<GradientHook::State> state;
@@ -55,8 +58,8 @@ struct AfterNode final : autograd::FunctionPostHook {
 };
 
 auto belongs_to(const GradientHook::State* state) {
-  return [state](const std::unique_ptr<autograd::FunctionPreHook>& hook) {
-    const auto* ours = dynamic_cast<const BeforeAccumulating*>(hook.get());
+  return [state](const auto& hook) {
+    const auto* ours = dynamic_cast<const Sentry*>(hook.get());
     return ours != nullptr && ours->state.lock().get() == state;
   };
 }
@@ -127,16 +130,19 @@ GradientHook::GradientHook(const at::Tensor& parameter, Callback callback)
 
 void GradientHook::renew() {
   auto& hooks = autograd::impl::hooks(state_->parameter);
-  if (std::ranges::none_of(hooks, belongs_to(state_.get()))) {
-    hooks.push_back(std::make_unique<BeforeAccumulating>(state_));
-    state_->hook_accumulator();
-  }
+  if (std::ranges::any_of(hooks, belongs_to(state_.get()))) return;
+  hooks.push_back(std::make_unique<Sentry>(state_));
+  auto& after_accumulating = autograd::impl::post_acc_grad_hooks(state_->parameter);
+  if (!after_accumulating) after_accumulating = std::make_unique<Sentry>(state_);
+  state_->hook_accumulator();
 }
 
 GradientHook::~GradientHook() {
   // The engine may be going through these very lists. Hooks that stay do nothing.
   if (autograd::get_current_node()) return;
   std::erase_if(autograd::impl::hooks(state_->parameter), belongs_to(state_.get()));
+  auto& after_accumulating = autograd::impl::post_acc_grad_hooks(state_->parameter);
+  if (belongs_to(state_.get())(after_accumulating)) after_accumulating.reset();
   if (state_->accumulator) state_->accumulator->del_post_hook(state_->accumulator_key);
 }
 

@@ -103,8 +103,8 @@ Descriptions TensorsByName::describe() {
   all();
   Descriptions descriptions;
   for (const auto& [name, record] : entries_) {
-    descriptions.emplace_back(
-        name, name == record->name ? form_of(*record) : "tied to " + record->name);
+    descriptions.emplace_back(name,
+                              name == record->name ? form_of(*record) : "tied to " + record->name);
   }
   return descriptions;
 }
