@@ -8,13 +8,13 @@ import sys
 import sysconfig
 import time
 
-import ddpffi.distributed as dist
 import pytest
 import torch
 import torch.distributed as stock
 from launching import RUN, finish, reserved_port, run, started, write_script
 
 import ddpffi
+import ddpffi.distributed as dist
 
 # On the C ABI, so that a rank starts without importing torch.
 SUM_OF_RANKS = """

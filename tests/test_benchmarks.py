@@ -1,0 +1,104 @@
+"""`ddpffi bench` and examples/benchmark work. How fast anything is, is not checked here."""
+
+import itertools
+import json
+import statistics
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from launching import run
+
+from ddpffi._bench.plan import BACKENDS, COLLECTIVES, Case
+from ddpffi._bench.workload import Call, Workload
+from ddpffi._cli import main
+
+BENCH = [sys.executable, "-m", "ddpffi", "bench"]
+BRIEFLY = ["--rounds", 3, "--round-seconds", 1e-6]
+TRAIN = Path(__file__).parents[1] / "examples" / "benchmark" / "train.py"
+
+
+def test_every_collective_is_checked_and_timed_beside_the_peers(tmp_path):
+    pytest.importorskip("mpi4py")
+    pytest.importorskip("matplotlib")
+    output, _ = run(
+        *[*BENCH, *BRIEFLY, "--collectives", "all", "--dtypes", "float32,bfloat16"],
+        *["--sizes", "8K", "--json", tmp_path / "out.json", "--plot", tmp_path / "out.png"],
+    )
+    results = json.loads((tmp_path / "out.json").read_text())["results"]
+    found = {(row["collective"], row["dtype"], row["backend"]): row for row in results}
+    assert found.keys() == {
+        (collective, dtype, backend)
+        for collective, dtype, backend in itertools.product(
+            COLLECTIVES, ["float32", "bfloat16"], BACKENDS
+        )
+        if dtype == "float32"
+        or not (collective == "barrier" or (backend == "mpi" and "reduce" in collective))
+    }
+    for (collective, dtype, _), row in found.items():
+        assert row["correct"]
+        assert row["microseconds"] == statistics.median(row["round_microseconds"])
+        for peer in ("mpi", "torch-gloo"):
+            theirs = found.get((collective, dtype, peer))
+            ratio = theirs and theirs["microseconds"] / row["microseconds"]
+            assert row[f"speedup_over_{peer.replace('-', '_')}"] == ratio
+    assert output.count(" ok\n") == len(results)
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_sizes_round_up_and_bus_bandwidth_follows_nccl_tests(tmp_path):
+    run(
+        *[*BENCH, *BRIEFLY, "--ranks", 3, "--backends", "shm", "--sizes", "1,2,512..1KiB"],
+        *["--collectives", "all_reduce,all_gather", "--bind", "--json", tmp_path / "out.json"],
+    )
+    results = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert [row["bytes"] for row in results] == [4, 512, 1024, 12, 516, 1032]
+    for row, factor in zip(results, [4 / 3] * 3 + [2 / 3] * 3, strict=True):
+        bytes_per_second = row["bytes"] / (row["microseconds"] * 1e-6)
+        assert row["bus_gb_per_s"] == pytest.approx(bytes_per_second / 1e9 * factor)
+        assert (row["correct"], row["speedup_over_mpi"]) == (True, None)
+
+
+@pytest.mark.parametrize("collective", [name for name in COLLECTIVES if name != "barrier"])
+def test_the_check_catches_a_call_that_does_nothing(collective):
+    workload = Workload(Case(collective, "float32", ranks=2, elements=2), rank=1)
+    buffers = workload.allocate(lambda count, dtype: torch.empty(count, dtype=dtype))
+    assert not workload.is_correct(buffers, Call(int, ()))
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--sizes 0", "not a size"),
+        ("--sizes 1T", "not a size"),
+        ("--sizes 1M..1K", "runs backward"),
+        ("--sizes 4G --ranks 120", "more memory than"),
+        ("--ranks 2,x", "'x' is not a number"),
+        ("--backends shm,ucx", "'ucx' is not in"),
+        ("--json absent/out.json", "cannot write"),
+        ("--plot out.txt", "ends in one of"),
+    ],
+)
+def test_bad_options_are_refused_before_anything_runs(capsys, words, message):
+    with pytest.raises(SystemExit, match="2"):
+        raise SystemExit(main(["bench", *words.split()]))
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "models", [["mlp"], pytest.param(["mnist", "transformer", "linear"], marks=pytest.mark.slow)]
+)
+def test_training_is_timed_beside_stock_and_no_communication(tmp_path, models):
+    output, _ = run(
+        *[sys.executable, TRAIN, "--models", *models, "--batch-sizes", 2],
+        *["--steps", 1, "--warmup", 1, "--rounds", 1, "--json", tmp_path / "out.json"],
+    )
+    results = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert output.count("best of stock") == len(models)
+    for model in models:
+        rows = {row["backend"]: row for row in results if row["model"] == model}
+        assert list(rows) == ["none", "shm", "gloo", "stock", "stock-view", "stock-static"]
+        for row in rows.values():
+            assert row["efficiency"] == rows["none"]["step_seconds"] / row["step_seconds"]
+            assert row["samples_per_second"] == 4 / row["step_seconds"]

@@ -1,0 +1,133 @@
+"""Two hosts, made of network namespaces with a virtual cable between them."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from launching import RUN, announced, finish, started, write_script
+
+ADDRESSES = ["10.77.0.1", "10.77.0.2"]
+CABLE = "cable"
+IP = shutil.which("ip", path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
+
+
+class Hosts:
+    def __init__(self, cleanup):
+        self._cleanup = cleanup
+        self._names = [f"ddpffi-test-{os.getpid()}-{host}" for host in (0, 1)]
+        for name in self._names:
+            if IP is None or subprocess.run([IP, "netns", "add", name], check=False).returncode:
+                pytest.skip("needs iproute2 and the privilege to make network namespaces")
+            cleanup.callback(subprocess.run, [IP, "netns", "delete", name], check=True)
+        self.ip(0, f"link add {CABLE} type veth peer name {CABLE} netns {self._names[1]}")
+        for host, address in enumerate(ADDRESSES):
+            self.ip(host, f"address add {address}/24 dev {CABLE}")
+            self.ip(host, f"link set {CABLE} up")
+            self.ip(host, "link set lo up")
+
+    def ip(self, host, words):
+        subprocess.run([IP, "-n", self._names[host], *words.split()], check=True)
+
+    def start(self, host, *command, **settings):
+        inside = [IP, "netns", "exec", self._names[host]]
+        return self._cleanup.enter_context(started(*inside, *command, **settings))
+
+    def launch(self, host, *words):
+        flags = ["--nnodes", 2, "--node-rank", host, "--master-addr", ADDRESSES[0]]
+        return self.start(host, *RUN, *flags, *words)
+
+
+@pytest.fixture
+def hosts():
+    with contextlib.ExitStack() as cleanup:
+        yield Hosts(cleanup)
+
+
+def test_auto_picks_gloo_and_training_matches_one_process(tmp_path, hosts):
+    torch.manual_seed(0)
+    network = torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Tanh(), torch.nn.Linear(7, 2))
+    network = network.double()
+    batches = torch.randn(4, 12, 5, dtype=torch.float64)
+    torch.save((network, batches), tmp_path / "start.pt")
+    script = write_script(
+        tmp_path,
+        """
+        import torch, ddpffi, ddpffi.distributed as dist
+        dist.init_process_group(timeout=120)
+        network, batches = torch.load(HERE / "start.pt", weights_only=False)
+        model = ddpffi.DistributedDataParallel(network)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+        for batch in batches:
+            optimizer.zero_grad()
+            model(batch.chunk(3)[RANK]).square().mean().backward()
+            optimizer.step()
+        torch.save(network.state_dict(), HERE / f"{RANK}.pt")
+        print(dist.get_backend())
+        """,
+    )
+    # Two ranks that could share memory must still go along with the third.
+    launchers = [hosts.launch(host, "--nproc-per-node", 2 - host, script) for host in (0, 1)]
+    assert [finish(launcher)[0] for launcher in launchers] == ["gloo\ngloo\n", "gloo\n"]
+
+    optimizer = torch.optim.SGD(network.parameters(), lr=0.5)
+    for batch in batches:
+        optimizer.zero_grad()
+        network(batch).square().mean().backward()
+        optimizer.step()
+    first, *others = (torch.load(tmp_path / f"{rank}.pt") for rank in range(3))
+    torch.testing.assert_close(first, network.state_dict(), rtol=1e-10, atol=1e-12)
+    torch.testing.assert_close(others, [first, first], rtol=0, atol=0)
+
+
+def test_slurm_tasks_meet_by_node_list_and_a_cut_link_names_the_other_rank(tmp_path, hosts):
+    script = write_script(
+        tmp_path,
+        """
+        import array, ddpffi
+        with ddpffi.ProcessGroup.from_env(timeout=120) as group:
+            values = array.array("f", [0] * 1000)
+            group.barrier()
+            announce(group.rank)
+            try:
+                while True:
+                    group.all_reduce(values, timeout=5)
+                    time.sleep(0.01)
+            except (ddpffi.PeerLostError, ddpffi.TimeoutError) as error:
+                print(json.dumps([group.backend, error.ranks, str(error)]))
+        """,
+    )
+    step = {
+        "SLURM_JOB_ID": "4242",
+        "SLURM_STEP_ID": "0",
+        "SLURM_STEP_NUM_TASKS": "2",
+        "SLURM_STEP_NUM_NODES": "2",
+        "SLURM_STEP_NODELIST": "10.77.0.[1-2]",
+    }
+    tasks = [
+        hosts.start(host, sys.executable, script, env=step | {"SLURM_PROCID": str(host)})
+        for host in (0, 1)
+    ]
+    announced(tmp_path, 0, 1)
+    hosts.ip(1, f"link set {CABLE} down")
+    cut = time.monotonic()
+    for rank, task in enumerate(tasks):
+        backend, ranks, message = json.loads(finish(task)[0])
+        assert (backend, ranks) == ("gloo", [1 - rank])
+        assert f"rank {1 - rank}" in message
+    assert time.monotonic() - cut < 90
+
+
+@pytest.mark.slow
+def test_a_cut_link_ends_both_launchers(tmp_path, hosts):
+    script = write_script(tmp_path, "announce(RANK); time.sleep(600)")
+    first, second = (hosts.launch(host, "--heartbeat-timeout", 10, script) for host in (0, 1))
+    announced(tmp_path, 0, 1)
+    hosts.ip(1, f"link set {CABLE} down")
+    assert "node 1 has been silent for 10 s" in finish(first, 1)[1]
+    assert f"lost node 0 at {ADDRESSES[0]}" in finish(second, 1)[1]
