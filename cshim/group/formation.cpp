@@ -1,6 +1,7 @@
 #include "group/formation.h"
 
 #include <algorithm>
+#include <charconv>
 #include <cstdlib>
 #include <numeric>
 #include <set>
@@ -82,6 +83,27 @@ Ranks all_ranks(int64_t size) {
   return ranks;
 }
 
+// Turns the ranks that a subgroup's error names into its parent's.
+Error renumber(const Error& error, const Ranks& members) {
+  const auto in_parent = [&](int64_t rank) {
+    return rank < std::ssize(members) ? members[rank] : rank;
+  };
+  constexpr std::string_view kWord = "rank ";
+  std::string message;
+  std::string_view rest = error.what();
+  for (size_t found = 0; (found = rest.find(kWord)) != std::string_view::npos;) {
+    message += rest.substr(0, found + kWord.size());
+    rest.remove_prefix(found + kWord.size());
+    uint32_t rank = 0;
+    const char* end = std::from_chars(rest.data(), rest.data() + rest.size(), rank).ptr;
+    if (end != rest.data()) message += concat(in_parent(rank));
+    rest.remove_prefix(end - rest.data());
+  }
+  Ranks ranks = error.ranks();
+  std::ranges::transform(ranks, ranks.begin(), in_parent);
+  return {error.code(), message.append(rest), ranks};
+}
+
 // `choose_members` gives this rank's fellow members in order, or none.
 std::shared_ptr<Group> form_among(Group& parent, const std::string& description,
                                   const GroupOptions& options,
@@ -93,19 +115,41 @@ std::shared_ptr<Group> form_among(Group& parent, const std::string& description,
     members = choose_members(call.watch);
     const auto self = std::ranges::find(members, parent.rank());
     if (self == members.end()) return;
+    // The parent fails with the first cause, and its ranks are the ones that the caller knows.
     const auto all_gather = [&](const std::string& mine) {
-      return call.watch.mesh().all_gather(members, Topic::kSplit, mine, call.watch);
+      try {
+        return call.watch.mesh().all_gather(members, Topic::kSplit, mine, call.watch);
+      } catch (...) {
+        throw parent.fail(current_error());
+      }
+    };
+    const auto blame_losses = [&] {
+      const Health& health = call.watch.mesh().health();
+      health.throw_if_failed();
+      if (const GonePeers gone = health.gone(); gone.any_lost()) throw parent.fail(gone.blame());
+    };
+    const auto give_up = [&](const Error& error) {
+      // A member that closed its connection has said why on the parent's links.
+      if (error.code() == DDP_ERROR_PEER_LOST) {
+        if (const auto cause = await_cause(call.watch.mesh().health())) return parent.fail(*cause);
+      }
+      return parent.fail(renumber(error, members));
     };
     Deadline deadline(options.timeout);
-    connection =
-        connect_ranks({self - members.begin(), std::ssize(members),
-                       terms_of(std::ssize(members), options), parent.address(), all_gather},
-                      deadline);
+    connection = connect_ranks(
+        {self - members.begin(), std::ssize(members), terms_of(std::ssize(members), options),
+         parent.address(), all_gather, blame_losses, give_up},
+        deadline);
   };
   parent.run_custom("forming a subgroup", description, connect_members);
   if (!connection.mesh) return nullptr;
-  for (int64_t& member : members) member = parent.global_ranks()[member];
-  return complete(connection, options, members);
+  Ranks global_ranks = members;
+  for (int64_t& member : global_ranks) member = parent.global_ranks()[member];
+  try {
+    return complete(connection, options, global_ranks);
+  } catch (const Error& error) {
+    throw renumber(error, members);
+  }
 }
 
 }  // namespace
@@ -152,13 +196,18 @@ std::shared_ptr<Group> form_group(const std::shared_ptr<Store>& store, int64_t r
   }
 
   Deadline deadline(options.timeout);
-  Connection connection;
-  {
-    StoreMeeting meeting(view, rank, size, deadline);
-    connection =
-        connect_ranks({rank, size, terms_of(size, options), view->local_address().value_or(""),
-                       [&](const std::string& mine) { return meeting.all_gather(mine); }},
-                      deadline);
+  const std::string address_hint = view->local_address().value_or("");
+  StoreMeeting meeting(*view, rank, size, deadline);
+  const Connection connection =
+      connect_ranks({rank, size, terms_of(size, options), address_hint,
+                     [&](const std::string& mine) { return meeting.all_gather(mine); },
+                     [&] { meeting.throw_if_given_up(); },
+                     [&](const Error& error) { return meeting.give_up(error); }},
+                    deadline);
+  try {
+    meeting.finish();
+  } catch (...) {
+    throw connection.mesh->fail(current_error());
   }
   return complete(connection, options, all_ranks(size));
 }

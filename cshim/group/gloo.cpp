@@ -7,6 +7,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include "base/process.h"
+#include "group/gloo_threads.h"
 #include "group/layout.h"
 #include "group/setup_store.h"
 #include "group/torch_dtype.h"
@@ -17,6 +18,9 @@ namespace {
 using WorkPointer = c10::intrusive_ptr<c10d::Work>;
 using BackendPointer = c10::intrusive_ptr<c10d::Backend>;
 using Devices = std::vector<std::shared_ptr<gloo::transport::Device>>;
+
+// Our own wait must run out before Gloo's, because only ours can say who is late.
+constexpr Millis kMargin{5000};
 
 at::Tensor wrap(Bytes bytes, Dtype dtype = DDP_UINT8) {
   // Gloo takes a null pointer for a missing buffer.
@@ -101,23 +105,32 @@ class Signal {
 
 class GlooTransfer final : public Gloo::Transfer {
  public:
-  GlooTransfer(WorkPointer work, bool sending) : work_(std::move(work)), sending_(sending) {}
+  GlooTransfer(WorkPointer work, bool sending, int64_t peer)
+      : work_(std::move(work)), sending_(sending), peer_(peer) {}
 
   int64_t wait(Millis timeout) override {
     if (!work_->wait(timeout)) fail(DDP_ERROR_ABORTED, "the transfer was cancelled");
     return sending_ ? -1 : work_->sourceRank();
   }
   void cancel() override { work_->abort(); }
+  int64_t peer() const { return peer_; }
 
  private:
   WorkPointer work_;
   bool sending_;
+  int64_t peer_;
 };
 
 class GlooBackend final : public Gloo {
  public:
   GlooBackend(BackendPointer backend, std::shared_ptr<Mesh> mesh, Watch::Need need)
       : backend_(std::move(backend)), mesh_(std::move(mesh)), need_(need) {}
+  GlooBackend(const GlooBackend&) = delete;
+  GlooBackend& operator=(const GlooBackend&) = delete;
+  ~GlooBackend() override {
+    // Gloo's destructor would wait for the stranded thread.
+    if (stranded_) backend_.release();
+  }
 
   void barrier(Watch& watch) override {
     run(watch, [&] { return backend_->barrier(untimed<c10d::BarrierOptions>()); });
@@ -190,7 +203,7 @@ class GlooBackend final : public Gloo {
                                             : peer == DDP_ANY_SOURCE
                                                 ? backend_->recvAnysource(tensors, slot)
                                                 : backend_->recv(tensors, rank, slot),
-                                            sending);
+                                            sending, peer);
     } catch (...) {
       throw explain(current_error());
     }
@@ -210,21 +223,26 @@ class GlooBackend final : public Gloo {
       signal_->wake();
     });
     const auto join = c10::make_scope_exit([&] { waiter.join(); });
-    wait_until(done, watch, Watch::kKnowsNothing);
+    wait_until(done, watch, Watch::kSuspectsMissing, {static_cast<GlooTransfer&>(transfer).peer()},
+               [&] { transfer.cancel(); });
     if (error) throw explain(*error);
   }
 
   // Gloo has no working abort, but a receive that times out closes all connections.
   void sever() override {
     constexpr int kUnusedTag = INT32_MAX - 7;
-    std::byte unused{};
-    std::vector tensors{wrap({&unused, 1})};
-    for (const int64_t peer : mesh_->others()) {
-      try {
-        backend_->recv(tensors, static_cast<int>(peer), kUnusedTag)->wait(Millis(1));
-      } catch (...) {  // NOLINT(bugprone-empty-catch): it timed out, or that one was closed already
+    const auto time_out = [this] {
+      for (const int64_t peer : mesh_->others()) {
+        std::byte unused{};
+        try {
+          std::vector tensors{wrap({&unused, 1})};
+          backend_->recv(tensors, static_cast<int>(peer), kUnusedTag)->wait(Millis(1));
+        } catch (...) {  // NOLINT(bugprone-empty-catch): it timed out, or was closed already
+        }
       }
-    }
+    };
+    // Gloo's write to a dead peer raises SIGPIPE, which our threads block.
+    start_library_thread("ddpffi-sever", time_out).join();
   }
 
   void wake() override { signal_->wake(); }
@@ -241,39 +259,36 @@ class GlooBackend final : public Gloo {
       *done = true;
       signal->wake();
     });
-    wait_until(*done, watch, need_);
-    if (future->hasError())
+    wait_until(*done, watch, need_, mesh_->others(), [&] {
+      wait_until_done_or_stranded(*done);
+      if (!*done) stranded_ = true;
+    });
+    if (future->hasError()) {
       throw explain(Error(DDP_ERROR_INTERNAL, future->tryRetrieveErrorMessage()));
+    }
   }
 
-  void wait_until(const std::atomic<bool>& done, Watch& watch, Watch::Need need) {
+  // On failure `drain` runs with all connections closed, and sees to it that Gloo lets go.
+  void wait_until(const std::atomic<bool>& done, Watch& watch, Watch::Need need,
+                  const Ranks& awaited, const std::function<void()>& drain) {
     try {
       for (;;) {
         signal_->sleep_unless(done, watch.next_sleep());
         if (done) return;
-        watch.check(need, [&] { return done ? Ranks() : mesh_->others(); });
+        watch.check(need, [&] { return done ? Ranks() : awaited; });
       }
     } catch (...) {
       // The peers hear the cause first, or they would blame us for the closed connections.
       const Error error = mesh_->fail(current_error());
-      while (!done) {
-        sever();
-        signal_->sleep_unless(done, kPollInterval);
-      }
+      sever();
+      drain();
       throw Error(error);
     }
   }
 
-  // Gloo only knows that a connection broke. The mesh hears whose, and why, at about the same time.
   Error explain(const Error& gloo_error) {
-    const Health& health = mesh_->health();
-    for (Deadline deadline(3 * kPollInterval); !health.troubled() && !deadline.expired();) {
-      std::this_thread::sleep_for(Millis(2));
-    }
-    const GonePeers gone = health.gone();
-    Error error = mesh_->fail(
-        gone.empty() ? Error(DDP_ERROR_PEER_LOST, concat("Gloo failed: ", gloo_error.what()))
-                     : gone.blame());
+    const Error unexplained(DDP_ERROR_PEER_LOST, concat("Gloo failed: ", gloo_error.what()));
+    Error error = mesh_->fail(await_cause(mesh_->health()).value_or(unexplained));
     sever();
     return error;
   }
@@ -281,6 +296,7 @@ class GlooBackend final : public Gloo {
   BackendPointer backend_;
   std::shared_ptr<Mesh> mesh_;
   Watch::Need need_;
+  bool stranded_ = false;
   std::shared_ptr<Signal> signal_ = std::make_shared<Signal>();
 };
 
@@ -291,7 +307,7 @@ BackendPointer construct(Mesh& mesh, Millis timeout, c10::intrusive_ptr<c10d::St
   const auto task = std::make_shared<std::packaged_task<BackendPointer()>>(
       [store = std::move(store), make_devices = std::move(make_devices), timeout,
        rank = static_cast<int>(mesh.rank()), size = static_cast<int>(mesh.size())] {
-        auto options = c10d::ProcessGroupGloo::Options::create(timeout);
+        auto options = c10d::ProcessGroupGloo::Options::create(timeout + kMargin);
         options->devices = make_devices();
         return c10::make_intrusive<c10d::ProcessGroupGloo>(store, rank, size, options);
       });
@@ -307,7 +323,11 @@ BackendPointer construct(Mesh& mesh, Millis timeout, c10::intrusive_ptr<c10d::St
     throw;
   }
   thread.join();
-  return result.get();
+  try {
+    return result.get();
+  } catch (...) {
+    throw await_cause(mesh.health()).value_or(current_error());
+  }
 }
 
 // The interfaces that a stock rank would use: each has a context of its own, so the count matters.
@@ -327,7 +347,7 @@ Devices stock_devices() {
 std::unique_ptr<Gloo> Gloo::connect(const std::shared_ptr<Mesh>& mesh, Millis timeout,
                                     const std::string& address, bool ends_together) {
   BackendPointer backend = construct(
-      *mesh, timeout, c10::make_intrusive<MeshSetupStore>(mesh, timeout),
+      *mesh, timeout, c10::make_intrusive<MeshSetupStore>(mesh, timeout + kMargin),
       [address] { return Devices{c10d::ProcessGroupGloo::createDeviceForHostname(address)}; });
   return std::make_unique<GlooBackend>(
       std::move(backend), mesh, ends_together ? Watch::kNeedsEveryone : Watch::kKnowsNothing);

@@ -68,13 +68,15 @@ void Group::take_turn(uint64_t ticket, Call& call, const Body& body, const Descr
     const Turns::Turn turn(turns_, ticket, call.watch);
     try {
       mesh_->health().throw_if_failed();
-      mesh_->enter_call();
+      mesh_->count_step();
       try {
         body();
         transport_->finish(call);
+        mesh_->count_step();
         return;
       } catch (const Disagreement&) {
         differing_calls = mesh_->all_gather(describe(), call.watch);
+        mesh_->count_step();
       }
     } catch (...) {
       // Before the turn passes on, so that the next call does not start.
@@ -234,6 +236,12 @@ void Group::close() {
     std::this_thread::sleep_for(Millis(1));
   }
   if (idle()) {
+    // Unless calls end together, peers may still be reading what closing Gloo would cut off.
+    for (Deadline grace(Millis(1000)); !transport_->compares_calls() && !grace.expired();) {
+      const Health& health = mesh_->health();
+      if (health.failure() || health.gone().any_lost() || mesh_->roll_call().empty()) break;
+      std::this_thread::sleep_for(Millis(2));
+    }
     mesh_->leave();
   } else {
     std::unique_lock lock(mutex_);
@@ -243,6 +251,11 @@ void Group::close() {
     fail(Error(DDP_ERROR_ABORTED, concat("rank ", rank(), " closed the group ", state), {rank()}));
   }
   worker_.stop();
+  Deadline patience(Millis(2000));
+  // A call on another thread must be out of Gloo before the process may exit.
+  while (turns_.held() && !turns_.held_by_this_thread() && !patience.expired()) {
+    std::this_thread::sleep_for(Millis(1));
+  }
   mailbox_->stop();
   mesh_->stop();
   notifier_->stop();

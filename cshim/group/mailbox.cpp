@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <list>
 #include <map>
+#include <set>
 
 #include "base/wire.h"
 #include "group/layout.h"
@@ -195,6 +196,22 @@ class MeshMailbox final : public Mailbox {
     notifier_->post([posted = std::move(posted)] {});
   }
 
+  Ranks peers_of(const Request& request) const {
+    return request.root == DDP_ANY_SOURCE ? mesh_.others() : Ranks{request.root};
+  }
+
+  // Of all that run out by then, since the first of them may itself be waiting for another.
+  Ranks late_peers(Clock::time_point by) const {
+    std::set<int64_t> late;
+    for (const auto* list : {&sends_, &receives_}) {
+      for (const Posted& posted : *list) {
+        if (posted.deadline > by) continue;
+        for (const int64_t peer : peers_of(*posted.request)) late.insert(peer);
+      }
+    }
+    return {late.begin(), late.end()};
+  }
+
   std::optional<Error> find_trouble() {
     const GonePeers gone = mesh_.health().gone();
     const Clock::time_point now = Clock::now();
@@ -204,11 +221,11 @@ class MeshMailbox final : public Mailbox {
       for (const Posted& posted : *list) {
         if (gone.empty() && now < posted.deadline) continue;
         const Request& request = *posted.request;
-        const Ranks peers = request.root == DDP_ANY_SOURCE ? mesh_.others() : Ranks{request.root};
-        if (std::ranges::all_of(peers, is_gone) || gone.doom({})) return gone.blame();
+        if (std::ranges::all_of(peers_of(request), is_gone) || gone.doom({})) return gone.blame();
         if (now >= posted.deadline) {
+          if (gone.any_lost()) return gone.blame();
           return timeout_error(concat(request.name(), " with tag ", request.tag), request.timeout,
-                               peers);
+                               late_peers(now + kPollInterval));
         }
       }
     }

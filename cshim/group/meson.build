@@ -3,6 +3,7 @@ sources += files(
   'collectives.cpp',
   'formation.cpp',
   'gloo.cpp',
+  'gloo_threads.cpp',
   'gloo_transport.cpp',
   'group.cpp',
   'layout.cpp',

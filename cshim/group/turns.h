@@ -5,6 +5,7 @@
 #include <condition_variable>
 #include <mutex>
 #include <thread>
+#include <utility>
 
 #include "mesh/watch.h"
 
@@ -33,10 +34,12 @@ class Turns {
 
   uint64_t take_ticket() { return next_ticket_++; }
   bool idle() const { return serving_ == next_ticket_; }
-  // As it is inside a signal handler that a waiting collective ran.
+  // Held or awaited, as it is inside a signal handler that a waiting collective ran.
   bool held_by_this_thread() const {
-    return holder_.load(std::memory_order_relaxed) == std::this_thread::get_id();
+    return holder_.load(std::memory_order_relaxed) == std::this_thread::get_id() ||
+           (waiters_ > 0 && awaited_here == this);
   }
+  bool held() const { return holder_.load() != std::thread::id(); }
 
   void wake() {
     const std::lock_guard lock(mutex_);
@@ -44,7 +47,23 @@ class Turns {
   }
 
  private:
+  struct Waiter {
+    explicit Waiter(Turns& awaited) : turns(awaited), outer(std::exchange(awaited_here, &awaited)) {
+      ++turns.waiters_;
+    }
+    Waiter(const Waiter&) = delete;
+    Waiter& operator=(const Waiter&) = delete;
+    ~Waiter() {
+      awaited_here = outer;
+      --turns.waiters_;
+    }
+
+    Turns& turns;
+    const Turns* outer;
+  };
+
   void wait_for(uint64_t ticket, Watch& watch) {
+    const Waiter waiter(*this);
     while (serving_ != ticket) {
       watch.check(Watch::kKnowsNothing,
                   [&] { return serving_ == ticket ? Ranks() : watch.mesh().others(); });
@@ -53,6 +72,9 @@ class Turns {
     }
   }
 
+  static inline thread_local const Turns* awaited_here = nullptr;
+  // Spares most calls the cost of a thread-local variable.
+  std::atomic<int> waiters_{0};
   std::atomic<uint64_t> next_ticket_{0};
   std::atomic<uint64_t> serving_{0};
   std::atomic<std::thread::id> holder_;

@@ -53,8 +53,6 @@ std::vector<Card> exchange_cards(const Introduction& introduction, const Card& m
   terms.reserve(texts.size());
   for (const std::string& text : texts) terms.push_back(Reader(text).text());
   if (std::ranges::count(terms, mine.terms) != std::ssize(terms)) {
-    // Rank 0 takes its keys away when it leaves, so it lets the others read them first.
-    if (introduction.rank == 0) std::this_thread::sleep_for(3 * kPollInterval);
     throw disagreement_error("the ranks disagree about the group", "asked for", terms);
   }
   std::vector<Card> cards;
@@ -75,8 +73,12 @@ std::vector<Card> exchange_cards(const Introduction& introduction, const Card& m
 // Each rank connects to the lower ones, and accepts the higher ones.
 class LinkMaker {
  public:
-  LinkMaker(int64_t rank, const std::vector<Card>& cards, const Listening& listening)
-      : rank_(rank), cards_(cards), listening_(listening), peers_(cards.size()) {}
+  LinkMaker(const Introduction& introduction, std::vector<Card> cards, const Listening& listening)
+      : introduction_(introduction),
+        rank_(introduction.rank),
+        cards_(std::move(cards)),
+        listening_(listening),
+        peers_(cards_.size()) {}
 
   std::vector<std::unique_ptr<Link>> make(Deadline& deadline) {
     for (int64_t peer = 0; peer < std::ssize(peers_); ++peer) watch_process(peer);
@@ -128,7 +130,7 @@ class LinkMaker {
     if (descriptor >= 0) {
       peers_[peer].process = Fd(descriptor, "watch a process");
     } else if (errno == ESRCH) {
-      throw_lost(peer, "it died");
+      throw lost(peer, "it died");
     }
   }
 
@@ -140,9 +142,20 @@ class LinkMaker {
     return ranks;
   }
 
-  [[noreturn]] static void throw_lost(int64_t peer, const std::string& cause) {
-    throw Error(DDP_ERROR_PEER_LOST,
-                concat("lost rank ", peer, " while forming the process group: ", cause), {peer});
+  static Error lost(int64_t peer, const std::string& cause) {
+    return {DDP_ERROR_PEER_LOST,
+            concat("lost rank ", peer, " while forming the process group: ", cause),
+            {peer}};
+  }
+
+  // A rank that closed its connection may only have been the first to see another die.
+  [[noreturn]] void throw_lost(int64_t peer, const std::string& cause) const {
+    std::vector<pollfd> processes;
+    processes.reserve(peers_.size());
+    for (const Peer& other : peers_) processes.push_back({other.process.get(), POLLIN, 0});
+    poll(processes.data(), processes.size(), kPollInterval.count() / 2);
+    const auto dead = std::ranges::find_if(processes, [](auto& end) { return end.revents != 0; });
+    throw dead == processes.end() ? lost(peer, cause) : lost(dead - processes.begin(), "it died");
   }
 
   void wait_and_step(Millis sleep) {
@@ -154,10 +167,12 @@ class LinkMaker {
     }
     watched.push_back({listening_.socket.get(), POLLIN, 0});
     for (const Caller& caller : callers_) watched.push_back({caller.socket.get(), POLLIN, 0});
-    poll(watched.data(), watched.size(), static_cast<int>(sleep.count()));
+    if (poll(watched.data(), watched.size(), static_cast<int>(sleep.count())) <= 0) {
+      introduction_.throw_if_given_up();
+    }
 
     for (int64_t peer = 0; peer < std::ssize(peers_); ++peer) {
-      if (watched[2 * peer].revents != 0) throw_lost(peer, "it died");
+      if (watched[2 * peer].revents != 0) throw lost(peer, "it died");
     }
     for (int64_t peer = 0; peer < std::ssize(peers_); ++peer) {
       if (watched[2 * peer + 1].revents == 0) continue;
@@ -196,8 +211,9 @@ class LinkMaker {
     return true;
   }
 
+  const Introduction& introduction_;
   const int64_t rank_;
-  const std::vector<Card>& cards_;
+  const std::vector<Card> cards_;
   const Listening& listening_;
   std::vector<Peer> peers_;
   std::list<Caller> callers_;
@@ -215,10 +231,9 @@ std::string why_not_local(const std::vector<Card>& cards) {
   return "";
 }
 
-}  // namespace
-
-Connection connect_ranks(const Introduction& introduction, Deadline& deadline) {
-  Listening listening;
+// Leaves `listening` ready for the peers, and `connection` complete but for its mesh.
+std::vector<Card> introduce(const Introduction& introduction, Listening& listening,
+                            Connection& connection) {
   try {
     listening = listen_unix();
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the empty endpoint tells the others
@@ -233,7 +248,7 @@ Connection connect_ranks(const Introduction& introduction, Deadline& deadline) {
             listening.endpoint};
   std::vector<Card> cards = exchange_cards(introduction, mine);
 
-  Connection connection{nullptr, "127.0.0.1", why_not_local(cards)};
+  connection = {nullptr, "127.0.0.1", why_not_local(cards)};
   if (!connection.why_not_local.empty()) {
     std::vector<std::string> remote_hints;
     for (const Card& card : cards) {
@@ -246,9 +261,27 @@ Connection connect_ranks(const Introduction& introduction, Deadline& deadline) {
     mine.endpoint = listening.endpoint;
     cards = exchange_cards(introduction, mine);
   }
-  connection.mesh =
-      std::make_shared<Mesh>(introduction.rank, introduction.size,
-                             LinkMaker(introduction.rank, cards, listening).make(deadline));
+  return cards;
+}
+
+}  // namespace
+
+Connection connect_ranks(const Introduction& introduction, Deadline& deadline) {
+  Listening listening;
+  std::optional<LinkMaker> maker;
+  Connection connection;
+  try {
+    maker.emplace(introduction, introduce(introduction, listening, connection), listening);
+    connection.mesh =
+        std::make_shared<Mesh>(introduction.rank, introduction.size, maker->make(deadline));
+    // After this, all ranks read their links, and so can be told of a failure through those.
+    Watch watch(*connection.mesh, "forming the process group", deadline.timeout());
+    connection.mesh->all_gather("", watch);
+  } catch (...) {
+    const Error error = current_error();
+    if (connection.mesh) connection.mesh->fail(error);
+    throw introduction.give_up(error);
+  }
   return connection;
 }
 

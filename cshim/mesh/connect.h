@@ -16,6 +16,11 @@ struct Introduction {
   std::string address_hint;
   // Every rank gives a text and gets them all.
   std::function<std::vector<std::string>(const std::string&)> all_gather;
+  // Throws if another rank has given up.
+  std::function<void()> throw_if_given_up;
+  // Tells the others why this rank gives up, and returns the first cause that any rank met. It runs
+  // before our sockets close, or the others would blame us for that.
+  std::function<Error(const Error&)> give_up;
 };
 
 struct Connection {
@@ -26,6 +31,7 @@ struct Connection {
   std::string why_not_local;
 };
 
+// Returns once every rank has all its links.
 Connection connect_ranks(const Introduction& introduction, Deadline& deadline);
 
 // "rank 0 and rank 2 <verb> A; rank 1 <verb> B", blaming those who differ from the most common

@@ -30,12 +30,17 @@ class GonePeers {
   // Whether a wait for `needed` is in vain. A rank that died dooms every wait, but only after a
   // moment: it may have finished the call, while the others' last messages are still on their way.
   bool doom(const Ranks& needed) const;
+  // Whether any died or failed, rather than leaving in good order.
+  bool any_lost() const;
   // The error for a call that the departures ended.
   Error blame() const;
 
  private:
   std::map<int64_t, GonePeer> peers_;
 };
+
+// What the other ranks should report when `rank` gives up because of `error`.
+Error cause_for_peers(const Error& error, int64_t rank);
 
 class Health {
  public:
@@ -64,5 +69,9 @@ class Health {
   std::optional<Error> failure_;
   std::map<int64_t, GonePeer> gone_;
 };
+
+// For when some other connection has broken: the mesh hears whose, and why, at about the same time.
+// Waits a moment for that.
+std::optional<Error> await_cause(const Health& health);
 
 }  // namespace ddpffi

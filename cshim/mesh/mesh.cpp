@@ -86,7 +86,7 @@ void Mesh::read_link(int64_t peer, bool process_ended) {
 
 void Mesh::deliver(int64_t peer, Message message) {
   if (message.topic == Topic::kRollCall) {
-    send(peer, Topic::kPresent, Writer().number(calls_entered_).bytes());
+    send(peer, Topic::kPresent, Writer().number(steps_).bytes());
   } else if (message.topic == Topic::kFarewell) {
     Reader reader(message.body);
     const auto how = static_cast<Departure>(reader.number());
@@ -162,38 +162,46 @@ std::vector<std::string> Mesh::all_gather(const std::string& mine, Watch& watch)
 
 Ranks Mesh::roll_call() {
   if (links_.empty()) return {};
-  for (const int64_t peer : others_) send(peer, Topic::kRollCall, {});
-  const auto answered = [&](int64_t peer) { return !queue(peer, Topic::kPresent).empty(); };
   std::unique_lock lock(mutex_);
-  changed_.wait_for(lock, Millis(250), [&] { return std::ranges::all_of(others_, answered); });
-  Ranks late = others_;
+  std::vector<size_t> earlier_answers(size_);
+  for (const int64_t peer : others_) {
+    earlier_answers[peer] = queue(peer, Topic::kPresent).size();
+    send(peer, Topic::kRollCall, {});
+  }
+  const auto is_silent = [&](int64_t peer) {
+    return queue(peer, Topic::kPresent).size() == earlier_answers[peer];
+  };
+  const auto present = [&] {
+    Ranks peers = others_;
+    std::erase_if(peers, [gone = health_.gone()](int64_t peer) { return gone.contains(peer); });
+    return peers;
+  };
+  changed_.wait_for(lock, Millis(250), [&] { return std::ranges::none_of(present(), is_silent); });
+  Ranks late = present();
   std::erase_if(late, [&](int64_t peer) {
-    return answered(peer) &&
-           Reader(queue(peer, Topic::kPresent).back().body).number() >= calls_entered_;
+    return !is_silent(peer) && Reader(queue(peer, Topic::kPresent).back().body).number() >= steps_;
   });
   return late;
 }
 
 Error Mesh::fail(const Error& error) {
-  const DdpErrorCode code = error.code();
-  const bool peers_at_fault = code == DDP_ERROR_TIMEOUT || code == DDP_ERROR_PEER_LOST ||
-                              (code == DDP_ERROR_ABORTED && !error.ranks().empty());
-  const Error cause =
-      peers_at_fault ? error
-                     : Error(DDP_ERROR_ABORTED,
-                             concat("rank ", rank_, " aborted the group: ", error.what()), {rank_});
+  const Error cause = cause_for_peers(error, rank_);
   if (health_.record_failure(cause)) {
     say_farewell(Departure::kFailed, cause);
     // The thread that met a local cause reports it as it is, as Ctrl-C must be.
     return error;
   }
-  return code == DDP_ERROR_INTERRUPTED ? error : health_.failure().value_or(error);
+  return error.code() == DDP_ERROR_INTERRUPTED ? error : health_.failure().value_or(error);
 }
 
 void Mesh::leave() {
   if (!health_.record_failure(Error(DDP_ERROR_CLOSED, "the process group is closed"))) return;
-  say_farewell(Departure::kLeft,
-               Error(DDP_ERROR_PEER_LOST, concat("rank ", rank_, " left the group"), {rank_}));
+  // A peer may hear that we left before it hears of the loss that made us leave.
+  const GonePeers gone = health_.gone();
+  say_farewell(Departure::kLeft, gone.any_lost()
+                                     ? gone.blame()
+                                     : Error(DDP_ERROR_PEER_LOST,
+                                             concat("rank ", rank_, " left the group"), {rank_}));
 }
 
 void Mesh::say_farewell(Departure how, const Error& cause) {

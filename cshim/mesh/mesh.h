@@ -51,9 +51,10 @@ class Mesh {
                                       Watch& watch);
   std::vector<std::string> all_gather(const std::string& mine, Watch& watch);
 
-  // Counts a collective, for the roll call.
-  void enter_call() { calls_entered_.store(calls_entered_ + 1, std::memory_order_relaxed); }
-  // The peers that have entered fewer collectives than we have, or that do not answer.
+  // At the start and at the end of each collective, for the roll call.
+  void count_step() { steps_.store(steps_ + 1, std::memory_order_relaxed); }
+  // The peers that have started or ended fewer collectives than we have, or that do not answer.
+  // Those that have gone are left out.
   Ranks roll_call();
 
   // Fails the group for good, and tells the peers why. Returns the group's first failure.
@@ -75,7 +76,7 @@ class Mesh {
   const int64_t size_;
   Ranks others_;
   Health health_;
-  std::atomic<int64_t> calls_entered_{0};
+  std::atomic<int64_t> steps_{0};
 
   std::vector<std::unique_ptr<Link>> links_;
   std::vector<bool> link_ended_;

@@ -2,7 +2,8 @@
 //
 // Rank 0 publishes a fresh random name for the meeting. The others answer under whichever name they
 // see, and again if it changes. Rank 0 publishes all the answers, and a rank believes only a list
-// that holds its own, which it has never given before.
+// that holds its own, which it has never given before. The first rank to give up publishes why,
+// which ends the meeting for all who have answered under that name.
 #pragma once
 
 #include <string>
@@ -15,27 +16,39 @@ namespace ddpffi {
 
 class StoreMeeting {
  public:
-  StoreMeeting(std::shared_ptr<Store> store, int64_t rank, int64_t size, Deadline& deadline);
-  StoreMeeting(const StoreMeeting&) = delete;
-  StoreMeeting& operator=(const StoreMeeting&) = delete;
-  // Removes this rank's keys. Unless the meeting failed, all ranks must have left all_gather.
-  ~StoreMeeting();
+  StoreMeeting(const Store& store, int64_t rank, int64_t size, Deadline& deadline);
 
   std::vector<std::string> all_gather(const std::string& mine);
+  // Throws the cause if a rank has given up.
+  void throw_if_given_up() const;
+
+  // One of these two ends the meeting, and removes this rank's keys. For the first, all ranks must
+  // have left all_gather. The second returns the first cause that any rank met.
+  void finish();
+  Error give_up(const Error& error);
 
  private:
   std::vector<std::string> collect(const std::string& mine);
   std::vector<std::string> answer(const std::string& mine);
-  Ranks absent_ranks();
+  void require_one_size(const std::vector<int64_t>& sizes) const;
+  void require_not_displaced(const std::string& key, const std::string& mine) const;
+  Ranks absent_ranks() const;
+  void let_others_hear(Millis longest) const;
   std::string round_key(const std::string& leaf) const;
+  std::string failure_key() const;
   void publish(const std::string& key, const std::string& value);
   void pause();
 
-  std::shared_ptr<Store> store_;
+  const Store store_;
+  // For tidying up, which must not wait for a store that has stopped.
+  const Store hasty_store_;
   const int64_t rank_;
   const int64_t size_;
   Deadline& deadline_;
+  // Empty while rank 0 is missing. Answers under the empty name show who else has come.
   std::string name_;
+  // Whether the meeting of this name had ended before we answered, and so is not ours.
+  bool over_before_answer_ = false;
   int64_t round_ = 0;
   std::vector<std::string> published_;
   std::chrono::microseconds pause_{200};

@@ -15,9 +15,13 @@ void Watch::check(Need need, const std::function<Ranks()>& missing) {
   if (!gone.empty() && (any_departure_dooms || gone.doom(exact ? waited_for : Ranks()))) {
     throw gone.blame();
   }
-  if (deadline_.expired()) {
-    throw timeout_error(what_, deadline_.timeout(), exact ? waited_for : mesh_.roll_call());
+  if (!deadline_.expired()) return;
+  const Ranks late = exact || need == kSuspectsMissing ? waited_for : mesh_.roll_call();
+  if (const GonePeers now = mesh_.health().gone();
+      now.any_lost() || (late.empty() && !now.empty())) {
+    throw now.blame();
   }
+  throw timeout_error(what_, deadline_.timeout(), late);
 }
 
 Error timeout_error(const std::string& what, Millis timeout, const Ranks& late) {

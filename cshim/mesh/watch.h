@@ -17,6 +17,8 @@ class Watch {
     kNeedsMissing,
     // No peer can finish the call before we do, but who holds it up is unknown.
     kNeedsEveryone,
+    // `missing` is who would be late, but even they may have finished the call.
+    kSuspectsMissing,
     kKnowsNothing,
   };
 
