@@ -1,6 +1,7 @@
 """Converting the arguments of one call on a group."""
 
 from collections.abc import Sequence
+from functools import partial
 from types import TracebackType
 from typing import Any, TypeAlias
 
@@ -87,8 +88,8 @@ class Arguments:
         return result(c_type, function, *self._values, *last)
 
     def start(self, function: Any, *last: object) -> Work:
-        handle = self.result("DdpWork*", function, *last)
-        return Work(handle, self._outputs, self._borrowed, self._group)
+        call = partial(function, *self._values, *last)
+        return Work(call, self._outputs, self._borrowed, self._group)
 
     def submit(self, function: Any, async_op: bool, *last: object) -> Work | None:
         if async_op:

@@ -13,6 +13,13 @@ Timeout: TypeAlias = float | timedelta | None
 
 _CLASSES = {cls.code: cls for cls in errors.Error.__subclasses__()}
 _INT64_MAX = 2**63 - 1
+_FREE_FUNCTIONS = {
+    "DdpBytes*": "Bytes_Free",
+    "DdpGroup*": "PG_Free",
+    "DdpOwnedTensor*": "OwnedTensor_Free",
+    "DdpReducer*": "DDP_Free",
+    "DdpStore*": "Store_Free",
+}
 
 
 def read_error(error: CData) -> BaseException:
@@ -40,7 +47,13 @@ def check(error: CData) -> None:
 def result(c_type: str, function: Any, *arguments: object) -> Any:
     """Call a function whose last parameter receives a `c_type`, and return that."""
     received = ffi.new(f"{c_type}*")
-    check(function(*arguments, received))
+    try:
+        check(function(*arguments, received))
+    except BaseException:
+        # A signal that came as the call succeeded. Peers would wait for ever on a leaked group.
+        if c_type in _FREE_FUNCTIONS and received[0]:
+            lib.Error_Free(getattr(lib, _FREE_FUNCTIONS[c_type])(received[0]))
+        raise
     return received[0]
 
 

@@ -41,6 +41,9 @@ static void glue_take_interrupt(uintptr_t list) {
   PyGILState_Release(gil);
 }
 
+/* For ffi.gc. A finalizer in Python would swallow a Ctrl-C that arrived while it ran. */
+static void glue_drop_work(DdpWork* work) { Error_Free(Work_Free(work)); }
+
 /* The commonest blocking calls on torch tensors. Building their descriptors in Python would take
  * longer than a small collective does. */
 #define TORCH_TENSOR(impl) (&(DdpTensor){.kind = DDP_TENSOR_IMPL, .data = (void*)(impl)})

@@ -10,16 +10,15 @@ from ddpffi._calls import CData, check
 from ddpffi._launch import bystander
 from ddpffi._native import ffi
 
-_Self = TypeVar("_Self", bound="Resource")
+_Self = TypeVar("_Self", bound="Owner")
 
 _open: "weakref.WeakValueDictionary[int, Resource]" = weakref.WeakValueDictionary()
 
 
-class Resource:
+class Owner:
     """Owns one handle. `close()` frees it, as does the end of a `with` block."""
 
     _free: ClassVar[Any]
-    _warns_if_dropped: ClassVar[bool] = True
 
     # It stays after close(): the library never reuses a handle, and refuses a freed one.
     _handle: CData = ffi.NULL
@@ -29,7 +28,6 @@ class Resource:
     def _own(self, handle: CData) -> None:
         self._handle = handle
         self._owner = [os.getpid()]
-        _open[id(self)] = self
 
     @property
     def handle(self) -> CData:
@@ -58,6 +56,16 @@ class Resource:
 
     def __reduce_ex__(self, protocol: object) -> Any:
         raise TypeError(f"a {type(self).__name__} cannot be pickled or copied")
+
+
+class Resource(Owner):
+    """An owner that is closed when it is dropped, and when the interpreter exits."""
+
+    _warns_if_dropped: ClassVar[bool] = True
+
+    def _own(self, handle: CData) -> None:
+        super()._own(handle)
+        _open[id(self)] = self
 
     def __del__(self) -> None:
         if not self.closed:

@@ -9,7 +9,7 @@ import torch
 from ddpffi._callbacks import implements, lend
 from ddpffi._calls import CData, Timeout, check, read_error, result, to_milliseconds
 from ddpffi._native import ffi, lib
-from ddpffi._resource import Resource
+from ddpffi._resource import Owner
 from ddpffi._tensors import TensorLike
 from ddpffi.errors import Error
 
@@ -39,21 +39,39 @@ class _Future(torch.futures.Future[Any]):
         return following
 
 
-class Work(Resource):
+class Work(Owner):
     """A call made with `async_op=True`. Dropping or closing it lets the call go on."""
 
     _free = lib.Work_Free
-    _warns_if_dropped = False
 
     def __init__(
-        self, handle: CData, outputs: list[TensorLike], borrowed: list[object], group: object
+        self,
+        start: Callable[[CData], CData],
+        outputs: list[TensorLike],
+        borrowed: list[object],
+        group: object,
     ) -> None:
         self._outputs = outputs
-        self._borrowed = borrowed
         # So that the collector does not close the group under its pending work.
         self._group = group
         self._future: _Future | None = None
-        self._own(handle)
+        # The library keeps torch tensors alive by itself.
+        plain = [held for held in borrowed if not isinstance(held, torch.Tensor)]
+        received = ffi.new("DdpWork**")
+        try:
+            check(start(received))
+            self._adopt(received[0], plain)
+        except BaseException:
+            # After Ctrl-C the call goes on, and must not write to memory that has been freed.
+            if received[0]:
+                self._adopt(received[0], plain)
+            raise
+
+    def _adopt(self, handle: CData, plain: list[object]) -> None:
+        if plain:
+            _on_completion(handle, lambda _: plain.clear())
+        if not self._handle:
+            self._own(ffi.gc(handle, lib.glue_drop_work))
 
     def wait(self, timeout: Timeout = None) -> bool:
         """Wait for the call to end, and raise its error or return True.
@@ -96,24 +114,14 @@ class Work(Resource):
                 else:
                     future.set_exception(error)
 
-            self._on_completion(complete)
+            _on_completion(self._handle, complete)
             self._future = future
         return self._future
 
-    def close(self) -> None:
-        """Free the handle. What a pending call borrows stays alive until it ends."""
-        if self.closed:
-            return
-        # The library keeps torch tensors alive by itself.
-        plain = [held for held in self._borrowed if not isinstance(held, torch.Tensor)]
-        if plain and not self.is_completed():
-            self._on_completion(lambda _: plain.clear())
-        self._borrowed = []
-        super().close()
 
-    def _on_completion(self, callback: Callable[[BaseException | None], None]) -> None:
-        with lend(callback) as user_data:
-            check(lib.Work_on_completion(self._handle, lib.py_work_done, user_data, lib.py_release))
+def _on_completion(work: CData, callback: Callable[[BaseException | None], None]) -> None:
+    with lend(callback) as user_data:
+        check(lib.Work_on_completion(work, lib.py_work_done, user_data, lib.py_release))
 
 
 @implements("py_work_done")
