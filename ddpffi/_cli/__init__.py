@@ -15,6 +15,7 @@ _COMMANDS = {
     "build": ("ddpffi._cli.build", "build the library for the installed torch, if none matches"),
     "config": ("ddpffi._cli.config", "print the flags that compile and link against the library"),
     "run": ("ddpffi._cli.run", "start a program as several ranks, on one host or more"),
+    "soak": ("ddpffi._cli.soak", "kill, stop and interrupt ranks at random, and check the outcome"),
 }
 
 

@@ -1,0 +1,58 @@
+"""What one trial does, drawn from a seed."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+FAULTS = ("kill", "stop", "interrupt")
+# Nothing that works takes this long, even on a busy machine.
+HANG_SECONDS = 20.0
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One job, and the one fault that it suffers."""
+
+    number: int
+    seed: int
+    backend: str
+    size: int
+    fault: str
+    victim: int
+    # `delay` counts from the start of the rendezvous, or else from the end of `steps_before`.
+    during_rendezvous: bool
+    steps_before: int
+    delay: float
+    rank_0_hosts_store: bool
+    timeout: float
+
+    def __str__(self) -> str:
+        moment = "the rendezvous began" if self.during_rendezvous else f"step {self.steps_before}"
+        return (
+            f"trial {self.number} ({self.fault} rank {self.victim} of {self.size} on "
+            f"{self.backend}, {self.delay * 1000:.1f} ms after {moment})"
+        )
+
+
+def draw_trial(
+    seed: int, number: int, backends: Sequence[str], faults: Sequence[str], timeout: float
+) -> Trial:
+    """Return trial `number` of the run with this seed."""
+    dice = random.Random(f"{seed}/{number}")
+    size, fault = dice.randint(2, 4), dice.choice(faults)
+    during_rendezvous = dice.random() < 0.2
+    # Where no timeout is needed to end the wait, a short one would only hide a hang.
+    needs_timeout = fault == "stop" or during_rendezvous
+    return Trial(
+        number=number,
+        seed=dice.getrandbits(32),
+        backend=dice.choice(backends),
+        size=size,
+        fault=fault,
+        victim=dice.randrange(size),
+        during_rendezvous=during_rendezvous,
+        steps_before=dice.randrange(4),
+        delay=0.1 * dice.random() ** 2,
+        rank_0_hosts_store=dice.random() < 0.5,
+        timeout=timeout if needs_timeout else 10 * HANG_SECONDS,
+    )

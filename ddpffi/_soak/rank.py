@@ -1,0 +1,106 @@
+"""One rank of a trial: works until something fails, says what it saw, and then regroups."""
+
+import os
+import signal
+import time
+from contextlib import ExitStack
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+import torch
+
+from ddpffi import errors
+from ddpffi._launch.supervisor import become_rank
+from ddpffi._soak.plan import HANG_SECONDS, Trial
+from ddpffi._soak.workload import Workload, WrongResultError
+from ddpffi.process_group import ProcessGroup
+from ddpffi.store import TCPStore
+
+_RETURNED_MEMORY = -1.0
+
+
+class Place(NamedTuple):
+    """Where a trial happens."""
+
+    supervisor: int
+    folder: str
+    # The supervisor's store, which outlives any rank.
+    store_port: int
+    # Reserved for a store of rank 0's.
+    rank_0_port: int
+
+
+class Ending(NamedTuple):
+    """What ended a rank's work. `ranks` are numbered as in the whole job."""
+
+    kind: type[BaseException]
+    message: str
+    ranks: tuple[int, ...]
+    when: float
+    steps: int
+
+
+def run_rank(trial: Trial, rank: int, place: Place, pipe: Connection) -> None:
+    """Send "ready", "working", an `Ending` and a list of wrong results, each when asked or due."""
+    become_rank(place.supervisor)
+    os.chdir(place.folder)
+    os.environ["TMPDIR"] = place.folder
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with ExitStack() as resources:
+        ending, workload = _work(trial, rank, place, pipe, resources)
+        outputs = workload.outputs if workload and issubclass(ending.kind, errors.Error) else []
+        for tensor in outputs:
+            tensor.fill_(_RETURNED_MEMORY)
+        pipe.send(ending)
+        # The others stay, so that each has to find the cause without seeing its fellows leave.
+        if ending.kind is KeyboardInterrupt:
+            resources.close()
+        members = pipe.recv()
+    wrong = _regroup(members, rank, trial, place) if rank in members else []
+    if not all(bool((tensor == _RETURNED_MEMORY).all()) for tensor in outputs):
+        wrong.append("a call wrote to its output after it had raised")
+    pipe.send(wrong)
+
+
+def _work(
+    trial: Trial, rank: int, place: Place, pipe: Connection, resources: ExitStack
+) -> tuple[Ending, Workload | None]:
+    workload, steps = None, 0
+    try:
+        port = place.rank_0_port if trial.rank_0_hosts_store else place.store_port
+        pipe.send("ready")
+        pipe.recv()
+        if trial.rank_0_hosts_store:
+            url = f"tcp://127.0.0.1:{port}"
+            group = ProcessGroup.from_url(url, rank, trial.size, trial.backend, trial.timeout)
+        else:
+            store = resources.enter_context(TCPStore("127.0.0.1", port, timeout=HANG_SECONDS))
+            group = ProcessGroup(store, rank, trial.size, trial.backend, trial.timeout)
+        workload = Workload(resources.enter_context(group), trial.seed, resources)
+        while True:
+            if steps == trial.steps_before:
+                pipe.send("working")
+            workload.step()
+            steps += 1
+    except (KeyboardInterrupt, Exception) as error:
+        when = time.monotonic()
+        ranks: tuple[int, ...] = getattr(error, "ranks", ())
+        if workload and ranks:
+            ranks = tuple(sorted(workload.group.global_ranks[each] for each in ranks))
+        return Ending(type(error), str(error), ranks, when, steps), workload
+
+
+def _regroup(members: list[int], rank: int, trial: Trial, place: Place) -> list[str]:
+    # On the same keys as the group before, where that used this store.
+    try:
+        with (
+            TCPStore("127.0.0.1", place.store_port, timeout=HANG_SECONDS) as store,
+            ProcessGroup(store, members.index(rank), len(members), trial.backend) as group,
+        ):
+            tensor = torch.full((5000,), rank + 1.0)
+            group.all_reduce(tensor)
+            if not bool((tensor == sum(members) + len(members)).all()):
+                raise WrongResultError("all_reduce")
+    except (errors.Error, WrongResultError) as error:
+        return [f"in the survivors' group: {error!r}"]
+    return []

@@ -1,0 +1,171 @@
+"""Running one trial and judging it."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import tempfile
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from ddpffi import errors
+from ddpffi._launch.supervisor import describe_exit
+from ddpffi._soak.plan import HANG_SECONDS, Trial
+from ddpffi._soak.rank import Ending, Place, run_rank
+from ddpffi._soak.workload import WrongResultError
+from ddpffi._spawn import _reserve_port
+from ddpffi.store import TCPStore
+
+PROBLEMS = ("hangs", "crashes", "wrong results", "wrong errors", "leftovers")
+DELAYS = {
+    "kill": "kill to PeerLostError",
+    "interrupt": "Ctrl-C to KeyboardInterrupt",
+    "peers": "Ctrl-C to the peers' error",
+    "timeout": "fault to TimeoutError, less the timeout",
+}
+_SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP, "interrupt": signal.SIGINT}
+
+
+@dataclass
+class Verdict:
+    """What went wrong, as pairs of a name in PROBLEMS and a text, and how long errors took."""
+
+    problems: list[tuple[str, str]] = field(default_factory=list)
+    delays: list[tuple[str, float]] = field(default_factory=list)
+    steps: int = 0
+
+
+class _AbandonedError(Exception):
+    """The trial cannot go on. Its arguments are a name in PROBLEMS and a text."""
+
+
+class _Rank:
+    def __init__(self, trial: Trial, number: int, place: Place) -> None:
+        context = multiprocessing.get_context("fork")
+        self.number = number
+        self.ending: Ending | None = None
+        self._patience = HANG_SECONDS + (trial.timeout if trial.timeout < HANG_SECONDS else 0)
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=run_rank, args=(trial, number, place, theirs))
+        self._process.start()
+        theirs.close()
+        self.pid = int(self._process.pid or 0)
+
+    def tell(self, message: object) -> None:
+        with contextlib.suppress(OSError):
+            self._pipe.send(message)
+
+    def hear(self, awaited: str) -> Any:
+        if not self._pipe.poll(self._patience):
+            raise _AbandonedError("hangs", f"rank {self.number} hung before {awaited}")
+        try:
+            message = self._pipe.recv()
+        except (EOFError, OSError):
+            self.expect_exit(None)
+        if isinstance(message, Ending):
+            self.ending = message
+        return message
+
+    def hear_ending(self) -> Ending:
+        while self.ending is None:
+            self.hear("it raised")
+        return self.ending
+
+    def expect_exit(self, code: int | None) -> None:
+        self._process.join(self._patience)
+        found = self._process.exitcode
+        if found is None:
+            raise _AbandonedError("hangs", f"rank {self.number} did not exit")
+        if found != code:
+            raise _AbandonedError("crashes", f"rank {self.number} {describe_exit(found)}")
+
+    def end(self) -> bool:
+        """Kill the rank, and return whether it left processes behind."""
+        self._process.kill()
+        self._process.join()
+        self._process.close()
+        self._pipe.close()
+        try:
+            os.killpg(self.pid, signal.SIGKILL)
+        except ProcessLookupError:
+            return False
+        return True
+
+
+def run_trial(trial: Trial) -> Verdict:
+    """Fork the ranks, cause the fault, and check what follows."""
+    verdict = Verdict()
+    ranks: list[_Rank] = []
+    with (
+        tempfile.TemporaryDirectory(prefix="ddpffi-soak-") as folder,
+        TCPStore("127.0.0.1", 0, is_master=True) as store,
+        _reserve_port() as port,
+    ):
+        try:
+            place = Place(os.getpid(), folder, store.port, port)
+            ranks.extend(_Rank(trial, number, place) for number in range(trial.size))
+            _conduct(trial, ranks, verdict)
+        except _AbandonedError as problem:
+            verdict.problems.append((problem.args[0], problem.args[1]))
+        finally:
+            left = [f"a child of rank {rank.number}" for rank in ranks if rank.end()]
+        verdict.problems += [("leftovers", each) for each in left + os.listdir(folder)]
+    return verdict
+
+
+def _conduct(trial: Trial, ranks: list[_Rank], verdict: Verdict) -> None:
+    victim = ranks[trial.victim]
+    others = [rank for rank in ranks if rank is not victim]
+    for rank in ranks:
+        rank.hear("it started")
+    for rank in ranks:
+        rank.tell("go")
+    if not trial.during_rendezvous:
+        for rank in ranks:
+            rank.hear("the fault")
+    time.sleep(trial.delay)
+    struck = time.monotonic()
+    os.kill(victim.pid, _SIGNALS[trial.fault])
+
+    for rank in ranks if trial.fault == "interrupt" else others:
+        _judge(trial, rank.number, rank.hear_ending(), struck, verdict)
+    if trial.fault == "stop":
+        os.kill(victim.pid, signal.SIGCONT)
+        # It may be outside the others' failed groups, and then needs its own timeout.
+        ending = victim.hear_ending()
+        if not issubclass(ending.kind, errors.Error):
+            _judge(trial, victim.number, ending, struck, verdict)
+
+    living = others if trial.fault == "kill" else ranks
+    for rank in living:
+        rank.tell([survivor.number for survivor in others])
+    for rank in living:
+        wrong = rank.hear("it had closed its groups and formed a new one")
+        verdict.problems += [("wrong results", f"rank {rank.number}: {each}") for each in wrong]
+    for rank in ranks:
+        rank.expect_exit(0 if rank in living else -signal.SIGKILL)
+
+
+def _judge(trial: Trial, rank: int, ending: Ending, struck: float, verdict: Verdict) -> None:
+    verdict.steps = max(verdict.steps, ending.steps)
+    delay = ending.when - struck
+    names_victim = ending.ranks == (trial.victim,)
+    if ending.kind is errors.TimeoutError:
+        # Ranks that the victim holds up are late too. One that never came cannot be seen to die.
+        right = trial.victim in ending.ranks and (trial.fault == "stop" or trial.during_rendezvous)
+        measure, delay = "timeout", max(0.0, delay - trial.timeout)
+    elif trial.fault == "interrupt" and rank == trial.victim:
+        right, measure = ending.kind is KeyboardInterrupt, "interrupt"
+    elif trial.fault == "interrupt":
+        right = names_victim and ending.kind in (errors.AbortedError, errors.PeerLostError)
+        measure = "peers"
+    else:
+        right = names_victim and ending.kind is errors.PeerLostError and trial.fault == "kill"
+        measure = "kill"
+    if right and ending.when >= struck:
+        verdict.delays.append((measure, delay))
+        return
+    problem = "wrong results" if ending.kind is WrongResultError else "wrong errors"
+    text = f"rank {rank} raised {ending.kind.__name__} for ranks {ending.ranks}: {ending.message}"
+    verdict.problems.append((problem, f"{text} ({ending.when - struck:+.3f} s)"))

@@ -1,0 +1,55 @@
+"""`ddpffi soak`."""
+
+import subprocess
+import sys
+
+import pytest
+
+from ddpffi import errors
+from ddpffi._soak.plan import FAULTS, draw_trial
+from ddpffi._soak.rank import Ending
+from ddpffi._soak.trial import PROBLEMS, Verdict, _judge
+
+
+def soak(*arguments):
+    command = [sys.executable, "-m", "ddpffi", "soak", *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_a_short_run_finds_nothing():
+    done = soak("--faults", "24", "--seed", "1", "--timeout", "3")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert all(f"\n{problem}: 0\n" in done.stdout for problem in PROBLEMS)
+    assert "kill to PeerLostError: median" in done.stdout
+
+
+def test_errors_that_the_fault_did_not_cause_fail_the_run():
+    done = soak("--faults", "2", "--kinds", "stop", "--backends", "gloo", "--timeout", "0.001")
+    assert done.returncode == 1
+    assert "wrong errors: 0" not in done.stdout
+    assert "trial " in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("kind", "shift", "problems"),
+    [(errors.PeerLostError, 0, 0), (errors.PeerLostError, 1, 1), (errors.AbortedError, 0, 1)],
+)
+def test_only_the_right_error_for_the_right_rank_passes(kind, shift, problems):
+    trial, verdict = draw_trial(0, 0, ["shm"], ["kill"], 1), Verdict()
+    ending = Ending(kind, "", (trial.victim + shift,), when=2, steps=0)
+    _judge(trial, trial.victim + 1, ending, 1, verdict)
+    assert len(verdict.problems) == problems
+
+
+def test_the_seed_decides_the_trials():
+    def draw(seed):
+        return [draw_trial(seed, number, ["shm", "gloo"], FAULTS, 1) for number in range(20)]
+
+    assert draw(5) == draw(5) != draw(6)
+
+
+@pytest.mark.parametrize("arguments", [["--faults", "0"], ["--kinds", "x"], ["--timeout", "99"]])
+def test_bad_options_are_refused(arguments):
+    done = soak(*arguments)
+    assert done.returncode == 2
+    assert arguments[0] in done.stderr.splitlines()[-1]
