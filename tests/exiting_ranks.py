@@ -1,0 +1,129 @@
+"""Runs two ranks that reach the interpreter's exit with something left undone.
+
+Reads lines of "SCENARIO BACKEND", and answers each with the ranks' exit codes and error output. It
+forks them, because importing torch takes far longer than they do.
+"""
+
+import contextlib
+import gc
+import json
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+
+import numpy as np
+import torch
+
+import ddpffi
+from ddpffi._spawn import _reserve_port
+from ddpffi.parallel import DistributedDataParallel
+
+HANG_SECONDS = 60
+kept = []
+
+
+def in_daemon_thread(call):
+    def run():
+        with contextlib.suppress(ddpffi.Error):
+            call()
+
+    threading.Thread(target=run, daemon=True).start()
+    time.sleep(0.1)
+
+
+def unclosed(group):
+    kept.append(group.new_group([0, 1]))
+    kept.append(DistributedDataParallel(torch.nn.Linear(2, 2), process_group=group))
+    kept[-1](torch.ones(2)).sum().backward()
+    kept.append(group.empty(4))
+
+
+def work_in_flight(group):
+    for _ in range(10):
+        group.all_reduce(torch.ones(500_000), async_op=True).get_future().then(lambda _: None)
+        kept.append(group.all_reduce(np.ones(1000), async_op=True))
+
+
+def work_that_cannot_end(group):
+    kept.append(group.irecv(np.ones(4), tag=1))
+    group.isend(torch.ones(100_000), 1 - group.rank, tag=2)
+    if group.rank == 0:
+        group.all_reduce(torch.ones(4), async_op=True).get_future().then(lambda _: None)
+
+
+def daemon_blocked(group):
+    in_daemon_thread(group.barrier if group.rank == 0 else lambda: group.recv(torch.ones(4)))
+
+
+def daemon_busy(group):
+    def reduce_for_ever(tensor=np.zeros(1_000_000)):  # noqa: B008
+        while True:
+            group.all_reduce(tensor)
+
+    in_daemon_thread(reduce_for_ever)
+
+
+def daemon_at_rendezvous(group):
+    store = ddpffi.HashStore()
+    in_daemon_thread(lambda: ddpffi.ProcessGroup(store, group.rank, 2))
+
+
+def forked_child_exits(group):
+    work = group.barrier(async_op=True)
+    if (child := os.fork()) == 0:
+        sys.exit()
+    assert os.waitpid(child, 0)[1] == 0
+    work.wait()
+    group.barrier()
+
+
+def raw_handle(group):
+    """Only the library's own exit handler can close this one."""
+    ffi, lib = ddpffi.ffi, ddpffi.lib
+    part = ffi.new("DdpGroup**")
+    assert not lib.PG_NewSplit(group.handle, 0, 0, ffi.NULL, part)
+    if group.rank == 0:
+        assert not lib.PG_barrier(part[0], ffi.NULL, ffi.new("DdpWork**"))
+
+
+SCENARIOS = {
+    scenario.__name__: scenario
+    for scenario in (
+        unclosed,
+        work_in_flight,
+        work_that_cannot_end,
+        daemon_blocked,
+        daemon_busy,
+        daemon_at_rendezvous,
+        forked_child_exits,
+        raw_handle,
+    )
+}
+
+
+def start_rank(scenario, backend, rank, port, errors):
+    if pid := os.fork():
+        return pid
+    signal.alarm(HANG_SECONDS)
+    os.dup2(errors, 2)
+    kept.append(ddpffi.ProcessGroup.from_url(f"tcp://127.0.0.1:{port}", rank, 2, backend))
+    SCENARIOS[scenario](kept[0])
+    sys.exit()
+
+
+def main():
+    torch.set_num_threads(1)
+    gc.freeze()
+    for line in sys.stdin:
+        with _reserve_port() as port, tempfile.TemporaryFile("w+") as errors:
+            pids = [start_rank(*line.split(), rank, port, errors.fileno()) for rank in range(2)]
+            codes = [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids]
+            errors.seek(0)
+            print(json.dumps([codes, errors.read()]), flush=True)
+
+
+if __name__ == "__main__":
+    main()
