@@ -45,6 +45,7 @@ StoreCall Store::begin_call() const {
   if (backend_->generation != fork_generation()) {
     fail(DDP_ERROR_CLOSED, "the store belongs to the process that this one was forked from");
   }
+  if (ends_at_close_ && *closed_) fail(DDP_ERROR_CLOSED, "the store was closed during the call");
   return StoreCall(timeout(), ends_at_close_ ? closed_.get() : nullptr);
 }
 
