@@ -28,7 +28,7 @@ std::unique_ptr<Board> Board::create(Watch& watch, std::string& why_not) {
     why_not = concat("it serves at most ", kMostRanks, " ranks");
     return nullptr;
   }
-  const size_t part_size = sizeof(Control) + 2 * kBufferSize + ring_size(size) * size;
+  const size_t part_size = sizeof(Control) + 3 * kBufferSize + ring_size(size) * size;
   auto memory = SharedMemory::share(watch, part_size, why_not);
   if (!memory) return nullptr;
   return std::make_unique<Board>(std::move(memory), watch.mesh().rank(), size,
@@ -36,7 +36,11 @@ std::unique_ptr<Board> Board::create(Watch& watch, std::string& why_not) {
 }
 
 Board::Board(std::shared_ptr<SharedMemory> memory, int64_t rank, int64_t size, bool crowded)
-    : memory_(std::move(memory)), rank_(rank), size_(size), crowded_(crowded) {}
+    : memory_(std::move(memory)),
+      rank_(rank),
+      size_(size),
+      crowded_(crowded),
+      box_size_(kBufferSize / size / kLinePair * kLinePair) {}
 
 size_t Board::ring_size(int64_t ranks) {
   return std::min<size_t>(256 << 10, std::bit_floor<size_t>((2 << 20) / ranks));
@@ -44,7 +48,7 @@ size_t Board::ring_size(int64_t ranks) {
 
 Bytes Board::ring_buffer(int64_t sender, int64_t receiver) {
   const size_t size = ring_size(size_);
-  return {memory_->part(sender) + sizeof(Control) + 2 * kBufferSize + receiver * size, size};
+  return {memory_->part(sender) + sizeof(Control) + 3 * kBufferSize + receiver * size, size};
 }
 
 void Board::first_round(Call& call) {

@@ -1,9 +1,13 @@
 // The collectives of the shm backend, as sequences of rounds on a Board.
+//
+// A rank that could do without staging offers its memory in the first round. If only some ranks
+// offer, all find out together, and start again with staging.
 #pragma once
 
 #include <map>
 
 #include "shm/board.h"
+#include "shm/peer_memory.h"
 
 namespace ddpffi {
 
@@ -11,7 +15,8 @@ class ShmEngine final : public Transport {
  public:
   // Every rank calls. Null on all, with the reason, if memory cannot be shared.
   static std::unique_ptr<ShmEngine> create(Watch& watch, std::string& why_not);
-  ShmEngine(std::unique_ptr<Board> board, const Mesh& mesh);
+  ShmEngine(std::unique_ptr<Board> board, std::unique_ptr<PeerMemory> peer_memory,
+            const Mesh& mesh);
 
   const char* name() const override { return "shm"; }
   bool compares_calls() const override { return true; }
@@ -38,22 +43,45 @@ class ShmEngine final : public Transport {
     std::weak_ptr<SharedMemory> memory;
   };
 
-  void round(Call& call, size_t index);
-  // These three return false after the first round if some rank offered its tensor in place.
+  // The functions here that return bool give false, with no output written for good, if the ranks
+  // must start again.
+
+  // pipeline.h
+  bool first_staged_round(Call& call);
+  void later_round(Call& call, size_t index);
+  template <class Fill, class Drain>
+  bool pipeline(Call& call, size_t size, size_t step, const Fill& fill, const Drain& drain);
+  // For what every peer reads. With one peer, that is its box.
+  std::byte* common_outbox() {
+    return size_ == 2 ? board_->outbox(1 - rank_) : board_->next_buffer();
+  }
+  std::byte* common_inbox(int64_t rank) {
+    return size_ == 2 ? board_->inbox(rank) : board_->buffer(rank);
+  }
+
+  // moves.cpp
+  bool is_worth_reading(size_t size) const;
+  template <class InputFor, class OutputFrom>
+  bool read_peers(Call& call, const InputFor& input_for, const OutputFrom& output_from);
+
+  // reductions.cpp
   bool reduce_staged(Call& call, Bytes data, bool keeps_result, const Reduction& reduction);
+  bool reduce_in_notes(Call& call, Bytes data, bool keeps_result, const Reduction& reduction);
   bool reduce_whole(Call& call, Bytes data, bool keeps_result, const Reduction& reduction);
   bool reduce_in_slices(Call& call, Bytes data, bool keeps_result, const Reduction& reduction);
-  // Returns false after the first round unless all ranks offer their parts of this allocation.
   bool reduce_in_place(Call& call, Bytes data, uint64_t number, const SharedMemory& memory,
                        const Reduction& reduction);
-  bool anyone_offers_in_place();
+
+  // engine.cpp
   void stream(Watch& watch, int64_t peer, Bytes data, bool sending);
 
   std::unique_ptr<Board> board_;
+  std::unique_ptr<PeerMemory> peer_memory_;
   const Health& health_;
+  const Ranks& peers_;
   const int64_t rank_;
   const int64_t size_;
-  // Bytes that a rank stages in a round, and the share of that for each peer.
+  // Bytes that a rank stages in a round for all peers together, and for each one alone.
   const size_t chunk_;
   const size_t slice_;
   std::vector<const std::byte*> sources_;

@@ -1,0 +1,102 @@
+// The collectives that only move bytes.
+#include "shm/output_writer.h"
+#include "shm/pipeline.h"
+
+namespace ddpffi {
+
+// Below this range the system call costs more than the copy that it saves, and above it, pinning
+// the pages does.
+bool ShmEngine::is_worth_reading(size_t size) const {
+  return peer_memory_ && size >= (16 << 10) && size <= (1 << 20);
+}
+
+template <class InputFor, class OutputFrom>
+bool ShmEngine::read_peers(Call& call, const InputFor& input_for, const OutputFrom& output_from) {
+  for (const int64_t peer : peers_) {
+    const auto address = reinterpret_cast<uintptr_t>(input_for(peer).data());
+    std::memcpy(board_->outbox(peer), &address, sizeof address);
+  }
+  board_->next_note().offer = 1;
+  board_->first_round(call);
+  const auto all_offer = [&] {
+    return std::ranges::all_of(peers_, [&](int64_t peer) { return board_->note(peer).offer != 0; });
+  };
+  if (!all_offer()) return false;
+
+  bool worked = true;
+  // Each starts with another peer, since the kernel locks the memory map that it reads.
+  for (int64_t turn = 1; turn < size_ && worked; ++turn) {
+    const int64_t peer = (rank_ + turn) % size_;
+    uintptr_t address = 0;
+    std::memcpy(&address, board_->inbox(peer), sizeof address);
+    worked = peer_memory_->read(output_from(peer), peer, address);
+  }
+  copy_bytes(output_from(rank_), input_for(rank_).data());
+  // Nobody may change an input until all have read it.
+  board_->next_note().offer = worked ? 1 : 0;
+  board_->round(call.watch);
+  if (worked && all_offer()) return true;
+  peer_memory_.reset();
+  return false;
+}
+
+void ShmEngine::broadcast(Call& call, Bytes data, int64_t root) {
+  const auto input_for = [&](int64_t /*peer*/) { return data; };
+  const auto output_from = [&](int64_t rank) { return rank == root ? data : Bytes(); };
+  if (is_worth_reading(data.size()) && read_peers(call, input_for, output_from)) return;
+
+  const OutputWriter writer({&data, 1});
+  // The others copy one piece out while the root copies the next in, so have several pieces.
+  const size_t step =
+      board_->crowded() ? chunk_ : std::clamp<size_t>(data.size() / 256 * 64, 32 << 10, chunk_);
+  pipeline(
+      call, data.size(), step,
+      [&](Block block) {
+        if (rank_ == root) stage(common_outbox() + block.position, block.of(data));
+      },
+      [&](Block block) {
+        if (rank_ != root) writer.copy(block.of(data), common_inbox(root) + block.position);
+      });
+}
+
+void ShmEngine::all_gather(Call& call, BytesList outputs, Bytes input) {
+  const auto input_for = [&](int64_t /*peer*/) { return input; };
+  const auto output_from = [&](int64_t rank) { return outputs[rank]; };
+  if (is_worth_reading(largest(outputs)) && read_peers(call, input_for, output_from)) return;
+
+  const OutputWriter writer(outputs);
+  pipeline(
+      call, largest(outputs), chunk_,
+      [&](Block block) { stage(common_outbox() + block.position, block.of(input)); },
+      [&](Block block) {
+        writer.copy(block.of(outputs[rank_]), block.of(input).data());
+        for (const int64_t peer : peers_) {
+          writer.copy(block.of(outputs[peer]), common_inbox(peer) + block.position);
+        }
+      });
+}
+
+void ShmEngine::all_to_all(Call& call, BytesList outputs, BytesList inputs) {
+  const OutputWriter writer(outputs);
+  const auto staged = [&] {
+    return pipeline(
+        call, largest(inputs), slice_,
+        [&](Block block) {
+          for (const int64_t peer : peers_) {
+            stage(board_->outbox(peer) + block.position, block.of(inputs[peer]));
+          }
+        },
+        [&](Block block) {
+          writer.copy(block.of(outputs[rank_]), block.of(inputs[rank_]).data());
+          for (const int64_t peer : peers_) {
+            writer.copy(block.of(outputs[peer]), board_->inbox(peer) + block.position);
+          }
+        });
+  };
+  const auto input_for = [&](int64_t rank) { return inputs[rank]; };
+  const auto output_from = [&](int64_t rank) { return outputs[rank]; };
+  const bool offers = is_worth_reading(std::max(largest(inputs), largest(outputs)));
+  if (!(offers ? read_peers(call, input_for, output_from) : staged())) staged();
+}
+
+}  // namespace ddpffi

@@ -1,0 +1,47 @@
+#include "shm/peer_memory.h"
+
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "base/process.h"
+#include "base/wire.h"
+#include "mesh/network.h"
+
+namespace ddpffi {
+
+std::unique_ptr<PeerMemory> PeerMemory::probe(Watch& watch) {
+  const char* setting = getenv("DDPFFI_READ_PEER_MEMORY");  // NOLINT(concurrency-mt-unsafe)
+  const std::string pid_space =
+      setting != nullptr && std::string_view(setting) == "0" ? "" : pid_space_identity();
+  const std::string sample = random_token();
+  Writer mine;
+  mine.text(pid_space).number(getpid()).text(sample);
+  mine.number(reinterpret_cast<intptr_t>(sample.data()));
+
+  auto memory = std::make_unique<PeerMemory>();
+  bool works = !pid_space.empty();
+  for (int64_t rank = 0; const std::string& text : watch.mesh().all_gather(mine.bytes(), watch)) {
+    Reader theirs(text);
+    works = theirs.text() == pid_space && works;
+    memory->process_ids_.push_back(theirs.number());
+    const std::string expected = theirs.text();
+    std::string found(expected.size(), '\0');
+    works = works &&
+            memory->read(std::as_writable_bytes(std::span(found)), rank++, theirs.number()) &&
+            found == expected;
+  }
+  const auto verdicts = watch.mesh().all_gather(works ? "yes" : "no", watch);
+  return std::ranges::count(verdicts, "no") == 0 ? std::move(memory) : nullptr;
+}
+
+bool PeerMemory::read(Bytes to, int64_t peer, uintptr_t address) const {
+  const iovec local{to.data(), to.size()};
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): an address in another process
+  const iovec remote{reinterpret_cast<void*>(address), to.size()};
+  return to.empty() || process_vm_readv(static_cast<pid_t>(process_ids_[peer]), &local, 1, &remote,
+                                        1, 0) == std::ssize(to);
+}
+
+}  // namespace ddpffi
