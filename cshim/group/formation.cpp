@@ -126,7 +126,7 @@ std::shared_ptr<Group> form_among(Group& parent, const std::string& description,
     const auto blame_losses = [&] {
       const Health& health = call.watch.mesh().health();
       health.throw_if_failed();
-      if (const GonePeers gone = health.gone(); gone.any_lost()) throw parent.fail(gone.blame());
+      if (const GonePeers gone = health.gone(); gone.doom(members)) throw parent.fail(gone.blame());
     };
     const auto give_up = [&](const Error& error) {
       // A member that closed its connection has said why on the parent's links.

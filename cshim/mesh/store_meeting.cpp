@@ -160,6 +160,11 @@ Error StoreMeeting::give_up(const Error& error) {
     finish();
   } catch (const Error& later) {
     if (later.code() == DDP_ERROR_INTERRUPTED) return later;
+    // With the store's host dead, those that left before us could not say that this was why.
+    if (later.code() == DDP_ERROR_PEER_LOST && later.ranks() == Ranks{0} &&
+        first.code() == DDP_ERROR_PEER_LOST && std::ranges::count(first.ranks(), 0) > 0) {
+      return later;
+    }
   }
   return first;
 }

@@ -1,6 +1,19 @@
 #include "mesh/watch.h"
 
+#include <algorithm>
+
 namespace ddpffi {
+namespace {
+
+// A missing rank that is alive and in this very call is itself waiting, for one that is `behind`.
+Ranks holding_up(const Ranks& missing, const Ranks& behind) {
+  Ranks both = missing;
+  std::erase_if(both, [&](int64_t rank) { return std::ranges::count(behind, rank) == 0; });
+  if (!both.empty()) return both;
+  return behind.empty() ? missing : behind;
+}
+
+}  // namespace
 
 void Watch::check(Need need, const std::function<Ranks()>& missing) {
   poll_interrupt();
@@ -16,7 +29,8 @@ void Watch::check(Need need, const std::function<Ranks()>& missing) {
     throw gone.blame();
   }
   if (!deadline_.expired()) return;
-  const Ranks late = exact || need == kSuspectsMissing ? waited_for : mesh_.roll_call();
+  Ranks late = need == kSuspectsMissing ? waited_for : mesh_.roll_call();
+  if (exact) late = holding_up(waited_for, late);
   if (const GonePeers now = mesh_.health().gone();
       now.any_lost() || (late.empty() && !now.empty())) {
     throw now.blame();
