@@ -143,3 +143,17 @@ def test_two_processes_with_one_rank_are_told(twin):
     for error in errors:
         assert_blames(error, ddpffi.MismatchError, twin)
         assert "two processes" in str(error)
+
+
+def test_a_rank_that_refuses_its_call_and_closes_leaves_its_reason(backend):
+    def body(me):
+        with me.form() as group:
+            if me.rank == 0:
+                me.store.get("closed")
+            error = error_of(group.broadcast, seven(4), src=9 * me.rank)
+        me.store.set("closed", "")
+        return error
+
+    error, refusal = run(body, 2, backend)
+    assert_blames(error, ddpffi.AbortedError, 1)
+    assert str(refusal) in str(error)

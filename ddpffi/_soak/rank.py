@@ -41,7 +41,7 @@ class Ending(NamedTuple):
 
 
 def run_rank(trial: Trial, rank: int, place: Place, pipe: Connection) -> None:
-    """Send "ready", "working", an `Ending` and a list of wrong results, each when asked or due."""
+    """Report on `pipe`: a word at each stage, an `Ending`, and a list of wrong results."""
     become_rank(place.supervisor)
     os.chdir(place.folder)
     os.environ["TMPDIR"] = place.folder
@@ -70,6 +70,8 @@ def _work(
         port = place.rank_0_port if trial.rank_0_hosts_store else place.store_port
         pipe.send("ready")
         pipe.recv()
+        if rank == trial.victim:
+            pipe.send("going")
         if trial.rank_0_hosts_store:
             url = f"tcp://127.0.0.1:{port}"
             group = ProcessGroup.from_url(url, rank, trial.size, trial.backend, trial.timeout)

@@ -121,6 +121,7 @@ def _conduct(trial: Trial, ranks: list[_Rank], verdict: Verdict) -> None:
         rank.hear("it started")
     for rank in ranks:
         rank.tell("go")
+    victim.hear("the rendezvous")
     if not trial.during_rendezvous:
         for rank in ranks:
             rank.hear("the fault")

@@ -94,14 +94,14 @@ class Workload:
         part = max(1, count // size)
         output = self._output(torch.empty(part))
         self.group.reduce_scatter_tensor(output, self._values(rank, part * size))
-        self._expect("reduce_scatter", output, self._total(part * size).split(part)[rank])
+        self._expect("reduce_scatter", output, self._total(part * size).view(size, part)[rank])
 
     def _all_to_all(self, count: int) -> None:
         rank, size = self.group.rank, self.group.size
         part = max(1, count // size)
         output = self._output(torch.empty(part * size))
         self.group.all_to_all_single(output, self._values(rank, part * size))
-        parts = [self._values(peer, part * size).split(part)[rank] for peer in range(size)]
+        parts = [self._values(peer, part * size).view(size, part)[rank] for peer in range(size)]
         self._expect("all_to_all", output, torch.cat(parts))
 
     def _overlapped(self, count: int) -> None:

@@ -94,11 +94,10 @@ class Worker:
                 torch.save(self.model.state_dict(), self.args.save)
 
 
-def work(name: int, port: int, args: argparse.Namespace) -> None:
+def work(worker: Worker, port: int) -> None:
     """Be one worker."""
-    torch.set_num_threads(1)
     with ddpffi.TCPStore("127.0.0.1", port) as store:
-        Worker(name, args).run(store)
+        worker.run(store)
 
 
 def supervise(args: argparse.Namespace) -> bool:
@@ -110,7 +109,7 @@ def supervise(args: argparse.Namespace) -> bool:
     with ddpffi.TCPStore("127.0.0.1", 0, is_master=True) as store:
         fork = multiprocessing.get_context("fork")
         living = {
-            name: fork.Process(target=work, args=(name, store.port, args), daemon=True)
+            name: fork.Process(target=work, args=(Worker(name, args), store.port), daemon=True)
             for name in range(args.workers)
         }
         for name, process in living.items():
@@ -144,6 +143,8 @@ def main() -> None:
         help="have a worker send itself SIGKILL at a step; may be repeated",
     )
     parser.add_argument("--save", type=Path, help="where to write the trained parameters")
+    # Before any fork, which would lose a pool of threads.
+    torch.set_num_threads(1)
     if not supervise(parser.parse_args()):
         sys.exit("no worker survived")
 
