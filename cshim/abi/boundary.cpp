@@ -19,7 +19,8 @@ void copy_options(void* known, size_t known_size, const void* given) {
   constexpr int64_t kLargestStruct = 4096;
   int64_t size = 0;
   std::memcpy(&size, given, sizeof size);
-  require(size >= 8 && size <= kLargestStruct && size % 4 == 0,
+  // Any other size could end in the middle of a pointer.
+  require(size >= 8 && size <= kLargestStruct && size % 8 == 0,
           "struct_size must be the sizeof the options struct, but is ", size);
   const std::span bytes(static_cast<const char*>(given), static_cast<size_t>(size));
   const size_t shared = std::min(bytes.size(), known_size);

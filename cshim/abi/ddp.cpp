@@ -13,6 +13,7 @@ Reducer::NamedTensors read_named(const DdpNamedTensor* tensors, int64_t count, c
   Reducer::NamedTensors named;
   for (const DdpNamedTensor& each : list(tensors, count, role)) {
     const bool forgets = may_forget && each.tensor.data == nullptr;
+    require(each.tensor.flags != DDP_TENSOR_READ_ONLY, "one of the ", role, " is read-only");
     named.push_back({std::string(text(each.name, "a tensor's name")),
                      forgets ? at::Tensor() : aten_tensor(torch_tensor_of(each.tensor))});
   }

@@ -24,7 +24,9 @@ DdpError* new_subgroup(DdpGroup* parent, const DdpGroupOptions* options, DdpGrou
     const auto whole = lookup(parent);
     const GroupOptions checked = or_refuse(*whole, [&] {
       required(group, "group");
-      return check_options(read_options(options), whole->options());
+      const DdpGroupOptions given = read_options(options);
+      require(given.join_stock == 0, "a subgroup cannot join stock ranks");
+      return check_options(given, whole->options());
     });
     auto part = form(*whole, checked);
     *group = part ? new_handle<DdpGroup>(std::move(part)) : nullptr;

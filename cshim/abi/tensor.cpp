@@ -26,7 +26,8 @@ DdpError* OwnedTensor_Free(DdpOwnedTensor* tensor) {
 
 DdpError* ddpffi_alias_tensor(const DdpTensor* target, const DdpTensor* source) {
   return guard([&] {
-    alias_tensor(aten_tensor(torch_tensor_of(required(target, "target"))),
+    require(required(target, "target").flags != DDP_TENSOR_READ_ONLY, "the target is read-only");
+    alias_tensor(aten_tensor(torch_tensor_of(*target)),
                  aten_tensor(torch_tensor_of(required(source, "source"))));
   });
 }

@@ -52,6 +52,9 @@ void GradBucket::set_buffer(const Tensor& result) {
   const at::Tensor& flat = buffer_.tensor();
   require(result.count == flat.numel() && !result.sparse, "a hook's result must be dense and have ",
           flat.numel(), " elements, as its bucket does, but is ", result.describe());
+  require(result.impl != nullptr || (result.device_type == DDP_DEVICE_CUDA) == flat.is_cuda(),
+          "a hook's result in plain memory must be on its bucket's device, but is ",
+          result.describe());
   const c10::AutoGradMode no_grad(false);
   flat.copy_(as_aten(result).reshape({-1}));
 }

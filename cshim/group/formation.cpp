@@ -108,7 +108,6 @@ Error renumber(const Error& error, const Ranks& members) {
 std::shared_ptr<Group> form_among(Group& parent, const std::string& description,
                                   const GroupOptions& options,
                                   const std::function<Ranks(Watch&)>& choose_members) {
-  require(!options.join_stock, "a subgroup cannot join stock ranks");
   Ranks members;
   Connection connection;
   const auto connect_members = [&](Transport&, Call& call) {

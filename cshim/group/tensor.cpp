@@ -33,6 +33,11 @@ void set_strides(Tensor& tensor, const int64_t* strides) {
   if (!dense) tensor.strides.assign(strides, strides + tensor.shape.size());
 }
 
+void require_known_flags(const DdpTensor& descriptor) {
+  require((descriptor.flags & ~DDP_TENSOR_READ_ONLY) == 0, "unknown tensor flags ",
+          descriptor.flags);
+}
+
 Tensor borrow_memory(const DdpTensor& memory) {
   require(memory.ndim >= 0 && memory.ndim <= kMostDimensions, "a tensor's ndim must be 0 to ",
           kMostDimensions, ", but is ", memory.ndim);
@@ -95,6 +100,7 @@ c10::TensorImpl* torch_tensor_of(const DdpTensor& descriptor) {
   require(descriptor.kind != DDP_TENSOR_MEMORY, "a torch tensor is needed here, not plain memory");
   require(descriptor.kind == DDP_TENSOR_ATEN || descriptor.kind == DDP_TENSOR_IMPL,
           "unknown tensor kind ", descriptor.kind);
+  require_known_flags(descriptor);
   require(descriptor.data != nullptr, "a torch tensor's pointer is NULL");
   auto* impl = descriptor.kind == DDP_TENSOR_IMPL
                    ? static_cast<c10::TensorImpl*>(descriptor.data)
@@ -104,8 +110,7 @@ c10::TensorImpl* torch_tensor_of(const DdpTensor& descriptor) {
 }
 
 Tensor borrow_tensor(const DdpTensor& descriptor, Access access) {
-  require((descriptor.flags & ~DDP_TENSOR_READ_ONLY) == 0, "unknown tensor flags ",
-          descriptor.flags);
+  require_known_flags(descriptor);
   Tensor tensor = descriptor.kind == DDP_TENSOR_MEMORY
                       ? borrow_memory(descriptor)
                       : borrow_tensor(torch_tensor_of(descriptor), access);
