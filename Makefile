@@ -11,13 +11,21 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 PY := "$(abspath $(VENV))/bin/python"
 PIP := $(PY) -m pip --disable-pip-version-check install --quiet
 DONE := $(VENV)/.done/torch-$(TORCH)
-NATIVE_FILES = $(shell find cshim ddpffi examples tests -name '*.c' -o -name '*.cpp' -o -name '*.h')
+NATIVE_FILES = $(shell find cshim ddpffi examples tests -name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
 
-.PHONY: demo test test-slow test-gpu matrix lint format clean
+.PHONY: demo embed embed-toolchains test test-slow test-gpu matrix lint format clean
 
 demo: $(DONE)/examples
 	@$(PY) -m ddpffi build >/dev/null
 	$(PY) examples/mnist/train.py $(ARGS)
+
+# Ranks in C, C++, Go, Ruby and Rust, and jobs that mix them.
+embed: embed-toolchains $(DONE)/examples $(DONE)/test
+	@$(PY) -m ddpffi build >/dev/null
+	$(PY) -m pytest -m slow --capture=no --verbose tests/test_embed.py $(ARGS)
+
+embed-toolchains:
+	@$(MAKE) --no-print-directory -C examples/embed toolchains
 
 test: $(DONE)/examples $(DONE)/test
 	@$(PY) -m ddpffi build >/dev/null

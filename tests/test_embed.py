@@ -1,0 +1,208 @@
+"""The programs in examples/embed, against one process of plain torch. `make embed` runs these."""
+
+import functools
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from launching import RUN, finish, reserved_port, run, started
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+ROOT = Path(__file__).resolve().parents[1]
+EXAMPLES = ROOT / "examples/embed"
+BUILT = ROOT / "build/embed"
+DIGITS = BUILT / "digits.bin"
+MIXED = EXAMPLES / "mixed.sh"
+LANGUAGES = {
+    "c": "C",
+    "cpp": "C++",
+    "ctypes": "ctypes",
+    "go": "Go",
+    "ruby": "Ruby",
+    "rust": "Rust",
+}
+NAMES = LANGUAGES | {"python": "Python", "stock": "stock", "c-join-stock": "C"}
+
+
+@functools.cache
+def config(option):
+    return run(sys.executable, "-m", "ddpffi", "config", option)[0].strip()
+
+
+@pytest.fixture(scope="module")
+def env():
+    """Build the programs, and return the variables that they run with."""
+    flags = {"DDPFFI_CFLAGS": "--cflags", "DDPFFI_LIBS": "--libs", "TORCH_DIR": "--torch-dir"}
+    settings = [f"{name}={config(option)}" for name, option in flags.items()]
+    with started("make", "-j2", "-C", EXAMPLES, f"PYTHON={sys.executable}", *settings) as make:
+        output, error = make.communicate()
+        assert make.returncode == 0, output + error
+    go_minor = int(re.search(r"go1\.(\d+)", run("go", "version")[0])[1])
+    return {
+        "PYTHON": sys.executable,
+        "DDPFFI_LIBRARY": config("--library"),
+        "OMP_NUM_THREADS": "1",
+        # Go collects all the time, and makes the strictest check of pointers that it can.
+        "GOGC": "1",
+        "GODEBUG": f"cgocheck={2 if go_minor < 21 else 1},invalidptr=1",
+    }
+
+
+@functools.cache
+def one_process(size):
+    """Return the weights and accuracy from training on all ranks' batches at once."""
+    digits = torch.from_numpy(np.fromfile(DIGITS, np.uint8)).view(5000, 785)
+    labels = digits[:, 0].long()
+    inputs = torch.cat([digits[:, 1:].double() / 255, torch.ones(5000, 1)], dim=1)
+    weights = (torch.arange(7850) % 7 / 1024).double().view(10, 785).requires_grad_()
+    optimizer = torch.optim.SGD([weights], lr=0.25)
+    for batch in (torch.arange(80 * 25 * size) % 4000).view(80, -1):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(inputs[batch] @ weights.T, labels[batch]).backward()
+        optimizer.step()
+    correct = (inputs @ weights.T).argmax(1) == labels
+    return weights.detach().numpy().ravel(), 100 * correct[4000:].double().mean().item()
+
+
+def check_job(output, folder, languages, backend):
+    size = len(languages)
+    expected, accuracy = one_process(size)
+    assert accuracy > 85
+    weights = [np.fromfile(folder / f"rank-{rank}.f32", np.float32) for rank in range(size)]
+    for rank, language in enumerate(languages):
+        who = re.escape(f"{NAMES[language]} rank {rank} of {size} on {backend}")
+        printed = re.search(rf"{who}: accuracy ([\d.]+)%", output)
+        assert printed, output
+        assert float(printed[1]) == pytest.approx(accuracy, abs=0.11)
+        assert weights[rank].tobytes() == weights[0].tobytes(), f"rank {rank} differs from rank 0"
+    np.testing.assert_allclose(weights[0], expected, rtol=0, atol=1e-5)
+    furthest = abs(weights[0] - expected).max()
+    print(f"\n{output}the same weights on all ranks, within {furthest:.0e} of one process's")
+
+
+def launch(env, folder, languages, *arguments):
+    rank = [MIXED, ",".join(languages), DIGITS, folder, *arguments]
+    return run(*RUN, "--nproc-per-node", len(languages), "--no-python", *rank, env=env)[0]
+
+
+@pytest.mark.parametrize("language", LANGUAGES)
+def test_two_ranks_of_one_language(env, tmp_path, language):
+    output = launch(env, tmp_path, [language] * 2)
+    check_job(output, tmp_path, [language] * 2, "shm")
+    if language == "cpp":
+        buckets = re.findall(r"(\d+) buckets through the hook", output)
+        assert len(buckets) == 2
+        assert all(int(count) >= 80 for count in buckets)
+
+
+@pytest.mark.parametrize("backend", ["shm", "gloo"])
+def test_ranks_as_goroutines(env, tmp_path, backend):
+    command = BUILT / "train-go", "-goroutines", 3, DIGITS, tmp_path, backend
+    # With one processor, a blocked call that kept it would stop the job.
+    output, _ = run(*command, env=env | {"GOMAXPROCS": "1"})
+    check_job(output, tmp_path, ["go"] * 3, backend)
+
+
+@pytest.mark.parametrize(
+    ("languages", "backend"),
+    [("python,c,go,ruby", "shm"), ("rust,ruby,go,c,ctypes,python", "gloo")],
+)
+def test_a_mixed_job(env, tmp_path, languages, backend):
+    languages = languages.split(",")
+    check_job(launch(env, tmp_path, languages, backend), tmp_path, languages, backend)
+
+
+def test_a_c_rank_joins_stock_ranks_under_torchrun(env, tmp_path):
+    languages = ["stock", "c-join-stock", "stock"]
+    with reserved_port() as port:
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3"]
+        place = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+        rank = [MIXED, ",".join(languages), DIGITS, tmp_path]
+        output, _ = run(*torchrun, *place, "--no-python", *rank, env=env)
+    check_job(output, tmp_path, languages, "gloo")
+
+
+def rank_variables(rank, port):
+    return {
+        "RANK": str(rank),
+        "WORLD_SIZE": "2",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+    }
+
+
+def test_a_c_rank_hosts_the_store_for_a_stock_rank(env, tmp_path):
+    languages = ["c-join-stock", "stock"]
+    command = MIXED, ",".join(languages), DIGITS, tmp_path
+    with (
+        reserved_port() as port,
+        started(*command, env=env | rank_variables(0, port)) as first,
+        started(*command, env=env | rank_variables(1, port)) as second,
+    ):
+        output = finish(second)[0] + finish(first)[0]
+    check_job(output, tmp_path, languages, "gloo")
+
+
+@pytest.mark.parametrize("language", LANGUAGES)
+def test_failures_name_their_cause(env, tmp_path, language):
+    whole = DIGITS.read_bytes()
+    (tmp_path / "cut.bin").write_bytes(whole[:-785])
+    (tmp_path / "bad-label.bin").write_bytes(b"\x0a" + whole[1:])
+
+    def complaint(digits, *backend):
+        return run(MIXED, language, digits, tmp_path, *backend, env=env | {"RANK": "0"}, code=1)[1]
+
+    for name in ("cut.bin", "bad-label.bin"):
+        assert f"{tmp_path / name}: truncated, or not a file of" in complaint(tmp_path / name)
+    assert str(tmp_path / "absent.bin") in complaint(tmp_path / "absent.bin")
+    assert "unknown backend 'pigeon'" in complaint(DIGITS, "pigeon")
+    assert not list(tmp_path.glob("rank-*"))
+
+
+def test_a_blocked_ruby_rank_lets_threads_run_and_stops_at_ctrl_c(env):
+    # The other thread can speak only while the main one has let go of the interpreter lock.
+    blocked = """
+        Ddpffi::Group.from_env do |group|
+          Thread.new { sleep 0.5; puts "running"; $stdout.flush }
+          group.all_reduce([1.0], :sum)
+        rescue Interrupt
+          puts "interrupted"
+        end
+    """
+    idle = "Ddpffi::Group.from_env { $stdin.read }"
+    ruby = "env", "--default-signal=INT", "ruby", "-r", EXAMPLES / "ruby/ddpffi.rb", "-e"
+    with (
+        reserved_port() as port,
+        started(*ruby, idle, env=env | rank_variables(0, port), stdin=subprocess.PIPE) as peer,
+        started(*ruby, blocked, env=env | rank_variables(1, port)) as rank,
+    ):
+        assert rank.stdout.readline() == "running\n"
+        rank.send_signal(signal.SIGINT)
+        assert finish(rank)[0] == "interrupted\n"
+        finish(peer)
+
+
+def test_go_and_its_wrapper_pass_vet_and_gofmt(env):
+    flags = {"CGO_CFLAGS": config("--cflags"), "CGO_ENABLED": "1"}
+    run("go", "vet", "./...", cwd=EXAMPLES / "go", env=flags)
+    assert run("gofmt", "-l", EXAMPLES / "go")[0] == ""
+
+
+@pytest.mark.parametrize(
+    ("command", "package"),
+    [("cc", "gcc"), ("g++", "g++"), ("go", "golang-go"), ("rustc", "rustc"), ("ruby", "ruby")],
+)
+def test_make_embed_names_a_missing_toolchain(tmp_path, command, package):
+    for tool in {"make", "find", "cc", "g++", "go", "rustc", "ruby"} - {command}:
+        (tmp_path / tool).symlink_to(shutil.which(tool))
+    variables = {"PATH": str(tmp_path), "CC": None, "CXX": None, "MAKEFLAGS": None}
+    _, error = run("make", "-C", ROOT, "embed", f"VENV={tmp_path}/venv", env=variables, code=2)
+    assert f"apt install {package}\n" in error
+    assert not (tmp_path / "venv").exists()
