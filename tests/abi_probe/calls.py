@@ -1,0 +1,465 @@
+"""One valid call of every function, and what must be true after it.
+
+A recipe yields the arguments that are not obvious. It gets back all that were passed, which a case
+may have changed, but only if the call succeeded.
+"""
+
+import os
+import threading
+
+import torch
+import torch.distributed
+from harness import (
+    ALONE,
+    NULL,
+    PATIENCE_MS,
+    abi_record,
+    backward,
+    contents,
+    ffi,
+    get,
+    lib,
+    new_groups,
+    new_path,
+    ok,
+    outcome,
+    values,
+)
+
+RECIPES = {}
+# Both ranks of a group call these.
+TOGETHER = set()
+
+
+def call(*names, together=False):
+    def register(recipe):
+        RECIPES.update(dict.fromkeys(names, recipe))
+        TOGETHER.update(names if together else ())
+        return recipe
+
+    return register
+
+
+def code(error):
+    return outcome(error)[0]
+
+
+def stored(store, key=b"k"):
+    handle = get("Store_get", store, key)
+    value = contents(handle)
+    ok(lib.Bytes_Free(handle))
+    return value
+
+
+def check_functions_that_cannot_fail(wrong_handles):
+    """Check the functions that return no error, and return their names."""
+    version = abi_record.read(abi_record.RECORD.read_text())["constant DDP_ABI_VERSION"]
+    assert lib.ddpffi_abi_version() == int(version)
+    for unknown in (0, -1, 99, -(2**31), 2**31 - 1):
+        assert outcome(lib.Error_New(unknown, b"why")) == (lib.DDP_ERROR_CALLBACK, "why")
+    assert outcome(lib.Error_New(5, NULL)) == (lib.DDP_ERROR_TIMEOUT, "a callback failed")
+    live = lib.Error_New(lib.DDP_ERROR_TIMEOUT, b"late")
+    assert {lib.Error_rank(live, i) for i in (0, -1, -(2**63), 2**63 - 1)} == {-1}
+    lib.Error_Free(live)
+    for handle in (NULL, live, *wrong_handles):
+        error = ffi.cast("DdpError*", handle)
+        assert (lib.Error_rank_count(error), lib.Error_rank(error, 0)) == (0, -1)
+        wrong = lib.DDP_ERROR_INVALID_ARGUMENT, "not a live error handle"
+        assert outcome(error) == (wrong if handle else (lib.DDP_OK, "no error"))
+    accessors = "New", "code", "message", "rank_count", "rank", "Free"
+    return {"ddpffi_abi_version", *(f"Error_{name}" for name in accessors)}
+
+
+@call("ddpffi_check_torch", "cuda_empty_cache", "cuda_set_device")
+def _(c):
+    yield {}
+
+
+@call("cuda_is_available", "cuda_device_count")
+def _(c):
+    (result,) = vars((yield {})).values()
+    assert result[0] == 0
+
+
+@call("ddpffi_info")
+def _(c):
+    a = yield {"name": c.text("torch_version")}
+    assert torch.__version__.startswith(ffi.string(a.value[0]).decode())
+
+
+@call("ddpffi_set_interrupt_check")
+def _(c):
+    c.callback(lambda: ok(lib.ddpffi_set_interrupt_check(NULL, NULL, NULL)))
+    a = yield {"check": c.host("DdpInterruptCheck", lambda _: 1)}
+    waited = code(lib.Store_wait(c.store(), [c.text("k")], 1, PATIENCE_MS if a.check else 1))
+    assert waited == (lib.DDP_ERROR_INTERRUPTED if a.check else lib.DDP_ERROR_TIMEOUT)
+
+
+@call("ddpffi_alias_tensor")
+def _(c):
+    target, source = torch.zeros(1), torch.ones(2)
+    yield {"target": c.torch_tensor(target), "source": c.torch_tensor(source)}
+    assert (target.data_ptr(), target.shape) == (source.data_ptr(), (2,))
+
+
+@call("ddpffi_attach_backend")
+def _(c):
+    c10d, name = torch._C._distributed_c10d, new_path()
+    group = torch.distributed.ProcessGroup(torch.distributed.HashStore(), 0, 1)
+    c10d._register_process_group(name, group)
+    c.callback(c10d._unregister_process_group, name)
+    yield {"group_name": c.text(name)}
+    tensor = torch.ones(2)
+    group.allreduce([tensor]).wait()
+    assert tensor.tolist() == [1, 1]
+
+
+def freeing(name, parameter, make):
+    @call(name)
+    def _(c):
+        handle = make(c)
+        yield {parameter: handle}
+        assert code(getattr(lib, name)(handle)) == lib.DDP_ERROR_CLOSED
+
+
+freeing("Bytes_Free", "bytes", lambda c: c.get("Store_get", c.store(k=b"v"), b"k"))
+freeing("Store_Free", "store", lambda c: c.store())
+freeing("PG_Free", "group", lambda c: c.own(new_groups(b"shm", 1)[0]))
+freeing("Work_Free", "work", lambda c: c.work())
+freeing("OwnedTensor_Free", "tensor", lambda c: c.get("PG_empty", ALONE, lib.DDP_INT8, [2], 1))
+freeing("DDP_Free", "reducer", lambda c: c.reducer()[0])
+
+
+@call("Bytes_view")
+def _(c):
+    a = yield {"bytes": c.get("Store_get", c.store(k=b"value"), b"k")}
+    assert ffi.buffer(a.view.data, a.view.size)[:] == b"value"
+
+
+@call("OwnedTensor_view")
+def _(c):
+    a = yield {"tensor": c.get("PG_empty", ALONE, lib.DDP_FLOAT32, [3], 1)}
+    assert (len(values(a.view.memory)), a.view.aten.kind) == (3, lib.DDP_TENSOR_ATEN)
+
+
+def server(c):
+    fields = {"struct_size": ffi.sizeof("DdpStoreOptions"), "is_master": 1}
+    return c.get("Store_NewTCP", b"127.0.0.1", 0, c.new("DdpStoreOptions*", fields))
+
+
+@call("Store_NewTCP")
+def _(c):
+    master = server(c)
+    a = yield {"host": c.text("127.0.0.1"), "port": get("Store_port", master)}
+    ok(lib.Store_set(master, b"k", b"v", 1))
+    assert stored(a.store[0]) == b"v"
+
+
+@call("Store_NewFile", "Store_NewHash")
+def _(c):
+    a = yield {"path": c.text(new_path()), "world_size": 1}
+    assert get("Store_add", a.store[0], b"k", 2) == 2
+
+
+@call("Store_NewPrefix")
+def _(c):
+    a = yield {"prefix": c.text("p"), "parent": c.store(**{"p/k": b"v"})}
+    assert stored(a.store[0]) == b"v"
+
+
+@call("Store_port")
+def _(c):
+    a = yield {"store": server(c)}
+    assert 0 < a.port[0] < 2**16
+
+
+def store_call(name, check, **given):
+    """A call on a store in which "k" holds "0"."""
+
+    @call(name)
+    def _(c):
+        key, arguments = c.text("k"), {}
+        for parameter, value in given.items():
+            arguments[parameter] = c.new("char[]", len(value)) if type(value) is bytes else value
+            if type(value) is bytes:
+                ffi.memmove(arguments[parameter], value, len(value))
+        keys = {"key": key, "keys": c.new("char*[]", [key])}
+        assert check((yield {"store": c.store(k=b"0"), **keys, **arguments}))
+
+
+store_call("Store_set", lambda a: stored(a.store) == b"ab", value=b"ab", size=2)
+store_call("Store_append", lambda a: stored(a.store) == b"0ab", value=b"ab", size=2)
+store_call("Store_get", lambda a: contents(a.value[0]) == b"0")
+store_call("Store_add", lambda a: a.total[0] == a.amount == int(stored(a.store)), amount=5)
+store_call(
+    "Store_compare_set",
+    lambda a: contents(a.current[0]) == stored(a.store) == b"ab",
+    expected=b"0",
+    expected_size=1,
+    desired=b"ab",
+    desired_size=2,
+)
+store_call("Store_wait", lambda a: stored(a.store) == b"0", count=1)
+store_call("Store_check", lambda a: a.all_exist[0] == 1, count=1)
+store_call("Store_delete_key", lambda a: (a.existed[0], get("Store_num_keys", a.store)) == (1, 0))
+store_call("Store_num_keys", lambda a: a.count[0] == 1)
+store_call("Store_multi_get", lambda a: contents(a.values[0]) == b"0", count=1)
+store_call("Store_timeout", lambda a: a.timeout_ms[0] == 30 * 60_000)
+store_call(
+    "Store_set_timeout",
+    lambda a: min(a.timeout_ms, 2**40) <= get("Store_timeout", a.store) <= a.timeout_ms,
+    timeout_ms=7,
+)
+
+
+@call("Store_multi_set")
+def _(c):
+    keys, slices = c.new("char*[]", [c.text("k")]), c.new("DdpSlice[]", [[c.text("ab"), 2]])
+    a = yield {"store": c.store(), "keys": keys, "values": slices, "count": 1}
+    assert stored(a.store) == b"ab"
+
+
+@call("PG_New", "PG_NewGloo", "PG_NewShm", "PG_NewNCCL", "PG_NewFromEnv", "PG_NewFromURL")
+def _(c):
+    assert os.environ["WORLD_SIZE"] == "1"
+    a = yield {"store": c.store(), "url": c.text(f"file://{new_path()}"), "size": 1}
+    assert (get("PG_rank", a.group[0]), get("PG_size", a.group[0])) == (0, 1)
+    ok(lib.PG_barrier(a.group[0], NULL, NULL))
+
+
+@call("PG_NewSplit", together=True)
+def _(c):
+    a = yield {"parent": c.group}
+    assert a.group[0] == NULL if a.color < 0 else get("PG_rank", a.group[0]) == c.rank
+
+
+@call("PG_NewSubgroup", together=True)
+def _(c):
+    a = yield {"parent": c.group, "ranks": c.new("int64_t[]", [1, 0]), "count": 2}
+    assert get("PG_rank", a.group[0]) == 1 - c.rank
+
+
+@call("PG_abort")
+def _(c):
+    a = yield {"group": c.own(new_groups(b"shm", 1)[0])}
+    assert code(lib.PG_barrier(a.group, NULL, NULL)) == lib.DDP_ERROR_ABORTED
+
+
+@call("PG_rank")
+def _(c):
+    assert (yield {"group": c.groups[1]}).rank[0] == 1
+
+
+@call("PG_size")
+def _(c):
+    assert (yield {}).size[0] == 2
+
+
+@call("PG_backend")
+def _(c):
+    assert ffi.string((yield {"group": ALONE}).backend[0]) == b"shm"
+
+
+@call("PG_global_rank")
+def _(c):
+    assert (yield {"rank": 1}).global_rank[0] == 1
+
+
+@call("PG_refuse")
+def _(c):
+    yield {"reason": c.text("no such array")}
+    result, message = outcome(lib.PG_barrier(c.groups[1], NULL, NULL))
+    assert result == lib.DDP_ERROR_MISMATCH
+    assert "no such array" in message
+
+
+@call("PG_empty", together=True)
+def _(c):
+    a = yield {"dtype": lib.DDP_FLOAT32, "shape": c.new("int64_t[]", [2, 2**16]), "ndim": 2}
+    memory = get("OwnedTensor_view", a.tensor[0]).memory
+    assert list(memory.shape[0 : memory.ndim]) == [2, 2**16]
+
+
+def collective(name, result, expected, **given):
+    """`given` and `expected` hold each rank's value; a list of rows is a list of tensors."""
+
+    @call(name, together=True)
+    def _(c):
+        arguments = {}
+        for parameter, by_rank in given.items():
+            mine = by_rank[c.rank] if isinstance(by_rank, tuple) else by_rank
+            if isinstance(mine, list):
+                mine = c.new("int64_t[]", mine) if "splits" in parameter else c.tensors(*mine)
+            arguments[parameter] = mine
+        a = yield arguments
+        assert [values(tensor) for tensor in getattr(a, result, [])] == expected[c.rank]
+
+
+A, B, SUM, BLANK = [1, 2], [10, 20], [11, 22], [0, 0]
+EACH = [A], [B]
+for name in ("PG_allreduce", "PG_allreduce_coalesced"):
+    collective(name, "tensors", ([SUM], [SUM]), tensors=EACH, count=1)
+for name in ("PG_broadcast", "PG_broadcast_coalesced"):
+    collective(name, "tensors", ([B], [B]), tensors=EACH, count=1, root=1)
+collective("PG_reduce", "tensor", ([SUM], [B]), tensor=EACH)
+collective("PG_allgather", "outputs", [[A, B]] * 2, outputs=[BLANK] * 2, count=2, input=EACH)
+collective("PG_allgather_into_tensor", "output", [[A + B]] * 2, output=[BLANK * 2], input=EACH)
+collective(
+    "PG_gather", "outputs", ([A, B], []), outputs=([BLANK] * 2, []), count=(2, 0), input=EACH
+)
+collective("PG_scatter", "output", EACH, output=[BLANK], inputs=([A, B], []), count=(2, 0))
+collective(
+    "PG_reduce_scatter",
+    "output",
+    ([SUM], [B]),
+    output=[BLANK],
+    inputs=([A, B], [B, BLANK]),
+    count=2,
+)
+collective("PG_reduce_scatter_tensor", "output", ([[11]], [[22]]), output=[[0]], input=EACH)
+collective(
+    "PG_alltoall",
+    "outputs",
+    ([A, SUM], [B, A]),
+    outputs=[BLANK] * 2,
+    output_count=2,
+    inputs=([A, B], [SUM, A]),
+    input_count=2,
+)
+collective(
+    "PG_alltoall_single",
+    "output",
+    ([[1, 10]], [[2, 20]]),
+    output=[BLANK],
+    input=EACH,
+    output_splits=[1, 1],
+    output_split_count=2,
+    input_splits=[1, 1],
+    input_split_count=2,
+)
+collective("PG_barrier", "nothing", ([], []))
+
+
+@call("PG_send")
+def _(c):
+    received = c.tensors(BLANK)
+    work = c.succeeds and c.get("PG_recv", c.groups[1], received, 0, 0, NULL, NULL)
+    yield {"tensor": c.tensors(A), "destination": 1}
+    ok(lib.Work_wait(work, 0))
+    assert values(received[0]) == A
+
+
+@call("PG_recv")
+def _(c):
+    work = c.succeeds and c.get("PG_send", c.groups[1], c.tensors(B), 0, 0, NULL)
+    a = yield {"tensor": c.tensors(BLANK), "source": 1}
+    ok(lib.Work_wait(work, 0))
+    assert values(a.tensor[0]) == B
+    assert a.work or a.sender[0] == 1
+
+
+@call("Work_wait")
+def _(c):
+    a = yield {"work": c.get("PG_barrier", ALONE, NULL)}
+    assert get("Work_is_completed", a.work) == 1
+
+
+@call("Work_is_completed", "Work_source_rank")
+def _(c):
+    _, result = vars((yield {"work": c.work()})).values()
+    assert result[0] == 1
+
+
+@call("Work_on_completion")
+def _(c):
+    called = threading.Event()
+    yield {"work": c.work(), "callback": c.host("DdpWorkCallback", lambda *_: called.set())}
+    assert called.wait(PATIENCE_MS / 1000)
+
+
+@call("DDP_New", together=True)
+def _(c):
+    weight, buffer = torch.full([2], c.rank + 1.0, requires_grad=True), torch.full([2], c.rank + 1)
+    tensors = {"parameters": c.named("w", weight), "buffers": c.named("b", buffer)}
+    a = yield {**tensors, "parameter_count": 1, "buffer_count": 1}
+    kept_own = a.options and a.options.struct_size > 20 and a.options.skip_init_broadcast
+    assert weight.tolist() == buffer.tolist() == [c.rank + 1 if kept_own else 1] * 2
+
+
+def count_hooks(c, reducer):
+    calls = []
+    hook = c.host("DdpCommHook", lambda *_: calls.append(None) or NULL)
+    ok(lib.DDP_register_comm_hook(reducer, hook, NULL, NULL))
+    return calls
+
+
+@call("DDP_rebind")
+def _(c):
+    (reducer, _), weight = c.reducer(), torch.ones(2, requires_grad=True)
+    calls = count_hooks(c, reducer)
+    tensors = {"parameters": c.named("w", weight), "buffers": c.named("b", torch.ones(1))}
+    a = yield {"reducer": reducer, **tensors, "parameter_count": 1, "buffer_count": 1}
+    backward(weight)
+    assert len(calls) == (1 if a.parameters[0].tensor.data else 0)
+
+
+@call("DDP_set_sync_enabled")
+def _(c):
+    reducer, weight = c.reducer()
+    calls = count_hooks(c, reducer)
+    a = yield {"reducer": reducer}
+    backward(weight)
+    assert len(calls) == (1 if a.enabled else 0)
+
+
+@call("DDP_sync")
+def _(c):
+    reducer, weight = c.reducer()
+    calls = count_hooks(c, reducer)
+    ok(lib.DDP_set_sync_enabled(reducer, 0))
+    backward(weight)
+    ok(lib.DDP_set_sync_enabled(reducer, 1))
+    yield {"reducer": reducer}
+    assert len(calls) == 1
+
+
+@call("DDP_join", "DDP_register_builtin_comm_hook")
+def _(c):
+    reducer, weight = c.reducer()
+    yield {"reducer": reducer}
+    backward(weight)
+    assert weight.grad.tolist() == [3, 4]
+
+
+@call("DDP_register_comm_hook")
+def _(c):
+    (reducer, weight), seen = c.reducer(), []
+    hook = c.host("DdpCommHook", lambda user_data, *_: seen.append(user_data) or NULL)
+    a = yield {"reducer": reducer, "hook": hook}
+    backward(weight)
+    assert seen == [a.user_data]
+
+
+def bucket_call(name, check):
+    """A call inside a hook, on the one bucket, which holds the gradient [3, 4] of "w"."""
+
+    @call(name)
+    def _(c):
+        assert check((yield {}))
+
+
+bucket_call("GradBucket_index", lambda a: a.index[0] == 0)
+bucket_call("GradBucket_is_last", lambda a: a.is_last[0] == 1)
+bucket_call("GradBucket_buffer", lambda a: values(a.buffer.memory) == [3, 4])
+bucket_call("GradBucket_parameter_count", lambda a: a.count[0] == 1)
+bucket_call("GradBucket_gradient", lambda a: values(a.gradient.memory) == [3, 4])
+bucket_call(
+    "GradBucket_parameter",
+    lambda a: (ffi.string(a.name[0]), values(a.parameter.memory)) == (b"w", [1, 1]),
+)
+
+
+@call("GradBucket_set_buffer")
+def _(c):
+    a = yield {"result": c.tensors([5, 6])}
+    assert values(get("GradBucket_buffer", a.bucket).memory) == [5, 6]

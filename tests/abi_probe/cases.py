@@ -1,0 +1,176 @@
+"""The ways to spoil a valid call, which follow from its parameters' types, and their outcomes."""
+
+import functools
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from harness import BUCKET, FREE, FUNCTIONS, NULL, ffi, lib
+
+OK = {lib.DDP_OK}
+INVALID = {lib.DDP_ERROR_INVALID_ARGUMENT}
+UNSUPPORTED = {lib.DDP_ERROR_UNSUPPORTED}
+
+# (functions, cases, codes): the first match counts. All other cases are invalid arguments.
+# "+" stands for each large positive number, and "|" separates patterns.
+OUTCOMES = [
+    ("*", "*=stale", {lib.DDP_ERROR_CLOSED}),
+    ("*", "options is longer and not zero", UNSUPPORTED),
+    ("*", "valid|options=NULL|options is *|user_data=NULL|release=NULL", OK),
+    ("*", "timeout_ms=+|options.timeout_ms=+", OK),
+    ("*", "*dtype=*|*.device_type=*", INVALID | UNSUPPORTED),
+    ("*", "options.skip_*|options.device_id=*|options.wait_for_workers=*", OK),
+    ("*", "input*.flags=read-only|source.flags=read-only|result.flags=read-only", OK),
+    ("PG_send", "tensor.flags=read-only", OK),
+    ("ddpffi_set_interrupt_check", "check=NULL", OK),
+    ("Store_add", "amount=*", OK),
+    ("Store_New*", "world_size=+|options.world_size=+", OK),
+    ("Store_NewFile|Store_NewHash", "options.world_size=*|options.is_master=*", OK),
+    # The port is that of a live server.
+    ("Store_NewTCP", "options.is_master=*", {lib.DDP_ERROR_SYSTEM}),
+    ("PG_NewFromURL", "rank=-1|size=-1", OK),
+    ("PG_NewGloo|PG_NewShm|PG_NewNCCL", "options.backend=*", OK),
+    ("PG_New|PG_NewGloo|PG_NewFrom*", "options.join_stock=*", OK),
+    ("PG_NewSplit", "color=*|key=*", OK),
+    ("PG_*", "work=NULL|sender=NULL", OK),
+    ("PG_broadcast", "options.root_tensor=*", INVALID),
+    ("PG_*", "options.root_tensor=*", OK),
+    ("PG_broadcast_coalesced", "buffer_size=+", OK),
+    ("PG_recv", "source=-1", OK),
+    ("DDP_New", "options.bucket_cap_bytes=+", OK),
+    ("DDP_rebind", "*.tensor.data=NULL", OK),
+    ("DDP_*", "enabled=*|divide_by_active=*", OK),
+]
+# The probe runs with no GPU in sight.
+NEED_CUDA = {"PG_NewNCCL", "cuda_set_device", "cuda_empty_cache"}
+
+NUMBERS = {
+    "int32_t": {"-1": -1, "min": -(2**31), "+99": 99, "+max": 2**31 - 1},
+    # The third would pass as 0 if it were cut to 32 bits, or multiplied by a size.
+    "int64_t": {"-1": -1, "min": -(2**63), "+2^62": 2**62, "+max": 2**63 - 1},
+}
+
+
+class Case(NamedTuple):
+    label: str
+    # Changes the arguments, given them and the call's Scope.
+    spoil: Callable = lambda arguments, scope: None
+
+
+def expected_codes(function, label):
+    def matches(text, patterns):
+        return any(fnmatchcase(text, p.replace("+", "+*")) for p in patterns.split("|"))
+
+    found = (
+        c for names, labels, c in OUTCOMES if matches(function, names) and matches(label, labels)
+    )
+    codes = next(found, INVALID)
+    return (codes - OK) | UNSUPPORTED if function in NEED_CUDA else codes
+
+
+def setting(path, shown, value):
+    """A case that sets what `path` leads to. `value` may be a function of the Scope."""
+
+    def spoil(arguments, scope):
+        *steps, last = path
+        place = functools.reduce(
+            lambda at, step: getattr(at, step) if isinstance(step, str) else at[step],
+            steps,
+            arguments,
+        )
+        given = value(scope) if isinstance(value, type(spoil)) else value
+        setattr(place, last, given) if isinstance(last, str) else place.__setitem__(last, given)
+
+    return Case(".".join(step for step in path if isinstance(step, str)) + f"={shown}", spoil)
+
+
+def numbers(path, type_):
+    return [setting(path, shown, value) for shown, value in NUMBERS.get(type_, {}).items()]
+
+
+def descriptors(path, needs_torch):
+    yield from numbers([*path, "kind"], "int32_t")
+    yield setting([*path, "flags"], "unknown", 2)
+    yield setting([*path, "flags"], "read-only", lib.DDP_TENSOR_READ_ONLY)
+    yield setting([*path, "data"], "NULL", NULL)
+    if needs_torch:
+        yield setting([*path, "kind"], "memory", lib.DDP_TENSOR_MEMORY)
+        return
+    for field in ("dtype", "ndim", "device_type"):
+        yield from numbers([*path, field], "int32_t")
+    yield setting([*path, "dtype"], "0", 0)
+    yield setting([*path, "device_type"], "cuda", lib.DDP_DEVICE_CUDA)
+    yield setting([*path, "shape"], "NULL", NULL)
+    yield from numbers([*path, "shape", 0], "int64_t")
+
+    def huge(strides):
+        def spoil(arguments, scope):
+            tensor = getattr(arguments, path[0])[0]
+            tensor.ndim, tensor.shape = (
+                2,
+                scope.new("int64_t[]", [2, 2] if strides else [2**32] * 2),
+            )
+            tensor.strides = scope.new("int64_t[]", [strides, 1]) if strides else NULL
+
+        return spoil
+
+    yield Case(f"{path[0]} has 2^64 elements", huge(0))
+    yield Case(f"{path[0]}.strides=min", huge(-(2**63)))
+    yield Case(f"{path[0]}.strides=max", huge(2**63 - 1))
+
+
+def options(type_):
+    def resized(size, tail=0):
+        def spoil(arguments, scope):
+            block = scope.new("unsigned char[]", size)
+            ffi.memmove(block, arguments.options, min(size, ffi.sizeof(type_.item)))
+            block[size - 1] |= tail
+            arguments.options = ffi.cast(type_, block)
+            arguments.options.struct_size = size
+
+        return spoil
+
+    whole = ffi.sizeof(type_.item)
+    for size in range(8, whole, 8):
+        yield Case(f"options is only {size} bytes", resized(size))
+    yield Case("options is longer", resized(whole + 16))
+    yield Case("options is longer and not zero", resized(whole + 16, tail=1))
+    for size in (0, 4, 20, whole - 1):
+        yield setting(["options", "struct_size"], size, size)
+    for name, field in type_.item.fields:
+        yield from numbers(["options", name], field.type.cname)
+        if name == "backend":
+            yield setting(["options", name], "unknown", lambda scope: scope.text("pigeon"))
+
+
+def cases(function, live, stale):
+    """Yield the cases of a function, given a live and a stale handle of each type."""
+    yield Case("valid")
+    for name, spelling in FUNCTIONS[function].items():
+        type_ = ffi.typeof(spelling)
+        if type_.kind == "primitive":
+            assert type_.cname in NUMBERS, f"no cases for the type of {function}'s {name}"
+            yield from numbers([name], type_.cname)
+            continue
+        yield setting([name], "NULL", NULL)
+        if type_ in FREE or type_ == BUCKET:
+            wrong = {kind.item.cname: handle for kind, handle in live.items() if kind != type_}
+            wrong |= {"stale": stale[type_], "1": 1, "an address": id(live), "all ones": -1}
+            for shown, handle in wrong.items():
+                yield setting([name], shown, ffi.cast(type_, handle))
+        elif name == "options":
+            yield from options(type_)
+        elif spelling == "const DdpTensor *":
+            yield from descriptors([name, 0], needs_torch=function == "ddpffi_alias_tensor")
+        elif spelling == "const DdpNamedTensor *":
+            yield setting([name, 0, "name"], "NULL", NULL)
+            yield from descriptors([name, 0, "tensor"], needs_torch=True)
+        elif spelling == "const DdpSlice *":
+            yield setting([name, 0, "data"], "NULL", NULL)
+            yield from numbers([name, 0, "size"], "int64_t")
+        elif spelling == "const int64_t *":
+            yield from numbers([name, 0], "int64_t")
+        elif spelling == "const char * const *":
+            yield setting([name, 0], "[NULL]", NULL)
+        elif name in ("name", "url", "group_name") and spelling == "const char *":
+            yield setting([name], "unknown", lambda scope: scope.text("pigeon"))
