@@ -55,6 +55,6 @@ if not with_python
     name: 'ddpffi',
     description: 'PyTorch\'s distributed layer behind a flat C ABI',
     libraries: ['-L${libdir}', '-lddpffi'],
-    variables: {'libdir': '${prefix}' / get_option('libdir'), 'torch_dir': torch_dir},
+    variables: {'torch_dir': torch_dir},
   )
 endif
