@@ -32,6 +32,9 @@ bool ShmEngine::read_peers(Call& call, const InputFor& input_for, const OutputFr
     worked = peer_memory_->read(output_from(peer), peer, address);
   }
   copy_bytes(output_from(rank_), input_for(rank_).data());
+  // A rank that gave up may have changed its input under us. Staging will meet its failure.
+  std::atomic_thread_fence(std::memory_order_acquire);
+  worked = worked && !board_->any_failed();
   // Nobody may change an input until all have read it.
   board_->next_note().offer = worked ? 1 : 0;
   board_->round(call.watch);

@@ -126,13 +126,16 @@ bool ShmEngine::reduce_in_place(Call& call, Bytes data, uint64_t number, const S
   constexpr size_t kBlock = 4 << 10;
   const ReduceKernel kernel = find_kernel(reduction.dtype, reduction.op);
   const Bytes mine = share_of(data, rank_, size_);
-  for (size_t done = 0; done < mine.size(); done += kBlock) {
-    // A rank that gave up owns its tensor again. Its farewell will end the wait below.
+  for (size_t done = 0;; done += kBlock) {
+    // A rank that gave up owns its tensor again, and may have changed the block that we last read.
+    // Its farewell will end the wait below.
+    std::atomic_thread_fence(std::memory_order_acquire);
     if (board_->any_failed()) {
       board_->bell().wait(
           true, call.watch, [] { return false; },
           [&] { call.watch.check(Watch::kNeedsEveryone, [&] { return peers_; }); });
     }
+    if (done >= mine.size()) break;
     const Bytes block = window(mine, done, kBlock);
     const size_t offset = block.data() - data.data();
     for (int64_t rank = 0; rank < size_; ++rank) sources_[rank] = tensors[rank] + offset;
