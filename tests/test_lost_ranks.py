@@ -365,3 +365,27 @@ def test_a_callback_may_close_its_group(backend):
     own, peers = run(body, 2, backend)
     assert isinstance(own, ddpffi.ClosedError)
     assert_blames(peers, ddpffi.PeerLostError, 0)
+
+
+@pytest.mark.parametrize("operation", ["broadcast", "shared all_reduce"])
+def test_a_rank_that_resumes_does_not_use_what_a_peer_has_since_overwritten(backend, operation):
+    def body(me):
+        group = me.form()
+        data = group.empty(50_000).fill_(me.rank + 1)
+        call = group.broadcast if operation == "broadcast" else group.all_reduce
+        if me.rank == 1:
+            return me.block_in(call, data) or data.unique().tolist()
+        me.idle()
+        error_of(call, data, timeout=SHORT / 5)
+        data.fill_(9)
+        me.idle()
+
+    with Job(body, 2, backend) as job:
+        job.await_blocked()
+        job.signal(1, signal.SIGSTOP)
+        job.tell(0)
+        job.await_blocked(0)
+        job.signal(1, signal.SIGCONT)
+        outcome = job.hear(1)
+    right = [1] if operation == "broadcast" else [3]
+    assert isinstance(outcome, ddpffi.TimeoutError) or outcome == right, outcome
