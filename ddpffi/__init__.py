@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ddpffi import comm_hooks as comm_hooks
+    from ddpffi import cuda as cuda
     from ddpffi import distributed as distributed
+    from ddpffi import errors as errors
     from ddpffi._native import ffi as ffi
     from ddpffi._native import lib as lib
     from ddpffi._sources import __version__ as __version__
@@ -67,6 +69,7 @@ _EXPORTS = {
     "Work": "work",
     "__version__": "_sources",
     "comm_hooks": "comm_hooks",
+    "cuda": "cuda",
     "distributed": "distributed",
     "errors": "errors",
     "ffi": "_native",

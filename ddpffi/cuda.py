@@ -1,0 +1,33 @@
+"""The CUDA device of the calling thread, and torch's caching allocator."""
+
+from ddpffi._calls import check, result, to_int64
+from ddpffi._native import lib
+
+__all__ = ["device_count", "empty_cache", "is_available", "set_device"]
+
+
+def is_available() -> bool:
+    """Whether the library is a CUDA build, and there is a driver and a GPU."""
+    return bool(result("int32_t", lib.cuda_is_available))
+
+
+def device_count() -> int:
+    """Return the number of visible GPUs, which is 0 when CUDA is not available."""
+    return int(result("int64_t", lib.cuda_device_count))
+
+
+def set_device(device_id: int) -> None:
+    """Make a GPU the current one of this thread, for torch as well.
+
+    Raises `UnsupportedError` when CUDA is not available, and `InvalidArgumentError` for an id out
+    of range.
+    """
+    check(lib.cuda_set_device(to_int64(device_id, "device_id")))
+
+
+def empty_cache() -> None:
+    """Give the unused memory of torch's caching allocator back to the driver.
+
+    Raises `UnsupportedError` when CUDA is not available.
+    """
+    check(lib.cuda_empty_cache())
