@@ -1,4 +1,4 @@
-"""Each way to install ends in a working job. These compile the library, and need a package index."""
+"""Each way to install ends in a working job. These compile the library, and download packages."""
 
 import shutil
 import sys

@@ -118,3 +118,20 @@ def test_the_library_never_runs_on_a_real_other_release(library):
     # Where a function has gone from libtorch, the loader refuses before the library can.
     refusal = f"built for torch {TORCH.release}, but the loaded torch is {other.release}"
     assert refusal in done.stdout or (done.returncode == 1 and "undefined symbol" in done.stderr)
+
+
+def test_info_reports_the_installation_and_runs_two_ranks(library):
+    facts = dict(map(str.strip, line.split(":", 1)) for line in command("info").stdout.splitlines())
+    assert facts["library"] == library
+    assert facts["torch"].startswith(TORCH.release)
+    assert facts["backends"].split(", ")[:2] in (["shm", "gloo"], ["gloo", "shm"])
+    assert facts["CUDA"].startswith("built in" if "nccl" in facts["backends"] else "not built: ")
+    assert facts["shared memory"] == "yes"
+    assert facts["self-test"] == "passed (two ranks all-reduced on shm and gloo)"
+
+
+def test_info_fails_when_ranks_cannot_meet():
+    failed = command("info", check=False, GLOO_SOCKET_IFNAME="no-such-if")
+    assert failed.returncode == 1
+    assert "FAILED on gloo" in failed.stdout
+    assert "no-such-if" in failed.stdout

@@ -14,6 +14,7 @@ _COMMANDS = {
     "bench": ("ddpffi._cli.bench", "time collectives on this host, beside Gloo and Open MPI"),
     "build": ("ddpffi._cli.build", "build the library for the installed torch, if none matches"),
     "config": ("ddpffi._cli.config", "print the flags that compile and link against the library"),
+    "info": ("ddpffi._cli.info", "print what a bug report needs, and test two ranks"),
     "run": ("ddpffi._cli.run", "start a program as several ranks, on one host or more"),
     "soak": ("ddpffi._cli.soak", "kill, stop and interrupt ranks at random, and check the outcome"),
 }
