@@ -10,8 +10,9 @@ MATRIX_DIR ?= .venv-matrix
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 PY := "$(abspath $(VENV))/bin/python"
 PIP := $(PY) -m pip --disable-pip-version-check install --quiet
-DONE := $(VENV)/.done/torch-$(TORCH)
 NATIVE_FILES = $(shell find cshim ddpffi examples tests -name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
+# An environment outside the checkout may last have served another one.
+DONE := $(VENV)/.done/torch-$(TORCH)-$(firstword $(shell pwd | cksum))
 
 .PHONY: demo embed embed-toolchains test test-slow test-gpu matrix lint format clean
 
