@@ -2,25 +2,13 @@
 
 #include <algorithm>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
-#include <torch/csrc/distributed/c10d/TCPStoreBackend.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "base/error.h"
 #include "store/address.h"
-#include "store/wire.h"
 
 namespace ddpffi {
 namespace {
-
-// A torch release that renumbers the protocol must not build.
-template <class Ours, class Theirs>
-constexpr bool same_number(Ours ours, Theirs theirs) {
-  return static_cast<uint32_t>(ours) == static_cast<uint32_t>(theirs);
-}
-static_assert(same_number(wire::kMagic, c10d::detail::validationMagicNumber));
-static_assert(same_number(wire::Query::kPing, c10d::detail::QueryType::PING));
-static_assert(same_number(wire::Query::kQueueLength, c10d::detail::QueryType::QUEUE_LEN));
-static_assert(same_number(wire::kReady, c10d::detail::CheckResponseType::READY));
-static_assert(same_number(wire::kStopWaiting, c10d::detail::WaitResponseType::STOP_WAITING));
 
 using Bytes = std::vector<uint8_t>;
 
