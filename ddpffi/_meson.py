@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import importlib.util
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -111,7 +112,8 @@ class Build:
             raise BuildError(message)
 
     def _explain_failure(self) -> str:
-        lines = self._log.read_text(encoding="utf-8", errors="replace").splitlines()
+        log = self._log.read_text(encoding="utf-8", errors="replace")
+        lines = re.sub(r"\x1b\[[0-9;]*[mK]", "", log).splitlines()
         first = next((i for i, line in enumerate(lines) if line.startswith("FAILED:")), None)
         shown = lines[-_LOG_LINES_SHOWN:] if first is None else lines[first:][:_LOG_LINES_SHOWN]
         advice = "It needs a C++20 compiler, such as g++ 12; CXX chooses one."
