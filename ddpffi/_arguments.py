@@ -64,16 +64,15 @@ class Arguments:
         self._values += numbers, len(numbers)
 
     def reduce_op(self, op: AnyReduceOp) -> None:
-        if isinstance(op, PremulSum):
-            self._options["premul_factor"] = op.factor
-            self._values.append(ReduceOp.PREMUL_SUM)
-            return
-        # By name, so that torch.distributed's own constants work too.
-        known = ReduceOp.__members__.get(getattr(op, "name", ""))
+        # By name, so that torch.distributed's constants work too, and its objects that hold one.
+        name = "PREMUL_SUM" if isinstance(op, PremulSum) else ""
+        known = ReduceOp.__members__.get(getattr(getattr(op, "op", op), "name", name))
         if known is None:
             raise InvalidArgumentError(f"expected a ReduceOp, not {op!r}")
         if known is ReduceOp.PREMUL_SUM:
-            raise InvalidArgumentError("PREMUL_SUM needs a factor: ReduceOp.PREMUL_SUM(0.5)")
+            if (factor := getattr(op, "factor", None)) is None:
+                raise InvalidArgumentError("PREMUL_SUM needs a factor: ReduceOp.PREMUL_SUM(0.5)")
+            self._options["premul_factor"] = float(factor)
         self._values.append(known)
 
     def options(self, timeout: Timeout, **fields: object) -> None:

@@ -34,8 +34,8 @@ class ObjectCollectives(Collectives):
     def broadcast_object_list(self, object_list: MutableSequence[Any], src: int = 0) -> None:
         """Replace the items of `object_list` with rank `src`'s. For trusted peers only."""
         with Arguments(self):
-            data = pickle.dumps(list(object_list)) if self.rank == src else b""
-            length = len(object_list)
+            items = list(object_list)
+            data = pickle.dumps(items) if self.rank == src else b""
         size = array("q", [len(data)])
         self.broadcast(size, src)
         if self.rank == src:
@@ -43,18 +43,31 @@ class ObjectCollectives(Collectives):
             return
         received = bytearray(size[0])
         self.broadcast(received, src)
-        objects = pickle.loads(received)
-        if len(objects) != length:
-            message = f"rank {src} sent {len(objects)} objects to a list of {length}"
-            raise MismatchError(message, [self.rank])
-        object_list[:] = objects
+        self._fill(object_list, received, src)
+
+    def send_object_list(self, object_list: Sequence[object], dst: int, tag: int = 0) -> None:
+        """Send the items of `object_list` to rank `dst`, and wait until it has received."""
+        data = pickle.dumps(list(object_list))
+        self.send(array("q", [len(data)]), dst, tag)
+        self.send(data, dst, tag)
+
+    def recv_object_list(
+        self, object_list: MutableSequence[Any], src: int | None = None, tag: int = 0
+    ) -> int:
+        """Replace the items with `src`'s, or any rank's. Return the sender. Trusted peers only."""
+        size = array("q", [0])
+        sender = self.recv(size, src, tag)
+        received = bytearray(size[0])
+        self.recv(received, sender, tag)
+        self._fill(object_list, received, sender)
+        return sender
 
     def all_gather_object(self, object_list: MutableSequence[Any], obj: object) -> None:
         """Set `object_list[r]` to rank r's `obj`. For trusted peers only."""
         with Arguments(self):
             _require_length(object_list, self.size, "object_list")
             data = pickle.dumps(obj)
-        received = self._buffers_for(data)
+        received = [bytearray(size) for size in self._sizes_of(data)]
         self.all_gather(received, data)
         object_list[:] = [pickle.loads(part) for part in received]
 
@@ -66,8 +79,8 @@ class ObjectCollectives(Collectives):
             if self.rank == dst:
                 _require_length(object_gather_list, self.size, "object_gather_list")
             data = pickle.dumps(obj)
-        received = self._buffers_for(data)
-        self.gather(data, received if self.rank == dst else None, dst)
+        received = [bytearray(size) for size in self._sizes_of(data) if self.rank == dst]
+        self.gather(data, received, dst)
         if self.rank == dst and object_gather_list is not None:
             object_gather_list[:] = [pickle.loads(part) for part in received]
 
@@ -91,7 +104,14 @@ class ObjectCollectives(Collectives):
         self.scatter(received, parts, src)
         scatter_object_output_list[0] = pickle.loads(received)
 
-    def _buffers_for(self, data: bytes) -> list[bytearray]:
+    def _sizes_of(self, data: bytes) -> Sequence[int]:
         sizes = array("q", [0]) * self.size
         self.all_gather_into_tensor(sizes, array("q", [len(data)]))
-        return [bytearray(size) for size in sizes]
+        return sizes
+
+    def _fill(self, object_list: MutableSequence[Any], pickled: bytearray, sender: int) -> None:
+        objects = pickle.loads(pickled)
+        if len(objects) != len(object_list):
+            message = f"rank {sender} sent {len(objects)} objects to a list of {len(object_list)}"
+            raise MismatchError(message, [self.rank])
+        object_list[:] = objects

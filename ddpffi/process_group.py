@@ -1,6 +1,6 @@
 """A set of ranks that run collectives together."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -176,7 +176,7 @@ class ProcessGroup(ObjectCollectives):
         """
         with Arguments(self) as call:
             call.number(dtype_number(dtype or torch.get_default_dtype()), "dtype")
-            call.numbers([shape] if isinstance(shape, int) else shape, "an extent")
+            call.numbers(shape if isinstance(shape, Iterable) else [shape], "an extent")
         owned, view = call.result("DdpOwnedTensor*", lib.PG_empty), ffi.new("DdpTensorView*")
         try:
             check(lib.OwnedTensor_view(owned, view))
