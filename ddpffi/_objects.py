@@ -1,5 +1,10 @@
-"""The collectives of a process group that move pickled objects."""
+"""The collectives of a process group that move pickled objects.
 
+They send the same tensors as torch.distributed does, so they work beside stock ranks.
+"""
+
+import contextlib
+import itertools
 import pickle
 from array import array
 from collections.abc import MutableSequence, Sequence
@@ -16,6 +21,20 @@ def _require_length(items: Sequence[object] | None, length: int, name: str) -> N
     if items is None or len(items) != length:
         found = "is missing" if items is None else f"has {len(items)}"
         raise InvalidArgumentError(f"{name} needs {length} items, but {found}")
+
+
+def _zeros(count: int) -> "array[int]":
+    return array("q", [0]) * count
+
+
+def _pack(objects: Sequence[object]) -> tuple["array[int]", bytes]:
+    parts = [pickle.dumps(item) for item in objects]
+    return array("q", map(len, parts)), b"".join(parts)
+
+
+def _unpack(sizes: Sequence[int], data: bytearray) -> list[Any]:
+    spans = itertools.pairwise([0, *itertools.accumulate(sizes)])
+    return [pickle.loads(memoryview(data)[start:end]) for start, end in spans]
 
 
 class ObjectCollectives(Collectives):
@@ -35,31 +54,36 @@ class ObjectCollectives(Collectives):
         """Replace the items of `object_list` with rank `src`'s. For trusted peers only."""
         with Arguments(self):
             items = list(object_list)
-            data = pickle.dumps(items) if self.rank == src else b""
-        size = array("q", [len(data)])
-        self.broadcast(size, src)
+            sizes, data = _pack(items) if self.rank == src else (_zeros(len(items)), b"")
+        self.broadcast(sizes, src)
         if self.rank == src:
             self.broadcast(data, src)
             return
-        received = bytearray(size[0])
+        received = bytearray(sum(sizes))
         self.broadcast(received, src)
-        self._fill(object_list, received, src)
+        object_list[:] = _unpack(sizes, received)
 
     def send_object_list(self, object_list: Sequence[object], dst: int, tag: int = 0) -> None:
         """Send the items of `object_list` to rank `dst`, and wait until it has received."""
-        data = pickle.dumps(list(object_list))
-        self.send(array("q", [len(data)]), dst, tag)
+        sizes, data = _pack(object_list)
+        self.send(sizes, dst, tag)
         self.send(data, dst, tag)
 
     def recv_object_list(
         self, object_list: MutableSequence[Any], src: int | None = None, tag: int = 0
     ) -> int:
         """Replace the items with `src`'s, or any rank's. Return the sender. Trusted peers only."""
-        size = array("q", [0])
-        sender = self.recv(size, src, tag)
-        received = bytearray(size[0])
+        sizes = _zeros(len(object_list))
+        try:
+            sender = self.recv(sizes, src, tag)
+        except MismatchError as error:
+            # The lists differ in length. Drop the objects too, or the sender would wait.
+            with contextlib.suppress(MismatchError):
+                self.recv(bytearray(), error.ranks[0], tag)
+            raise
+        received = bytearray(sum(sizes))
         self.recv(received, sender, tag)
-        self._fill(object_list, received, sender)
+        object_list[:] = _unpack(sizes, received)
         return sender
 
     def all_gather_object(self, object_list: MutableSequence[Any], obj: object) -> None:
@@ -67,7 +91,8 @@ class ObjectCollectives(Collectives):
         with Arguments(self):
             _require_length(object_list, self.size, "object_list")
             data = pickle.dumps(obj)
-        received = [bytearray(size) for size in self._sizes_of(data)]
+        data = self._padded(data)
+        received = [bytearray(len(data)) for _ in range(self.size)]
         self.all_gather(received, data)
         object_list[:] = [pickle.loads(part) for part in received]
 
@@ -79,7 +104,8 @@ class ObjectCollectives(Collectives):
             if self.rank == dst:
                 _require_length(object_gather_list, self.size, "object_gather_list")
             data = pickle.dumps(obj)
-        received = [bytearray(size) for size in self._sizes_of(data) if self.rank == dst]
+        data = self._padded(data)
+        received = [bytearray(len(data)) for _ in range(self.size) if self.rank == dst]
         self.gather(data, received, dst)
         if self.rank == dst and object_gather_list is not None:
             object_gather_list[:] = [pickle.loads(part) for part in received]
@@ -98,20 +124,15 @@ class ObjectCollectives(Collectives):
             if self.rank == src:
                 _require_length(scatter_object_input_list, self.size, "scatter_object_input_list")
                 parts = [pickle.dumps(item) for item in scatter_object_input_list or ()]
-        size = array("q", [0])
+        longest = array("q", [max(map(len, parts), default=0)])
+        self.broadcast(longest, src)
+        received, size = bytearray(longest[0]), _zeros(1)
+        self.scatter(received, [part.ljust(longest[0]) for part in parts], src)
         self.scatter(size, [array("q", [len(part)]) for part in parts], src)
-        received = bytearray(size[0])
-        self.scatter(received, parts, src)
-        scatter_object_output_list[0] = pickle.loads(received)
+        scatter_object_output_list[0] = pickle.loads(memoryview(received)[: size[0]])
 
-    def _sizes_of(self, data: bytes) -> Sequence[int]:
-        sizes = array("q", [0]) * self.size
+    def _padded(self, data: bytes) -> bytes:
+        """Return `data` at the length of the longest rank's. Unpickling ignores the padding."""
+        sizes = _zeros(self.size)
         self.all_gather_into_tensor(sizes, array("q", [len(data)]))
-        return sizes
-
-    def _fill(self, object_list: MutableSequence[Any], pickled: bytearray, sender: int) -> None:
-        objects = pickle.loads(pickled)
-        if len(objects) != len(object_list):
-            message = f"rank {sender} sent {len(objects)} objects to a list of {len(object_list)}"
-            raise MismatchError(message, [self.rank])
-        object_list[:] = objects
+        return data.ljust(max(sizes))

@@ -8,6 +8,7 @@ import torch
 
 import ddpffi
 from ddpffi import ReduceOp
+from ddpffi.testing import assert_same
 
 tensor = torch.tensor
 
@@ -123,7 +124,8 @@ def test_broadcasting_mixed_dtypes_in_bounded_buffers(run, buffer_size):
         return tensors
 
     for found in run(broadcast):
-        torch.testing.assert_close(found, values(1), rtol=0, atol=0)
+        for ours, expected in zip(found, values(1), strict=True):
+            assert_same(ours, expected)
 
 
 REFUSED = {
@@ -245,3 +247,21 @@ def test_an_object_that_cannot_be_pickled_leaves_nobody_waiting(run):
         return all_fives(group)
 
     assert run(gather) == [[[5, 5], [5, 5]]] * 2
+
+
+def test_object_lists_of_different_lengths(run):
+    def move(group):
+        items = [group.rank] * (group.rank + 1)
+        with pytest.raises(ddpffi.MismatchError):
+            group.broadcast_object_list(items)
+        if group.rank == 0:
+            group.send_object_list(items, 1)
+            group.send_object_list(["in", "step"], 1)
+            return items
+        with pytest.raises(ddpffi.MismatchError):
+            group.recv_object_list(items)
+        assert items == [1, 1]
+        group.recv_object_list(items)
+        return items
+
+    assert run(move) == [[0], ["in", "step"]]
