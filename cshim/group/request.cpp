@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "group/layout.h"
+#include "group/sparse.h"
 
 namespace ddpffi {
 namespace {
@@ -228,6 +229,7 @@ class Hash {
     return add(shape.size());
   }
   Hash& add(const Tensor& tensor) {
+    if (tensor.sparse) add(sparse_dimensions(tensor));
     return add(uint64_t{tensor.sparse} << 40 | uint64_t{tensor.device_type} << 32 | tensor.dtype)
         .add(tensor.shape);
   }
@@ -367,6 +369,9 @@ std::string describe(const Request& request) {
   };
   if (!request.outputs.empty()) {
     add(request.inputs.empty() ? "" : "output=", describe_tensors(request.outputs));
+  }
+  if (!request.outputs.empty() && request.outputs[0].sparse) {
+    add("sparse_dim=", sparse_dimensions(request.outputs[0]));
   }
   if (!request.inputs.empty()) add("input=", describe_tensors(request.inputs));
   if (!request.output_splits.empty()) {

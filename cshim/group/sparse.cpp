@@ -23,42 +23,21 @@ at::Tensor on_host(const at::Tensor& tensor) {
 }
 
 struct Entries {
-  int64_t count;
+  int64_t count = 0;
   // One entry's index after another.
   std::string indices;
   std::string values;
 };
 
-std::vector<Entries> gather_entries(Transport& transport, Call& call, const at::Tensor& tensor) {
-  const at::Tensor mine = tensor.detach().coalesce();
-  Writer out;
-  out.number(mine._nnz());
-  out.text(bytes_of(on_host(mine._indices().t()))).text(bytes_of(on_host(mine._values())));
-  std::vector<Entries> all;
-  for (const std::string& text : all_gather_bytes(transport, call, out.bytes())) {
-    Reader in(text);
-    all.push_back({in.number(), in.text(), in.text()});
-  }
-  return all;
-}
-
-}  // namespace
-
-void all_reduce_sparse(Transport& transport, Call& call, const Request& request) {
-  const at::Tensor tensor = aten_tensor(request.outputs[0].impl);
-  const c10::InferenceMode mode(tensor.is_inference());
-  const c10::AutoGradMode no_grad(false);
-  const c10::impl::ExcludeDispatchKeyGuard no_modes(c10::python_ks);
-  const int64_t dimensions = tensor.sparse_dim();
-  call.signature.hash ^= static_cast<uint64_t>(dimensions) << 1;
-  const std::vector<Entries> all = gather_entries(transport, call, tensor);
-
-  std::vector<int64_t> value_shape = tensor.sizes().slice(dimensions).vec();
-  const size_t value_size = c10::multiply_integers(value_shape) * tensor.itemsize();
+// One entry for each index, in the order of a coalesced tensor. Torch's coalesce() lacks some
+// dtypes, and rounds half types after every term.
+Entries merge(std::span<const Entries> lists, const at::Tensor& like, const Reduction& reduction) {
+  const int64_t dimensions = like.sparse_dim();
   const size_t index_size = dimensions * sizeof(int64_t);
-  // Sorted by index, as a coalesced tensor is.
+  const size_t value_size =
+      c10::multiply_integers(like.sizes().slice(dimensions)) * like.itemsize();
   std::map<Extents, c10::SmallVector<const std::byte*, 4>> terms;
-  for (const Entries& entries : all) {
+  for (const Entries& entries : lists) {
     for (int64_t entry = 0; entry < entries.count; ++entry) {
       Extents index(dimensions);
       entries.indices.copy(reinterpret_cast<char*>(index.data()), index_size, entry * index_size);
@@ -67,21 +46,62 @@ void all_reduce_sparse(Transport& transport, Call& call, const Request& request)
     }
   }
 
-  value_shape.insert(value_shape.begin(), std::ssize(terms));
-  const at::Tensor indices = at::empty({std::ssize(terms), dimensions}, at::kLong);
-  const at::Tensor values = at::empty(value_shape, tensor.scalar_type());
-  const Reduction reduction{request.outputs[0].dtype,
-                            static_cast<DdpReduceOp>(request.reduce_op),
-                            request.divisor != 0 ? request.divisor : std::ssize(all),
-                            {}};
+  Entries merged{std::ssize(terms), {}, std::string(terms.size() * value_size, '\0')};
   const ReduceKernel kernel = find_kernel(reduction.dtype, reduction.op);
-  auto* next_index = static_cast<int64_t*>(indices.mutable_data_ptr());
-  auto* next_value = static_cast<std::byte*>(values.mutable_data_ptr());
+  auto* next_value = reinterpret_cast<std::byte*>(merged.values.data());
   for (const auto& [index, sources] : terms) {
-    next_index = std::ranges::copy(index, next_index).out;
+    merged.indices.append(reinterpret_cast<const char*>(index.data()), index_size);
     kernel(next_value, sources, value_size, reduction);
     next_value += value_size;
   }
+  return merged;
+}
+
+Entries entries_of(const at::Tensor& tensor, Dtype dtype) {
+  Entries own{tensor._nnz(), std::string(bytes_of(on_host(tensor._indices().t()))),
+              std::string(bytes_of(on_host(tensor._values())))};
+  if (tensor.is_coalesced()) return own;
+  return merge({&own, 1}, tensor, {dtype, DDP_SUM, 1, {}});
+}
+
+std::vector<Entries> gather_entries(Transport& transport, Call& call, const Entries& mine) {
+  Writer out;
+  out.number(mine.count);
+  out.text(mine.indices).text(mine.values);
+  std::vector<Entries> all;
+  for (const std::string& text : all_gather_bytes(transport, call, out.bytes())) {
+    Reader in(text);
+    all.push_back({in.number(), in.text(), in.text()});
+  }
+  return all;
+}
+
+at::Tensor tensor_of(const std::string& bytes, c10::IntArrayRef shape, c10::ScalarType type) {
+  at::Tensor dense = at::empty(shape, type);
+  bytes.copy(static_cast<char*>(dense.mutable_data_ptr()), bytes.size());
+  return dense;
+}
+
+}  // namespace
+
+int64_t sparse_dimensions(const Tensor& tensor) { return aten_tensor(tensor.impl).sparse_dim(); }
+
+void all_reduce_sparse(Transport& transport, Call& call, const Request& request) {
+  const at::Tensor tensor = aten_tensor(request.outputs[0].impl);
+  const c10::InferenceMode mode(tensor.is_inference());
+  const c10::AutoGradMode no_grad(false);
+  const c10::impl::ExcludeDispatchKeyGuard no_modes(c10::python_ks);
+  const Dtype dtype = request.outputs[0].dtype;
+  const std::vector<Entries> all = gather_entries(transport, call, entries_of(tensor, dtype));
+  const int64_t divisor = request.divisor != 0 ? request.divisor : std::ssize(all);
+  const Entries result =
+      merge(all, tensor, {dtype, static_cast<DdpReduceOp>(request.reduce_op), divisor, {}});
+
+  const int64_t dimensions = tensor.sparse_dim();
+  std::vector<int64_t> value_shape = tensor.sizes().slice(dimensions).vec();
+  value_shape.insert(value_shape.begin(), result.count);
+  const at::Tensor indices = tensor_of(result.indices, {result.count, dimensions}, at::kLong);
+  const at::Tensor values = tensor_of(result.values, value_shape, tensor.scalar_type());
   tensor.copy_(at::_sparse_coo_tensor_unsafe(indices.t().contiguous(), values, tensor.sizes(),
                                              values.options().layout(at::kSparse), true));
 }
