@@ -187,4 +187,9 @@ def _raise_first_cause(failures: Mapping[int, Failure]) -> None:
         failure, cause = failures[rank], None
         with contextlib.suppress(Exception):
             cause = pickle.loads(failure.pickled)
-        raise RankFailedError(f"rank {rank} {failure.text}", rank, failure.exit_code) from cause
+        lines = [f"rank {rank} {failure.text}"] + [
+            f"rank {other} failed too: {also.text.strip().splitlines()[-1]}"
+            for other, also in sorted(failures.items())
+            if other != rank and not also.is_bystander
+        ]
+        raise RankFailedError("\n".join(lines), rank, failure.exit_code) from cause

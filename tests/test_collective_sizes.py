@@ -1,0 +1,150 @@
+"""Sizes around every boundary at which a backend could change its method, and huge ones."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from ddpffi import ReduceOp
+from ddpffi.testing import random_tensor
+
+MIB = 1 << 20
+POWERS = [2**exponent for exponent in range(5, 23)]
+GUARD = -7
+
+
+def counts_around(sizes):
+    """In elements of four bytes."""
+    return sorted({size // 4 + change for size in sizes for change in (-1, 0, 1)})
+
+
+class Sweep:
+    """Parts are windows of one random tensor, so that large ones cost little to make."""
+
+    def __init__(self, group):
+        self.group, self.rank, self.ranks = group, group.rank, range(group.size)
+        room = POWERS[-1] // 4 * group.size + 1000
+        self.noise = random_tensor((room,), torch.int32, 0)
+        self.ordinary, self.shared = torch.empty_like(self.noise), group.empty(room, torch.int32)
+
+    def part(self, sender, count, index=0):
+        return self.noise[sender * 17 + index * 3 :][:count]
+
+    def total(self, count, index=0):
+        total = self.part(0, count, index).clone()
+        for rank in self.ranks[1:]:
+            total += self.part(rank, count, index)
+        return total
+
+    def require(self, name, call, expected, start=None, memory=None):
+        """`call(output)` must give `expected`, and leave the output's neighbours alone."""
+        padded = (self.ordinary if memory is None else memory)[: len(expected) + 64].fill_(GUARD)
+        output = padded[32:-32]
+        call(output if start is None else output.copy_(start))
+        assert torch.equal(output, expected), f"{name} of {len(expected)} elements"
+        assert padded[:32].tolist() + padded[-32:].tolist() == [GUARD] * 64, name
+
+    def whole_tensors(self, count):
+        group, root = self.group, count % self.group.size
+        mine, total = self.part(self.rank, count), self.total(count)
+        self.require("all_reduce", group.all_reduce, total, mine)
+        self.require("all_reduce in place", group.all_reduce, total, mine, self.shared)
+        kept = total if self.rank == root else mine
+        self.require("reduce", lambda out: group.reduce(out, root), kept, mine)
+        self.require(
+            "broadcast", lambda out: group.broadcast(out, root), self.part(root, count), mine
+        )
+
+    def parts(self, count):
+        group, rank = self.group, self.rank
+        sent = torch.cat([self.part(rank, count, peer) for peer in self.ranks])
+        firsts = torch.cat([self.part(peer, count) for peer in self.ranks])
+        received = torch.cat([self.part(peer, count, rank) for peer in self.ranks])
+        total = self.total(count, rank)
+        self.require(
+            "all_gather", lambda out: group.all_gather_into_tensor(out, sent[:count]), firsts
+        )
+        self.require("all_to_all", lambda out: group.all_to_all_single(out, sent), received)
+        self.require("reduce_scatter", lambda out: group.reduce_scatter_tensor(out, sent), total)
+
+    def messages(self, count):
+        source = (self.rank - 1) % self.group.size
+        work = self.group.isend(self.part(self.rank, count), (self.rank + 1) % self.group.size)
+        self.require("recv", lambda out: self.group.recv(out, source), self.part(source, count))
+        work.wait()
+
+
+@pytest.mark.parametrize(("backend", "ranks"), [("shm", 2), ("shm", 3), ("shm", 4), ("gloo", 3)])
+def test_sizes_around_powers_of_two(pool, backend, ranks):
+    def sweep(group):
+        sweep = Sweep(group)
+        for count in counts_around(POWERS + [power * ranks for power in POWERS]):
+            sweep.whole_tensors(count)
+        # A rank's share of a buffer is rounded down to whole cache lines.
+        for count in counts_around(POWERS + [power // ranks // 64 * 64 for power in POWERS[3:]]):
+            sweep.parts(count)
+        for count in counts_around(POWERS):
+            sweep.messages(count)
+
+    pool.run(sweep, ranks=ranks, backend=backend, timeout=240)
+
+
+def status_bytes(field):
+    return int(re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) << 10
+
+
+def shared_bytes():
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    spans = [line.split()[0].split("-") for line in lines if "memfd:ddpffi" in line]
+    return sum(int(end, 16) - int(start, 16) for start, end in spans)
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_staging_memory_does_not_grow_with_the_message(pool, ranks):
+    def measure(group):
+        large, other = torch.ones(12 * MIB), torch.ones(12 * MIB)
+        before = status_bytes("VmHWM") - status_bytes("RssShmem")
+        group.all_reduce(large)
+        group.broadcast(large)
+        group.all_to_all_single(other, large)
+        group.reduce_scatter_tensor(other[: len(large) // ranks], large)
+        work = group.isend(large, (group.rank + 1) % ranks)
+        group.recv(other)
+        work.wait()
+        private = status_bytes("VmHWM") - status_bytes("RssShmem") - before
+        return shared_bytes() / ranks, private
+
+    pool.restart()
+    for shared, private in pool.run(measure, ranks=ranks, backend="shm"):
+        assert 0 < shared <= shared + max(private, 0) <= 16 * MIB
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_more_than_two_to_the_31_elements(pool, backend):
+    count, period = 2**31 + 251 * 1000 - 2**31 % 251, 251
+
+    def huge(group):
+        pattern = torch.arange(period, dtype=torch.uint8)
+        rows = (pattern + group.rank).repeat(count // period, 1)
+
+        def require(row):
+            for block in rows.split(100_000):
+                assert torch.equal(block, row.expand_as(block))
+
+        group.all_reduce(rows, timeout=600)
+        require(pattern * 2 + 1)
+        rows += group.rank
+        group.broadcast(rows, 1, timeout=600)
+        require(pattern * 2 + 2)
+        rows += group.rank
+        group.all_reduce(rows, ReduceOp.AVG, timeout=600)
+        require(pattern * 2 + 2)
+        if group.rank == 0:
+            group.send(rows.copy_(pattern), 1, timeout=600)
+        else:
+            group.recv(rows, 0, timeout=600)
+        require(pattern)
+
+    pool.run(huge, ranks=2, backend=backend, timeout=1000)
