@@ -1,0 +1,253 @@
+// Runs the shm engine with ranks as threads, for the sanitizers.
+// Usage: shm_engine SCENARIO RANKS CORES
+#include <barrier>
+#include <cstdio>
+#include <cstring>
+#include <string_view>
+
+#include "mesh/connect.h"
+#include "shm/engine.h"
+
+namespace ddpffi {
+
+// The sums here are of integers, which need no build of the kernels for a vector level.
+ReduceKernel find_avx2_kernel(Dtype /*dtype*/, DdpReduceOp /*op*/) { return nullptr; }
+ReduceKernel find_avx512_kernel(Dtype /*dtype*/, DdpReduceOp /*op*/) { return nullptr; }
+
+namespace {
+
+// Exactly as large as asked, so that AddressSanitizer sees a byte too many.
+using Values = std::vector<uint32_t>;
+
+constexpr Millis kTimeout{120'000};
+constexpr Signature kSignature{1, 0};
+const Reduction kSum{DDP_UINT32, DDP_SUM, 1, {}};
+
+Bytes bytes_of(Values& values) { return std::as_writable_bytes(std::span(values)); }
+
+std::vector<Bytes> bytes_of(std::vector<Values>& list) {
+  std::vector<Bytes> parts;
+  parts.reserve(list.size());
+  for (Values& values : list) parts.push_back(bytes_of(values));
+  return parts;
+}
+
+void expect(bool condition, const char* what, size_t count = 0) {
+  if (!condition) fail(DDP_ERROR_INTERNAL, "wrong result of ", what, " for ", count, " elements");
+}
+
+class Rank {
+ public:
+  explicit Rank(const Introduction& introduction)
+      : rank_(introduction.rank), size_(introduction.size) {
+    Deadline deadline(kTimeout);
+    mesh_ = connect_ranks(introduction, deadline).mesh;
+    Watch watch(*mesh_, "meeting", kTimeout);
+    std::string why_not;
+    engine_ = ShmEngine::create(watch, why_not);
+    require(engine_ != nullptr, why_not);
+    mesh_->listen(
+        {[](int64_t, const Message&) { return false; }, [] {}, [this] { engine_->on_trouble(); }});
+    mesh_->all_gather("", watch);
+  }
+  Rank(const Rank&) = delete;
+  Rank& operator=(const Rank&) = delete;
+  ~Rank() {
+    mesh_->leave();
+    mesh_->stop();
+  }
+
+  // No barrier between the calls: a rank that runs ahead must not harm one that is still reading.
+  void collectives() {
+    for (const size_t count : {0, 1, 8, 9, 1025, 2049, 33'001, 270'001}) {
+      reductions(count);
+      moves(count);
+    }
+  }
+
+  void in_place() {
+    constexpr size_t kCount = 20'001;
+    Watch watch(*mesh_, "allocating", kTimeout);
+    const auto memory = engine_->allocate(watch, (kCount + size_) * sizeof(uint32_t));
+    for (int turn = 0; turn < 8; ++turn) {
+      Values own = values(rank_, turn, kCount);
+      // In some turns, one rank has ordinary memory.
+      const Bytes data = turn % 3 == 2 && rank_ == turn % size_
+                             ? bytes_of(own)
+                             : Bytes(memory.get() + rank_ * sizeof(uint32_t), bytes_of(own).size());
+      copy_bytes(data, bytes_of(own).data());
+      run([&](Call& call) { engine_->all_reduce(call, data, kSum); });
+      copy_bytes(bytes_of(own), data.data());
+      expect(own == sum(turn, kCount), "all_reduce in place", kCount);
+    }
+  }
+
+  // Around a ring, while collectives run.
+  void streams() {
+    const auto stream = [&](bool sending) {
+      const int64_t peer = (rank_ + (sending ? 1 : size_ - 1)) % size_;
+      Watch watch(*mesh_, "a transfer", kTimeout);
+      for (const size_t count : {1, 70'001, 3, 150'001}) {
+        Values data = sending ? values(rank_, 0, count) : Values(count);
+        sending ? engine_->send(watch, peer, bytes_of(data))
+                : engine_->receive(watch, peer, bytes_of(data));
+        expect(data == values(sending ? rank_ : peer, 0, count), "a transfer", count);
+      }
+    };
+    const std::jthread sender(stream, true);
+    const std::jthread receiver(stream, false);
+    reductions(5001);
+  }
+
+  void mismatch() {
+    for (const size_t count : {4, 50'001}) {
+      Values data = values(rank_, 0, count);
+      Watch watch(*mesh_, "a differing call", kTimeout);
+      Call call{watch, {rank_ == 0 ? uint64_t{3} : uint64_t{5}, 0}};
+      try {
+        engine_->all_reduce(call, bytes_of(data), kSum);
+        expect(false, "a differing call", count);
+      } catch (const Disagreement&) {
+        expect(data == values(rank_, 0, count), "a differing call", count);
+      }
+      reductions(count);
+    }
+  }
+
+  void abort() {
+    try {
+      if (rank_ == 0) {
+        reductions(5001);
+        throw mesh_->fail(Error(DDP_ERROR_ABORTED, "rank 0 gave up", {0}));
+      }
+      for (;;) reductions(5001);
+    } catch (const Error& error) {
+      if (error.code() != DDP_ERROR_ABORTED) throw;
+    }
+  }
+
+ private:
+  static Values values(int64_t sender, int64_t part, size_t count) {
+    Values all(count);
+    auto next = static_cast<uint32_t>(sender * 1'000'003 + part * 1009 + count);
+    for (uint32_t& value : all) value = next += 0x9e3779b9;
+    return all;
+  }
+
+  Values sum(int64_t part, size_t count) const {
+    Values all(count);
+    uint32_t next = 0;
+    for (int64_t rank = 0; rank < size_; ++rank) next += rank * 1'000'003 + part * 1009 + count;
+    for (uint32_t& value : all) value = next += 0x9e3779b9 * static_cast<uint32_t>(size_);
+    return all;
+  }
+
+  template <class Make>
+  std::vector<Values> for_ranks(const Make& make) const {
+    std::vector<Values> list;
+    list.reserve(size_);
+    for (int64_t rank = 0; rank < size_; ++rank) list.push_back(make(rank));
+    return list;
+  }
+
+  void run(const std::function<void(Call&)>& body) {
+    Watch watch(*mesh_, "a collective", kTimeout);
+    Call call{watch, kSignature};
+    mesh_->enter_call();
+    body(call);
+  }
+
+  void reductions(size_t count) {
+    Values data = values(rank_, 0, count);
+    run([&](Call& call) { engine_->all_reduce(call, bytes_of(data), kSum); });
+    expect(data == sum(0, count), "all_reduce", count);
+
+    const auto root = static_cast<int64_t>(count % size_);
+    data = values(rank_, 1, count);
+    run([&](Call& call) { engine_->reduce(call, bytes_of(data), root, kSum); });
+    expect(data == (rank_ == root ? sum(1, count) : values(rank_, 1, count)), "reduce", count);
+
+    auto inputs = for_ranks([&](int64_t rank) { return values(rank_, rank, count); });
+    run([&](Call& call) { engine_->reduce_scatter(call, bytes_of(data), bytes_of(inputs), kSum); });
+    expect(data == sum(rank_, count), "reduce_scatter", count);
+  }
+
+  void moves(size_t count) {
+    const auto root = static_cast<int64_t>(count % size_);
+    Values data = values(rank_, 0, count);
+    run([&](Call& call) { engine_->broadcast(call, bytes_of(data), root); });
+    expect(data == values(root, 0, count), "broadcast", count);
+
+    // Parts of uneven sizes.
+    const auto part = [&](int64_t from, int64_t to) {
+      return values(from, to, count / (from + 1));
+    };
+    auto outputs = for_ranks([&](int64_t rank) { return Values(count / (rank + 1)); });
+    data = part(rank_, 0);
+    run([&](Call& call) { engine_->all_gather(call, bytes_of(outputs), bytes_of(data)); });
+    expect(outputs == for_ranks([&](int64_t rank) { return part(rank, 0); }), "all_gather", count);
+
+    auto inputs = for_ranks([&](int64_t rank) { return part(rank_, rank); });
+    run([&](Call& call) { engine_->all_to_all(call, bytes_of(outputs), bytes_of(inputs)); });
+    expect(outputs == for_ranks([&](int64_t rank) { return part(rank, rank_); }), "all_to_all",
+           count);
+    run([&](Call& call) { engine_->barrier(call); });
+  }
+
+  const int64_t rank_;
+  const int64_t size_;
+  std::shared_ptr<Mesh> mesh_;
+  std::unique_ptr<ShmEngine> engine_;
+};
+
+// A rank that throws ends the process with its message.
+void run_ranks(void (Rank::*scenario)(), int64_t size) {
+  std::barrier everyone(size);
+  std::vector<std::string> texts(size);
+  std::vector<std::jthread> threads;
+  threads.reserve(size);
+  for (int64_t rank = 0; rank < size; ++rank) {
+    threads.emplace_back([&, rank] {
+      Introduction introduction;
+      introduction.rank = rank;
+      introduction.size = size;
+      introduction.all_gather = [&](const std::string& mine) {
+        texts[rank] = mine;
+        everyone.arrive_and_wait();
+        std::vector<std::string> all = texts;
+        everyone.arrive_and_wait();
+        return all;
+      };
+      Rank self(introduction);
+      (self.*scenario)();
+      everyone.arrive_and_wait();
+    });
+  }
+}
+
+}  // namespace
+}  // namespace ddpffi
+
+namespace {
+int pretended_cores = 0;
+}
+
+// NOLINTNEXTLINE(*-reserved-identifier,cert-dcl*,readability-identifier-naming): the linker's name
+extern "C" int __wrap_sched_getaffinity(pid_t /*process*/, size_t size, cpu_set_t* cores) {
+  CPU_ZERO_S(size, cores);
+  for (int core = 0; core < pretended_cores; ++core) CPU_SET_S(core, size, cores);
+  return 0;
+}
+
+int main(int count, char** arguments) {
+  using ddpffi::Rank;
+  const std::map<std::string_view, void (Rank::*)()> scenarios{{"collectives", &Rank::collectives},
+                                                               {"in_place", &Rank::in_place},
+                                                               {"streams", &Rank::streams},
+                                                               {"mismatch", &Rank::mismatch},
+                                                               {"abort", &Rank::abort}};
+  if (count != 4) return 2;
+  pretended_cores = std::stoi(arguments[3]);
+  ddpffi::run_ranks(scenarios.at(arguments[1]), std::stoll(arguments[2]));
+  std::puts("passed");
+}
