@@ -75,17 +75,27 @@ class Sweep:
         work.wait()
 
 
-@pytest.mark.parametrize(("backend", "ranks"), [("shm", 2), ("shm", 3), ("shm", 4), ("gloo", 3)])
-def test_sizes_around_powers_of_two(pool, backend, ranks):
-    def sweep(group):
-        sweep = Sweep(group)
-        for count in counts_around(POWERS + [power * ranks for power in POWERS]):
-            sweep.whole_tensors(count)
-        # A rank's share of a buffer is rounded down to whole cache lines.
-        for count in counts_around(POWERS + [power // ranks // 64 * 64 for power in POWERS[3:]]):
-            sweep.parts(count)
-        for count in counts_around(POWERS):
-            sweep.messages(count)
+def sweep_sizes(group):
+    sweep, ranks = Sweep(group), group.size
+    for count in counts_around(POWERS + [power * ranks for power in POWERS]):
+        sweep.whole_tensors(count)
+    # A rank's share of a buffer is rounded down to whole cache lines.
+    for count in counts_around(POWERS + [power // ranks // 64 * 64 for power in POWERS[3:]]):
+        sweep.parts(count)
+    for count in counts_around(POWERS):
+        sweep.messages(count)
+
+
+@pytest.mark.parametrize(
+    ("backend", "ranks", "reads_peers"),
+    [("shm", 2, "1"), ("shm", 2, "0"), ("shm", 3, "0"), ("shm", 4, "1"), ("gloo", 3, "0")],
+)
+def test_sizes_around_powers_of_two(pool, backend, ranks, reads_peers):
+    def sweep(parent):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("DDPFFI_READ_PEER_MEMORY", reads_peers)
+            with parent.split(0) as group:
+                sweep_sizes(group)
 
     pool.run(sweep, ranks=ranks, backend=backend, timeout=240)
 

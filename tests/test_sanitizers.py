@@ -66,18 +66,19 @@ def builds(tmp_path_factory):
     return build
 
 
-def run(program, scenario, ranks, cores):
+def run(program, scenario, ranks, cores, reads_peers=0):
     environment = {**os.environ, "TSAN_OPTIONS": "halt_on_error=1"}
+    environment["DDPFFI_READ_PEER_MEMORY"] = str(reads_peers)
     command = [program, scenario, str(ranks), str(cores)]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
 
 
 # The engine works in other pieces when ranks outnumber cores.
-@pytest.mark.parametrize(("ranks", "cores"), [(2, 2), (3, 1), (3, 3)])
+@pytest.mark.parametrize(("ranks", "cores", "reads_peers"), [(2, 2, 0), (3, 1, 0), (3, 3, 1)])
 @pytest.mark.parametrize("scenario", ["collectives", "in_place", "streams", "mismatch", "abort"])
 @pytest.mark.parametrize("sanitizer", SANITIZERS)
-def test_the_engine_is_clean(builds, sanitizer, scenario, ranks, cores):
-    done = run(builds(sanitizer).program, scenario, ranks, cores)
+def test_the_engine_is_clean(builds, sanitizer, scenario, ranks, cores, reads_peers):
+    done = run(builds(sanitizer).program, scenario, ranks, cores, reads_peers)
     assert (done.returncode, done.stdout, done.stderr) == (0, "passed\n", "")
 
 
