@@ -153,7 +153,6 @@ class Rank {
   void run(const std::function<void(Call&)>& body) {
     Watch watch(*mesh_, "a collective", kTimeout);
     Call call{watch, kSignature};
-    mesh_->enter_call();
     body(call);
   }
 
