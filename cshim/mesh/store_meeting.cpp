@@ -151,9 +151,10 @@ Error StoreMeeting::give_up(const Error& error) {
       const Error cause =
           error.code() == DDP_ERROR_MISMATCH ? error : cause_for_peers(error, rank_);
       const std::string ours = Writer().error(cause).bytes();
-      const std::string earliest = hasty_store_.compare_set(failure_key(), "", ours);
+      const Store store = hasty_store_.with_timeout(interrupted ? Millis(0) : kPollInterval);
+      const std::string earliest = store.compare_set(failure_key(), "", ours);
       if (earliest != ours && !interrupted) first = Reader(earliest).error();
-      if (rank_ == 0) let_others_hear(interrupted ? kPollInterval : 3 * kPollInterval);
+      if (rank_ == 0) let_others_hear(first);
     }
     // A twin has written under our keys since.
     if (rank_ == 0 && hasty_store_.try_get(kNameKey) != name_) std::erase(published_, kNameKey);
@@ -170,10 +171,16 @@ Error StoreMeeting::give_up(const Error& error) {
 }
 
 // Rank 0 may take the store with it. A rank that has heard removes its answer.
-void StoreMeeting::let_others_hear(Millis longest) const {
-  Deadline deadline(longest);
+void StoreMeeting::let_others_hear(const Error& cause) const {
+  const bool interrupted = cause.code() == DDP_ERROR_INTERRUPTED;
+  Deadline deadline(interrupted ? 2 * kPollInterval : Millis(2000));
+  // Those at fault may never hear.
+  Deadline for_the_blamed(2 * kPollInterval);
+  const Store store = hasty_store_.with_timeout(interrupted ? Millis(0) : kPollInterval);
   for (int64_t rank = 1; rank < size_ && !deadline.expired();) {
-    if (hasty_store_.check({round_key(concat(rank))})) {
+    const bool given_up_on =
+        std::ranges::count(cause.ranks(), rank) > 0 && for_the_blamed.expired();
+    if (!given_up_on && store.check({round_key(concat(rank))})) {
       std::this_thread::sleep_for(Millis(2));
     } else {
       ++rank;

@@ -33,7 +33,7 @@ class StoreMeeting {
   void require_one_size(const std::vector<int64_t>& sizes) const;
   void require_not_displaced(const std::string& key, const std::string& mine) const;
   Ranks absent_ranks() const;
-  void let_others_hear(Millis longest) const;
+  void let_others_hear(const Error& cause) const;
   std::string round_key(const std::string& leaf) const;
   std::string failure_key() const;
   void publish(const std::string& key, const std::string& value);
