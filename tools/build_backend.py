@@ -49,12 +49,15 @@ def build_editable(
     metadata = StandardMetadata.from_pyproject(pyproject, root)
 
     info = f"ddpffi-{version}.dist-info"
-    scripts = "".join(f"{name} = {target}\n" for name, target in metadata.scripts.items())
+    entry_points = "".join(
+        f"[{group}]\n" + "".join(f"{name} = {target}\n" for name, target in entries.items())
+        for group, entries in {"console_scripts": metadata.scripts, **metadata.entrypoints}.items()
+    )
     files = {
         "ddpffi-editable.pth": bytes(root) + b"\n",
         f"{info}/METADATA": bytes(metadata.as_rfc822()),
         f"{info}/WHEEL": b"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-        f"{info}/entry_points.txt": f"[console_scripts]\n{scripts}".encode(),
+        f"{info}/entry_points.txt": entry_points.encode(),
     }
     record = "".join(_record_line(name, content) for name, content in files.items())
     files[f"{info}/RECORD"] = f"{record}{info}/RECORD,,\n".encode()
