@@ -7,6 +7,7 @@ subdir('store')
 subdir('mesh')
 subdir('shm')
 subdir('group')
+subdir('backend')
 subdir('ddp')
 subdir('abi')
 

@@ -22,17 +22,20 @@ _FREE_FUNCTIONS = {
 }
 
 
+def make_error(code: int, message: str, ranks: list[int]) -> BaseException:
+    """Return the exception for an error: the one that Python code raised, if that is its cause."""
+    caught: list[BaseException] = []
+    lib.glue_take_raised(id(caught))
+    if caught and code in (lib.DDP_ERROR_INTERRUPTED, lib.DDP_ERROR_CALLBACK):
+        return caught[0]
+    return _CLASSES.get(code, errors.InternalError)(message, ranks)
+
+
 def read_error(error: CData) -> BaseException:
     """Return the exception for a `DdpError*`, without freeing it."""
-    code = lib.Error_code(error)
-    if code == lib.DDP_ERROR_INTERRUPTED:
-        caught: list[BaseException] = []
-        lib.glue_take_interrupt(id(caught))
-        if caught:
-            return caught[0]
     message = ffi.string(lib.Error_message(error)).decode(errors="replace")
     ranks = [lib.Error_rank(error, index) for index in range(lib.Error_rank_count(error))]
-    return _CLASSES.get(code, errors.InternalError)(message, ranks)
+    return make_error(lib.Error_code(error), message, ranks)
 
 
 def check(error: CData) -> None:

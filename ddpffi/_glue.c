@@ -4,7 +4,32 @@
 #include "ddpffi.h"
 
 static unsigned long main_thread;
-static PyObject* interrupt;
+/* What Python code raised underneath this thread's call into the library. */
+static _Thread_local PyObject* raised;
+
+/* The first is the cause: Ctrl-C becomes another exception on its way through a dispatch mode. */
+static void keep_raised(void) {
+  if (PyErr_Occurred() == NULL) return;
+  if (raised != NULL) {
+    PyErr_Clear();
+    return;
+  }
+  PyObject *type, *value, *traceback;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyErr_NormalizeException(&type, &value, &traceback);
+  if (traceback != NULL) PyException_SetTraceback(value, traceback);
+  Py_XDECREF(type);
+  Py_XDECREF(traceback);
+  raised = value;
+}
+
+/* When a dispatch mode raises, torch leaves the exception set and unwinds the C++ stack. cffi ends
+ * every call with this macro, and must not return a result while an exception is set. */
+#undef Py_END_ALLOW_THREADS
+#define Py_END_ALLOW_THREADS   \
+  PyEval_RestoreThread(_save); \
+  keep_raised();               \
+  }
 
 /* Runs signal handlers, which only the main thread can. Other threads never touch the interpreter
  * here, since it may be shutting down. */
@@ -12,18 +37,13 @@ static int32_t run_signal_handlers(void* unused) {
   (void)unused;
   if (PyThread_get_thread_ident() != main_thread || !Py_IsInitialized()) return 0;
   PyGILState_STATE gil = PyGILState_Ensure();
-  int raised = PyErr_CheckSignals() != 0;
-  if (raised) {
-    PyObject *type, *traceback;
-    Py_CLEAR(interrupt);
-    PyErr_Fetch(&type, &interrupt, &traceback);
-    PyErr_NormalizeException(&type, &interrupt, &traceback);
-    if (traceback != NULL) PyException_SetTraceback(interrupt, traceback);
-    Py_XDECREF(type);
-    Py_XDECREF(traceback);
+  int interrupted = PyErr_CheckSignals() != 0;
+  if (interrupted) {
+    Py_CLEAR(raised);
+    keep_raised();
   }
   PyGILState_Release(gil);
-  return raised;
+  return interrupted;
 }
 
 static DdpError* glue_watch_signals(unsigned long thread) {
@@ -31,12 +51,12 @@ static DdpError* glue_watch_signals(unsigned long thread) {
   return ddpffi_set_interrupt_check(run_signal_handlers, NULL, NULL);
 }
 
-/* Appends the exception that a signal handler raised, if any, to the list with this id(). */
-static void glue_take_interrupt(uintptr_t list) {
+/* Appends the exception that was kept, if any, to the list with this id(). */
+static void glue_take_raised(uintptr_t list) {
   PyGILState_STATE gil = PyGILState_Ensure();
-  if (interrupt != NULL && PyThread_get_thread_ident() == main_thread) {
-    if (PyList_Append((PyObject*)list, interrupt) != 0) PyErr_Clear();
-    Py_CLEAR(interrupt);
+  if (raised != NULL) {
+    if (PyList_Append((PyObject*)list, raised) != 0) PyErr_Clear();
+    Py_CLEAR(raised);
   }
   PyGILState_Release(gil);
 }

@@ -1,4 +1,5 @@
 #include "abi/refusal.h"
+#include "backend/dispatch.h"
 
 using namespace ddpffi;
 using namespace ddpffi::abi;
@@ -43,11 +44,14 @@ DdpError* submit(Op op, DdpGroup* handle, const DdpCallOptions* options, DdpWork
     } else {
       or_refuse(*group, read_arguments);
     }
+    const bool watched = is_watched(request);
     if (work != nullptr) {
-      *work = new_handle<DdpWork>(group->start(std::move(request)));
-    } else if (const int64_t source = group->run(request); sender != nullptr) {
-      *sender = source;
+      *work = new_handle<DdpWork>(watched ? start_watched(group, request)
+                                          : group->start(std::move(request)));
+      return;
     }
+    const int64_t source = watched ? run_watched(group, request) : group->run(request);
+    if (sender != nullptr) *sender = source;
   });
 }
 

@@ -1,4 +1,5 @@
 sources += files(
+  'backend.cpp',
   'boundary.cpp',
   'bytes.cpp',
   'collectives.cpp',

@@ -80,7 +80,7 @@ class Validator {
   }
 
   void check_same_shape(const Tensor& a, const Tensor& b, const char* what) const {
-    if (a.shape != b.shape) {
+    if (request_.ignores_shapes ? a.count != b.count : a.shape != b.shape) {
       expect(false, what, " must have one shape, but are ", a.describe(), " and ", b.describe());
     }
   }
@@ -219,6 +219,8 @@ class Validator {
 
 class Hash {
  public:
+  explicit Hash(bool ignores_shapes = false) : ignores_shapes_(ignores_shapes) {}
+
   Hash& add(uint64_t value) {
     state_ = (state_ ^ value) * 0x9e3779b97f4a7c15;
     state_ ^= state_ >> 29;
@@ -230,8 +232,8 @@ class Hash {
   }
   Hash& add(const Tensor& tensor) {
     if (tensor.sparse) add(sparse_dimensions(tensor));
-    return add(uint64_t{tensor.sparse} << 40 | uint64_t{tensor.device_type} << 32 | tensor.dtype)
-        .add(tensor.shape);
+    add(uint64_t{tensor.sparse} << 40 | uint64_t{tensor.device_type} << 32 | tensor.dtype);
+    return ignores_shapes_ && !tensor.sparse ? add(tensor.count) : add(tensor.shape);
   }
   Hash& add(std::string_view text) { return add(std::hash<std::string_view>()(text)); }
 
@@ -239,17 +241,16 @@ class Hash {
   uint64_t value() const { return Hash(*this).add(0x2545f4914f6cdd1d).add(state_).state_ | 1; }
 
  private:
+  bool ignores_shapes_;
   uint64_t state_ = 0x243f6a8885a308d3;
 };
-
-template <class Part>
-uint64_t transfer(int64_t sender, int64_t receiver, const Part& part) {
-  return Hash().add(sender).add(receiver).add(part).value();
-}
 
 uint64_t balance_of(const Request& request, int64_t rank, int64_t size) {
   const Tensors& inputs = request.inputs;
   const Tensors& outputs = request.outputs;
+  const auto transfer = [&](int64_t sender, int64_t receiver, const auto& part) {
+    return Hash(request.ignores_shapes).add(sender).add(receiver).add(part).value();
+  };
   uint64_t balance = 0;
   switch (request.op) {
     case Op::kGather:
@@ -336,7 +337,7 @@ int64_t split_count(const Tensor& tensor, const std::vector<int64_t>& splits, in
 }
 
 Signature signature_of(const Request& request, int64_t rank, int64_t size) {
-  Hash hash;
+  Hash hash(request.ignores_shapes);
   hash.add(static_cast<uint64_t>(request.op) << 8 | (request.reduces() ? request.reduce_op : 0));
   hash.add(request.root).add(request.root_tensor).add(request.buffer_size).add(request.divisor);
   if (request.label != nullptr) hash.add(std::string_view(request.label));

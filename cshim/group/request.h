@@ -59,6 +59,8 @@ struct Request {
   const char* label = nullptr;
   // An earlier call has shown that the ranks agree on this one.
   bool agreed = false;
+  // Tensors match if they have as many elements, as in stock torch.distributed.
+  bool ignores_shapes = false;
 
   const char* name() const { return label != nullptr ? label : op_name(op); }
   bool reduces() const;

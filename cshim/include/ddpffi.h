@@ -478,6 +478,9 @@ DdpError* cuda_empty_cache(void);
 /* Gives the c10d::ProcessGroup registered under `group_name` a CPU backend that is a ddpffi group,
  * with that process group's store, rank and size. Every rank calls. */
 DdpError* ddpffi_attach_backend(const char* group_name, const DdpGroupOptions* options);
+/* Gives the pending work of such backends a second to end, and aborts the groups that have any
+ * left. A host calls it before its runtime shuts down, as their futures run the host's code. */
+DdpError* ddpffi_drain_backends(void);
 
 #ifdef __cplusplus
 }

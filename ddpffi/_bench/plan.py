@@ -23,6 +23,7 @@ BACKENDS = {
     "gloo": "ddpffi over Gloo",
     "gloo-unchecked": "the same, with check=False",
     "torch-gloo": "stock torch.distributed on Gloo",
+    "torch-ddpffi": "stock torch.distributed on our backend for it",
     "mpi": "Open MPI through mpi4py, on NumPy arrays",
 }
 

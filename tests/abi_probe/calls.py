@@ -70,7 +70,7 @@ def check_functions_that_cannot_fail(wrong_handles):
     return {"ddpffi_abi_version", *(f"Error_{name}" for name in accessors)}
 
 
-@call("ddpffi_check_torch", "cuda_empty_cache", "cuda_set_device")
+@call("ddpffi_check_torch", "ddpffi_drain_backends", "cuda_empty_cache", "cuda_set_device")
 def _(c):
     yield {}
 

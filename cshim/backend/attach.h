@@ -1,0 +1,11 @@
+// The backend that stock torch.distributed knows as "ddpffi".
+#pragma once
+
+#include "group/group.h"
+
+namespace ddpffi {
+
+// See ddpffi_attach_backend.
+void attach_backend(const std::string& group_name, const GroupOptions& options);
+
+}  // namespace ddpffi

@@ -1,0 +1,5 @@
+sources += files(
+  'dispatch.cpp',
+  'group_backend.cpp',
+  'lane.cpp',
+)

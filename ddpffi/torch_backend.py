@@ -1,0 +1,62 @@
+"""Importing this module makes `"ddpffi"` a backend of stock `torch.distributed`."""
+
+import atexit
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+
+from ddpffi._calls import check, make_error, new_options, to_milliseconds, to_text
+from ddpffi._native import ffi, lib
+
+__all__ = ["Options", "register"]
+
+_operators = torch.library.Library("ddpffi", "FRAGMENT")  # type: ignore[no-untyped-call]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """For `pg_options`: `backend` and `check` mean what they do for `ddpffi.ProcessGroup`."""
+
+    backend: str = "auto"
+    check: bool = True
+
+
+def register() -> None:
+    """Register the backend, as importing this module does. Torch's entry point calls it."""
+    dist.Backend.register_backend("ddpffi", _create_backend, extended_api=True, devices=["cpu"])
+
+
+def _create_backend(settings: Any, given: object) -> Any:
+    # With "cpu:ddpffi,cuda:nccl", the options may be NCCL's.
+    chosen = given if isinstance(given, Options) else Options()
+    backend = ffi.new("char[]", to_text(chosen.backend, "backend"))
+    options = new_options(
+        "DdpGroupOptions",
+        timeout_ms=to_milliseconds(settings.timeout),
+        backend=backend,
+        skip_check=not chosen.check,
+    )
+    # Python can be handed a native backend only as part of a process group.
+    carrier = c10d.ProcessGroup(settings.store, settings.group_rank, settings.group_size)
+    name: Any = f"ddpffi-{uuid.uuid4()}"
+    c10d._register_process_group(name, carrier)
+    try:
+        check(lib.ddpffi_attach_backend(name.encode(), options))
+    finally:
+        c10d._unregister_process_group(name)
+    return carrier._get_backend(torch.device("cpu"))
+
+
+def _raise_error(code: int, message: str, ranks: list[int]) -> None:
+    raise make_error(code, message, ranks)
+
+
+# The library calls this operator to fail, so that stock calls raise our exceptions and Ctrl-C's.
+_operators.define("raise_error(int code, str message, int[] ranks) -> ()")  # type: ignore[no-untyped-call]
+_operators.impl("raise_error", _raise_error, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+atexit.register(lambda: check(lib.ddpffi_drain_backends()))
+register()
