@@ -334,7 +334,7 @@ def test_gradient_penalties_and_create_graph(on_ranks):
 
 def test_two_models_in_one_backward_reached_in_either_order_beside_user_collectives(on_ranks):
     def rank(group, cap):
-        pairs = [twins(group, lambda: Branches(count), bucket_cap_mb=cap) for count in (2, 3)]
+        pairs = [twins(group, lambda n=count: Branches(n), bucket_cap_mb=cap) for count in (2, 3)]
         wrapped, plain = zip(*pairs, strict=True)
 
         def loss(models, rank, x):

@@ -16,7 +16,9 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("exampl
 PROGRAMS = [
     pytest.param(*block.groups(), id=f"{page.stem}-{number}")
     for page in PAGES
-    for number, block in enumerate(re.finditer(r"^```(python|c)\n(.*?)^```", page.read_text(), re.M | re.S))
+    for number, block in enumerate(
+        re.finditer(r"^```(python|c)\n(.*?)^```", page.read_text(), re.M | re.S)
+    )
 ]
 
 
@@ -46,7 +48,9 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
             target = page.parent / link if link else page
             assert target.exists(), f"{page.name}: {link}"
             assert not anchor or anchor in anchors(target), f"{page.name}: {link}#{anchor}"
-    assert [p.name for p in ROOT.glob("docs/*.md") if f"(docs/{p.name})" not in PAGES[0].read_text()] == []
+    assert [
+        p.name for p in ROOT.glob("docs/*.md") if f"(docs/{p.name})" not in PAGES[0].read_text()
+    ] == []
 
 
 def undocumented(owner, path):
