@@ -47,3 +47,6 @@ if with_python
   add_languages('c', native: false)
   subdir('ddpffi')
 endif
+if with_library and fs.is_dir('tests/native')
+  subdir('tests/native')
+endif

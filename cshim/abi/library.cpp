@@ -1,5 +1,6 @@
 #include "abi/boundary.h"
 #include "base/waiting.h"
+#include "group/gpu.h"
 #include "kernels/kernels.h"
 
 using namespace ddpffi;
@@ -17,7 +18,7 @@ DdpError* ddpffi_info(const char* name, const char** value) {
          {std::pair<const char*, const char*>{"version", DDPFFI_VERSION},
           {"torch_version", built_torch_release()},
           {"vector_level", vector_level()},
-          {"backends", "shm,gloo"}}) {
+          {"backends", cuda_is_built() ? "shm,gloo,nccl" : "shm,gloo"}}) {
       if (wanted == known) {
         result = fact;
         return;

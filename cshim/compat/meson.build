@@ -38,6 +38,17 @@ foreach folder : torch_includes
 endforeach
 torch_compile_args += '-ffile-prefix-map=' + torch_dir + '=torch'
 
+# The library calls CUDA and NCCL only through torch, so it links neither.
+if with_cuda
+  torch_link_args += ['-ltorch_cuda', '-lc10_cuda']
+  torch_compile_args += '-DUSE_C10D_NCCL'
+  foreach folder : torch_facts['cuda_includes'].split(':')
+    if folder != ''
+      torch_compile_args += ['-isystem' + folder, '-ffile-prefix-map=' + folder + '=cuda']
+    endif
+  endforeach
+endif
+
 torch = declare_dependency(compile_args: torch_compile_args, link_args: torch_link_args)
 
 summary({'torch': torch_dir, 'CUDA': with_cuda ? 'yes' : 'no ' + cuda_obstacle})

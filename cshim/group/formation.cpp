@@ -70,7 +70,7 @@ std::shared_ptr<Group> complete(const Connection& connection, const GroupOptions
     group = std::make_shared<Group>(connection.mesh, choose_transport(connection, options, watch),
                                     options, connection.address, std::move(global_ranks));
     // Nobody sends to a rank that is not listening yet, or leaves one that still needs the store.
-    connection.mesh->all_gather("", watch);
+    require_enough_gpus(connection.mesh->all_gather(gpu_choices(options), watch));
   } catch (...) {
     throw connection.mesh->fail(current_error());
   }
@@ -170,9 +170,8 @@ GroupOptions check_options(const DdpGroupOptions& given, const GroupOptions& def
   require(given.device_type >= 0 && given.device_type <= DDP_DEVICE_CUDA, "unknown device type ",
           given.device_type);
   if (given.device_type == DDP_DEVICE_CUDA) options.cuda_device = given.device_id;
-  if (backend == "nccl" || options.cuda_device) {
-    fail(DDP_ERROR_UNSUPPORTED, "this library was built without CUDA, so it has no NCCL or GPUs");
-  }
+  if (backend == "nccl") require_gpu("the nccl backend");
+  if (options.cuda_device) require_gpu("a group that is bound to a GPU", options.cuda_device);
   return options;
 }
 

@@ -50,7 +50,8 @@ void Group::prepare(Request& request) {
     validate(request, rank(), size());
     if (const Tensor* tensor = request.any_tensor();
         tensor && tensor->device_type != DDP_DEVICE_CPU) {
-      ddpffi::fail(DDP_ERROR_UNSUPPORTED, request.name(), ": this library was built without CUDA");
+      require_gpu("a CUDA tensor");
+      gpu_->prepare(request);
     }
     if (options_.join_stock) StockTransport::require_supported(request);
   } catch (const Error& error) {
@@ -91,9 +92,11 @@ void Group::take_turn(uint64_t ticket, Call& call, const Body& body, const Descr
 void Group::execute(uint64_t ticket, const Request& request) {
   Watch watch(*mesh_, request.name(), request.timeout);
   Call call{watch, signature_of(request, rank(), size()), request.agreed};
-  take_turn(
-      ticket, call, [&] { run_collective(*transport_, call, request); },
-      [&] { return describe(request); });
+  const auto carry_out = [&] {
+    if (request.marks) return gpu_->run(*transport_, call, request);
+    run_collective(*transport_, call, request);
+  };
+  take_turn(ticket, call, carry_out, [&] { return describe(request); });
 }
 
 int64_t Group::run(Request& request) {
@@ -142,8 +145,9 @@ std::shared_ptr<Work> Group::start(Request request) {
 }
 
 std::shared_ptr<Work> Group::start_transfer(Request request) {
+  std::function<void()> last_step = request.marks ? gpu_->move_to_host(request) : nullptr;
   const auto shared = std::make_shared<Request>(std::move(request));
-  auto work = std::make_shared<Work>(notifier_, shared);
+  auto work = std::make_shared<Work>(notifier_, shared, std::move(last_step));
   mailbox_->post(shared, work);
   return work;
 }
@@ -257,6 +261,7 @@ void Group::close() {
     std::this_thread::sleep_for(Millis(1));
   }
   mailbox_->stop();
+  if (gpu_) gpu_->close();
   mesh_->stop();
   notifier_->stop();
 }

@@ -1,6 +1,7 @@
 // A process group: checks each call, runs calls in order, and turns any failure into a named one.
 #pragma once
 
+#include "group/gpu.h"
 #include "group/mailbox.h"
 #include "group/request.h"
 #include "group/turns.h"
@@ -30,7 +31,7 @@ class Group : public std::enable_shared_from_this<Group> {
 
   int64_t rank() const { return mesh_->rank(); }
   int64_t size() const { return mesh_->size(); }
-  const char* backend() const { return transport_->name(); }
+  const char* backend() const { return options_.backend == "nccl" ? "nccl" : transport_->name(); }
   const GroupOptions& options() const { return options_; }
   // Where this rank's network transport listens.
   const std::string& address() const { return address_; }
@@ -78,6 +79,7 @@ class Group : public std::enable_shared_from_this<Group> {
   const GroupOptions options_;
   const std::string address_;
   const Ranks global_ranks_;
+  const std::unique_ptr<GpuBackend> gpu_ = make_gpu_backend(mesh_, options_);
 
   Turns turns_;
   std::recursive_mutex enqueuing_;

@@ -5,6 +5,7 @@ sources += files(
   'gloo.cpp',
   'gloo_threads.cpp',
   'gloo_transport.cpp',
+  'gpu.cpp',
   'group.cpp',
   'layout.cpp',
   'mailbox.cpp',
@@ -14,3 +15,6 @@ sources += files(
   'tensor.cpp',
   'work.cpp',
 )
+
+gpu_collectives = files('gpu_collectives.cpp')
+sources += with_cuda ? gpu_collectives + files('gpu_cuda.cpp') : files('gpu_absent.cpp')

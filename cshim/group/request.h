@@ -31,6 +31,8 @@ enum class Op : uint8_t {
 const char* op_name(Op op);
 constexpr bool is_point_to_point(Op op) { return op == Op::kSend || op == Op::kRecv; }
 
+struct StreamMarks;
+
 struct Request {
   explicit Request(Op op) : op(op) {}
 
@@ -55,6 +57,8 @@ struct Request {
   // 0 means the group's.
   Millis timeout{0};
   void* stream = nullptr;
+  // Set by GpuBackend::prepare, and only on a request for CUDA tensors.
+  std::shared_ptr<StreamMarks> marks;
   // Says whose call this is, if not the user's. Ranks must agree on it, and errors show it.
   const char* label = nullptr;
   // An earlier call has shown that the ranks agree on this one.

@@ -28,6 +28,10 @@ class SetupStore : public c10d::HashStore {
       while (!check({key})) fetch(key, watch);
     }
   }
+  std::vector<Value> multiGet(const Keys& keys) override {
+    wait(keys);
+    return HashStore::multiGet(keys);
+  }
   // Keeps Gloo to the calls above.
   bool hasExtendedApi() const override { return false; }
 

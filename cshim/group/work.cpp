@@ -3,6 +3,12 @@
 namespace ddpffi {
 
 void Work::finish(std::optional<Error> error, int64_t sender) {
+  try {
+    if (last_step_ && !error) last_step_();
+  } catch (...) {
+    error = current_error();
+    sender = -1;
+  }
   std::unique_lock lock(mutex_);
   completed_ = true;
   error_ = std::move(error);

@@ -17,8 +17,12 @@ class Work : public std::enable_shared_from_this<Work> {
 
   // Callbacks run on `notifier`. `borrowed` is held for as long as this is: letting a Python tensor
   // go takes Python's lock, which the threads that finish work must not wait for.
-  Work(std::shared_ptr<SerialQueue> notifier, std::shared_ptr<void> borrowed)
-      : notifier_(std::move(notifier)), borrowed_(std::move(borrowed)) {}
+  // `last_step` runs when the work has gone well, before it counts as ended.
+  Work(std::shared_ptr<SerialQueue> notifier, std::shared_ptr<void> borrowed,
+       std::function<void()> last_step = nullptr)
+      : notifier_(std::move(notifier)),
+        borrowed_(std::move(borrowed)),
+        last_step_(std::move(last_step)) {}
 
   // Once.
   void finish(std::optional<Error> error, int64_t sender = -1);
@@ -42,6 +46,7 @@ class Work : public std::enable_shared_from_this<Work> {
   std::vector<Callback> callbacks_;
   std::shared_ptr<SerialQueue> notifier_;
   std::shared_ptr<void> borrowed_;
+  std::function<void()> last_step_;
 };
 
 }  // namespace ddpffi
