@@ -103,7 +103,7 @@ def installed_torch() -> Torch:
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
         raise BuildError("ddpffi needs PyTorch, which is not installed: run pip install torch")
-    return read_torch(Path(spec.origin).parent)
+    return read_torch(Path(spec.origin).parent.resolve())
 
 
 def _cuda_include_candidates(torch: Torch) -> list[Path]:

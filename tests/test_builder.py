@@ -179,7 +179,7 @@ def test_environments_share_a_build_until_the_sources_differ(small, wheel, tmp_p
     for environment in small, other:
         library = Path(environment.ddpffi("config", "--library").stdout.strip())
         assert library.read_text() == "whole\n"
-        assert (library.parents[1] / "torch").readlink() == environment.borrowed / "torch"
+        assert (library.parents[1] / "torch").readlink() == TORCH.folder
     assert starts(tmp_path) == 1
     (other.package / "_source/cshim/new.h").touch()
     assert other.ddpffi("build").stdout != first
