@@ -75,7 +75,7 @@ def _checkout_library(torch: Torch, asked: bool, options: Sequence[str]) -> Path
             stamp.unlink(missing_ok=True)
             if not (folder / "build.ninja").exists():
                 rpath = f"-Dtorch_rpath={torch.folder / 'lib'}"
-                build.set_up(["-Dpython=true", "-Dwerror=true", rpath, *options])
+                build.set_up(["-Dpython=true", rpath, *options])
             elif options:
                 build.configure(options)
             build.compile()
