@@ -41,10 +41,13 @@ libddpffi = shared_library(
   link_whole: kernels,
   link_args: [
     '-Wl,--version-script=' + version_script.full_path(),
+    # A function of the header that nothing defines is an error.
+    '-Wl,--no-undefined-version',
     # The library's threads and torch's hooks into it outlive a dlclose().
     '-Wl,-z,nodelete',
-    '-Wl,-rpath,' + torch_rpath,
   ],
+  build_rpath: torch_rpath,
+  install_rpath: torch_rpath,
   link_depends: version_script,
   soversion: soversion,
   install: not with_python,

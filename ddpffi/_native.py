@@ -41,10 +41,7 @@ def _import_cffi_module() -> ModuleType:
     spec = importlib.util.spec_from_file_location("ddpffi._cffi", path)
     if spec is None or spec.loader is None:
         raise ImportError(f"cannot load {path}")
-    flags = sys.getdlopenflags()
-    sys.setdlopenflags(os.RTLD_LAZY)
     module = importlib.util.module_from_spec(spec)
-    sys.setdlopenflags(flags)
     spec.loader.exec_module(module)
     return module
 
@@ -70,7 +67,6 @@ _module = _import_cffi_module()
 ffi: Any = _module.ffi
 lib: Any = _module.lib
 
-if hasattr(_library, "ddpffi_check_torch"):
-    _require(lib.ddpffi_check_torch())
-    _watch_signals()
-    os.register_at_fork(after_in_child=_watch_signals)
+_require(lib.ddpffi_check_torch())
+_watch_signals()
+os.register_at_fork(after_in_child=_watch_signals)
