@@ -130,8 +130,10 @@ def test_info_reports_the_installation_and_runs_two_ranks(library):
     assert facts["self-test"] == "passed (two ranks all-reduced on shm and gloo)"
 
 
-def test_info_fails_when_ranks_cannot_meet():
-    failed = command("info", check=False, GLOO_SOCKET_IFNAME="no-such-if")
+def test_info_fails_when_its_ranks_die(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys\nif '-c' in sys.orig_argv:\n    os._exit(7)\n"
+    )
+    failed = command("info", check=False, PYTHONPATH=tmp_path)
     assert failed.returncode == 1
-    assert "FAILED on gloo" in failed.stdout
-    assert "no-such-if" in failed.stdout
+    assert "FAILED on gloo: a rank ended with status 7" in failed.stdout

@@ -40,8 +40,8 @@ def main(args: argparse.Namespace) -> int:
     try:
         for name, value in _library_facts():
             show(name, value)
-    except BuildError as error:
-        show("library", f"NONE. {error}")
+    except (BuildError, ddpffi.Error) as error:
+        show("library", f"UNUSABLE. {error}")
         return 1
 
     failures = {backend: _test_two_ranks(backend) for backend in ("shm", "gloo")}
