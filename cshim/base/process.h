@@ -11,8 +11,8 @@
 
 namespace ddpffi {
 
-// Goes up in the child at each fork. An object made under another value belongs to the parent, whose
-// threads are gone and whose sockets are shared: leak it, and never use or destroy it.
+// Goes up in the child at each fork. An object made under another value belongs to the parent,
+// whose threads are gone and whose sockets are shared: leak it, and never use or destroy it.
 uint64_t fork_generation();
 
 // Starts a thread that blocks all signals, so that the host's handlers run on the host's threads.
