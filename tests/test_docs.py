@@ -53,6 +53,12 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
     ] == []
 
 
+def is_offered(module, name, member):
+    """Whether a module defines the name or exports it again, and does not merely use it."""
+    defined_there = member.__module__.startswith(module.__name__)
+    return defined_there or f"import {name} as {name}\n" in inspect.getsource(module)
+
+
 def undocumented(owner, path):
     for name in dir(owner):
         member = inspect.getattr_static(owner, name, None) or getattr(owner, name)
@@ -60,6 +66,8 @@ def undocumented(owner, path):
         is_module = inspect.ismodule(member) and owner is ddpffi
         is_ours = str(getattr(member, "__module__", "")).startswith("ddpffi")
         if name.startswith("_") or not (is_module or (is_ours and callable(member))):
+            continue
+        if inspect.ismodule(owner) and owner is not ddpffi and not is_offered(owner, name, member):
             continue
         if not inspect.getdoc(member):
             yield f"{path}.{name}"

@@ -12,7 +12,7 @@
  *
  * Option structs start with their size: zero one, set `struct_size` to its sizeof, then set what
  * you need. Zero means the default, and a NULL pointer means all defaults. A struct longer than the
- * library knows is accepted if the extra bytes are zero.
+ * library knows is accepted if the extra bytes are zero. Sizes are multiples of 8.
  *
  * Callbacks come with user data and a release function, which may be NULL. If the call that took
  * them succeeded, release runs exactly once, on any thread, after the last callback. If that call
@@ -285,8 +285,8 @@ DdpError* PG_empty(DdpGroup* group, int32_t dtype, const int64_t* shape, int32_t
  * fails with DDP_ERROR_MISMATCH. After a timeout, a lost peer, an interrupt or an abort, the
  * outputs hold unspecified values and every later call on the group fails at once. */
 
-/* Integers wrap around. Half types accumulate in float32. For bool, SUM and MAX are "or", and
- * PRODUCT and MIN are "and". Every rank gets the same bits. */
+/* Integers wrap around. Half types accumulate in float32, except in NCCL. For bool, SUM and MAX are
+ * "or", and PRODUCT and MIN are "and". Every rank gets the same bits. */
 enum DdpReduceOp {
   DDP_SUM = 0,
   DDP_AVG = 1, /* For integers, the exact mean rounded toward zero. */
