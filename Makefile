@@ -32,7 +32,7 @@ test: $(DONE)/examples $(DONE)/test
 	@$(PY) -m ddpffi build >/dev/null
 	$(PY) -m pytest $(ARGS)
 
-test-slow: $(DONE)/examples $(DONE)/test
+test-slow: $(DONE)/examples $(DONE)/test $(DONE)/test-slow
 	@$(PY) -m ddpffi build >/dev/null
 	$(PY) -m pytest -m slow $(ARGS)
 
@@ -80,6 +80,6 @@ $(DONE)/torch: pyproject.toml | $(VENV)/pyvenv.cfg
 	@mkdir -p "$(@D)" && touch "$@"
 
 # One of the package's extras.
-$(DONE)/examples $(DONE)/test $(DONE)/lint: $(DONE)/torch
+$(DONE)/examples $(DONE)/test $(DONE)/test-slow $(DONE)/lint: $(DONE)/torch
 	$(PIP) "torch==$(TORCH)" -e ".[$(@F)]"
 	@touch "$@"
