@@ -31,7 +31,7 @@ class _Future(torch.futures.Future[Any]):
             try:
                 value = callback(self)
             except Exception as error:
-                following.set_exception(error)  # type: ignore[arg-type]
+                following.set_exception(error)
             else:
                 following.set_result(value)
 

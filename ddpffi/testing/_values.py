@@ -116,7 +116,8 @@ class Guarded:
         self.tensor: TensorLike = tensor
         if as_array:
             steps = [-1 if axis in self._flips else 1 for axis in range(len(shape))]
-            self.tensor = tensor.numpy()[(*(slice(None, None, step) for step in steps), ...)]
+            array: TensorLike = tensor.numpy()
+            self.tensor = array[(*(slice(None, None, step) for step in steps), ...)]
 
     def values(self) -> torch.Tensor:
         """Return a dense copy of the present values. Raises `AssertionError` if a guard changed."""
