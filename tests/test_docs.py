@@ -64,6 +64,9 @@ def undocumented(owner, path):
         member = inspect.getattr_static(owner, name, None) or getattr(owner, name)
         member = getattr(member, "fget", getattr(member, "__func__", member))
         is_module = inspect.ismodule(member) and owner is ddpffi
+        # Its functions are C's, which the header documents.
+        if member is ddpffi.lib:
+            continue
         is_ours = str(getattr(member, "__module__", "")).startswith("ddpffi")
         if name.startswith("_") or not (is_module or (is_ours and callable(member))):
             continue

@@ -8,8 +8,9 @@
 namespace ddpffi {
 
 Error::Error(DdpErrorCode code, const std::string& message, Ranks ranks)
-    : std::runtime_error(message), code_(code), ranks_(std::move(ranks)) {
-  std::sort(ranks_.begin(), ranks_.end());
+    : std::runtime_error(message), code_(code) {
+  std::sort(ranks.begin(), ranks.end());
+  ranks_ = std::make_shared<const Ranks>(std::move(ranks));
 }
 
 void fail_errno(const std::string& action) {

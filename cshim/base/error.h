@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <exception>
+#include <memory>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -17,13 +18,17 @@ using Ranks = std::vector<int64_t>;
 class Error : public std::runtime_error {
  public:
   Error(DdpErrorCode code, const std::string& message, Ranks ranks = {});
+  // No moves, which would leave `ranks_` null.
+  Error(const Error&) = default;
+  Error& operator=(const Error&) = default;
 
   DdpErrorCode code() const { return code_; }
-  const Ranks& ranks() const { return ranks_; }
+  const Ranks& ranks() const { return *ranks_; }
 
  private:
   DdpErrorCode code_;
-  Ranks ranks_;
+  // Shared, so that copying the exception cannot throw.
+  std::shared_ptr<const Ranks> ranks_;
 };
 
 template <class... Parts>

@@ -170,12 +170,13 @@ class BackendCall {
     std::vector<Tensor> left(outputs_.begin(), outputs_.end());
     while (!left.empty()) {
       const Dtype dtype = left[0].dtype;
-      const auto alike =
-          std::ranges::stable_partition(left, [&](auto& each) { return each.dtype != dtype; });
+      const auto has_dtype = [&](const Tensor& each) { return each.dtype == dtype; };
+      std::vector<Tensor> alike;
+      std::ranges::copy_if(left, std::back_inserter(alike), has_dtype);
       const at::Tensor bytes = read(alike);
       all_reduce_bytes(bytes, dtype);
       write(alike, bytes);
-      left.erase(alike.begin(), alike.end());
+      std::erase_if(left, has_dtype);
     }
   }
 

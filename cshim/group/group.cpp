@@ -175,7 +175,9 @@ void Group::refuse(const std::string& reason) {
     Watch watch(*mesh_, "a call that this rank refused", options_.timeout);
     Call call{watch, {}};
     try {
-      take_turn(ticket, call, [&] { transport_->barrier(call); }, [&] { return description; });
+      take_turn(
+          ticket, call, [&] { transport_->barrier(call); },
+          [&] { return std::string(description); });
     } catch (...) {
       // The caller has had its error, and the next call meets any failure of the group.
       set_unheard("");

@@ -47,7 +47,7 @@ def _failure_of(error: BaseException) -> Failure:
     failure = Failure("raised\n\n" + "".join(traceback.format_exception(error)))
     failure.is_bystander = is_bystander(error)
     with contextlib.suppress(Exception):
-        failure.pickled = cloudpickle.cloudpickle.dumps(error)
+        failure.pickled = cloudpickle.dumps(error)
     return failure
 
 
