@@ -63,7 +63,7 @@ def result(c_type: str, function: Any, *arguments: object) -> Any:
 def to_int64(value: SupportsIndex, name: str) -> int:
     """Return an integer argument, refusing what C could not hold."""
     number = operator.index(value)
-    if abs(number) > _INT64_MAX:
+    if not -_INT64_MAX - 1 <= number <= _INT64_MAX:
         raise errors.InvalidArgumentError(f"{name} does not fit in 64 bits: {number}")
     return number
 

@@ -18,7 +18,7 @@ INT64 = range(-(2**63), 2**63)
 PREFIXES = ["", "", "p/", "p/q/"]
 
 keys = st.sampled_from(["", "a", "/", "-/a", "init/", "refcount/", "p/a", "q/a", "é\n"])
-amounts = st.sampled_from([0, 1, -1, 7, 2**63 - 1, -(2**63) + 1])
+amounts = st.sampled_from([0, 1, -1, 7, 2**63 - 1, -(2**63)])
 values = st.one_of(
     st.sampled_from([b"", b"\0", b"5", b"-3", b"5x", b" 5", b"9" * 19]),
     st.just(70_000).map(bytes),

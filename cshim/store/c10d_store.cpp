@@ -19,39 +19,6 @@ Millis from_c10d_timeout(Millis timeout) {
   return timeout == c10d::Store::kNoTimeout ? kForever : std::min(timeout, kForever);
 }
 
-class AsC10d final : public c10d::Store {
- public:
-  AsC10d(std::shared_ptr<ddpffi::Store> store, Millis timeout)
-      : c10d::Store(timeout), store_(std::move(store)) {}
-
-  c10::intrusive_ptr<c10d::Store> clone() override {
-    return c10::make_intrusive<AsC10d>(store_, timeout_);
-  }
-  void set(const std::string& key, const Bytes& value) override { ours().set(key, to_text(value)); }
-  Bytes compareSet(const std::string& key, const Bytes& expected, const Bytes& desired) override {
-    return to_bytes(ours().compare_set(key, to_text(expected), to_text(desired)));
-  }
-  Bytes get(const std::string& key) override { return to_bytes(ours().get(key)); }
-  int64_t add(const std::string& key, int64_t amount) override { return ours().add(key, amount); }
-  bool deleteKey(const std::string& key) override { return ours().delete_key(key); }
-  bool check(const Keys& keys) override { return ours().check(keys); }
-  int64_t getNumKeys() override { return ours().num_keys(); }
-  void wait(const Keys& keys) override { ours().wait(keys); }
-  void wait(const Keys& keys, const Millis& timeout) override {
-    store_->with_timeout(from_c10d_timeout(timeout)).wait(keys);
-  }
-  void append(const std::string& key, const Bytes& value) override {
-    ours().append(key, to_text(value));
-  }
-  // c10d's own multiGet and multiSet go key by key.
-  bool hasExtendedApi() const override { return true; }
-
- private:
-  ddpffi::Store ours() const { return store_->with_timeout(from_c10d_timeout(timeout_)); }
-
-  std::shared_ptr<ddpffi::Store> store_;
-};
-
 template <class Body>
 auto translating_errors(const Body& body) {
   try {
@@ -130,11 +97,6 @@ class FromC10d final : public StoreBackend {
 };
 
 }  // namespace
-
-c10::intrusive_ptr<c10d::Store> as_c10d_store(std::shared_ptr<Store> store) {
-  const Millis timeout = store->timeout();
-  return c10::make_intrusive<AsC10d>(std::move(store), timeout);
-}
 
 std::shared_ptr<Store> from_c10d_store(c10::intrusive_ptr<c10d::Store> store) {
   require(store != nullptr, "torch.distributed gave no store");
