@@ -1,5 +1,6 @@
 """Sizes around every boundary at which a backend could change its method, and huge ones."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 from ddpffi import ReduceOp
-from ddpffi.testing import random_tensor
+from ddpffi.testing import RankPool, assert_same, random_tensor
 
 MIB = 1 << 20
 POWERS = [2**exponent for exponent in range(5, 23)]
@@ -22,9 +23,9 @@ def counts_around(sizes):
 class Sweep:
     """Parts are windows of one random tensor, so that large ones cost little to make."""
 
-    def __init__(self, group):
+    def __init__(self, group, largest=POWERS[-1]):
         self.group, self.rank, self.ranks = group, group.rank, range(group.size)
-        room = POWERS[-1] // 4 * group.size + 1000
+        room = largest // 4 * group.size + 1000
         self.noise = random_tensor((room,), torch.int32, 0)
         self.ordinary, self.shared = torch.empty_like(self.noise), group.empty(room, torch.int32)
 
@@ -98,6 +99,33 @@ def test_sizes_around_powers_of_two(pool, backend, ranks, reads_peers):
                 sweep_sizes(group)
 
     pool.run(sweep, ranks=ranks, backend=backend, timeout=240)
+
+
+def beyond_the_cache(group):
+    sweep = Sweep(group, 17 * MIB)
+    sweep.whole_tensors(17 * MIB // 4 - 3)
+    sweep.parts(6 * MIB // 4 + 5)
+
+
+def pairs_of_floats(group):
+    """Two terms leave no choice of rounding, so the bits must be plain torch's."""
+    dtypes = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+    for dtype, op in itertools.product(dtypes, [ReduceOp.SUM, ReduceOp.AVG]):
+        terms = [random_tensor((150_011,), dtype, seed, special=True) for seed in range(2)]
+        wide = torch.promote_types(dtype, torch.float32)
+        expected = sum(terms[1:], terms[0].to(wide)) / (2 if op is ReduceOp.AVG else 1)
+        for memory in torch.empty(150_012, dtype=dtype), group.empty(150_012, dtype):
+            tensor = memory[1:].copy_(terms[group.rank])
+            group.all_reduce(tensor, op)
+            assert_same(tensor, expected.to(dtype))
+
+
+@pytest.mark.parametrize("level", ["baseline", "avx2", "avx512"])
+def test_the_fused_and_streaming_loops_of_each_vector_level(level):
+    with RankPool(3, env={"DDPFFI_VECTOR_LEVEL": level}) as ranks:
+        ranks.run(pairs_of_floats, ranks=2, backend="shm")
+        for count in (2, 3):
+            ranks.run(beyond_the_cache, ranks=count, backend="shm")
 
 
 def status_bytes(field):

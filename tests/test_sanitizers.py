@@ -68,6 +68,7 @@ def builds(tmp_path_factory):
 
 def run(program, scenario, ranks, cores, reads_peers=0):
     environment = {**os.environ, "TSAN_OPTIONS": "halt_on_error=1"}
+    environment["DDPFFI_VECTOR_LEVEL"] = "baseline"
     environment["DDPFFI_READ_PEER_MEMORY"] = str(reads_peers)
     command = [program, scenario, str(ranks), str(cores)]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)

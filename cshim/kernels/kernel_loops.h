@@ -6,9 +6,9 @@
 #include <cstring>
 #include <type_traits>
 
-#include "kernels/kernels.h"
+#include "kernels/vector_kernels.h"
 
-#ifdef __F16C__
+#ifdef __SSE2__
 #include <immintrin.h>
 #endif
 
@@ -17,6 +17,14 @@ namespace {  // NOLINT(*-anonymous-namespace-in-header,cert-dcl59-cpp): see abov
 
 // Elements at a time, so that the accumulators stay in the first cache.
 constexpr size_t kBlock = 512;
+// Bytes at a time, so that they stay in registers.
+constexpr size_t kRun = 64;
+
+// The processor's own prefetching stops at the end of each page.
+void fetch_ahead(const std::byte* now) {
+  constexpr uintptr_t kDistance = 4 << 10;
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(now) + kDistance));
+}
 
 // A format says how elements are stored, and in what wider type they are combined.
 template <class StoredType, class WideType = StoredType>
@@ -56,6 +64,12 @@ void widen_block(typename Format::Wide* __restrict wide, const typename Format::
 #ifdef __F16C__
   // GCC converts halves one at a time.
   if constexpr (std::is_same_v<Format, Float16>) {
+#ifdef __AVX512F__
+    for (; i + 16 <= count; i += 16) {
+      const __m256i halves = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(stored + i));
+      _mm512_storeu_ps(wide + i, _mm512_maskz_cvtph_ps(0xffff, halves));
+    }
+#endif
     for (; i + 8 <= count; i += 8) {
       const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(stored + i));
       _mm256_storeu_ps(wide + i, _mm256_cvtph_ps(halves));
@@ -71,6 +85,13 @@ void narrow_block(typename Format::Stored* __restrict stored, const typename For
   size_t i = 0;
 #ifdef __F16C__
   if constexpr (std::is_same_v<Format, Float16>) {
+#ifdef __AVX512F__
+    for (; i + 16 <= count; i += 16) {
+      const __m256i halves =
+          _mm512_maskz_cvtps_ph(0xffff, _mm512_loadu_ps(wide + i), _MM_FROUND_TO_NEAREST_INT);
+      _mm256_storeu_si256(reinterpret_cast<__m256i*>(stored + i), halves);
+    }
+#endif
     for (; i + 8 <= count; i += 8) {
       const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(wide + i), _MM_FROUND_TO_NEAREST_INT);
       _mm_storeu_si128(reinterpret_cast<__m128i*>(stored + i), halves);
@@ -80,14 +101,20 @@ void narrow_block(typename Format::Stored* __restrict stored, const typename For
   for (; i < count; ++i) stored[i] = Format::narrow(wide[i]);
 }
 
+template <class T>
+bool is_nan(T value) {
+  if constexpr (std::is_floating_point_v<T>) return __builtin_isnan(value);
+  return false;
+}
+
 template <DdpReduceOp kOp, class T>
 T combine(T a, T b) {
   if constexpr (kOp == DDP_PRODUCT) {
     return a * b;
   } else if constexpr (kOp == DDP_MIN) {
-    return a < b || a != a ? a : b;
+    return a < b || is_nan(a) ? a : b;
   } else if constexpr (kOp == DDP_MAX) {
-    return a > b || a != a ? a : b;
+    return a > b || is_nan(a) ? a : b;
   } else if constexpr (kOp == DDP_BAND) {
     return a & b;
   } else if constexpr (kOp == DDP_BOR) {
@@ -108,19 +135,54 @@ Wide widen_factor(double factor) {
   }
 }
 
-// Two sources need no accumulators: one pass reads both and writes the result.
-template <class Format, DdpReduceOp kOp>
-void reduce_pair(typename Format::Stored* output, const typename Format::Stored* first,
-                 const typename Format::Stored* second, size_t count, typename Format::Wide scale) {
-#pragma GCC ivdep
-  for (size_t i = 0; i < count; ++i) {
-    const auto value = combine<kOp>(Format::widen(first[i]), Format::widen(second[i]));
-    if constexpr (kOp == DDP_AVG) {
-      output[i] = Format::narrow(value * scale);
-    } else {
-      output[i] = Format::narrow(value);
+// What a pass over two sources does besides writing its output.
+enum class Extra : uint8_t { kNothing, kCopiesResult, kCopiesOther };
+
+// At most kRun bytes.
+template <class Format, DdpReduceOp kOp, Extra kExtra>
+[[gnu::always_inline]] inline void reduce_run(const PairPass& pass, size_t offset, size_t bytes) {
+  using Stored = typename Format::Stored;
+  using Wide = typename Format::Wide;
+  const size_t count = bytes / sizeof(Stored);
+  const auto* first = reinterpret_cast<const Stored*>(pass.first + offset);
+  const auto* second = reinterpret_cast<const Stored*>(pass.second + offset);
+  const auto finish = [](Wide a, Wide b) {
+    // Halving by multiplication is exact.
+    return kOp == DDP_AVG ? (a + b) * Wide{0.5} : combine<kOp>(a, b);
+  };
+  alignas(64) Stored result[kRun / sizeof(Stored)];  // NOLINT(*-avoid-c-arrays)
+  if constexpr (std::is_same_v<Format, Float16>) {
+    alignas(64) Wide wide[2][kRun / sizeof(Stored)];  // NOLINT(*-avoid-c-arrays)
+    widen_block<Format>(wide[0], first, count);
+    widen_block<Format>(wide[1], second, count);
+    for (size_t i = 0; i < count; ++i) wide[0][i] = finish(wide[0][i], wide[1][i]);
+    narrow_block<Format>(result, wide[0], count);
+  } else {
+    for (size_t i = 0; i < count; ++i) {
+      result[i] = Format::narrow(finish(Format::widen(first[i]), Format::widen(second[i])));
     }
   }
+  std::memcpy(pass.output + offset, result, bytes);
+  if constexpr (kExtra == Extra::kCopiesResult) std::memcpy(pass.copy_to + offset, result, bytes);
+  if constexpr (kExtra == Extra::kCopiesOther) {
+    std::memcpy(pass.copy_to + offset, pass.copy_from + offset, bytes);
+  }
+}
+
+// Two sources need no accumulators: one pass reads both and writes the result.
+template <class Format, DdpReduceOp kOp, Extra kExtra>
+void reduce_pair(PairPass pass, size_t bytes) {
+  size_t offset = 0;
+  for (; offset + kRun <= bytes; offset += kRun) {
+    if constexpr (kExtra == Extra::kCopiesOther) {
+      fetch_ahead(pass.copy_from + offset);
+    } else {
+      fetch_ahead(pass.first + offset);
+      fetch_ahead(pass.second + offset);
+    }
+    reduce_run<Format, kOp, kExtra>(pass, offset, kRun);
+  }
+  if (offset < bytes) reduce_run<Format, kOp, kExtra>(pass, offset, bytes - offset);
 }
 
 template <class Format, DdpReduceOp kOp>
@@ -161,13 +223,9 @@ void reduce(std::byte* output, std::span<const std::byte* const> sources, size_t
   using Wide = typename Format::Wide;
   const size_t count = bytes / sizeof(Stored);
   auto* stored = reinterpret_cast<Stored*>(output);
-  if constexpr (std::is_floating_point_v<Wide> && !std::is_same_v<Format, Float16> &&
-                kOp != DDP_PREMUL_SUM) {
-    // Halving by multiplication is exact.
+  if constexpr (std::is_floating_point_v<Wide> && kOp != DDP_PREMUL_SUM) {
     if (sources.size() == 2 && (kOp != DDP_AVG || reduction.divisor == 2)) {
-      reduce_pair<Format, kOp>(stored, reinterpret_cast<const Stored*>(sources[0]),
-                               reinterpret_cast<const Stored*>(sources[1]), count, Wide{0.5});
-      return;
+      return reduce_pair<Format, kOp, Extra::kNothing>({output, sources[0], sources[1]}, bytes);
     }
   }
   for (size_t start = 0; start < count; start += kBlock) {
@@ -196,20 +254,75 @@ ReduceKernel float_kernel(DdpReduceOp op) {
   }
 }
 
-inline ReduceKernel find_float_kernel(Dtype dtype, DdpReduceOp op) {
+template <class Format, DdpReduceOp kOp>
+void reduce_pair_and_copy(const PairPass& pass, size_t bytes) {
+  if (pass.copy_from == nullptr) {
+    reduce_pair<Format, kOp, Extra::kCopiesResult>(pass, bytes);
+  } else {
+    reduce_pair<Format, kOp, Extra::kCopiesOther>(pass, bytes);
+  }
+}
+
+// Null for a dtype that is no real float.
+template <class Choose>
+auto for_float_format(Dtype dtype, const Choose& choose) -> decltype(choose(Bfloat16())) {
   switch (dtype) {
     case DDP_FLOAT32:
-      return float_kernel<Plain<float>>(op);
+      return choose(Plain<float>());
     case DDP_FLOAT64:
-      return float_kernel<Plain<double>>(op);
+      return choose(Plain<double>());
     case DDP_FLOAT16:
-      return float_kernel<Float16>(op);
+      return choose(Float16());
     case DDP_BFLOAT16:
-      return float_kernel<Bfloat16>(op);
+      return choose(Bfloat16());
     default:
       return nullptr;
   }
 }
+
+inline ReduceKernel find_float_kernel(Dtype dtype, DdpReduceOp op) {
+  return for_float_format(dtype, [op]<class Format>(Format) { return float_kernel<Format>(op); });
+}
+
+inline PairKernel find_float_pair_kernel(Dtype dtype, bool averages) {
+  return for_float_format(dtype, [averages]<class Format>(Format) -> PairKernel {
+    return averages ? reduce_pair_and_copy<Format, DDP_AVG> : reduce_pair_and_copy<Format, DDP_SUM>;
+  });
+}
+
+template <bool kStreams>
+void copy_run(std::byte* to, const std::byte* from) {
+#if defined(__AVX512F__)
+  if constexpr (kStreams) {
+    return _mm512_stream_si512(reinterpret_cast<__m512i*>(to), _mm512_loadu_si512(from));
+  }
+#elif defined(__SSE2__)
+  if constexpr (kStreams) {
+    for (size_t i = 0; i < kRun / sizeof(__m128i); ++i) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to) + i,
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from) + i));
+    }
+    return;
+  }
+#endif
+  std::memcpy(to, from, kRun);
+}
+
+template <bool kStreams>
+void copy_ahead(std::byte* to, const std::byte* from, size_t bytes) {
+  const size_t to_line = -reinterpret_cast<uintptr_t>(to) % kRun;
+  size_t offset = to_line < bytes ? to_line : bytes;
+  if (offset > 0) std::memcpy(to, from, offset);
+  for (; offset + kRun <= bytes; offset += kRun) {
+    fetch_ahead(from + offset);
+    if constexpr (!kStreams) fetch_ahead(to + offset);
+    copy_run<kStreams>(to + offset, from + offset);
+  }
+  if (offset < bytes) std::memcpy(to + offset, from + offset, bytes - offset);
+}
+
+constexpr VectorKernels kThisBuild{find_float_kernel, find_float_pair_kernel, copy_ahead<false>,
+                                   copy_ahead<true>};
 
 }  // namespace
 }  // namespace ddpffi

@@ -6,17 +6,11 @@
 #include "kernels/kernel_loops.h"
 
 namespace ddpffi {
-
-#ifdef __x86_64__
-ReduceKernel find_avx2_kernel(Dtype dtype, DdpReduceOp op);
-ReduceKernel find_avx512_kernel(Dtype dtype, DdpReduceOp op);
-#endif
-
 namespace {
 
 struct VectorLevel {
   const char* name;
-  ReduceKernel (*find_float_kernel)(Dtype, DdpReduceOp);
+  VectorKernels kernels;
 };
 
 VectorLevel detect_level() {
@@ -26,12 +20,12 @@ VectorLevel detect_level() {
   if (limit != "baseline" && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c")) {
     if (limit != "avx2" && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
-      return {"avx512", find_avx512_kernel};
+      return {"avx512", kAvx512Kernels};
     }
-    return {"avx2", find_avx2_kernel};
+    return {"avx2", kAvx2Kernels};
   }
 #endif
-  return {"baseline", find_float_kernel};
+  return {"baseline", kThisBuild};
 }
 
 const VectorLevel& level() {
@@ -120,7 +114,7 @@ template <class Part>
 ReduceKernel complex_kernel(Dtype dtype, DdpReduceOp op) {
   if (op == DDP_PRODUCT) return reduce<ComplexOf<Part>, DDP_PRODUCT>;
   if (op == DDP_MIN || op == DDP_MAX) return nullptr;
-  return level().find_float_kernel(real_part(dtype), op);
+  return level().kernels.find_float_kernel(real_part(dtype), op);
 }
 
 }  // namespace
@@ -152,8 +146,18 @@ ReduceKernel find_kernel(Dtype dtype, DdpReduceOp op) {
     case DDP_COMPLEX128:
       return complex_kernel<Plain<double>>(dtype, op);
     default:
-      return level().find_float_kernel(dtype, op);
+      return level().kernels.find_float_kernel(dtype, op);
   }
+}
+
+PairKernel find_pair_kernel(const Reduction& reduction) {
+  const bool averages = reduction.op == DDP_AVG && reduction.divisor == 2;
+  if (reduction.op != DDP_SUM && !averages) return nullptr;
+  return level().kernels.find_float_pair_kernel(reduction.dtype, averages);
+}
+
+CopyKernel find_copy_kernel(bool past_cache) {
+  return past_cache ? level().kernels.stream : level().kernels.copy;
 }
 
 const char* vector_level() { return level().name; }

@@ -1,4 +1,4 @@
-// Element-wise reductions of several arrays into one.
+// Element-wise reductions of several arrays into one, and copies.
 #pragma once
 
 #include <span>
@@ -24,6 +24,26 @@ using ReduceKernel = void (*)(std::byte* output, std::span<const std::byte* cons
 
 // Null if the operation has no meaning for the dtype.
 ReduceKernel find_kernel(Dtype dtype, DdpReduceOp op);
+
+// A reduction of two sources, and a copy that shares its pass over the memory. `output` and
+// `copy_to` may each be exactly one of the sources.
+struct PairPass {
+  std::byte* output = nullptr;
+  const std::byte* first = nullptr;
+  const std::byte* second = nullptr;
+  std::byte* copy_to = nullptr;
+  // Null for the result.
+  const std::byte* copy_from = nullptr;
+};
+using PairKernel = void (*)(const PairPass& pass, size_t bytes);
+
+// Only for sums and means of floats; otherwise null. It gives the same bits as find_kernel's.
+PairKernel find_pair_kernel(const Reduction& reduction);
+
+// For one part after another of a long copy: it starts to fetch the next part. Stores that go past
+// the cache need a fence before another thread may rely on them.
+using CopyKernel = void (*)(std::byte* to, const std::byte* from, size_t bytes);
+CopyKernel find_copy_kernel(bool past_cache);
 
 // The instructions that the kernels use on this processor: "avx512", "avx2" or "baseline".
 // DDPFFI_VECTOR_LEVEL can lower it.

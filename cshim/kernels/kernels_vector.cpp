@@ -1,11 +1,8 @@
-// Built once for each instruction set, with DDPFFI_KERNEL_FINDER naming that build's function.
+// Built once for each instruction set, with DDPFFI_KERNELS naming that build's table.
 #include "kernels/kernel_loops.h"
 
 namespace ddpffi {
 
-ReduceKernel DDPFFI_KERNEL_FINDER(Dtype dtype,
-                                  DdpReduceOp op) {  // NOLINT(misc-use-internal-linkage)
-  return find_float_kernel(dtype, op);
-}
+constinit const VectorKernels DDPFFI_KERNELS = kThisBuild;
 
 }  // namespace ddpffi

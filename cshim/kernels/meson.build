@@ -4,8 +4,8 @@ if host_machine.cpu_family() == 'x86_64'
   avx2 = ['-mavx2', '-mf16c']
   avx512 = avx2 + ['-mavx512bw', '-mavx512dq', '-mavx512vl', '-mprefer-vector-width=512']
   kernel_builds += {
-    'avx2': ['kernels_vector.cpp', avx2 + '-DDDPFFI_KERNEL_FINDER=find_avx2_kernel'],
-    'avx512': ['kernels_vector.cpp', avx512 + '-DDDPFFI_KERNEL_FINDER=find_avx512_kernel'],
+    'avx2': ['kernels_vector.cpp', avx2 + '-DDDPFFI_KERNELS=kAvx2Kernels'],
+    'avx512': ['kernels_vector.cpp', avx512 + '-DDDPFFI_KERNELS=kAvx512Kernels'],
   }
 endif
 

@@ -51,6 +51,9 @@ class ShmEngine final : public Transport {
   void later_round(Call& call, size_t index);
   template <class Fill, class Drain>
   bool pipeline(Call& call, size_t size, size_t step, const Fill& fill, const Drain& drain);
+  template <class Fill, class Drain, class Swap>
+  bool pipeline(Call& call, size_t size, size_t step, const Fill& fill, const Drain& drain,
+                const Swap& swap);
   // For what every peer reads. With one peer, that is its box.
   std::byte* common_outbox() {
     return size_ == 2 ? board_->outbox(1 - rank_) : board_->next_buffer();
@@ -68,6 +71,7 @@ class ShmEngine final : public Transport {
   bool reduce_staged(Call& call, Bytes data, bool keeps_result, const Reduction& reduction);
   bool reduce_in_notes(Call& call, Bytes data, bool keeps_result, const Reduction& reduction);
   bool reduce_whole(Call& call, Bytes data, bool keeps_result, const Reduction& reduction);
+  bool reduce_pair(Call& call, Bytes data, PairKernel pair_kernel, const Reduction& reduction);
   bool reduce_in_slices(Call& call, Bytes data, bool keeps_result, const Reduction& reduction);
   bool reduce_in_place(Call& call, Bytes data, uint64_t number, const SharedMemory& memory,
                        const Reduction& reduction);

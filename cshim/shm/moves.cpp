@@ -1,5 +1,5 @@
 // The collectives that only move bytes.
-#include "shm/output_writer.h"
+#include "shm/copier.h"
 #include "shm/pipeline.h"
 
 namespace ddpffi {
@@ -48,18 +48,20 @@ void ShmEngine::broadcast(Call& call, Bytes data, int64_t root) {
   const auto output_from = [&](int64_t rank) { return rank == root ? data : Bytes(); };
   if (is_worth_reading(data.size()) && read_peers(call, input_for, output_from)) return;
 
-  const OutputWriter writer({&data, 1});
+  const Copier copier(data.size() * size_);
   // The others copy one piece out while the root copies the next in, so have several pieces.
   const size_t step =
       board_->crowded() ? chunk_ : std::clamp<size_t>(data.size() / 256 * 64, 32 << 10, chunk_);
-  pipeline(
-      call, data.size(), step,
-      [&](Block block) {
-        if (rank_ == root) stage(common_outbox() + block.position, block.of(data));
-      },
-      [&](Block block) {
-        if (rank_ != root) writer.copy(block.of(data), common_inbox(root) + block.position);
-      });
+  const auto fill = [&](Block block) {
+    if (rank_ == root) stage(common_outbox(), block.of(data));
+  };
+  const auto drain = [&](Block block) {
+    if (rank_ != root) copier.deliver(block.of(data), common_inbox(root));
+  };
+  pipeline(call, data.size(), step, fill, drain, [&](Block last, Block next) {
+    drain(last);
+    fill(next);
+  });
 }
 
 void ShmEngine::all_gather(Call& call, BytesList outputs, Bytes input) {
@@ -67,32 +69,35 @@ void ShmEngine::all_gather(Call& call, BytesList outputs, Bytes input) {
   const auto output_from = [&](int64_t rank) { return outputs[rank]; };
   if (is_worth_reading(largest(outputs)) && read_peers(call, input_for, output_from)) return;
 
-  const OutputWriter writer(outputs);
+  const Copier copier((total_size(outputs) + input.size()) * size_);
   pipeline(
       call, largest(outputs), chunk_,
-      [&](Block block) { stage(common_outbox() + block.position, block.of(input)); },
       [&](Block block) {
-        writer.copy(block.of(outputs[rank_]), block.of(input).data());
+        copier.stage(common_outbox() + block.position, block.of(input), size_ == 2);
+      },
+      [&](Block block) {
+        copier.deliver(block.of(outputs[rank_]), block.of(input).data());
         for (const int64_t peer : peers_) {
-          writer.copy(block.of(outputs[peer]), common_inbox(peer) + block.position);
+          copier.deliver(block.of(outputs[peer]), common_inbox(peer) + block.position);
         }
       });
 }
 
 void ShmEngine::all_to_all(Call& call, BytesList outputs, BytesList inputs) {
-  const OutputWriter writer(outputs);
+  const Copier copier((total_size(outputs) + total_size(inputs)) * size_);
   const auto staged = [&] {
     return pipeline(
         call, largest(inputs), slice_,
         [&](Block block) {
           for (const int64_t peer : peers_) {
-            stage(board_->outbox(peer) + block.position, block.of(inputs[peer]));
+            copier.stage(board_->outbox(peer) + block.position, block.of(inputs[peer]),
+                         !block.of(outputs[peer]).empty());
           }
         },
         [&](Block block) {
-          writer.copy(block.of(outputs[rank_]), block.of(inputs[rank_]).data());
+          copier.deliver(block.of(outputs[rank_]), block.of(inputs[rank_]).data());
           for (const int64_t peer : peers_) {
-            writer.copy(block.of(outputs[peer]), board_->inbox(peer) + block.position);
+            copier.deliver(block.of(outputs[peer]), board_->inbox(peer) + block.position);
           }
         });
   };

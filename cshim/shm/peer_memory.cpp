@@ -10,11 +10,24 @@
 #include "mesh/network.h"
 
 namespace ddpffi {
+namespace {
+
+bool is_wanted() {
+  if (const char* setting = getenv("DDPFFI_READ_PEER_MEMORY")) {
+    return std::string_view(setting) != "0";
+  }
+#ifdef __x86_64__
+  // AMD's cores pass lines to each other faster than the kernel pins pages.
+  return !__builtin_cpu_is("amd");
+#else
+  return true;
+#endif
+}
+
+}  // namespace
 
 std::unique_ptr<PeerMemory> PeerMemory::probe(Watch& watch) {
-  const char* setting = getenv("DDPFFI_READ_PEER_MEMORY");  // NOLINT(concurrency-mt-unsafe)
-  const std::string pid_space =
-      setting != nullptr && std::string_view(setting) == "0" ? "" : pid_space_identity();
+  const std::string pid_space = is_wanted() ? pid_space_identity() : "";
   const std::string sample = random_token();
   Writer mine;
   mine.text(pid_space).number(getpid()).text(sample);

@@ -8,8 +8,8 @@ namespace ddpffi {
 
 class PeerMemory {
  public:
-  // Every rank calls. Null on all unless each can read every other, and none has set
-  // DDPFFI_READ_PEER_MEMORY to 0.
+  // Every rank calls. Null on all unless each can read every other, and it pays on this processor
+  // or DDPFFI_READ_PEER_MEMORY asks for it.
   static std::unique_ptr<PeerMemory> probe(Watch& watch);
 
   // False if the system refused, with `to` partly written.

@@ -26,6 +26,12 @@ inline Bytes share_of(Bytes data, int64_t rank, int64_t ranks) {
 
 inline size_t largest(BytesList list) { return std::ranges::max(list, {}, &Bytes::size).size(); }
 
+inline size_t total_size(BytesList list) {
+  size_t total = 0;
+  for (const Bytes& bytes : list) total += bytes.size();
+  return total;
+}
+
 inline void stage(std::byte* to, Bytes from) { copy_bytes({to, from.size()}, from.data()); }
 
 }  // namespace ddpffi

@@ -30,12 +30,10 @@ inline void ShmEngine::later_round(Call& call, size_t index) {
 }
 
 // Moves `step` bytes a round, until the largest `size` of any rank is through. `fill(block)` stages
-// for the next round, and `drain(block)` reads the last one. They take turns on small blocks, so
-// that fetching new input overlaps with fetching the peers' lines.
-template <class Fill, class Drain>
-bool ShmEngine::pipeline(Call& call, size_t size, size_t step, const Fill& fill,
-                         const Drain& drain) {
-  constexpr size_t kBlock = 4 << 10;
+// for the next round, and `drain(block)` reads the last one. `swap(last, next)` does both.
+template <class Fill, class Drain, class Swap>
+bool ShmEngine::pipeline(Call& call, size_t size, size_t step, const Fill& fill, const Drain& drain,
+                         const Swap& swap) {
   std::memcpy(board_->next_note().payload.data(), &size, sizeof size);
   fill(Block{0, step, 0});
   if (!first_staged_round(call)) return false;
@@ -46,15 +44,26 @@ bool ShmEngine::pipeline(Call& call, size_t size, size_t step, const Fill& fill,
   }
   size_t start = 0;
   for (size_t index = 1; start + step < size; ++index, start += step) {
-    for (size_t position = 0; position < step; position += kBlock) {
-      const size_t length = std::min(kBlock, step - position);
-      drain(Block{start + position, length, position});
-      fill(Block{start + step + position, length, position});
-    }
+    swap(Block{start, step, 0}, Block{start + step, step, 0});
     later_round(call, index);
   }
   drain(Block{start, step, 0});
   return true;
+}
+
+// The two take turns on small blocks, so that fetching new input overlaps with fetching the peers'
+// lines.
+template <class Fill, class Drain>
+bool ShmEngine::pipeline(Call& call, size_t size, size_t step, const Fill& fill,
+                         const Drain& drain) {
+  constexpr size_t kBlock = 8 << 10;
+  return pipeline(call, size, step, fill, drain, [&](Block last, Block next) {
+    for (size_t position = 0; position < step; position += kBlock) {
+      const size_t length = std::min(kBlock, step - position);
+      drain(Block{last.offset + position, length, position});
+      fill(Block{next.offset + position, length, position});
+    }
+  });
 }
 
 }  // namespace ddpffi

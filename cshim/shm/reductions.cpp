@@ -1,4 +1,5 @@
 // The collectives that combine the ranks' values.
+#include "shm/copier.h"
 #include "shm/pipeline.h"
 
 namespace ddpffi {
@@ -14,11 +15,12 @@ constexpr size_t kSmallestInPlace = 2 << 10;
 void ShmEngine::reduce_scatter(Call& call, Bytes output, BytesList inputs,
                                const Reduction& reduction) {
   const ReduceKernel kernel = find_kernel(reduction.dtype, reduction.op);
+  const Copier copier((output.size() + total_size(inputs)) * size_);
   pipeline(
       call, largest(inputs), slice_,
       [&](Block block) {
         for (const int64_t peer : peers_) {
-          stage(board_->outbox(peer) + block.position, block.of(inputs[peer]));
+          copier.stage(board_->outbox(peer) + block.position, block.of(inputs[peer]), true);
         }
       },
       [&](Block block) {
@@ -47,6 +49,9 @@ bool ShmEngine::reduce_staged(Call& call, Bytes data, bool keeps_result,
                               const Reduction& reduction) {
   if (data.size() <= sizeof(Board::Note::payload)) {
     return reduce_in_notes(call, data, keeps_result, reduction);
+  }
+  if (const PairKernel kernel = find_pair_kernel(reduction); kernel && size_ == 2 && keeps_result) {
+    return reduce_pair(call, data, kernel, reduction);
   }
   return size_ <= 2 || data.size() <= kLargestWhole
              ? reduce_whole(call, data, keeps_result, reduction)
@@ -79,16 +84,45 @@ bool ShmEngine::reduce_whole(Call& call, Bytes data, bool keeps_result,
       });
 }
 
+// As reduce_whole, but one pass takes the peer's values out of the box and puts our next ones in.
+bool ShmEngine::reduce_pair(Call& call, Bytes data, PairKernel pair_kernel,
+                            const Reduction& reduction) {
+  const int64_t peer = 1 - rank_;
+  const auto set_sources = [&](Block block) {
+    sources_[rank_] = block.of(data).data();
+    sources_[peer] = board_->inbox(peer) + block.position;
+  };
+  const auto drain = [&](Block block) {
+    set_sources(block);
+    const Bytes mine = block.of(data);
+    find_kernel(reduction.dtype, reduction.op)(mine.data(), sources_, mine.size(), reduction);
+  };
+  return pipeline(
+      call, data.size(), chunk_, [&](Block block) { stage(board_->outbox(peer), block.of(data)); },
+      drain,
+      [&](Block last, Block next) {
+        const Bytes refill = next.of(data);
+        set_sources(last);
+        pair_kernel(
+            {last.of(data).data(), sources_[0], sources_[1], board_->outbox(peer), refill.data()},
+            refill.size());
+        drain(Block{last.offset + refill.size(), last.size - refill.size(), refill.size()});
+      });
+}
+
 // Each round, a rank sends every peer that peer's share of one piece, and shows all of them the
 // result of its own share of the piece before. Its work does not grow with the number of ranks.
 bool ShmEngine::reduce_in_slices(Call& call, Bytes data, bool keeps_result,
                                  const Reduction& reduction) {
   const ReduceKernel kernel = find_kernel(reduction.dtype, reduction.op);
   const size_t step = slice_ * size_;
+  const Copier copier(data.size() * size_);
   Bytes previous;
   for (size_t index = 0; index <= divide_up(data.size(), step); ++index) {
     const Bytes piece = window(data, index * step, step);
-    for (const int64_t peer : peers_) stage(board_->outbox(peer), share_of(piece, peer, size_));
+    for (const int64_t peer : peers_) {
+      copier.stage(board_->outbox(peer), share_of(piece, peer, size_), true);
+    }
     if (index > 0) {
       later_round(call, index);
     } else if (!first_staged_round(call)) {
@@ -125,6 +159,7 @@ bool ShmEngine::reduce_in_place(Call& call, Bytes data, uint64_t number, const S
   // Small enough that the result is still in the first cache when it is handed out.
   constexpr size_t kBlock = 4 << 10;
   const ReduceKernel kernel = find_kernel(reduction.dtype, reduction.op);
+  const PairKernel pair_kernel = size_ == 2 ? find_pair_kernel(reduction) : nullptr;
   const Bytes mine = share_of(data, rank_, size_);
   for (size_t done = 0;; done += kBlock) {
     // A rank that gave up owns its tensor again, and may have changed the block that we last read.
@@ -139,8 +174,13 @@ bool ShmEngine::reduce_in_place(Call& call, Bytes data, uint64_t number, const S
     const Bytes block = window(mine, done, kBlock);
     const size_t offset = block.data() - data.data();
     for (int64_t rank = 0; rank < size_; ++rank) sources_[rank] = tensors[rank] + offset;
-    kernel(block.data(), sources_, block.size(), reduction);
-    for (const int64_t peer : peers_) stage(tensors[peer] + offset, block);
+    if (pair_kernel != nullptr) {
+      pair_kernel({block.data(), sources_[0], sources_[1], tensors[1 - rank_] + offset},
+                  block.size());
+    } else {
+      kernel(block.data(), sources_, block.size(), reduction);
+      for (const int64_t peer : peers_) stage(tensors[peer] + offset, block);
+    }
   }
   board_->round(call.watch);
   return true;

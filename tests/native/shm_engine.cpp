@@ -1,18 +1,22 @@
 // Runs the shm engine with ranks as threads, for the sanitizers.
 // Usage: shm_engine SCENARIO RANKS CORES
+#include <algorithm>
 #include <barrier>
 #include <cstdio>
 #include <cstring>
 #include <string_view>
 
+#include "kernels/vector_kernels.h"
 #include "mesh/connect.h"
 #include "shm/engine.h"
 
 namespace ddpffi {
 
-// The sums here are of integers, which need no build of the kernels for a vector level.
-ReduceKernel find_avx2_kernel(Dtype /*dtype*/, DdpReduceOp /*op*/) { return nullptr; }
-ReduceKernel find_avx512_kernel(Dtype /*dtype*/, DdpReduceOp /*op*/) { return nullptr; }
+#ifdef __x86_64__
+// Never called: the test sets DDPFFI_VECTOR_LEVEL=baseline, which spares it two more builds.
+const VectorKernels kAvx2Kernels{};
+const VectorKernels kAvx512Kernels{};
+#endif
 
 namespace {
 
@@ -22,6 +26,10 @@ using Values = std::vector<uint32_t>;
 constexpr Millis kTimeout{120'000};
 constexpr Signature kSignature{1, 0};
 const Reduction kSum{DDP_UINT32, DDP_SUM, 1, {}};
+// Floats have kernels of their own. Small whole numbers read as floats are subnormal, and so have
+// the same sums.
+const Reduction kFloatSum{DDP_FLOAT32, DDP_SUM, 1, {}};
+constexpr int kSmallShift = 12;
 
 Bytes bytes_of(Values& values) { return std::as_writable_bytes(std::span(values)); }
 
@@ -76,7 +84,7 @@ class Rank {
                              ? bytes_of(own)
                              : Bytes(memory.get() + rank_ * sizeof(uint32_t), bytes_of(own).size());
       copy_bytes(data, bytes_of(own).data());
-      run([&](Call& call) { engine_->all_reduce(call, data, kSum); });
+      run([&](Call& call) { engine_->all_reduce(call, data, turn % 2 == 0 ? kSum : kFloatSum); });
       copy_bytes(bytes_of(own), data.data());
       expect(own == sum(turn, kCount), "all_reduce in place", kCount);
     }
@@ -130,15 +138,15 @@ class Rank {
   static Values values(int64_t sender, int64_t part, size_t count) {
     Values all(count);
     auto next = static_cast<uint32_t>(sender * 1'000'003 + part * 1009 + count);
-    for (uint32_t& value : all) value = next += 0x9e3779b9;
+    for (uint32_t& value : all) value = (next += 0x9e3779b9) >> kSmallShift;
     return all;
   }
 
   Values sum(int64_t part, size_t count) const {
     Values all(count);
-    uint32_t next = 0;
-    for (int64_t rank = 0; rank < size_; ++rank) next += rank * 1'000'003 + part * 1009 + count;
-    for (uint32_t& value : all) value = next += 0x9e3779b9 * static_cast<uint32_t>(size_);
+    for (int64_t rank = 0; rank < size_; ++rank) {
+      std::ranges::transform(all, values(rank, part, count), all.begin(), std::plus());
+    }
     return all;
   }
 
@@ -158,7 +166,7 @@ class Rank {
 
   void reductions(size_t count) {
     Values data = values(rank_, 0, count);
-    run([&](Call& call) { engine_->all_reduce(call, bytes_of(data), kSum); });
+    run([&](Call& call) { engine_->all_reduce(call, bytes_of(data), kFloatSum); });
     expect(data == sum(0, count), "all_reduce", count);
 
     const auto root = static_cast<int64_t>(count % size_);
