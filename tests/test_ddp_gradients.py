@@ -54,17 +54,29 @@ def test_ranks_may_be_threads(threads, backend):
     assert threads(rank, ranks=3, backend=backend) == [40, 40, 40]
 
 
+class Large(nn.Linear):
+    """Its weight has 1 MiB, and so on shm a bucket of its own."""
+
+    def __init__(self):
+        super().__init__(4, 2**16, bias=False)
+
+    def forward(self, x):
+        return super().forward(x).view(len(x), 4, -1).sum(-1) / 64
+
+
 class Generated(nn.Module):
     def __init__(self, kinds):
         super().__init__()
         self.layers = nn.ModuleList()
         for kind in kinds:
             layer = nn.Linear(4, 4, dtype=torch.float64 if kind == "double" else None)
+            if kind.startswith("large"):
+                layer = Large()
             if kind == "frozen":
                 layer.weight.requires_grad_(False)
-            if kind == "transposed":
-                layer.weight = nn.Parameter(layer.weight.detach().t())
-            if kind == "tied" and self.layers and self.layers[0].weight.dtype == layer.weight.dtype:
+            if kind.endswith("transposed"):
+                layer.weight = nn.Parameter(layer.weight.detach().t().contiguous().t())
+            if kind == "tied" and self.layers and kinds[0] in ("plain", "frozen", "transposed"):
                 layer.weight = self.layers[0].weight
             self.layers.append(layer)
 
@@ -80,7 +92,9 @@ class Generated(nn.Module):
 
 @st.composite
 def training_runs(draw):
-    kinds = st.sampled_from(["plain", "double", "frozen", "transposed", "tied"])
+    kinds = st.sampled_from(
+        ["plain", "double", "frozen", "transposed", "tied", "large", "large transposed"]
+    )
     layers = draw(st.lists(kinds, min_size=1, max_size=5))
     ranks = draw(st.integers(1, 4))
     use = st.tuples(st.integers(0, len(layers) - 1), st.sampled_from([None, None, True, False]))
@@ -409,3 +423,30 @@ def test_large_buckets(pool, backend):
         check_steps(group, loss, make, bucket_cap_mb=1)
 
     pool.run(rank, ranks=3, backend=backend)
+
+
+def average_in_place(group, bucket):
+    group.all_reduce(bucket.buffer(), ddpffi.ReduceOp.AVG)
+
+
+@pytest.mark.parametrize("hook", [None, average_in_place, ddpffi.comm_hooks.fp16_compress_hook])
+def test_a_large_gradient_is_averaged_in_the_memory_that_it_has(pool, backend, hook):
+    def loss(model, rank):
+        return model(batch(rank)).square().sum()
+
+    def rank(group):
+        ddp, plain = twins(group, Large)
+        if hook:
+            ddp.register_comm_hook(group, hook)
+        ddp.module.weight.grad = provided = torch.zeros(2**18 + 1)[1:].view(-1, 4)
+        with ddp.join():
+            for _ in range(2 - group.rank):
+                provided.zero_()
+                loss(ddp, group.rank).backward()
+        # Rank 0's last step was its alone.
+        for sender in range(1 + group.rank):
+            (loss(plain, sender) / 2).backward()
+        assert ddp.module.weight.grad is provided
+        torch.testing.assert_close(provided, plain.weight.grad, rtol=2e-3, atol=2e-4)
+
+    pool.run(rank, ranks=2, backend=backend)

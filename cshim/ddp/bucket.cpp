@@ -9,6 +9,9 @@
 namespace ddpffi {
 namespace {
 
+// From about here a copy no longer stays in a core's own cache.
+constexpr int64_t kSmallestAlone = 1 << 20;
+
 const at::Tensor& gradient_of(const Bucket::Slot& slot) { return slot.parameter->tensor.grad(); }
 
 bool is_dense_gradient(const at::Tensor& gradient) {
@@ -18,12 +21,19 @@ bool is_dense_gradient(const at::Tensor& gradient) {
 }  // namespace
 
 std::vector<std::unique_ptr<Bucket>> Bucket::lay_out(const ModelTensors& parameters,
-                                                     int64_t cap_bytes) {
+                                                     int64_t cap_bytes, bool shares_memory) {
   std::vector<std::unique_ptr<Bucket>> buckets;
   std::vector<Bucket*> open;
   for (size_t index = parameters.size(); index-- > 0;) {
     if (!parameters[index]->trained) continue;
     const at::Tensor& tensor = parameters[index]->tensor;
+    if (shares_memory && tensor.is_cpu() &&
+        tensor.numel() * tensor.element_size() >= kSmallestAlone) {
+      Bucket& own = *buckets.emplace_back(std::make_unique<Bucket>(tensor));
+      own.stands_alone_ = true;
+      own.add_slot(index, tensor.numel());
+      continue;
+    }
     auto same_kind = std::ranges::find_if(open, [&](const Bucket* bucket) {
       return bucket->dtype_ == tensor.scalar_type() && bucket->device_ == tensor.device();
     });
@@ -33,13 +43,17 @@ std::vector<std::unique_ptr<Bucket>> Bucket::lay_out(const ModelTensors& paramet
         (bucket->count_ + tensor.numel()) * tensor.element_size() > cap_bytes) {
       bucket = buckets.emplace_back(std::make_unique<Bucket>(tensor)).get();
     }
-    bucket->slots_.push_back({index, bucket->count_, tensor.numel()});
-    bucket->count_ += tensor.numel();
+    bucket->add_slot(index, tensor.numel());
   }
   // A bucket is full when the gradient of its earliest parameter has come.
   std::ranges::sort(buckets, std::greater(),
                     [](const auto& bucket) { return bucket->slots_.back().parameter_index; });
   return buckets;
+}
+
+void Bucket::add_slot(size_t parameter_index, int64_t count) {
+  slots_.push_back({parameter_index, count_, count});
+  count_ += count;
 }
 
 void Bucket::bind(const ModelTensors& parameters) {
@@ -58,7 +72,7 @@ void Bucket::unbind() {
 }
 
 void Bucket::find_home(Group& group) {
-  if (looked_for_home_ || on_gpu()) return;
+  if (looked_for_home_ || stands_alone_ || on_gpu()) return;
   const size_t size = count_ * element_size();
   home_memory_ = group.allocate_shared(concat("empty(", size, " bytes) for a DDP bucket"), size);
   looked_for_home_ = true;
@@ -75,9 +89,9 @@ bool Bucket::fits(const Slot& slot, const at::Tensor& gradient) const {
          gradient.scalar_type() == dtype_ && gradient.numel() == slot.count;
 }
 
-bool Bucket::is_at_home(const Slot& slot, const at::Tensor& gradient) const {
-  return home_.defined() && fits(slot, gradient) && gradient.is_contiguous() &&
-         gradient.const_data_ptr() == address(home_, slot);
+bool Bucket::lies_in(const at::Tensor& flat, const Slot& slot, const at::Tensor& gradient) const {
+  return fits(slot, gradient) && gradient.is_contiguous() &&
+         gradient.const_data_ptr() == address(flat, slot);
 }
 
 // Its storage is its own, so that saving one gradient does not save the bucket.
@@ -106,24 +120,34 @@ const at::Tensor& Bucket::spare() {
   return spare_;
 }
 
-const at::Tensor& Bucket::gather() {
+at::Tensor Bucket::gather() {
+  if (const at::Tensor& gradient = gradient_of(slots_[0]);
+      stands_alone_ && fits(slots_[0], gradient) &&
+      is_dense(borrow_tensor(gradient, Access::kWrite))) {
+    spare_.reset();
+    return gradient.variable_data().view({-1});
+  }
   const bool home_is_free =
       home_.defined() && std::ranges::all_of(slots_, [&](const Slot& slot) {
-        return slot.window.expired() || slot.count == 0 || is_at_home(slot, gradient_of(slot));
+        return slot.window.expired() || slot.count == 0 || lies_in(home_, slot, gradient_of(slot));
       });
   if (!home_is_free) return gather_into_spare();
   spare_.reset();
   for (size_t index = 0; index < slots_.size(); ++index) adopt(index);
-  return gather_into(home_);
+  gather_into(home_);
+  return home_;
 }
 
-const at::Tensor& Bucket::gather_into_spare() { return gather_into(spare()); }
+const at::Tensor& Bucket::gather_into_spare() {
+  gather_into(spare());
+  return spare_;
+}
 
-const at::Tensor& Bucket::gather_into(const at::Tensor& flat) {
+void Bucket::gather_into(const at::Tensor& flat) {
   for (const Slot& slot : slots_) {
     const at::Tensor& gradient = gradient_of(slot);
     if (fits(slot, gradient)) {
-      if (!flat.is_same(home_) || !is_at_home(slot, gradient)) {
+      if (!lies_in(flat, slot, gradient)) {
         pack(borrow_tensor(gradient, Access::kRead), address(flat, slot));
       }
     } else if (is_dense_gradient(gradient) && gradient.numel() == slot.count) {
@@ -132,19 +156,17 @@ const at::Tensor& Bucket::gather_into(const at::Tensor& flat) {
       flat.narrow(0, slot.offset, slot.count).zero_();
     }
   }
-  return flat;
 }
 
 void Bucket::hand_out(size_t index, const at::Tensor& flat) {
   Slot& slot = slots_[index];
   const at::Tensor& parameter = slot.parameter->tensor;
   at::Tensor& gradient = parameter.mutable_grad();
-  const bool from_home = flat.is_same(home_);
   if (!is_dense_gradient(gradient)) {
-    gradient =
-        from_home && parameter.is_contiguous() ? open_window(slot) : at::empty_like(parameter);
+    const bool as_window = flat.is_same(home_) && parameter.is_contiguous();
+    gradient = as_window ? open_window(slot) : at::empty_like(parameter);
   }
-  if (from_home && is_at_home(slot, gradient)) return;
+  if (lies_in(flat, slot, gradient)) return;
   if (fits(slot, gradient)) {
     unpack(borrow_tensor(gradient, Access::kWrite), address(flat, slot));
   } else {

@@ -8,6 +8,9 @@ namespace ddpffi {
 // On shm a bucket's home is shared memory, and each `grad` is made a window on it, so that a step
 // copies a gradient once and reduces it in place. Whenever that could show, as when the user kept
 // last step's gradient, the bucket copies in and out of spare memory instead.
+//
+// That copy costs more than it saves if the gradient is large. Such a one is alone in a bucket that
+// has no home, and is reduced where autograd put it.
 class Bucket {
  public:
   struct Slot {
@@ -22,7 +25,7 @@ class Bucket {
 
   // In the order in which backward is likely to fill them.
   static std::vector<std::unique_ptr<Bucket>> lay_out(const ModelTensors& parameters,
-                                                      int64_t cap_bytes);
+                                                      int64_t cap_bytes, bool shares_memory);
   explicit Bucket(const at::Tensor& like) : dtype_(like.scalar_type()), device_(like.device()) {}
 
   const std::vector<Slot>& slots() const { return slots_; }
@@ -37,27 +40,29 @@ class Bucket {
   void adopt(size_t slot, const at::Tensor& incoming = {});
 
   // These return the flat tensor that holds the gradients, with zeros for the missing or sparse.
-  const at::Tensor& gather();
+  at::Tensor gather();
   const at::Tensor& gather_into_spare();
   const at::Tensor& spare();
-  // Makes a slot of `flat`, which is the home or the spare, its parameter's gradient.
+  // Makes a slot of `flat`, which one of those returned, its parameter's gradient.
   void hand_out(size_t slot, const at::Tensor& flat);
   // A slot of `flat`, in its parameter's shape.
   at::Tensor view(const at::Tensor& flat, size_t slot) const;
 
  private:
+  void add_slot(size_t parameter_index, int64_t count);
   size_t element_size() const { return c10::elementSize(dtype_); }
   std::byte* address(const at::Tensor& flat, const Slot& slot) const;
   bool fits(const Slot& slot, const at::Tensor& gradient) const;
-  bool is_at_home(const Slot& slot, const at::Tensor& gradient) const;
+  bool lies_in(const at::Tensor& flat, const Slot& slot, const at::Tensor& gradient) const;
   at::Tensor open_window(Slot& slot);
-  const at::Tensor& gather_into(const at::Tensor& flat);
+  void gather_into(const at::Tensor& flat);
 
   c10::ScalarType dtype_;
   c10::Device device_;
   std::vector<Slot> slots_;
   int64_t count_ = 0;
 
+  bool stands_alone_ = false;
   bool looked_for_home_ = false;
   std::shared_ptr<std::byte> home_memory_;
   at::Tensor home_;

@@ -71,7 +71,7 @@ struct Reducer::Agreement {
   bool is_stale(size_t flight) const { return states[parameter_count + flight] != 0; }
 };
 
-std::shared_ptr<Reducer> Reducer::create(std::shared_ptr<Group> group,
+std::shared_ptr<Reducer> Reducer::create(const std::shared_ptr<Group>& group,
                                          const NamedTensors& parameters,
                                          const NamedTensors& buffers,
                                          const ReducerOptions& options) {
@@ -95,7 +95,7 @@ std::shared_ptr<Reducer> Reducer::create(std::shared_ptr<Group> group,
 
   // On shm the reduction is work for the same cores, so starting it early gains nothing.
   const bool waits_on_others =
-      std::string_view(group->backend()) != "shm" ||
+      !self->is_on_shm() ||
       std::ranges::any_of(self->buckets_, [](const auto& bucket) { return bucket->on_gpu(); });
   if (waits_on_others && self->buckets_.size() > 1 && group->size() > 1) {
     const auto own_group = split_group(*group, 0, 0, group->options());
@@ -154,7 +154,7 @@ void Reducer::unbind_buckets() {
 void Reducer::bind_buckets(uint64_t parameters_hash) {
   if (parameters_hash != layout_hash_) {
     unbind_buckets();
-    buckets_ = Bucket::lay_out(model_.parameters.all(), options_.bucket_cap_bytes);
+    buckets_ = Bucket::lay_out(model_.parameters.all(), options_.bucket_cap_bytes, is_on_shm());
     layout_hash_ = parameters_hash;
   }
   if (std::exchange(bound_, true)) return;

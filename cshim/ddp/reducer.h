@@ -18,7 +18,7 @@ class Reducer final : public BackwardFinisher, public std::enable_shared_from_th
   using FailureCallback = std::function<bool(const Error&)>;
 
   // See DDP_New, and the DDP_* function of each method's name.
-  static std::shared_ptr<Reducer> create(std::shared_ptr<Group> group,
+  static std::shared_ptr<Reducer> create(const std::shared_ptr<Group>& group,
                                          const NamedTensors& parameters,
                                          const NamedTensors& buffers,
                                          const ReducerOptions& options);
@@ -40,6 +40,7 @@ class Reducer final : public BackwardFinisher, public std::enable_shared_from_th
   void abandon_backward() override;
   void on_gradient(ModelTensor& parameter, const at::Tensor& incoming);
 
+  bool is_on_shm() const { return std::string_view(group_->backend()) == "shm"; }
   std::string settings() const;
   void unbind_buckets();
   void bind_buckets(uint64_t parameters_hash);
