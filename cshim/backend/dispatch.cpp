@@ -116,7 +116,7 @@ Options options_of(const Request& request, bool blocking) {
 // Becomes whichever of c10d's option structs a function takes.
 struct AnyOptions {
   template <class Options>
-  operator Options() const {  // NOLINT(google-explicit-constructor)
+  operator Options() const {
     return options_of<Options>(request, blocking);
   }
 

@@ -65,10 +65,10 @@ void require_pairs(size_t outputs, size_t inputs, Op op) {
 
 // In the shape of c10d's options, which sends and receives lack.
 struct TransferOptions {
-  int64_t rootRank = 0;  // NOLINT(readability-identifier-naming)
+  int64_t rootRank = 0;
   int64_t tag = 0;
   Millis timeout{0};
-  bool asyncOp = true;  // NOLINT(readability-identifier-naming)
+  bool asyncOp = true;
 };
 
 }  // namespace

@@ -43,7 +43,6 @@ class GroupBackend : public c10d::Backend {
   explicit GroupBackend(const Group& group)
       : c10d::Backend(static_cast<int>(group.rank()), static_cast<int>(group.size())) {}
 
-  // NOLINTNEXTLINE(readability-const-return-type)
   const std::string getBackendName() const override { return "ddpffi"; }
 
   WorkPointer broadcast(TorchTensors& tensors, const c10d::BroadcastOptions& options) override;

@@ -16,9 +16,6 @@ class HostCallback {
     if (release_ != nullptr) release_(user_data_);
   }
 
-  // For when the call that took the callback fails: the host then keeps its data.
-  void disown() { release_ = nullptr; }
-
   explicit operator bool() const { return function_ != nullptr; }
 
   template <class... Arguments>

@@ -333,7 +333,7 @@ BackendPointer construct(Mesh& mesh, Millis timeout, c10::intrusive_ptr<c10d::St
 // The interfaces that a stock rank would use: each has a context of its own, so the count matters.
 Devices stock_devices() {
   Devices devices;
-  const char* variable = getenv("GLOO_SOCKET_IFNAME");  // NOLINT(concurrency-mt-unsafe)
+  const char* variable = getenv("GLOO_SOCKET_IFNAME");
   std::istringstream names(variable != nullptr ? variable : "");
   for (std::string name; std::getline(names, name, ',');) {
     devices.push_back(c10d::ProcessGroupGloo::createDeviceForInterface(name));

@@ -16,7 +16,7 @@ class Scratch {
   explicit operator bool() const { return memory_ != nullptr; }
 
  private:
-  std::unique_ptr<std::byte[]> memory_;  // NOLINT(*-avoid-c-arrays)
+  std::unique_ptr<std::byte[]> memory_;
   size_t size_ = 0;
 };
 

@@ -13,7 +13,7 @@
 #endif
 
 namespace ddpffi {
-namespace {  // NOLINT(*-anonymous-namespace-in-header,cert-dcl59-cpp): see above
+namespace {
 
 // Elements at a time, so that the accumulators stay in the first cache.
 constexpr size_t kBlock = 512;
@@ -150,9 +150,9 @@ template <class Format, DdpReduceOp kOp, Extra kExtra>
     // Halving by multiplication is exact.
     return kOp == DDP_AVG ? (a + b) * Wide{0.5} : combine<kOp>(a, b);
   };
-  alignas(64) Stored result[kRun / sizeof(Stored)];  // NOLINT(*-avoid-c-arrays)
+  alignas(64) Stored result[kRun / sizeof(Stored)];
   if constexpr (std::is_same_v<Format, Float16>) {
-    alignas(64) Wide wide[2][kRun / sizeof(Stored)];  // NOLINT(*-avoid-c-arrays)
+    alignas(64) Wide wide[2][kRun / sizeof(Stored)];
     widen_block<Format>(wide[0], first, count);
     widen_block<Format>(wide[1], second, count);
     for (size_t i = 0; i < count; ++i) wide[0][i] = finish(wide[0][i], wide[1][i]);
@@ -190,8 +190,8 @@ void reduce_block(typename Format::Stored* output, std::span<const std::byte* co
                   size_t start, size_t count, const Reduction& reduction) {
   using Wide = typename Format::Wide;
   constexpr bool kConvertsInBlocks = std::is_same_v<Format, Float16>;
-  alignas(64) Wide total[kBlock];                              // NOLINT(*-avoid-c-arrays)
-  alignas(64) Wide converted[kConvertsInBlocks ? kBlock : 1];  // NOLINT(*-avoid-c-arrays)
+  alignas(64) Wide total[kBlock];
+  alignas(64) Wide converted[kConvertsInBlocks ? kBlock : 1];
   for (size_t source = 0; source < sources.size(); ++source) {
     const auto* stored = reinterpret_cast<const typename Format::Stored*>(sources[source]) + start;
     if constexpr (kConvertsInBlocks) widen_block<Format>(converted, stored, count);

@@ -15,7 +15,7 @@ struct VectorLevel {
 
 VectorLevel detect_level() {
 #ifdef __x86_64__
-  const char* variable = getenv("DDPFFI_VECTOR_LEVEL");  // NOLINT(concurrency-mt-unsafe)
+  const char* variable = getenv("DDPFFI_VECTOR_LEVEL");
   const std::string_view limit = variable != nullptr ? variable : "";
   if (limit != "baseline" && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c")) {
     if (limit != "avx2" && __builtin_cpu_supports("avx512bw") &&

@@ -90,7 +90,7 @@ bool Link::flush_locked() {
 }
 
 bool Link::receive(std::vector<Message>& messages) {
-  std::array<char, 32 << 10> buffer;  // NOLINT(*-member-init): filled by recvmsg
+  std::array<char, 32 << 10> buffer;  // Filled by recvmsg.
   for (;;) {
     Packet packet(buffer.data(), buffer.size());
     packet.use_control();

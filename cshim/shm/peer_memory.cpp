@@ -51,7 +51,6 @@ std::unique_ptr<PeerMemory> PeerMemory::probe(Watch& watch) {
 
 bool PeerMemory::read(Bytes to, int64_t peer, uintptr_t address) const {
   const iovec local{to.data(), to.size()};
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): an address in another process
   const iovec remote{reinterpret_cast<void*>(address), to.size()};
   return to.empty() || process_vm_readv(static_cast<pid_t>(process_ids_[peer]), &local, 1, &remote,
                                         1, 0) == std::ssize(to);

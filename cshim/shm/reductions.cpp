@@ -148,7 +148,7 @@ bool ShmEngine::reduce_in_place(Call& call, Bytes data, uint64_t number, const S
   board_->next_note().offer = number;
   std::memcpy(board_->next_note().payload.data(), &own_offset, sizeof own_offset);
   board_->first_round(call);
-  std::array<std::byte*, Board::kMostRanks> tensors;  // NOLINT(*-member-init): filled just below
+  std::array<std::byte*, Board::kMostRanks> tensors;  // Filled just below.
   for (int64_t rank = 0; rank < size_; ++rank) {
     if (board_->note(rank).offer != number) return false;
     size_t offset = 0;

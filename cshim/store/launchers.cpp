@@ -13,7 +13,7 @@ namespace {
 
 // An empty variable counts as unset, as it does for torch.distributed.
 std::optional<std::string> variable(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+  const char* value = std::getenv(name);
   if (value == nullptr || *value == '\0') return std::nullopt;
   return value;
 }

@@ -19,7 +19,7 @@ std::map<ino_t, Mapping> mappings;
 
 }  // namespace
 
-// NOLINTBEGIN(*-reserved-identifier,cert-dcl*,readability-identifier-naming): the linker's names
+// NOLINTBEGIN(*-reserved-identifier): the linker's names
 extern "C" {
 
 void* __real_mmap(void* address, size_t size, int protection, int flags, int file, off_t offset);
@@ -47,4 +47,4 @@ int __wrap_munmap(void* address, size_t size) {
   return __real_munmap(address, size);
 }
 }
-// NOLINTEND(*-reserved-identifier,cert-dcl*,readability-identifier-naming)
+// NOLINTEND(*-reserved-identifier)

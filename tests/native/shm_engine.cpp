@@ -239,7 +239,7 @@ namespace {
 int pretended_cores = 0;
 }
 
-// NOLINTNEXTLINE(*-reserved-identifier,cert-dcl*,readability-identifier-naming): the linker's name
+// NOLINTNEXTLINE(*-reserved-identifier): the linker's name
 extern "C" int __wrap_sched_getaffinity(pid_t /*process*/, size_t size, cpu_set_t* cores) {
   CPU_ZERO_S(size, cores);
   for (int core = 0; core < pretended_cores; ++core) CPU_SET_S(core, size, cores);
