@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from ddpffi._native import ffi as ffi
     from ddpffi._native import lib as lib
     from ddpffi._sources import __version__ as __version__
-    from ddpffi._spawn import RankFailedError as RankFailedError
     from ddpffi._spawn import spawn as spawn
     from ddpffi.comm_hooks import GradBucket as GradBucket
     from ddpffi.errors import AbortedError as AbortedError
@@ -27,6 +26,7 @@ if TYPE_CHECKING:
     from ddpffi.errors import InvalidArgumentError as InvalidArgumentError
     from ddpffi.errors import MismatchError as MismatchError
     from ddpffi.errors import PeerLostError as PeerLostError
+    from ddpffi.errors import RankFailedError as RankFailedError
     from ddpffi.errors import SystemCallError as SystemCallError
     from ddpffi.errors import TimeoutError as TimeoutError
     from ddpffi.errors import UnsupportedError as UnsupportedError
@@ -59,7 +59,7 @@ _EXPORTS = {
     "PeerLostError": "errors",
     "PrefixStore": "store",
     "ProcessGroup": "process_group",
-    "RankFailedError": "_spawn",
+    "RankFailedError": "errors",
     "ReduceOp": "reduce_op",
     "Store": "store",
     "SystemCallError": "errors",

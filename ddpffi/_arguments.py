@@ -19,11 +19,13 @@ AnyReduceOp: TypeAlias = ReduceOp | PremulSum
 class Arguments:
     """Collects a C function's arguments in order.
 
-    Convert a collective's inside `with`: if that raises, the peers are told and do not wait.
+    Convert them inside `with`: if that raises, the peers are told and do not wait. `refuse` is the
+    C function that tells them, and `place` its arguments between the group and the reason.
     """
 
-    def __init__(self, group: Resource) -> None:
+    def __init__(self, group: Resource, refuse: Any = lib.PG_refuse, *place: int) -> None:
         self._group = group
+        self._refuse = partial(refuse, group.handle, *place)
         self._values: list[object] = [group.handle]
         self._borrowed: list[object] = []
         self._outputs: list[TensorLike] = []
@@ -37,7 +39,7 @@ class Arguments:
     ) -> None:
         if isinstance(error, Exception):
             reason = str(error).replace("\0", " ").encode(errors="replace")
-            lib.Error_Free(lib.PG_refuse(self._group.handle, reason))
+            lib.Error_Free(self._refuse(reason))
 
     def input(self, tensor: TensorLike) -> None:
         self._values.append(describe_all([tensor], self._borrowed))

@@ -11,7 +11,7 @@ from ddpffi._native import ffi, lib
 CData: TypeAlias = Any
 Timeout: TypeAlias = float | timedelta | None
 
-_CLASSES = {cls.code: cls for cls in errors.Error.__subclasses__()}
+_CLASSES = {cls.code: cls for cls in errors.Error.__subclasses__() if cls.code}
 _INT64_MAX = 2**63 - 1
 _FREE_FUNCTIONS = {
     "DdpBytes*": "Bytes_Free",

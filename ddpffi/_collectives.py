@@ -1,6 +1,6 @@
 """The tensor operations of a process group."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -276,18 +276,18 @@ class Collectives(Resource):
 
     def send(self, tensor: TensorLike, dst: int, tag: int = 0, *, timeout: Timeout = None) -> None:
         """Send to rank `dst`, and wait until it has received."""
-        self._transfer(Arguments.input, tensor, dst, tag, timeout).submit(lib.PG_send, False)
+        self._transfer(True, tensor, dst, tag, timeout).submit(lib.PG_send, False)
 
     def isend(self, tensor: TensorLike, dst: int, tag: int = 0, *, timeout: Timeout = None) -> Work:
         """Start a send to rank `dst`."""
-        return self._transfer(Arguments.input, tensor, dst, tag, timeout).start(lib.PG_send)
+        return self._transfer(True, tensor, dst, tag, timeout).start(lib.PG_send)
 
     def recv(
         self, tensor: TensorLike, src: int | None = None, tag: int = 0, *, timeout: Timeout = None
     ) -> int:
         """Receive from rank `src`, or from any rank if it is None. Return the sender."""
         source, sender = lib.DDP_ANY_SOURCE if src is None else src, ffi.new("int64_t*")
-        call = self._transfer(Arguments.output, tensor, source, tag, timeout)
+        call = self._transfer(False, tensor, source, tag, timeout)
         call.submit(lib.PG_recv, False, sender)
         return int(sender[0])
 
@@ -296,20 +296,16 @@ class Collectives(Resource):
     ) -> Work:
         """Start a receive from rank `src`, or from any rank if it is None."""
         source = lib.DDP_ANY_SOURCE if src is None else src
-        call = self._transfer(Arguments.output, tensor, source, tag, timeout)
+        call = self._transfer(False, tensor, source, tag, timeout)
         return call.start(lib.PG_recv, ffi.NULL)
 
     def _transfer(
-        self,
-        add: Callable[[Arguments, TensorLike], None],
-        tensor: TensorLike,
-        peer: int,
-        tag: int,
-        timeout: Timeout,
+        self, sending: bool, tensor: TensorLike, peer: int, tag: int, timeout: Timeout
     ) -> Arguments:
-        call = Arguments(self)
-        add(call, tensor)
-        call.number(peer, "the other rank")
-        call.number(tag, "the tag")
-        call.options(timeout)
+        place = to_int64(peer, "the other rank"), to_int64(tag, "the tag")
+        with Arguments(self, lib.PG_refuse_send if sending else lib.PG_refuse_recv, *place) as call:
+            (call.input if sending else call.output)(tensor)
+            call.number(peer, "the other rank")
+            call.number(tag, "the tag")
+            call.options(timeout)
         return call

@@ -32,13 +32,16 @@ class _GroupMember:
 GroupMember = group = _GroupMember()
 
 
-class Backend:
-    """The names of the backends."""
+class Backend(str):
+    """The names of the backends. `Backend("GLOO")` gives the name in lower case."""
 
     AUTO = "auto"
     SHM = "shm"
     GLOO = "gloo"
     NCCL = "nccl"
+
+    def __new__(cls, name: str) -> "Backend":
+        return super().__new__(cls, name.lower())
 
 
 def member_of(group: Group) -> ProcessGroup | None:

@@ -10,6 +10,8 @@ import torch
 from torch import nn
 from torch.nn.modules import module as registration
 
+from ddpffi.errors import UnsupportedError
+
 #: By name. None forgets the name.
 Changes: TypeAlias = Mapping[str, torch.Tensor | None]
 
@@ -18,6 +20,15 @@ _KINDS = ("_parameters", "_buffers")
 # Replaced and never changed, because other threads go through it.
 _watches: "tuple[weakref.ref[ModelWatch], ...]" = ()
 _hooks: list[torch.utils.hooks.RemovableHandle] = []
+
+
+def refuse_sync_batch_norm(module: nn.Module, path: str = "") -> None:
+    for name, part in module.named_modules(prefix=path):
+        if isinstance(part, nn.SyncBatchNorm) and not torch.distributed.is_initialized():
+            raise UnsupportedError(
+                f"{name or 'the model'} is a SyncBatchNorm, which silently stops syncing without a "
+                "stock torch.distributed group: use BatchNorm, or initialise that group too"
+            )
 
 
 class ModelWatch:
@@ -93,6 +104,8 @@ class ModelWatch:
         if self._on_change is None or id(module) not in self._prefixes:
             return
         if kind == "_modules":
+            if value is not None:
+                refuse_sync_batch_norm(value, self._prefixes[id(module)][0] + name)
             module._modules[name] = value
             self._scan()
         else:

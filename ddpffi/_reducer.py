@@ -92,11 +92,13 @@ class Reducer(Resource):
     def register_hook(
         self, state: object, hook: CommHook, group: object, parameters: Mapping[str, torch.Tensor]
     ) -> None:
-        builtin = _BUILTIN_HOOKS.get(getattr(hook, "__name__", ""))
-        ours = getattr(hook, "__module__", "").startswith(_BUILTIN_MODULES)
-        if builtin is not None and ours and (state is None or state is group):
-            self.call(lib.DDP_register_builtin_comm_hook, builtin)
-            return
+        name = getattr(hook, "__name__", "")
+        if name in _BUILTIN_HOOKS and getattr(hook, "__module__", "").startswith(_BUILTIN_MODULES):
+            if state is None or state is group:
+                self.call(lib.DDP_register_builtin_comm_hook, _BUILTIN_HOOKS[name])
+                return
+            if isinstance(state, ProcessGroup):
+                hook = getattr(comm_hooks, name)
         with lend(_RegisteredHook(hook, state, parameters)) as user_data:
             self.call(lib.DDP_register_comm_hook, lib.py_comm_hook, user_data, lib.py_release)
 

@@ -29,6 +29,7 @@ from ddpffi._launch.supervisor import (
     describe_exit,
     mark_forks,
 )
+from ddpffi.errors import RankFailedError
 
 _Result = TypeVar("_Result")
 
@@ -37,19 +38,6 @@ _OMP_PAUSE_SOFT = 1
 # A rank's report is one of these bytes, the length of the rest in 8 bytes, and the rest.
 _RETURNED, _RAISED = b"R", b"E"
 _HEADER_BYTES = 9
-
-
-class RankFailedError(RuntimeError):
-    """A rank of `spawn` raised, exited or was killed.
-
-    If it raised, the message holds its traceback, and `__cause__` is its exception where that could
-    be pickled. Otherwise `exit_code` is its exit code, or minus the signal that killed it.
-    """
-
-    def __init__(self, message: str = "", rank: int = 0, exit_code: int | None = None) -> None:
-        super().__init__(message)
-        self.rank = rank
-        self.exit_code = exit_code
 
 
 class _Raised(NamedTuple):

@@ -80,10 +80,15 @@ def _describe_buffer(view: memoryview, descriptor: CData) -> object:
 
 
 def _describe_dlpack(producer: Any, descriptor: CData) -> object:
+    kind, device_id = getattr(producer, "__dlpack_device__", lambda: (None, None))()
+    order = {}
+    if kind == lib.DDP_DEVICE_CUDA and torch.cuda.is_available():
+        # The call comes after torch's current stream. DLPack's number for the default one is 1.
+        order["stream"] = torch.cuda.current_stream(device_id).cuda_stream or 1
     try:
-        capsule = producer.__dlpack__(max_version=(1, 0), copy=False)
+        capsule = producer.__dlpack__(max_version=(1, 0), copy=False, **order)
     except TypeError:
-        capsule = producer.__dlpack__()
+        capsule = producer.__dlpack__(**order)
     # We never consume the capsule, so it goes on owning the memory.
     reference = ctypes.py_object(capsule)
     if _python.PyCapsule_IsValid(reference, b"dltensor_versioned"):
@@ -140,6 +145,13 @@ def dtype_number(dtype: torch.dtype) -> int:
     except BufferError:
         raise UnsupportedError(f"{dtype} has no DLPack type") from None
     return int(descriptor.dtype)
+
+
+def device_index(device: torch.device) -> int:
+    """Return a GPU's id. As in torch, plain "cuda" means the current one."""
+    if device.index is not None:
+        return device.index
+    return torch.cuda.current_device() if torch.cuda.is_available() else 0
 
 
 def tensor_from(view: CData) -> torch.Tensor:

@@ -29,7 +29,7 @@ class GradBucket:
         return self._handle
 
     def index(self) -> int:
-        """Return the bucket's place among those of this step, from 0."""
+        """Return the bucket's number, which is the same in every step that has the bucket."""
         return int(result("int64_t", lib.GradBucket_index, self._handle))
 
     def is_last(self) -> bool:
@@ -43,7 +43,7 @@ class GradBucket:
         return tensor_from(view)
 
     def set_buffer(self, buffer: TensorLike) -> None:
-        """Copy a tensor with as many elements into the buffer."""
+        """Give the buffer the values and the dtype of a tensor with as many elements."""
         borrowed: list[object] = []
         check(lib.GradBucket_set_buffer(self._handle, describe_all([buffer], borrowed)))
 

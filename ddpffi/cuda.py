@@ -1,7 +1,11 @@
 """The CUDA device of the calling thread, and torch's caching allocator."""
 
+import torch
+
 from ddpffi._calls import check, result, to_int64
 from ddpffi._native import lib
+from ddpffi._tensors import device_index
+from ddpffi.errors import InvalidArgumentError
 
 __all__ = ["device_count", "empty_cache", "is_available", "set_device"]
 
@@ -16,12 +20,16 @@ def device_count() -> int:
     return int(result("int64_t", lib.cuda_device_count))
 
 
-def set_device(device_id: int) -> None:
+def set_device(device_id: int | str | torch.device) -> None:
     """Make a GPU the current one of this thread, for torch as well.
 
     Raises `UnsupportedError` when CUDA is not available, and `InvalidArgumentError` for an id out
     of range.
     """
+    if isinstance(device_id, str | torch.device):
+        if (device := torch.device(device_id)).type != "cuda":
+            raise InvalidArgumentError(f"expected a CUDA device, not {device}")
+        device_id = device_index(device)
     check(lib.cuda_set_device(to_int64(device_id, "device_id")))
 
 

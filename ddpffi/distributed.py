@@ -30,10 +30,13 @@ from ddpffi._default_group import is_gloo_available as is_gloo_available
 from ddpffi._default_group import is_initialized as is_initialized
 from ddpffi._default_group import is_mpi_available as is_mpi_available
 from ddpffi._default_group import is_nccl_available as is_nccl_available
-from ddpffi._default_group import member_of, peer_in, required_peer, root_in
+from ddpffi._default_group import member_of as _member_of
 from ddpffi._default_group import new_group as new_group
 from ddpffi._default_group import new_subgroups as new_subgroups
 from ddpffi._default_group import new_subgroups_by_enumeration as new_subgroups_by_enumeration
+from ddpffi._default_group import peer_in as _peer_in
+from ddpffi._default_group import required_peer as _required_peer
+from ddpffi._default_group import root_in as _root_in
 from ddpffi._default_group import split_group as split_group
 from ddpffi._tensors import TensorLike
 from ddpffi.errors import InvalidArgumentError
@@ -52,7 +55,7 @@ def all_reduce(
     tensor: TensorLike, op: AnyReduceOp = ReduceOp.SUM, group: Group = None, async_op: bool = False
 ) -> Work | None:
     """See `ProcessGroup.all_reduce`."""
-    return pg.all_reduce(tensor, op, async_op) if (pg := member_of(group)) else None
+    return pg.all_reduce(tensor, op, async_op) if (pg := _member_of(group)) else None
 
 
 def all_reduce_coalesced(
@@ -62,7 +65,7 @@ def all_reduce_coalesced(
     async_op: bool = False,
 ) -> Work | None:
     """See `ProcessGroup.all_reduce_coalesced`."""
-    return pg.all_reduce_coalesced(tensors, op, async_op) if (pg := member_of(group)) else None
+    return pg.all_reduce_coalesced(tensors, op, async_op) if (pg := _member_of(group)) else None
 
 
 def broadcast(
@@ -73,8 +76,8 @@ def broadcast(
     group_src: int | None = None,
 ) -> Work | None:
     """See `ProcessGroup.broadcast`."""
-    pg = member_of(group)
-    return pg.broadcast(tensor, root_in(pg, src, group_src), async_op) if pg else None
+    pg = _member_of(group)
+    return pg.broadcast(tensor, _root_in(pg, src, group_src), async_op) if pg else None
 
 
 def broadcast_coalesced(
@@ -85,9 +88,9 @@ def broadcast_coalesced(
     async_op: bool = False,
 ) -> Work | None:
     """See `ProcessGroup.broadcast_coalesced`."""
-    pg = member_of(group)
+    pg = _member_of(group)
     return (
-        pg.broadcast_coalesced(tensors, buffer_size, root_in(pg, src, None), async_op)
+        pg.broadcast_coalesced(tensors, buffer_size, _root_in(pg, src, None), async_op)
         if pg
         else None
     )
@@ -102,8 +105,8 @@ def reduce(
     group_dst: int | None = None,
 ) -> Work | None:
     """See `ProcessGroup.reduce`."""
-    pg = member_of(group)
-    return pg.reduce(tensor, root_in(pg, dst, group_dst), op, async_op) if pg else None
+    pg = _member_of(group)
+    return pg.reduce(tensor, _root_in(pg, dst, group_dst), op, async_op) if pg else None
 
 
 def all_gather(
@@ -113,14 +116,14 @@ def all_gather(
     async_op: bool = False,
 ) -> Work | None:
     """See `ProcessGroup.all_gather`."""
-    return pg.all_gather(tensor_list, tensor, async_op) if (pg := member_of(group)) else None
+    return pg.all_gather(tensor_list, tensor, async_op) if (pg := _member_of(group)) else None
 
 
 def all_gather_into_tensor(
     output_tensor: TensorLike, input_tensor: TensorLike, group: Group = None, async_op: bool = False
 ) -> Work | None:
     """See `ProcessGroup.all_gather_into_tensor`."""
-    pg = member_of(group)
+    pg = _member_of(group)
     return pg.all_gather_into_tensor(output_tensor, input_tensor, async_op) if pg else None
 
 
@@ -133,8 +136,8 @@ def gather(
     group_dst: int | None = None,
 ) -> Work | None:
     """See `ProcessGroup.gather`."""
-    pg = member_of(group)
-    return pg.gather(tensor, gather_list, root_in(pg, dst, group_dst, 0), async_op) if pg else None
+    pg = _member_of(group)
+    return pg.gather(tensor, gather_list, _root_in(pg, dst, group_dst, 0), async_op) if pg else None
 
 
 def scatter(
@@ -146,9 +149,9 @@ def scatter(
     group_src: int | None = None,
 ) -> Work | None:
     """See `ProcessGroup.scatter`."""
-    pg = member_of(group)
+    pg = _member_of(group)
     return (
-        pg.scatter(tensor, scatter_list, root_in(pg, src, group_src, 0), async_op) if pg else None
+        pg.scatter(tensor, scatter_list, _root_in(pg, src, group_src, 0), async_op) if pg else None
     )
 
 
@@ -160,7 +163,9 @@ def reduce_scatter(
     async_op: bool = False,
 ) -> Work | None:
     """See `ProcessGroup.reduce_scatter`."""
-    return pg.reduce_scatter(output, input_list, op, async_op) if (pg := member_of(group)) else None
+    return (
+        pg.reduce_scatter(output, input_list, op, async_op) if (pg := _member_of(group)) else None
+    )
 
 
 def reduce_scatter_tensor(
@@ -171,7 +176,7 @@ def reduce_scatter_tensor(
     async_op: bool = False,
 ) -> Work | None:
     """See `ProcessGroup.reduce_scatter_tensor`."""
-    pg = member_of(group)
+    pg = _member_of(group)
     return pg.reduce_scatter_tensor(output, input, op, async_op) if pg else None
 
 
@@ -182,7 +187,7 @@ def all_to_all(
     async_op: bool = False,
 ) -> Work | None:
     """See `ProcessGroup.all_to_all`."""
-    pg = member_of(group)
+    pg = _member_of(group)
     return pg.all_to_all(output_tensor_list, input_tensor_list, async_op) if pg else None
 
 
@@ -195,7 +200,7 @@ def all_to_all_single(
     async_op: bool = False,
 ) -> Work | None:
     """See `ProcessGroup.all_to_all_single`."""
-    pg, splits = member_of(group), (output_split_sizes, input_split_sizes)
+    pg, splits = _member_of(group), (output_split_sizes, input_split_sizes)
     return pg.all_to_all_single(output, input, *splits, async_op) if pg else None
 
 
@@ -206,7 +211,7 @@ def barrier(
     timeout: Timeout = None,
 ) -> Work | None:
     """See `ProcessGroup.barrier`. It needs no device, so `device_ids` is ignored."""
-    return pg.barrier(async_op, timeout=timeout) if (pg := member_of(group)) else None
+    return pg.barrier(async_op, timeout=timeout) if (pg := _member_of(group)) else None
 
 
 def monitored_barrier(
@@ -224,8 +229,8 @@ def send(
     group_dst: int | None = None,
 ) -> None:
     """See `ProcessGroup.send`."""
-    if pg := member_of(group):
-        pg.send(tensor, required_peer(pg, dst, group_dst), tag)
+    if pg := _member_of(group):
+        pg.send(tensor, _required_peer(pg, dst, group_dst), tag)
 
 
 def isend(
@@ -236,8 +241,8 @@ def isend(
     group_dst: int | None = None,
 ) -> Work | None:
     """See `ProcessGroup.isend`."""
-    pg = member_of(group)
-    return pg.isend(tensor, required_peer(pg, dst, group_dst), tag) if pg else None
+    pg = _member_of(group)
+    return pg.isend(tensor, _required_peer(pg, dst, group_dst), tag) if pg else None
 
 
 def recv(
@@ -248,8 +253,8 @@ def recv(
     group_src: int | None = None,
 ) -> int:
     """See `ProcessGroup.recv`. Returns the sender's rank in the default group."""
-    pg = member_of(group)
-    return get_global_rank(pg, pg.recv(tensor, peer_in(pg, src, group_src), tag)) if pg else -1
+    pg = _member_of(group)
+    return get_global_rank(pg, pg.recv(tensor, _peer_in(pg, src, group_src), tag)) if pg else -1
 
 
 def irecv(
@@ -260,7 +265,9 @@ def irecv(
     group_src: int | None = None,
 ) -> Work | None:
     """See `ProcessGroup.irecv`."""
-    return pg.irecv(tensor, peer_in(pg, src, group_src), tag) if (pg := member_of(group)) else None
+    return (
+        pg.irecv(tensor, _peer_in(pg, src, group_src), tag) if (pg := _member_of(group)) else None
+    )
 
 
 @dataclass
@@ -291,13 +298,13 @@ def broadcast_object_list(
     group_src: int | None = None,
 ) -> None:
     """See `ProcessGroup.broadcast_object_list`. It needs no device. For trusted peers only."""
-    if pg := member_of(group):
-        pg.broadcast_object_list(object_list, root_in(pg, src, group_src, 0))
+    if pg := _member_of(group):
+        pg.broadcast_object_list(object_list, _root_in(pg, src, group_src, 0))
 
 
 def all_gather_object(object_list: MutableSequence[Any], obj: object, group: Group = None) -> None:
     """See `ProcessGroup.all_gather_object`. For trusted peers only."""
-    if pg := member_of(group):
+    if pg := _member_of(group):
         pg.all_gather_object(object_list, obj)
 
 
@@ -309,8 +316,8 @@ def gather_object(
     group_dst: int | None = None,
 ) -> None:
     """See `ProcessGroup.gather_object`. For trusted peers only."""
-    if pg := member_of(group):
-        pg.gather_object(obj, object_gather_list, root_in(pg, dst, group_dst, 0))
+    if pg := _member_of(group):
+        pg.gather_object(obj, object_gather_list, _root_in(pg, dst, group_dst, 0))
 
 
 def scatter_object_list(
@@ -321,8 +328,8 @@ def scatter_object_list(
     group_src: int | None = None,
 ) -> None:
     """See `ProcessGroup.scatter_object_list`. For trusted peers only."""
-    if pg := member_of(group):
-        root = root_in(pg, src, group_src, 0)
+    if pg := _member_of(group):
+        root = _root_in(pg, src, group_src, 0)
         pg.scatter_object_list(scatter_object_output_list, scatter_object_input_list, root)
 
 
@@ -335,8 +342,8 @@ def send_object_list(
     use_batch: bool = False,
 ) -> None:
     """See `ProcessGroup.send_object_list`. It needs no device and no batch."""
-    if pg := member_of(group):
-        pg.send_object_list(object_list, required_peer(pg, dst, group_dst))
+    if pg := _member_of(group):
+        pg.send_object_list(object_list, _required_peer(pg, dst, group_dst))
 
 
 def recv_object_list(
@@ -348,9 +355,9 @@ def recv_object_list(
     use_batch: bool = False,
 ) -> int:
     """See `ProcessGroup.recv_object_list`. Returns the sender's rank in the default group."""
-    if (pg := member_of(group)) is None:
+    if (pg := _member_of(group)) is None:
         return -1
-    return get_global_rank(pg, pg.recv_object_list(object_list, peer_in(pg, src, group_src)))
+    return get_global_rank(pg, pg.recv_object_list(object_list, _peer_in(pg, src, group_src)))
 
 
 # torch has two names for each of these.

@@ -78,3 +78,16 @@ class InternalError(Error):
     """An unforeseen failure inside ddpffi or torch."""
 
     code = 11
+
+
+class RankFailedError(Error):
+    """A rank of `spawn` raised, exited or was killed. The C ABI has no code for that.
+
+    If it raised, the message holds its traceback, and `__cause__` is its exception where that could
+    be pickled. Otherwise `exit_code` is its exit code, or minus the signal that killed it.
+    """
+
+    def __init__(self, message: str = "", rank: int = 0, exit_code: int | None = None) -> None:
+        super().__init__(message, [rank])
+        self.rank = rank
+        self.exit_code = exit_code

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from ddpffi._arguments import Arguments
 from ddpffi._calls import CData
-from ddpffi._model_watch import ModelWatch
+from ddpffi._model_watch import ModelWatch, refuse_sync_batch_norm
 from ddpffi._native import lib
 from ddpffi._reducer import CommHook, Reducer
 from ddpffi._world import world
@@ -22,12 +22,7 @@ from ddpffi.process_group import ProcessGroup
 def _check_module(module: nn.Module) -> None:
     if not isinstance(module, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not {type(module).__name__}")
-    for name, part in module.named_modules():
-        if isinstance(part, nn.SyncBatchNorm) and not torch.distributed.is_initialized():
-            raise UnsupportedError(
-                f"{name or 'the model'} is a SyncBatchNorm, which silently stops syncing without a "
-                "stock torch.distributed group: use BatchNorm, or initialise that group too"
-            )
+    refuse_sync_batch_norm(module)
     for name, parameter in module.named_parameters():
         if isinstance(parameter, nn.UninitializedParameter):
             raise InvalidArgumentError(f"the parameter {name} is lazy: run a forward pass first")
@@ -60,7 +55,8 @@ class DistributedDataParallel(nn.Module):
     """Averages `module`'s gradients across `process_group` at the end of every backward.
 
     Every rank constructs it, and gets rank 0's parameters and buffers unless `init_sync` is false.
-    With `broadcast_buffers`, each sync also copies rank 0's buffers. Forward never communicates.
+    With `broadcast_buffers`, or its newer name `forward_sync_buffers`, each sync also copies rank
+    0's buffers. Of a `bucket_cap_mb_list`, the largest is the cap. Forward never communicates.
     Inputs are moved to the one device in `device_ids`, if there is one.
 
     The other arguments are stock DDP's. They are accepted so that scripts port, and change
@@ -73,7 +69,7 @@ class DistributedDataParallel(nn.Module):
         device_ids: Sequence[int | str | torch.device] | None = None,
         output_device: int | str | torch.device | None = None,
         dim: int = 0,
-        broadcast_buffers: bool = True,
+        broadcast_buffers: bool | None = True,
         init_sync: bool = True,
         process_group: ProcessGroup | None = None,
         bucket_cap_mb: float | None = None,
@@ -83,8 +79,16 @@ class DistributedDataParallel(nn.Module):
         static_graph: bool = False,
         *,
         skip_all_reduce_unused_params: bool = False,
+        bucket_cap_mb_list: Sequence[float] | None = None,
+        batched_grad_copy: bool = False,
+        forward_sync_buffers: bool | None = None,
     ) -> None:
         super().__init__()
+        if forward_sync_buffers is not None:
+            broadcast_buffers = forward_sync_buffers
+        broadcast_buffers = broadcast_buffers is None or broadcast_buffers
+        if bucket_cap_mb_list:
+            bucket_cap_mb = max(bucket_cap_mb_list)
         group = world.default() if process_group is None else process_group
         if not isinstance(group, ProcessGroup):
             raise TypeError(f"expected a ddpffi process group, not {type(group).__qualname__}")
@@ -98,6 +102,10 @@ class DistributedDataParallel(nn.Module):
         self.process_group = group
         self.device_ids = list(device_ids) if device_ids else None
         self.broadcast_buffers = broadcast_buffers
+        self.output_device = output_device
+        self.find_unused_parameters = find_unused_parameters
+        self.gradient_as_bucket_view = gradient_as_bucket_view
+        self.static_graph = static_graph
         self._syncs = True
         self._watch = ModelWatch(module)
         self._reducer = Reducer(
@@ -118,6 +126,14 @@ class DistributedDataParallel(nn.Module):
         if not torch.compiler.is_dynamo_compiling():
             self._watch.check()
         return output
+
+    @property
+    def device(self) -> torch.device:
+        """The device of the module's first parameter."""
+        return next(self.module.parameters()).device
+
+    def _set_static_graph(self) -> None:
+        self.static_graph = True
 
     @property
     def require_backward_grad_sync(self) -> bool:
@@ -148,17 +164,26 @@ class DistributedDataParallel(nn.Module):
 
     @contextmanager
     def join(
-        self, divide_by_initial_world_size: bool = True, enable: bool = True
+        self,
+        divide_by_initial_world_size: bool = True,
+        enable: bool = True,
+        throw_on_early_termination: bool = False,
     ) -> Iterator[None]:
         """Let the ranks run different numbers of steps inside this block.
 
         A rank that has finished adds zeros to the others' syncs. All leave with the parameters and
         buffers of the last to finish. The mean is over all ranks, or else over those still at work.
         """
+        if throw_on_early_termination:
+            raise UnsupportedError("throw_on_early_termination is not supported")
         yield
         if enable:
             self._watch.check()
             self._reducer.call(lib.DDP_join, not divide_by_initial_world_size)
+
+    def join_hook(self, **options: object) -> NoReturn:
+        """Refuse stock's `Join`, which needs a stock group."""
+        raise UnsupportedError("stock's Join cannot take this model: use `with model.join():`")
 
     def register_comm_hook(self, state: object, hook: CommHook) -> None:
         """Reduce each bucket with `hook(state, bucket)`, in place of any earlier hook.

@@ -18,7 +18,7 @@ from ddpffi._calls import (
 )
 from ddpffi._native import ffi, lib
 from ddpffi._objects import ObjectCollectives
-from ddpffi._tensors import dtype_number, tensor_from
+from ddpffi._tensors import device_index, dtype_number, tensor_from
 from ddpffi.store import Store
 
 Device: TypeAlias = torch.device | str | int | None
@@ -47,7 +47,7 @@ class _Options:
             self.struct.device_type, self.struct.device_id = lib.DDP_DEVICE_CUDA, device_id
         elif device_id is not None and (device := torch.device(device_id)).type != "cpu":
             self.struct.device_type = lib.DDP_DEVICE_CUDA if device.type == "cuda" else -1
-            self.struct.device_id = device.index or 0
+            self.struct.device_id = device_index(device)
 
 
 class ProcessGroup(ObjectCollectives):

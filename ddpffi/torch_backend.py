@@ -45,7 +45,7 @@ def _create_backend(settings: Any, given: object) -> Any:
     name: Any = f"ddpffi-{uuid.uuid4()}"
     c10d._register_process_group(name, carrier)
     try:
-        check(lib.ddpffi_attach_backend(name.encode(), options))
+        check(lib.ddpffi_attach_torch_backend(name.encode(), options))
     finally:
         c10d._unregister_process_group(name)
     return carrier._get_backend(torch.device("cpu"))
@@ -58,5 +58,5 @@ def _raise_error(code: int, message: str, ranks: list[int]) -> None:
 # The library calls this operator to fail, so that stock calls raise our exceptions and Ctrl-C's.
 _operators.define("raise_error(int code, str message, int[] ranks) -> ()")  # type: ignore[no-untyped-call]
 _operators.impl("raise_error", _raise_error, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
-atexit.register(lambda: check(lib.ddpffi_drain_backends()))
+atexit.register(lambda: check(lib.ddpffi_drain_torch_backends()))
 register()

@@ -85,6 +85,10 @@ class Work(Owner):
         """Return whether the call has ended, well or badly."""
         return bool(result("int32_t", lib.Work_is_completed, self._handle))
 
+    def is_success(self) -> bool:
+        """Return whether the call has ended well."""
+        return self.is_completed() and self.exception() is None
+
     def exception(self) -> Error | None:
         """Return the call's error; None if it succeeded or is still pending."""
         if self.is_completed():

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import threading
 import time
+import warnings
 
 import numpy as np
 import torch
@@ -73,6 +74,7 @@ def daemon_at_rendezvous(group):
 
 def forked_child_exits(group):
     work = group.barrier(async_op=True)
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
     if (child := os.fork()) == 0:
         sys.exit()
     assert os.waitpid(child, 0)[1] == 0
@@ -109,6 +111,8 @@ def start_rank(scenario, backend, rank, port, errors):
         return pid
     signal.alarm(HANG_SECONDS)
     os.dup2(errors, 2)
+    # The Gloo of torch 2.9 announces each connection.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     kept.append(ddpffi.ProcessGroup.from_url(f"tcp://127.0.0.1:{port}", rank, 2, backend))
     SCENARIOS[scenario](kept[0])
     sys.exit()

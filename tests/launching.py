@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -61,7 +62,8 @@ def finish(process, expected_code=0):
     """Wait for a command, check its exit code, and return its output and error."""
     output, error = process.communicate(timeout=2 * PATIENCE)
     assert process.returncode == expected_code, f"{process.returncode}\n{output}\n{error}"
-    return output, error
+    # The Gloo of torch 2.9 announces each connection.
+    return re.sub(r"(?m)^\[Gloo\] Rank .*\n", "", output), error
 
 
 def run(*words, code=0, **settings):

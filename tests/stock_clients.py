@@ -154,7 +154,10 @@ def subgroups():
     dist.all_reduce(reduced, group=group)
     dist.broadcast(copied, dist.get_process_group_ranks(group)[-1], group=group)
     dist.destroy_process_group(group)
-    split = dist.group.WORLD.split_group([0, 1] if dist.get_rank() < 2 else [2])
+    # One part only: in torch 2.9, Gloo's parts would meet under the same keys.
+    if dist.get_rank() == 2:
+        return reduced, copied
+    split = dist.group.WORLD.split_group([0, 1])
     in_split = values(4)
     split.allreduce([in_split]).wait()
     return reduced, copied, in_split, split.rank(), split.size()

@@ -38,7 +38,9 @@ echo whole > "$1"
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    return build_wheel(folder, "--no-build-isolation", "-Csetup-args=-Dlibrary=false")
+    return build_wheel(
+        folder, "--no-build-isolation", "--config-settings=setup-args=-Dlibrary=false"
+    )
 
 
 @pytest.fixture

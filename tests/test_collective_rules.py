@@ -85,7 +85,9 @@ def test_the_rules_of_reductions(run):
 def test_torchs_own_reduce_ops_work(run):
     def reduce_with(group):
         stock = torch.distributed.ReduceOp
-        ops = [stock.MAX, stock(stock.PRODUCT), stock.PREMUL_SUM(0.5)]
+        # In older releases, torch's own takes no factor.
+        premul_sum = stock.PREMUL_SUM if callable(stock.PREMUL_SUM) else ReduceOp.PREMUL_SUM
+        ops = [stock.MAX, stock(stock.PRODUCT), premul_sum(0.5)]
         values = [tensor(group.rank + 2.0) for _ in ops]
         for value, op in zip(values, ops, strict=True):
             group.all_reduce(value, op)

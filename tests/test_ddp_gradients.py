@@ -450,3 +450,73 @@ def test_a_large_gradient_is_averaged_in_the_memory_that_it_has(pool, backend, h
         torch.testing.assert_close(provided, plain.weight.grad, rtol=2e-3, atol=2e-4)
 
     pool.run(rank, ranks=2, backend=backend)
+
+
+class Pair(nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        self.a, self.b = nn.Parameter(torch.ones(size)), nn.Parameter(torch.ones(size))
+
+
+@pytest.mark.parametrize("size", [4, 2**18])
+@pytest.mark.parametrize("synced_later", [False, True])
+def test_gradients_to_which_autograd_gave_one_memory(on_ranks, size, synced_later):
+    def rank(group, cap):
+        ddp, _ = twins(group, lambda: Pair(size), bucket_cap_mb=cap)
+        a, b = ddp.parameters()
+        ddp.require_backward_grad_sync = not synced_later
+        for _ in range(3):
+            ddp.zero_grad()
+            x = torch.zeros(size, requires_grad=True)
+            given = torch.full((1, size), group.rank + 1.0)
+            (x[None] + a[None] + (0 if group.rank else b[None])).backward(given)
+            if synced_later:
+                ddp.sync()
+            found = [tensor.unique().tolist() for tensor in (a.grad, b.grad, x.grad, given)]
+            assert found == [[1.5], [0.5], [group.rank + 1], [group.rank + 1]]
+
+    on_ranks(rank)
+
+
+def test_an_ordinary_large_gradient_is_never_copied(pool):
+    def rank(group):
+        ddp, _ = twins(group, Large)
+        weight, made_at = ddp.module.weight, []
+        weight.register_post_accumulate_grad_hook(lambda p: made_at.append(p.grad.data_ptr()))
+        ddp(batch(group.rank)).sum().backward()
+        assert made_at == [weight.grad.data_ptr()]
+
+    pool.run(rank, ranks=2, backend="shm")
+
+
+@pytest.mark.parametrize("size", [4, 2**18])
+def test_a_gradient_of_zeros_that_has_no_memory(on_ranks, size):
+    def loss(model, rank, step):
+        return (model.a * 3 if rank else model.a.sgn()).sum() + model.b.sum()
+
+    def rank(group, cap):
+        ddp, _ = twins(group, lambda: Pair(size), bucket_cap_mb=cap)
+        for step in range(3):
+            ddp.zero_grad()
+            loss(ddp.module, group.rank, step).backward()
+            assert ddp.module.a.grad.unique().tolist() == [1.5]
+
+    on_ranks(rank)
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="new in torch 2.10")
+def test_a_gradient_wider_than_its_parameter_keeps_its_dtype_and_digits(on_ranks):
+    def make():
+        model = Pair(4).bfloat16()
+        model.a.grad_dtype = torch.float32
+        return model
+
+    def rank(group, cap):
+        ddp, _ = twins(group, make, bucket_cap_mb=cap)
+        a, b = ddp.parameters()
+        if group.rank == 0:
+            a.grad = torch.full((4,), 2 + 2**-12)
+        b.sum().backward()
+        assert torch.equal(a.grad, torch.full((4,), 1 + 2**-13))
+
+    on_ranks(rank)

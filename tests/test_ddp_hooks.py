@@ -133,6 +133,61 @@ def test_builtin_hooks(pool, backend, cap, hook, dtype):
     pool.run(rank, ranks=2, backend=backend)
 
 
+def test_a_buckets_index_does_not_depend_on_which_others_have_gradients(pool, backend):
+    def rank(group):
+        ddp, _ = twins(group, bucket_cap_mb=1e-6)
+        seen = {}
+        ddp.register_comm_hook(
+            seen, lambda seen, bucket: seen.update({bucket.parameters()[0]: bucket.index()})
+        )
+        ddp(batch(0)).backward()
+        with_all = dict(seen)
+        ddp.zero_grad()
+        ddp(batch(0), [0]).backward()
+        assert seen == with_all
+        assert sorted(seen.values()) == list(range(6))
+
+    pool.run(rank, ranks=2, backend=backend)
+
+
+def test_stocks_compression_reaches_the_wire_on_any_group(pool, backend):
+    def rank(group):
+        def inner(group, bucket):
+            assert bucket.buffer().dtype == torch.float16
+            return the_stock_way(group, bucket)
+
+        ddp, plain = twins(group)
+        mean_backward(group, plain, lambda model, rank: model(batch(rank)))
+        with group.split(0) as other:
+            for hook in (
+                default_hooks.fp16_compress_wrapper(inner),
+                default_hooks.fp16_compress_hook,
+            ):
+                ddp.zero_grad()
+                ddp.register_comm_hook(other, hook)
+                ddp(batch(group.rank)).backward()
+                assert_same_gradients(group, ddp, plain, rtol=2e-3, atol=1e-4)
+
+    pool.run(rank, ranks=2, backend=backend)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [lambda group, bucket: group.all_reduce("text"), lambda group, bucket: torch.ones(3)],
+    ids=["refused call", "unfit result"],
+)
+def test_ranks_stay_in_step_after_an_invalid_hook_on_one(pool, backend, wrong):
+    def rank(group):
+        ddp, plain = twins(group)
+        ddp.register_comm_hook(group, wrong if group.rank else the_stock_way)
+        with pytest.raises((TypeError, ValueError), match=r"not str|60 elements"):
+            ddp(batch(0)).backward()
+        ddp.register_comm_hook(group, the_stock_way)
+        train_and_compare(group, ddp, plain)
+
+    pool.run(rank, ranks=2, backend=backend)
+
+
 def raising(group, bucket):
     raise KeyError("mine")
 

@@ -16,6 +16,7 @@ from ddp_oracle import (
     twins,
 )
 from torch import nn
+from torch.distributed.algorithms.join import Join
 
 import ddpffi
 from ddpffi import DistributedDataParallel as DDP
@@ -111,6 +112,29 @@ def test_a_refused_model_is_named_and_the_peers_do_not_wait(pool, make, options,
         group.barrier()
 
     pool.run(rank, ranks=2)
+
+
+def test_sync_batch_norm_is_refused_after_wrapping_too(pool):
+    def rank(group):
+        ddp = DDP(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), process_group=group)
+        with pytest.raises(ddpffi.UnsupportedError, match="1 is a SyncBatchNorm"):
+            nn.SyncBatchNorm.convert_sync_batchnorm(ddp)
+        assert type(ddp.module[1]) is nn.BatchNorm1d
+
+    pool.run(rank, ranks=1)
+
+
+def test_stocks_newer_arguments_and_its_attributes(pool):
+    def rank(group):
+        options = {"forward_sync_buffers": False, "bucket_cap_mb_list": [1, 5]}
+        ddp = DDP(nn.BatchNorm1d(1), process_group=group, batched_grad_copy=True, **options)
+        with ddp.join(throw_on_early_termination=False):
+            ddp(torch.tensor([[0.0], [20.0 * group.rank]])).sum().backward()
+        with pytest.raises(ddpffi.UnsupportedError, match=r"model\.join"):
+            Join([ddp])
+        return ddp.module.running_mean.item(), ddp.device.type, ddp.find_unused_parameters
+
+    assert pool.run(rank, ranks=2) == [(0, "cpu", False), (1, "cpu", False)]
 
 
 def replace_parameter(model):
@@ -221,8 +245,8 @@ def test_buffers_that_are_replaced_are_still_broadcast(pool):
 
 def test_scripted_modules_and_functional_calls(pool):
     def rank(group):
-        make = lambda: torch.jit.script(nn.Linear(1, 1, bias=False))  # noqa: E731
-        scripted = DDP(make(), process_group=group)
+        script = getattr(torch.jit, "script", lambda module: module)  # Gone from torch 2.16.
+        scripted = DDP(script(nn.Linear(1, 1, bias=False)), process_group=group)
         x = torch.tensor([[group.rank + 1.0]])
         scripted(x).sum().backward()
         ddp = DDP(nn.Linear(1, 1, bias=False), process_group=group)

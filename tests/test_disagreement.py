@@ -107,6 +107,65 @@ def test_a_call_that_one_rank_refuses_does_not_keep_the_others_waiting(backend, 
 
 
 @pytest.mark.parametrize(
+    ("sender_refuses", "tensor"),
+    [(True, "no tensor"), (True, torch.ones(2).to_sparse()), (False, None), (False, bytes(8))],
+)
+@pytest.mark.parametrize("count", [2, 500_000])
+def test_a_refused_message_fails_its_counterpart_alone(backend, sender_refuses, tensor, count):
+    def body(me):
+        group, refuses, later = me.form(), (me.rank == 0) == sender_refuses, seven(4) + me.rank
+        call = group.recv if me.rank else group.send
+        error = error_of(call, tensor if refuses else seven(count), 1 - me.rank, 3)
+        call(later, 1 - me.rank, 3)
+        return error, later.tolist()
+
+    results = run(body, 2, backend)
+    (refusal, _), (error, _) = results if sender_refuses else reversed(results)
+    assert_blames(error, ddpffi.MismatchError, 0 if sender_refuses else 1)
+    assert str(refusal) in str(error)
+    assert [later for _, later in results] == [[7] * 4] * 2
+
+
+@pytest.mark.parametrize("refusing", [[0], [2], [0, 1, 2]])
+def test_invalid_options_on_one_rank_are_named_to_the_others(refusing):
+    def body(me):
+        me.form().close()  # So that all come within a moment.
+        error = error_of(me.form, backend="smh" if me.rank in refusing else "shm")
+        return error, total_of_ranks(me.form())
+
+    for rank, (error, total) in enumerate(run(body, 3)):
+        assert "unknown backend 'smh'" in str(error)
+        if rank in refusing:
+            assert isinstance(error, ddpffi.InvalidArgumentError)
+        else:
+            assert_blames(error, ddpffi.MismatchError, refusing[0])
+        assert total == 6
+
+
+def test_a_subgroup_whose_ranks_differ_in_checks_leaves_its_parent_working():
+    def body(me):
+        group, made = me.form(), ddpffi.ffi.new("DdpGroup**")
+        options = ddpffi.ffi.new("DdpGroupOptions*", {"skip_check": me.rank})
+        options.struct_size = ddpffi.ffi.sizeof(options[0])
+        error = ddpffi.lib.PG_NewSplit(group.handle, 0, 0, options, made)
+        return ddpffi.lib.Error_code(error), total_of_ranks(group)
+
+    assert run(body, 2) == [(ddpffi.MismatchError.code, 3)] * 2
+
+
+def test_a_subgroups_failure_gives_the_ranks_number_in_the_whole_job(backend):
+    def body(me):
+        group = me.form()
+        part = group.new_group([0, 2])
+        group.barrier()
+        return error_of(part.abort if me.rank == 2 else part.barrier) if part else None
+
+    error = run(body, 3, backend)[0]
+    assert_blames(error, ddpffi.AbortedError, 1)
+    assert str(error).endswith("aborted the group (in the whole job: rank 2)")
+
+
+@pytest.mark.parametrize(
     ("size", "rank_0_asks", "others_ask", "words"),
     [
         (3, {"backend": "gloo"}, {"backend": "shm"}, ["backend gloo", "backend shm"]),

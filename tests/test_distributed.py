@@ -71,8 +71,10 @@ def moves(dist, group, root, size):
         yield f"gather {dtype}", rows.clone()
         dist.all_to_all_single(rows, values(dist, size, 3, dtype=dtype), group=group)
         yield f"all_to_all_single {dtype}", rows.clone()
-        dist.all_to_all(list(rows), list(values(dist, size, 3, dtype=dtype) + 1), group)
-        yield f"all_to_all {dtype}", rows.clone()
+        # The stock Gloo backend of older releases lacks it.
+        if torch.__version__ >= "2.12":
+            dist.all_to_all(list(rows), list(values(dist, size, 3, dtype=dtype) + 1), group)
+            yield f"all_to_all {dtype}", rows.clone()
         dist.broadcast(tensor, group=group, group_src=size - 1)
         yield f"broadcast {dtype}", tensor.clone()
         dist.scatter(tensor, list(rows) if is_root else None, root, group)

@@ -86,14 +86,16 @@ def test_first_use_after_pip_install_builds_once(environment, tmp_path):
 
 
 def test_without_isolation_the_library_comes_built(environment, tmp_path, build_folder):
-    options = "--no-build-isolation", f"-Cbuild-dir={build_folder}"
+    options = "--no-build-isolation", f"--config-settings=build-dir={build_folder}"
     environment.run("-m", "pip", "install", *options, ROOT)
     assert environment.ddpffi("build").stdout.startswith(str(environment.package))
     run_job(environment, tmp_path, DDPFFI_NO_BUILD=1)
 
 
 def test_wheel_with_the_library(environment, tmp_path, build_folder):
-    wheel = build_wheel(tmp_path, "--no-build-isolation", f"-Cbuild-dir={build_folder}")
+    wheel = build_wheel(
+        tmp_path, "--no-build-isolation", f"--config-settings=build-dir={build_folder}"
+    )
     assert machine_paths_in(wheel) == []
     libraries = {name for name in zipfile.ZipFile(wheel).namelist() if ".so" in name}
     assert libraries == {"ddpffi/_cffi.abi3.so", "ddpffi/libddpffi.so", "ddpffi/libddpffi.so.1"}

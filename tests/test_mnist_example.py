@@ -195,9 +195,11 @@ def test_ranks_with_different_weights_are_caught():
         ("--lr nan", 2, "--lr must be positive"),
         ("--resume", 2, "--resume needs --checkpoint"),
         ("--download", 2, "--download needs --data-dir"),
+        ("--checkpoint .", 2, "is a folder"),
+        (f"--data-dir . --checkpoint {LABELS}/last.pt", 1, f"cannot write {LABELS}/last.pt"),
         ("--data-dir absent", 1, f"absent/{IMAGES} is missing"),
         ("--data-dir . --resume --checkpoint absent.pt", 1, "no checkpoint at absent.pt"),
-        (f"--data-dir . --resume --checkpoint {LABELS}", 1, f"{LABELS} is not a checkpoint"),
+        (f"--data-dir . --resume --checkpoint {LABELS}", 1, f"{LABELS} is damaged, or is not"),
     ],
 )
 def test_bad_options_are_refused(folder, main, monkeypatch, words, code, message):

@@ -60,12 +60,17 @@ def test_no_interrupt_is_lost_between_asynchronous_calls():
         group = me.form()
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         tensor, caught = torch.ones(1), 0
+
+        # Apart from the `try`, which in Python 3.13.0 does not cover a loop's jump back.
+        def call_until_interrupted(seconds):
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+            while signal.getitimer(signal.ITIMER_REAL)[0]:
+                group.all_reduce(tensor, async_op=True).wait()
+            time.sleep(1)
+
         for attempt in range(300):
             try:
-                signal.setitimer(signal.ITIMER_REAL, 0.0005 + attempt * 1e-6)
-                while signal.getitimer(signal.ITIMER_REAL)[0]:
-                    group.all_reduce(tensor, async_op=True).wait()
-                time.sleep(1)
+                call_until_interrupted(0.0005 + attempt * 1e-6)
             except KeyboardInterrupt:
                 caught += 1
         return caught

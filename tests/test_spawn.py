@@ -162,3 +162,17 @@ def test_nothing_outlives_the_parent(tmp_path, method, number):
 def test_bad_arguments_are_refused(arguments, error, message):
     with pytest.raises(error, match=message):
         ddpffi.spawn(**arguments)
+
+
+def test_the_rank_that_made_an_invalid_call_is_blamed_even_if_it_ends_last():
+    def work(rank):
+        group = ddpffi.ProcessGroup.from_env()
+        try:
+            group.all_reduce(None if rank == 1 else torch.ones(1))
+        finally:
+            time.sleep(0.3 * rank)
+
+    with pytest.raises(ddpffi.RankFailedError, match=r"(?s)^rank 1 .*TypeError") as caught:
+        ddpffi.spawn(work, nprocs=2)
+    assert isinstance(caught.value, ddpffi.Error)
+    assert caught.value.ranks == (1,)

@@ -314,7 +314,8 @@ def test_one_store_serves_many_rounds_and_nothing_leaks(on_stock):
             counts.append(len(os.listdir("/proc/self/fd")))
         return counts[-1] - counts[0]
 
-    assert on_stock(cycle) == [0, 0]
+    # Fewer, if an earlier test's groups were still closing.
+    assert max(on_stock(cycle)) <= 0
 
 
 def test_a_forked_child_is_refused(on_stock):
@@ -368,4 +369,4 @@ def test_attaching_needs_a_registered_group():
     from ddpffi._calls import check
 
     with pytest.raises(ddpffi.InvalidArgumentError, match="registered as 'nobody'"):
-        check(ddpffi.lib.ddpffi_attach_backend(b"nobody", ddpffi.ffi.NULL))
+        check(ddpffi.lib.ddpffi_attach_torch_backend(b"nobody", ddpffi.ffi.NULL))

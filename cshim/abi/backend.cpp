@@ -6,11 +6,11 @@
 using namespace ddpffi;
 using namespace ddpffi::abi;
 
-DdpError* ddpffi_attach_backend(const char* group_name, const DdpGroupOptions* options) {
+DdpError* ddpffi_attach_torch_backend(const char* group_name, const DdpGroupOptions* options) {
   return guard([&] {
     attach_backend(std::string(text(group_name, "group_name")),
                    check_options(read_options(options)));
   });
 }
 
-DdpError* ddpffi_drain_backends(void) { return guard_without_torch(Lane::drain_all); }
+DdpError* ddpffi_drain_torch_backends(void) { return guard_without_torch(Lane::drain_all); }

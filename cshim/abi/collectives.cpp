@@ -1,4 +1,4 @@
-#include "abi/refusal.h"
+#include "abi/boundary.h"
 #include "backend/dispatch.h"
 
 using namespace ddpffi;
@@ -35,14 +35,14 @@ DdpError* submit(Op op, DdpGroup* handle, const DdpCallOptions* options, DdpWork
   return guard([&] {
     const auto group = lookup(handle);
     Arguments request(op);
-    const auto read_arguments = [&] {
-      if (options != nullptr) request.take_options(options);
+    try {
       fill(request);
-    };
-    if (is_point_to_point(op)) {
-      read_arguments();
-    } else {
-      or_refuse(*group, read_arguments);
+      if (options != nullptr) request.take_options(options);
+      require(options != nullptr || request.reduce_op != DDP_PREMUL_SUM,
+              "PREMUL_SUM needs options, for its factor");
+    } catch (...) {
+      group->refuse(request, current_error().what());
+      throw;
     }
     const bool watched = is_watched(request);
     if (work != nullptr) {
@@ -52,6 +52,16 @@ DdpError* submit(Op op, DdpGroup* handle, const DdpCallOptions* options, DdpWork
     }
     const int64_t source = watched ? run_watched(group, request) : group->run(request);
     if (sender != nullptr) *sender = source;
+  });
+}
+
+DdpError* refuse_message(Op op, DdpGroup* group, int64_t peer, int64_t tag, const char* reason) {
+  return guard([&] {
+    Request request(op);
+    request.root = peer;
+    request.tag = tag;
+    require(lookup(group)->refuse(request, std::string(text(reason, "reason"))), "no ", op_name(op),
+            " can have the other rank ", peer, " and the tag ", tag);
   });
 }
 
@@ -184,18 +194,26 @@ DdpError* PG_barrier(DdpGroup* group, const DdpCallOptions* options, DdpWork** w
 DdpError* PG_send(DdpGroup* group, const DdpTensor* tensor, int64_t destination, int64_t tag,
                   const DdpCallOptions* options, DdpWork** work) {
   return submit(Op::kSend, group, options, work, [&](Arguments& call) {
-    call.read(tensor);
     call.root = destination;
     call.tag = tag;
+    call.read(tensor);
   });
 }
 
 DdpError* PG_recv(DdpGroup* group, const DdpTensor* tensor, int64_t source, int64_t tag,
                   const DdpCallOptions* options, int64_t* sender, DdpWork** work) {
   const auto fill = [&](Arguments& call) {
-    call.write(tensor);
     call.root = source;
     call.tag = tag;
+    call.write(tensor);
   };
   return submit(Op::kRecv, group, options, work, fill, sender);
+}
+
+DdpError* PG_refuse_send(DdpGroup* group, int64_t destination, int64_t tag, const char* reason) {
+  return refuse_message(Op::kSend, group, destination, tag, reason);
+}
+
+DdpError* PG_refuse_recv(DdpGroup* group, int64_t source, int64_t tag, const char* reason) {
+  return refuse_message(Op::kRecv, group, source, tag, reason);
 }

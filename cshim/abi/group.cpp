@@ -6,6 +6,16 @@ using namespace ddpffi::abi;
 
 namespace {
 
+GroupOptions check_or_decline(const DdpGroupOptions& given,
+                              const std::function<MeetingPoint(Millis)>& find_meeting) {
+  try {
+    return check_options(given);
+  } catch (const Error& error) {
+    if (given.join_stock == 0) decline_group(find_meeting, error.what());
+    throw;
+  }
+}
+
 // With `backend` null, the options choose.
 DdpError* new_group(const char* backend, DdpStore* store, int64_t rank, int64_t size,
                     const DdpGroupOptions* options, DdpGroup** group) {
@@ -13,7 +23,10 @@ DdpError* new_group(const char* backend, DdpStore* store, int64_t rank, int64_t 
     DdpGroup*& result = required(group, "group");
     DdpGroupOptions given = read_options(options);
     if (backend != nullptr) given.backend = backend;
-    result = new_handle<DdpGroup>(form_group(lookup(store), rank, size, check_options(given)));
+    const MeetingPoint point{lookup(store), rank, size};
+    const GroupOptions checked =
+        check_or_decline(given, [&](Millis) { return MeetingPoint(point); });
+    result = new_handle<DdpGroup>(form_group(point.store, rank, size, checked));
   });
 }
 
@@ -63,8 +76,11 @@ DdpError* PG_NewFromURL(const char* url, int64_t rank, int64_t size, const DdpGr
                         DdpGroup** group) {
   return guard([&] {
     DdpGroup*& result = required(group, "group");
-    result = new_handle<DdpGroup>(form_group_at(std::string(text(url, "url")), rank, size,
-                                                check_options(read_options(options))));
+    const std::string place(text(url, "url"));
+    const GroupOptions checked = check_or_decline(read_options(options), [&](Millis timeout) {
+      return open_meeting_point(place, rank, size, timeout, false);
+    });
+    result = new_handle<DdpGroup>(form_group_at(place, rank, size, checked));
   });
 }
 

@@ -5,7 +5,7 @@
 
 namespace ddpffi {
 
-// See ddpffi_attach_backend.
+// See ddpffi_attach_torch_backend.
 void attach_backend(const std::string& group_name, const GroupOptions& options);
 
 }  // namespace ddpffi

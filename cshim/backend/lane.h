@@ -18,7 +18,7 @@ using Requests = c10::SmallVector<Request, 1>;
 class Lane : public std::enable_shared_from_this<Lane> {
  public:
   static std::shared_ptr<Lane> open(std::shared_ptr<Group> group);
-  // See ddpffi_drain_backends.
+  // See ddpffi_drain_torch_backends.
   static void drain_all();
 
   // Use open().

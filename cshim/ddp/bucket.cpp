@@ -25,25 +25,26 @@ std::vector<std::unique_ptr<Bucket>> Bucket::lay_out(const ModelTensors& paramet
   std::vector<std::unique_ptr<Bucket>> buckets;
   std::vector<Bucket*> open;
   for (size_t index = parameters.size(); index-- > 0;) {
-    if (!parameters[index]->trained) continue;
-    const at::Tensor& tensor = parameters[index]->tensor;
-    if (shares_memory && tensor.is_cpu() &&
-        tensor.numel() * tensor.element_size() >= kSmallestAlone) {
-      Bucket& own = *buckets.emplace_back(std::make_unique<Bucket>(tensor));
+    const ModelTensor& parameter = *parameters[index];
+    if (!parameter.trained) continue;
+    const int64_t count = parameter.tensor.numel();
+    const c10::ScalarType dtype = parameter.gradient_type();
+    const auto element = static_cast<int64_t>(c10::elementSize(dtype));
+    if (shares_memory && parameter.tensor.is_cpu() && count * element >= kSmallestAlone) {
+      Bucket& own = *buckets.emplace_back(std::make_unique<Bucket>(parameter));
       own.stands_alone_ = true;
-      own.add_slot(index, tensor.numel());
+      own.add_slot(index, count);
       continue;
     }
     auto same_kind = std::ranges::find_if(open, [&](const Bucket* bucket) {
-      return bucket->dtype_ == tensor.scalar_type() && bucket->device_ == tensor.device();
+      return bucket->dtype_ == dtype && bucket->device_ == parameter.tensor.device();
     });
     if (same_kind == open.end()) same_kind = open.insert(same_kind, nullptr);
     Bucket*& bucket = *same_kind;
-    if (bucket == nullptr ||
-        (bucket->count_ + tensor.numel()) * tensor.element_size() > cap_bytes) {
-      bucket = buckets.emplace_back(std::make_unique<Bucket>(tensor)).get();
+    if (bucket == nullptr || (bucket->count_ + count) * element > cap_bytes) {
+      bucket = buckets.emplace_back(std::make_unique<Bucket>(parameter)).get();
     }
-    bucket->add_slot(index, tensor.numel());
+    bucket->add_slot(index, count);
   }
   // A bucket is full when the gradient of its earliest parameter has come.
   std::ranges::sort(buckets, std::greater(),
@@ -86,7 +87,8 @@ std::byte* Bucket::address(const at::Tensor& flat, const Slot& slot) const {
 // Whether plain copies of bytes can move it to and from the slot.
 bool Bucket::fits(const Slot& slot, const at::Tensor& gradient) const {
   return is_dense_gradient(gradient) && gradient.is_cpu() && !on_gpu() &&
-         gradient.scalar_type() == dtype_ && gradient.numel() == slot.count;
+         !gradient._is_zerotensor() && gradient.scalar_type() == dtype_ &&
+         gradient.numel() == slot.count;
 }
 
 bool Bucket::lies_in(const at::Tensor& flat, const Slot& slot, const at::Tensor& gradient) const {
@@ -164,7 +166,7 @@ void Bucket::hand_out(size_t index, const at::Tensor& flat) {
   at::Tensor& gradient = parameter.mutable_grad();
   if (!is_dense_gradient(gradient)) {
     const bool as_window = flat.is_same(home_) && parameter.is_contiguous();
-    gradient = as_window ? open_window(slot) : at::empty_like(parameter);
+    gradient = as_window ? open_window(slot) : at::empty_like(parameter, dtype_);
   }
   if (lies_in(flat, slot, gradient)) return;
   if (fits(slot, gradient)) {

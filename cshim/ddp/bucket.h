@@ -26,7 +26,8 @@ class Bucket {
   // In the order in which backward is likely to fill them.
   static std::vector<std::unique_ptr<Bucket>> lay_out(const ModelTensors& parameters,
                                                       int64_t cap_bytes, bool shares_memory);
-  explicit Bucket(const at::Tensor& like) : dtype_(like.scalar_type()), device_(like.device()) {}
+  explicit Bucket(const ModelTensor& first)
+      : dtype_(first.gradient_type()), device_(first.tensor.device()) {}
 
   const std::vector<Slot>& slots() const { return slots_; }
   bool on_gpu() const { return device_.is_cuda(); }

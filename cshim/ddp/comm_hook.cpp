@@ -40,7 +40,7 @@ void Averaging::decompress() {
 }
 
 GradBucket::GradBucket(const Bucket& bucket, const at::Tensor& flat, int64_t index, bool is_last)
-    : index_(index), is_last_(is_last), buffer_(flat.alias()) {
+    : index_(index), is_last_(is_last), buffer_(&buffers_.emplace_back(flat.alias())) {
   for (size_t slot = 0; slot < bucket.slots().size(); ++slot) {
     const ModelTensor& parameter = *bucket.slots()[slot].parameter;
     members_.push_back(
@@ -49,14 +49,24 @@ GradBucket::GradBucket(const Bucket& bucket, const at::Tensor& flat, int64_t ind
 }
 
 void GradBucket::set_buffer(const Tensor& result) {
-  const at::Tensor& flat = buffer_.tensor();
+  const at::Tensor& flat = buffers_.front().tensor();
   require(result.count == flat.numel() && !result.sparse, "a hook's result must be dense and have ",
           flat.numel(), " elements, as its bucket does, but is ", result.describe());
   require(result.impl != nullptr || (result.device_type == DDP_DEVICE_CUDA) == flat.is_cuda(),
           "a hook's result in plain memory must be on its bucket's device, but is ",
           result.describe());
   const c10::AutoGradMode no_grad(false);
-  flat.copy_(as_aten(result).reshape({-1}));
+  const at::Tensor values = as_aten(result).reshape({-1});
+  const auto alike = std::ranges::find(buffers_, values.scalar_type(),
+                                       [](auto& buffer) { return buffer.tensor().scalar_type(); });
+  buffer_ = alike != buffers_.end()
+                ? &*alike
+                : &buffers_.emplace_back(flat.new_empty(flat.sizes(), values.scalar_type()));
+  buffer_->tensor().copy_(values);
+}
+
+void GradBucket::settle() {
+  if (buffer_ != &buffers_.front()) buffers_.front().tensor().copy_(buffer_->tensor());
 }
 
 GradBucket::Member& GradBucket::member(int64_t index) {

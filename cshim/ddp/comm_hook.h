@@ -41,15 +41,19 @@ class GradBucket {
 
   int64_t index() const { return index_; }
   bool is_last() const { return is_last_; }
-  OwnedTensor& buffer() { return buffer_; }
+  OwnedTensor& buffer() { return *buffer_; }
   void set_buffer(const Tensor& result);
+  // After the hook: leaves the buffer's values in the flat tensor.
+  void settle();
   int64_t member_count() const { return std::ssize(members_); }
   Member& member(int64_t index);
 
  private:
   int64_t index_;
   bool is_last_;
-  OwnedTensor buffer_;
+  // The flat tensor, then one for each other dtype that the buffer has had: views stay lent.
+  std::list<OwnedTensor> buffers_;
+  OwnedTensor* buffer_;
   std::vector<Member> members_;
 };
 

@@ -1,10 +1,12 @@
 #include "ddp/model.h"
 
+#include <ATen/ops/zeros.h>
 #include <c10/util/hash.h>
 
 #include <unordered_set>
 
 #include "base/wire.h"
+#include "compat/gradient_dtype.h"
 #include "group/aten.h"
 #include "group/collectives.h"
 #include "group/torch_dtype.h"
@@ -30,6 +32,7 @@ uint64_t hash_of(TensorsByName& tensors) {
     if (!has_plain_memory(each->tensor)) continue;
     add(static_cast<int>(each->tensor.scalar_type()) << 2 | int{each->tensor.is_cuda()} << 1 |
         int{each->trained});
+    if (each->trained) add(static_cast<int>(each->gradient_type()));
     for (const int64_t extent : each->tensor.sizes()) add(extent);
   }
   return hash;
@@ -42,6 +45,9 @@ std::string form_of(const ModelTensor& each) {
   form.dtype = dtype_of(tensor.scalar_type());
   form.shape.assign(tensor.sizes().begin(), tensor.sizes().end());
   form.device_type = tensor.is_cuda() ? DDP_DEVICE_CUDA : DDP_DEVICE_CPU;
+  if (each.trained && each.gradient_type() != tensor.scalar_type()) {
+    return concat(form.describe(), ", gradient ", dtype_name(dtype_of(each.gradient_type())));
+  }
   return form.describe() + (each.hook && !each.trained ? ", frozen" : "");
 }
 
@@ -56,6 +62,27 @@ void collapse_expanded(Tensor& tensor) {
 }
 
 }  // namespace
+
+c10::ScalarType ModelTensor::gradient_type() const { return gradient_dtype(tensor); }
+
+void ModelTensor::note_arrival(const at::Tensor& incoming) {
+  const at::Tensor& gradient = tensor.grad();
+  if (gradient.has_storage() && incoming.has_storage() && gradient.is_alias_of(incoming)) {
+    taken_over = gradient.storage().getWeakStorageImpl();
+  }
+}
+
+void ModelTensor::give_gradient_own_memory() {
+  at::Tensor& gradient = tensor.mutable_grad();
+  const auto taken = std::exchange(taken_over, std::nullopt);
+  if (!gradient.has_storage()) return;
+  if (gradient._is_zerotensor()) {
+    gradient = at::zeros(gradient.sizes(), gradient.options());
+  } else if (taken && gradient.storage().use_count() > 1 &&
+             gradient.storage().unsafeGetStorageImpl() == taken->_unsafe_get_target()) {
+    gradient.set_data(gradient.detach().clone());
+  }
+}
 
 std::shared_ptr<ModelTensor> TensorsByName::bind(const NamedTensor& named) {
   changed_ = true;

@@ -13,6 +13,13 @@ class Bucket;
 
 // A parameter or a buffer, however many names it has.
 struct ModelTensor {
+  c10::ScalarType gradient_type() const;
+  // After autograd has added `incoming` to the gradient.
+  void note_arrival(const at::Tensor& incoming);
+  // Autograd may give several gradients, or an input's, one memory, and a gradient of zeros none.
+  // Call this before writing to it, once backward's own temporaries have gone.
+  void give_gradient_own_memory();
+
   at::Tensor tensor;
   // The first of its names.
   std::string name;
@@ -23,6 +30,8 @@ struct ModelTensor {
   bool trained = false;
   Bucket* bucket = nullptr;
   size_t slot = 0;
+  // Memory that autograd made the gradient's without copying it.
+  std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> taken_over;
 };
 
 using ModelTensors = std::vector<std::shared_ptr<ModelTensor>>;

@@ -163,9 +163,10 @@ void Reducer::bind_buckets(uint64_t parameters_hash) {
 
 void Reducer::on_gradient(ModelTensor& parameter, const at::Tensor& incoming) {
   // A forked child shares the buckets' memory with its parent, and must leave it alone.
-  if (fork_generation() != fork_generation_ || !sync_enabled_) return;
+  if (fork_generation() != fork_generation_) return;
   const std::lock_guard lock(mutex_);
-  if (synchronizing_) return;
+  parameter.note_arrival(incoming);
+  if (!sync_enabled_ || synchronizing_) return;
   if (std::exchange(last_backward_, current_backward()) != current_backward()) {
     finish_at_end_of_backward(shared_from_this());
   }
@@ -221,6 +222,7 @@ Reducer::Agreement Reducer::agree(bool joined, bool divide_by_active) {
   bool ordinary = true;
   for (const auto& parameter : parameters) {
     parameter->hook->renew();
+    if (!joined) parameter->give_gradient_own_memory();
     agreement.states.push_back(joined ? uint8_t{kNone} : state_of(*parameter));
     ordinary = ordinary && (agreement.states.back() == kDense || !parameter->trained);
   }
@@ -280,6 +282,7 @@ bool Reducer::synchronize(bool joined, bool divide_by_active) {
   const auto done = c10::make_scope_exit([&] { synchronizing_ = false; });
   const c10::InferenceMode ordinary_tensors(false);
   const c10::AutoGradMode no_grad(false);
+  const uint64_t refusals_before = group_->refusal_count();
   try {
     const Agreement agreement = agree(joined, divide_by_active);
     if (agreement.active_ranks == 0) return false;
@@ -292,11 +295,13 @@ bool Reducer::synchronize(bool joined, bool divide_by_active) {
   } catch (...) {
     abandon_backward();
     const Error error = current_error();
-    // The peers are, or soon will be, waiting for this rank.
-    if (error.code() == DDP_ERROR_CALLBACK) {
+    if (error.code() == DDP_ERROR_MISMATCH) throw;
+    // The peers are, or soon will be, waiting for this rank. Only a hook's calls are compared.
+    const bool is_hooks_own =
+        host_hook_ && (error.code() == DDP_ERROR_CALLBACK || error.code() < DDP_ERROR_MISMATCH);
+    if (!is_hooks_own) throw group_->fail(error);
+    if (group_->refusal_count() == refusals_before) {
       group_->refuse(concat("a communication hook failed: ", error.what()));
-    } else if (error.code() > DDP_ERROR_MISMATCH) {
-      throw group_->fail(error);
     }
     throw;
   }
@@ -334,17 +339,18 @@ void Reducer::reduce_buckets(const Agreement& agreement, bool joined) {
       used.push_back(bucket.get());
     }
   }
-  for (int64_t index = 0; Bucket* bucket : used) {
+  for (auto place = buckets_.begin(); Bucket* bucket : used) {
+    while (place->get() != bucket) ++place;
     const bool is_reduced = std::ranges::count(reduced, bucket) > 0;
     if (!overlap_) bucket->find_home(*group_);
     const at::Tensor flat = is_reduced ? bucket->spare()
                             : joined   ? bucket->spare().zero_()
                                        : bucket->gather();
-    if (!is_reduced) run_hook(*bucket, flat, agreement, index, bucket == used.back());
+    if (!is_reduced)
+      run_hook(*bucket, flat, agreement, place - buckets_.begin(), bucket == used.back());
     for (size_t slot = 0; slot < bucket->slots().size() && !joined; ++slot) {
       if (agreement.is_dense(bucket->slots()[slot])) bucket->hand_out(slot, flat);
     }
-    ++index;
   }
   if (overlap_) overlap_->plan(averages ? used : std::vector<Bucket*>(), builtin_hook_);
 }
@@ -354,7 +360,9 @@ void Reducer::reduce_buckets(const Agreement& agreement, bool joined) {
 void Reducer::run_hook(Bucket& bucket, const at::Tensor& flat, const Agreement& agreement,
                        int64_t index, bool is_last) {
   if (const auto hook = host_hook_) {
-    (*hook)(std::make_shared<GradBucket>(bucket, flat, index, is_last));
+    const auto shown = std::make_shared<GradBucket>(bucket, flat, index, is_last);
+    (*hook)(shown);
+    shown->settle();
   } else if (builtin_hook_ != DDP_HOOK_NOOP) {
     Averaging(builtin_hook_, flat, agreement.divisor).run(*group_);
   }
@@ -373,7 +381,9 @@ void Reducer::reduce_sparse(const Agreement& agreement, bool joined) {
             ? parameter.grad()
             : at::_sparse_coo_tensor_with_dims(
                   sparse_dimensions, parameter.dim() - sparse_dimensions, parameter.sizes(),
-                  parameter.options().layout(at::kSparse));
+                  parameter.options()
+                      .layout(at::kSparse)
+                      .dtype(parameters[index]->gradient_type()));
     Request request(Op::kAllReduce);
     request.outputs.push_back(borrow_tensor(gradient, Access::kWrite));
     request.reduce_op = DDP_AVG;

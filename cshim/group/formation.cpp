@@ -42,8 +42,12 @@ std::shared_ptr<Group> close_at_exit(std::shared_ptr<Group> group) {
   return group;
 }
 
+std::string terms_of(const GroupOptions& options) {
+  return concat("backend ", options.backend, options.check ? "" : ", no checks");
+}
+
 std::string terms_of(int64_t size, const GroupOptions& options) {
-  return concat(size, " ranks, backend ", options.backend, options.check ? "" : ", no checks");
+  return concat(size, " ranks, ", terms_of(options));
 }
 
 std::unique_ptr<Transport> choose_transport(const Connection& connection,
@@ -74,6 +78,7 @@ std::shared_ptr<Group> complete(const Connection& connection, const GroupOptions
   } catch (...) {
     throw connection.mesh->fail(current_error());
   }
+  connection.mesh->set_global_ranks(group->global_ranks());
   return close_at_exit(group);
 }
 
@@ -217,6 +222,30 @@ std::shared_ptr<Group> form_group_at(const std::string& url, int64_t rank, int64
   return form_group(point.store, point.rank, point.size, options);
 }
 
+void decline_group(const std::function<MeetingPoint(Millis)>& find_meeting,
+                   const std::string& reason) {
+  // Long enough for ranks that were started together, and short for an error message.
+  constexpr Millis kPatience{2000};
+  const auto unless_interrupted = [](const Error& error) {
+    if (error.code() == DDP_ERROR_INTERRUPTED) throw error;
+  };
+  try {
+    const auto [store, rank, size] = find_meeting(kPatience);
+    if (size < 2 || size > kMostRanks || rank < 0 || rank >= size) return;
+    Deadline deadline(kPatience);
+    StoreMeeting meeting(store->with_timeout(kPatience), rank, size, deadline);
+    const std::string terms = describe_refusal(reason);
+    try {
+      meeting.all_gather(Writer().text(terms).text(random_token()).bytes());
+    } catch (const Error& error) {
+      unless_interrupted(error);
+    }
+    meeting.give_up({DDP_ERROR_MISMATCH, concat("rank ", rank, " asked for ", terms), {rank}});
+  } catch (const Error& error) {
+    unless_interrupted(error);
+  }
+}
+
 std::shared_ptr<Group> split_group(Group& parent, int64_t color, int64_t key,
                                    const GroupOptions& options) {
   const auto choose_members = [&](Watch& watch) {
@@ -230,8 +259,7 @@ std::shared_ptr<Group> split_group(Group& parent, int64_t color, int64_t key,
     for (const auto& [their_key, rank] : by_key) members.push_back(rank);
     return members;
   };
-  return form_among(parent, concat("split(backend=", options.backend, ')'), options,
-                    choose_members);
+  return form_among(parent, concat("split(", terms_of(options), ')'), options, choose_members);
 }
 
 std::shared_ptr<Group> form_subgroup(Group& parent, const Ranks& ranks,
@@ -250,8 +278,8 @@ std::shared_ptr<Group> form_subgroup(Group& parent, const Ranks& ranks,
     parent.refuse(error.what());
     throw;
   }
-  return form_among(parent, concat("new_group([", listed, "], backend=", options.backend, ')'),
-                    options, [&](Watch&) { return ranks; });
+  return form_among(parent, concat("new_group([", listed, "], ", terms_of(options), ')'), options,
+                    [&](Watch&) { return ranks; });
 }
 
 }  // namespace ddpffi

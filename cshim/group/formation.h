@@ -2,7 +2,7 @@
 #pragma once
 
 #include "group/group.h"
-#include "store/store.h"
+#include "store/environment.h"
 
 namespace ddpffi {
 
@@ -18,5 +18,9 @@ std::shared_ptr<Group> split_group(Group& parent, int64_t color, int64_t key,
                                    const GroupOptions& options);
 std::shared_ptr<Group> form_subgroup(Group& parent, const Ranks& ranks,
                                      const GroupOptions& options);
+
+// For a rank that cannot form a group: goes to the meeting for a moment, to tell the others why.
+void decline_group(const std::function<MeetingPoint(Millis timeout)>& find_meeting,
+                   const std::string& reason);
 
 }  // namespace ddpffi

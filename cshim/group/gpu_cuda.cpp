@@ -136,8 +136,9 @@ class CudaBackend final : public GpuBackend {
   }
 
   void close() override {
-    const std::lock_guard lock(nccl_mutex_);
-    if (!nccl_) return;
+    // A call that is stuck in NCCL's set-up never lets go.
+    const std::unique_lock lock(nccl_mutex_, std::chrono::seconds(2));
+    if (!lock || !nccl_) return;
     // Unlike shutdown(), this waits for no peer. It loses nothing, as each call ends in a barrier.
     try {
       nccl_->abort();
@@ -217,7 +218,7 @@ class CudaBackend final : public GpuBackend {
   std::mutex streams_mutex_;
   std::map<c10::DeviceIndex, c10::Stream> streams_;
   // Recursive, because a signal handler can close the group inside a wait.
-  std::recursive_mutex nccl_mutex_;
+  std::recursive_timed_mutex nccl_mutex_;
   c10::intrusive_ptr<NcclBackend> nccl_;
 };
 

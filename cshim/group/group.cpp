@@ -21,6 +21,10 @@ Error mismatch_error(const std::vector<std::string>& calls) {
 
 }  // namespace
 
+std::string describe_refusal(const std::string& reason) {
+  return concat(kRefusalPrefix, reason, ')');
+}
+
 Group::Group(std::shared_ptr<Mesh> mesh, std::unique_ptr<Transport> transport, GroupOptions options,
              std::string address, Ranks global_ranks)
     : mesh_(std::move(mesh)),
@@ -44,8 +48,7 @@ void Group::require_not_reentered() const {
 }
 
 void Group::prepare(Request& request) {
-  const bool is_collective = !is_point_to_point(request.op);
-  if (is_collective) require_not_reentered();
+  if (!is_point_to_point(request.op)) require_not_reentered();
   try {
     validate(request, rank(), size());
     if (const Tensor* tensor = request.any_tensor();
@@ -55,7 +58,7 @@ void Group::prepare(Request& request) {
     }
     if (options_.join_stock) StockTransport::require_supported(request);
   } catch (const Error& error) {
-    if (is_collective) refuse(error.what());
+    refuse(request, error.what());
     throw;
   }
   if (request.timeout == Millis(0)) request.timeout = options_.timeout;
@@ -163,9 +166,24 @@ void Group::enqueue(std::function<void(uint64_t)> job) {
   }
 }
 
+bool Group::refuse(const Request& request, const std::string& reason) {
+  if (!is_point_to_point(request.op)) {
+    refuse(reason);
+    return true;
+  }
+  const bool has_peer = std::ranges::count(mesh_->others(), request.root) > 0 ||
+                        (request.op == Op::kRecv && request.root == DDP_ANY_SOURCE);
+  if (!has_peer || request.tag < 0 || request.tag > INT32_MAX) return false;
+  mailbox_->refuse(request.op, request.root, request.tag,
+                   concat("rank ", rank(), "'s ", op_name(request.op), " with tag ", request.tag,
+                          " was ", describe_refusal(reason)));
+  return true;
+}
+
 void Group::refuse(const std::string& reason) {
+  ++refusal_count_;
   if (!transport_->compares_calls() || mesh_->health().failure()) return;
-  const std::string description = concat(kRefusalPrefix, reason, ')');
+  const std::string description = describe_refusal(reason);
   const auto set_unheard = [this](const std::string& text) {
     const std::lock_guard lock(mutex_);
     unheard_refusal_ = text;

@@ -20,6 +20,9 @@ struct GroupOptions {
   std::optional<int32_t> cuda_device;
 };
 
+// How peers are told of a call that was refused. The launcher knows a bystander by these words.
+std::string describe_refusal(const std::string& reason);
+
 class Group : public std::enable_shared_from_this<Group> {
  public:
   // Use the functions of formation.h. `global_ranks` has an entry for each rank.
@@ -42,6 +45,10 @@ class Group : public std::enable_shared_from_this<Group> {
   std::shared_ptr<Work> start(Request request);
   // Takes the turn of a collective that could not be made, so that the peers hear why.
   void refuse(const std::string& reason);
+  // The same for any request. Returns false for a send or receive with no valid rank and tag.
+  bool refuse(const Request& request, const std::string& reason);
+  // Of collectives, so far.
+  uint64_t refusal_count() const { return refusal_count_; }
 
   // A blocking collective that is no Request. `body` runs once all ranks have turned out to give
   // the same `description`, unless calls are not compared.
@@ -86,6 +93,7 @@ class Group : public std::enable_shared_from_this<Group> {
   SerialQueue worker_{"ddpffi-work"};
   const std::shared_ptr<SerialQueue> notifier_ = std::make_shared<SerialQueue>("ddpffi-notify");
   std::unique_ptr<Mailbox> mailbox_;
+  std::atomic<uint64_t> refusal_count_{0};
   std::atomic<int> users_{1};
   std::atomic<bool> closed_{false};
 

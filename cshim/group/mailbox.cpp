@@ -18,6 +18,8 @@ struct Posted {
   std::shared_ptr<Work> work;
   Clock::time_point deadline;
   int64_t number = 0;
+  // Not empty for a refused receive, which has no tensor and no work.
+  std::string refusal{};
 
   const Tensor& tensor() const { return *request->any_tensor(); }
 };
@@ -30,6 +32,8 @@ struct Offer {
   int64_t count = 0;
   std::string description;
   std::string payload;
+  // Not empty for a refused send.
+  std::string refusal;
 
   bool suits(const Posted& receive) const {
     const Request& request = *receive.request;
@@ -58,6 +62,16 @@ class MeshMailbox final : public Mailbox {
     if (mesh_.health().troubled()) on_tick();
   }
 
+  void refuse(Op op, int64_t peer, int64_t tag, const std::string& message) override {
+    const std::lock_guard lock(mutex_);
+    if (mesh_.health().failure()) return;
+    if (op == Op::kSend) return send_offer(peer, {mesh_.rank(), 0, tag, 0, 0, "", "", message});
+    const auto request = std::make_shared<Request>(op);
+    request->root = peer;
+    request->tag = tag;
+    receive({request, nullptr, Clock::time_point::max(), 0, message});
+  }
+
   bool idle() override { return unfinished_ == 0; }
 
   void stop() override {
@@ -77,10 +91,12 @@ class MeshMailbox final : public Mailbox {
     const std::lock_guard lock(mutex_);
     if (message.topic == Topic::kOffer) {
       take_offer({peer, number, in.number(), static_cast<Dtype>(in.number()), in.number(),
-                  in.text(), in.text()});
+                  in.text(), in.text(), in.text()});
     } else if (auto send = take(sends_, [&](auto& other) { return other.number == number; })) {
       if (message.topic == Topic::kAccept) {
         start_moving(peer, *std::move(send));
+      } else if (const std::string refusal = in.text(); !refusal.empty()) {
+        finish(*std::move(send), Error(DDP_ERROR_MISMATCH, refusal, {peer}));
       } else {
         finish(*std::move(send), std::nullopt);
       }
@@ -110,15 +126,20 @@ class MeshMailbox final : public Mailbox {
     return item;
   }
 
+  void send_offer(int64_t peer, const Offer& offer) {
+    Writer out;
+    out.number(offer.number).number(offer.tag).number(offer.dtype).number(offer.count);
+    mesh_.send(peer, Topic::kOffer,
+               out.text(offer.description).text(offer.payload).text(offer.refusal).bytes());
+  }
+
   void offer(Posted send) {
     const Tensor& tensor = send.tensor();
     std::string payload(tensor.size_in_bytes() <= kLargestInOffer ? tensor.size_in_bytes() : 0, 0);
     if (!payload.empty()) pack(tensor, reinterpret_cast<std::byte*>(payload.data()));
     send.number = ++sends_posted_;
-    Writer out;
-    out.number(send.number).number(send.request->tag).number(tensor.dtype).number(tensor.count);
-    mesh_.send(send.request->root, Topic::kOffer,
-               out.text(tensor.describe()).text(payload).bytes());
+    send_offer(send.request->root, {mesh_.rank(), send.number, send.request->tag, tensor.dtype,
+                                    tensor.count, tensor.describe(), std::move(payload), ""});
     sends_.push_back(std::move(send));
   }
 
@@ -139,11 +160,17 @@ class MeshMailbox final : public Mailbox {
   }
 
   void match(const Offer& offer, Posted posted) {
+    const auto answer = [&](Topic topic) {
+      mesh_.send(offer.sender, topic, Writer().number(offer.number).text(posted.refusal).bytes());
+    };
+    if (!posted.refusal.empty()) return answer(Topic::kReceived);
+    if (!offer.refusal.empty()) {
+      return finish(std::move(posted), Error(DDP_ERROR_MISMATCH, offer.refusal, {offer.sender}));
+    }
     const Tensor& tensor = posted.tensor();
     const bool fits = tensor.dtype == offer.dtype && tensor.count == offer.count;
     const bool is_large = fits && tensor.size_in_bytes() > kLargestInOffer;
-    mesh_.send(offer.sender, is_large ? Topic::kAccept : Topic::kReceived,
-               Writer().number(offer.number).bytes());
+    answer(is_large ? Topic::kAccept : Topic::kReceived);
     if (is_large) {
       start_moving(offer.sender, std::move(posted));
     } else if (fits) {
@@ -190,6 +217,7 @@ class MeshMailbox final : public Mailbox {
   }
 
   void finish(Posted posted, const std::optional<Error>& error, int64_t sender = -1) {
+    if (!posted.work) return;
     --unfinished_;
     posted.work->finish(error, sender);
     // This may be the last hold on a Python tensor, whose release must not stall the mesh.
@@ -219,7 +247,7 @@ class MeshMailbox final : public Mailbox {
     const auto is_gone = [&](int64_t peer) { return gone.contains(peer); };
     for (const auto* list : {&sends_, &receives_}) {
       for (const Posted& posted : *list) {
-        if (gone.empty() && now < posted.deadline) continue;
+        if (!posted.work || (gone.empty() && now < posted.deadline)) continue;
         const Request& request = *posted.request;
         if (std::ranges::all_of(peers_of(request), is_gone) || gone.doom({})) return gone.blame();
         if (now >= posted.deadline) {

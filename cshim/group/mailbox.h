@@ -12,6 +12,9 @@ class Mailbox {
 
   // Starts a valid send or receive of a CPU tensor, and sees to it that `work` is finished.
   virtual void post(std::shared_ptr<const Request> request, std::shared_ptr<Work> work) = 0;
+  // Takes the place of a send or receive, so that its counterpart fails with `message`.
+  virtual void refuse(Op /*op*/, int64_t /*peer*/, int64_t /*tag*/,
+                      const std::string& /*message*/) {}
   virtual bool idle() = 0;
   // After the group has failed or left: finishes what is pending.
   virtual void stop() = 0;

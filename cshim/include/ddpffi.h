@@ -233,7 +233,9 @@ typedef struct DdpGroupOptions {
 } DdpGroupOptions;
 
 /* Every rank calls one of these, and it blocks until all have. A store serves one group after
- * another; groups that meet at the same time each need a prefix store. */
+ * another; groups that meet at the same time each need a prefix store. Those that name a backend
+ * ignore that option. A rank whose options are invalid waits up to two seconds to tell the others.
+ */
 DdpError* PG_New(DdpStore* store, int64_t rank, int64_t size, const DdpGroupOptions* options,
                  DdpGroup** group);
 DdpError* PG_NewGloo(DdpStore* store, int64_t rank, int64_t size, const DdpGroupOptions* options,
@@ -251,7 +253,7 @@ DdpError* PG_NewFromURL(const char* url, int64_t rank, int64_t size, const DdpGr
 
 /* Every rank of `parent` calls. Ranks with one `color` form a group, ordered by `key` and then by
  * their rank in `parent`; a negative color gives NULL. A zero timeout or backend is the parent's.
- */
+ * The wait for the other ranks to call is under the parent's timeout. */
 DdpError* PG_NewSplit(DdpGroup* parent, int64_t color, int64_t key, const DdpGroupOptions* options,
                       DdpGroup** group);
 /* Every rank of `parent` calls with the same `ranks`, which form a group in that order. The others
@@ -304,7 +306,7 @@ enum DdpRank { DDP_ANY_SOURCE = -1 };
 typedef struct DdpCallOptions {
   int64_t struct_size;
   int64_t timeout_ms;   /* For work, counted from when its turn comes. Default: the group's. */
-  double premul_factor; /* Read for DDP_PREMUL_SUM only, and taken as it is, even if 0. */
+  double premul_factor; /* DDP_PREMUL_SUM needs options for this, and takes even 0 as it is. */
   int64_t root_tensor;  /* For PG_broadcast: which of the root's replicas to send. */
   void* stream;         /* The cudaStream_t to order CUDA tensors on. Default: torch's current. */
 } DdpCallOptions;
@@ -371,6 +373,10 @@ DdpError* PG_send(DdpGroup* group, const DdpTensor* tensor, int64_t destination,
  * NULL; for work, ask Work_source_rank. */
 DdpError* PG_recv(DdpGroup* group, const DdpTensor* tensor, int64_t source, int64_t tag,
                   const DdpCallOptions* options, int64_t* sender, DdpWork** work);
+/* A refused send or receive with a valid rank and tag still takes its place among the messages, and
+ * its counterpart fails with DDP_ERROR_MISMATCH. These two are PG_refuse for messages. */
+DdpError* PG_refuse_send(DdpGroup* group, int64_t destination, int64_t tag, const char* reason);
+DdpError* PG_refuse_recv(DdpGroup* group, int64_t source, int64_t tag, const char* reason);
 
 /* ---- Work ------------------------------------------------------------------------------------ */
 
@@ -406,7 +412,7 @@ typedef int32_t (*DdpFailureCallback)(void* user_data, const DdpError* error);
 
 typedef struct DdpReducerOptions {
   int64_t struct_size;
-  int64_t bucket_cap_bytes;      /* Default: 25 MiB. A larger parameter gets a bucket to itself. */
+  int64_t bucket_cap_bytes;      /* Default: 25 MiB. A large parameter gets a bucket to itself. */
   int32_t skip_buffer_broadcast; /* Nonzero leaves buffers alone after construction. */
   int32_t skip_init_broadcast;   /* Nonzero trusts that all ranks start with the same values. */
   DdpFailureCallback on_failure;
@@ -451,12 +457,14 @@ typedef DdpError* (*DdpCommHook)(void* user_data, DdpGradBucket* bucket, DdpWork
 DdpError* DDP_register_comm_hook(DdpReducer* reducer, DdpCommHook hook, void* user_data,
                                  DdpRelease release);
 
-/* A bucket and its views are lent until the hook has returned and its pending work has ended. */
+/* A bucket and its views are lent until the hook has returned and its pending work has ended. Its
+ * index stays the same from step to step; a bucket that no rank has a gradient for is skipped. */
 DdpError* GradBucket_index(DdpGradBucket* bucket, int64_t* index);
 DdpError* GradBucket_is_last(DdpGradBucket* bucket, int32_t* is_last);
 /* All the bucket's gradients, end to end, in one dimension. */
 DdpError* GradBucket_buffer(DdpGradBucket* bucket, DdpTensorView* buffer);
-/* Copies a result with as many elements into the buffer, converting its dtype. */
+/* Gives the buffer the values and the dtype of a tensor with as many elements. With another dtype
+ * it is other memory, so ask for it again; the reducer converts it back after the hook. */
 DdpError* GradBucket_set_buffer(DdpGradBucket* bucket, const DdpTensor* result);
 DdpError* GradBucket_parameter_count(DdpGradBucket* bucket, int64_t* count);
 DdpError* GradBucket_parameter(DdpGradBucket* bucket, int64_t index, const char** name,
@@ -477,10 +485,10 @@ DdpError* cuda_empty_cache(void);
 
 /* Gives the c10d::ProcessGroup registered under `group_name` a CPU backend that is a ddpffi group,
  * with that process group's store, rank and size. Every rank calls. */
-DdpError* ddpffi_attach_backend(const char* group_name, const DdpGroupOptions* options);
+DdpError* ddpffi_attach_torch_backend(const char* group_name, const DdpGroupOptions* options);
 /* Gives the pending work of such backends a second to end, and aborts the groups that have any
  * left. A host calls it before its runtime shuts down, as their futures run the host's code. */
-DdpError* ddpffi_drain_backends(void);
+DdpError* ddpffi_drain_torch_backends(void);
 
 #ifdef __cplusplus
 }

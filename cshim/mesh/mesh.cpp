@@ -184,7 +184,27 @@ Ranks Mesh::roll_call() {
   return late;
 }
 
-Error Mesh::fail(const Error& error) {
+void Mesh::set_global_ranks(Ranks ranks) {
+  const std::lock_guard lock(mutex_);
+  global_ranks_ = std::move(ranks);
+}
+
+Error Mesh::with_global_ranks(const Error& error) {
+  constexpr std::string_view kOpening = " (in the whole job: ";
+  Ranks global = error.ranks();
+  const std::lock_guard lock(mutex_);
+  for (int64_t& rank : global) {
+    if (rank < std::ssize(global_ranks_)) rank = global_ranks_[rank];
+  }
+  // A peer may have added them already.
+  if (global == error.ranks() || std::string_view(error.what()).find(kOpening) != kOpening.npos) {
+    return error;
+  }
+  return {error.code(), concat(error.what(), kOpening, name_ranks(global), ')'), error.ranks()};
+}
+
+Error Mesh::fail(const Error& failure) {
+  const Error error = with_global_ranks(failure);
   const Error cause = cause_for_peers(error, rank_);
   if (health_.record_failure(cause)) {
     say_farewell(Departure::kFailed, cause);

@@ -57,12 +57,15 @@ class Mesh {
   // Those that have gone are left out.
   Ranks roll_call();
 
+  // For a subgroup, whose failures then give these numbers as well.
+  void set_global_ranks(Ranks ranks);
   // Fails the group for good, and tells the peers why. Returns the group's first failure.
   Error fail(const Error& error);
   // Ends the group in good order, and tells the peers so.
   void leave();
 
  private:
+  Error with_global_ranks(const Error& error);
   void serve();
   void read_link(int64_t peer, bool process_ended);
   void deliver(int64_t peer, Message message);
@@ -88,6 +91,7 @@ class Mesh {
   std::atomic<bool> listening_{false};
 
   std::mutex mutex_;
+  Ranks global_ranks_;
   std::condition_variable changed_;
   std::map<std::pair<int64_t, Topic>, std::deque<Message>> queues_;
 };

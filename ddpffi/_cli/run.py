@@ -78,7 +78,10 @@ def main(args: argparse.Namespace) -> int:
 
 def _rank_count(text: str) -> int:
     if text not in ("cpu", "gpu", "auto"):
-        return integer(1, _MOST_RANKS_PER_NODE)(text)
+        try:
+            return integer(1, _MOST_RANKS_PER_NODE)(text)
+        except argparse.ArgumentTypeError as error:
+            raise argparse.ArgumentTypeError(f"{error}, nor cpu, gpu or auto") from None
     if text == "cpu":
         return usable_cores()
     import torch  # It takes seconds, which other jobs need not wait.
@@ -118,7 +121,7 @@ def _command(args: argparse.Namespace) -> list[str]:
     if args.no_python:
         if args.module:
             raise _UsageError("--module and --no-python exclude each other")
-        if shutil.which(words[0]) is None:
+        if shutil.which(words[0], os.F_OK) is None:
             raise _UsageError(f"no such executable: {words[0]}")
         return words
     python = os.environ.get("PYTHON_EXEC") or sys.executable

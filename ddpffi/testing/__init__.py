@@ -1,4 +1,4 @@
-"""Tools for testing distributed code on real ranks. They need the extra `ddpffi[testing]`."""
+"""Tools for testing distributed code on real ranks. They need the `testing` extra."""
 
 from ddpffi.testing import strategies as strategies
 from ddpffi.testing._oracle import assert_reduced as assert_reduced

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from ddpffi import errors
 from ddpffi._launch.pickling import from_bytes
 from ddpffi._launch.supervisor import describe_exit
-from ddpffi._spawn import RankFailedError
+from ddpffi.errors import RankFailedError
 from ddpffi.testing._workers import Failure, GroupKind, to_bytes
 
 _Result = TypeVar("_Result")

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from ddpffi import errors
 from ddpffi._launch.bystander import is_bystander
-from ddpffi._spawn import RankFailedError
+from ddpffi.errors import RankFailedError
 from ddpffi.process_group import ProcessGroup
 from ddpffi.store import HashStore, Store
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -9,6 +10,15 @@ from typing import BinaryIO
 
 class FileError(Exception):
     """A file is missing or unfit. The message names it."""
+
+
+def require_writable(path: Path) -> None:
+    """Fail now, and not after an epoch, if `replacing(path)` could not make its file."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise FileError(f"cannot write {path}: {error}") from error
 
 
 @contextlib.contextmanager

@@ -45,7 +45,9 @@ class TrainingState:
             self.epoch = int(checkpoint["epoch"])
         except Exception as error:  # A damaged file can raise nearly anything.
             reason = repr(error)[:200]
-            raise FileError(f"{path} is not a checkpoint of this example: {reason}") from error
+            raise FileError(
+                f"{path} is damaged, or is not a checkpoint of this example: {reason}"
+            ) from error
 
     def digest(self) -> bytes:
         """Return the SHA-256 of the weights."""

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 import digits
 import torch
-from files import FileError
+from files import FileError, require_writable
 from state import TrainingState
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
@@ -26,6 +26,7 @@ import ddpffi.distributed as dist
 Result = TypeVar("Result")
 
 LOCAL_RANK_VARIABLES = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
+LOCAL_SIZE_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
 LAUNCHER_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_STEP_ID")
 
 
@@ -37,8 +38,15 @@ def parse_options() -> argparse.Namespace:
     """Read the command line."""
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--nproc", type=int, help="ranks to start (default: one a GPU, or 2 on the CPU)")
-    add("--backend", choices=["auto", "shm", "gloo", "nccl"], default="auto")
+    add(
+        "--nproc", type=int, help="ranks to start (default: one a GPU if there are several, else 2)"
+    )
+    add(
+        "--backend",
+        choices=["auto", "shm", "gloo", "nccl"],
+        default="auto",
+        help="nccl trains on GPUs, as auto does if each rank can have one (default: auto)",
+    )
     add("--epochs", type=int, default=8, help="the epoch to stop after (default: 8)")
     add("--batch-size", type=int, default=32, help="images a step on each rank (default: 32)")
     add("--lr", type=float, default=1.0, help="Adadelta's learning rate (default: 1.0)")
@@ -65,12 +73,15 @@ def parse_options() -> argparse.Namespace:
     ]:
         if getattr(options, name) and not getattr(options, needed):
             parser.error(f"--{name} needs --{needed.replace('_', '-')}")
-    has_gpu = torch.cuda.is_available() and ddpffi.cuda.is_available()
-    options.use_gpu = has_gpu and options.backend in ("auto", "nccl")
+    if options.checkpoint and options.checkpoint.is_dir():
+        parser.error(f"--checkpoint must name a file, but {options.checkpoint} is a folder")
+
+    gpus = ddpffi.cuda.device_count()
+    given = (os.environ[name] for name in LOCAL_SIZE_VARIABLES if name in os.environ)
+    ranks = int(next(given, options.nproc or (1 if options.backend == "nccl" else 2)))
+    options.use_gpu = options.backend in ("auto", "nccl") and gpus >= ranks
     if options.backend == "nccl" and not options.use_gpu:
-        parser.error("--backend nccl needs a GPU and a CUDA build of torch")
-    if options.use_gpu and (options.nproc or 0) > torch.cuda.device_count():
-        parser.error(f"--nproc {options.nproc} exceeds the GPUs; --backend shm trains on the CPU")
+        parser.error(f"--backend nccl needs a GPU for each rank, but {gpus} can be used")
     return options
 
 
@@ -158,7 +169,8 @@ def check_weights(state: TrainingState) -> None:
 def train(options: argparse.Namespace, device: torch.device) -> None:
     """Train, as one rank of the default group."""
     is_first = dist.get_rank() == 0
-    say(f"Backend: {dist.get_backend()}, {dist.get_world_size()} ranks on {device.type}")
+    backend = "nccl" if options.use_gpu else dist.get_backend()
+    say(f"Backend: {backend}, {dist.get_world_size()} ranks on {device.type}")
     if options.download:
         mirrors = [options.mirror] if options.mirror else digits.MIRRORS
         together(lambda: digits.download(options.data_dir, mirrors) if is_first else None)
@@ -170,6 +182,8 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
     if options.resume:
         together(lambda: state.load(options.checkpoint))
         say(f"Resuming after epoch {state.epoch}")
+    if options.checkpoint:
+        together(lambda: require_writable(options.checkpoint) if is_first else None)
 
     with ddpffi.DistributedDataParallel(state.network) as model:
         accuracy = None
@@ -189,7 +203,7 @@ def run_rank(local_rank: int, options: argparse.Namespace) -> int:
     """Join the job and train. Return the exit code."""
     device = torch.device("cuda", local_rank) if options.use_gpu else torch.device("cpu")
     if options.use_gpu:
-        torch.cuda.set_device(device)
+        ddpffi.cuda.set_device(device)
     dist.init_process_group(options.backend, device_id=device if options.use_gpu else None)
     try:
         train(options, device)

@@ -4,6 +4,7 @@ A recipe yields the arguments that are not obvious. It gets back all that were p
 may have changed, but only if the call succeeded.
 """
 
+import itertools
 import os
 import threading
 
@@ -29,6 +30,8 @@ from harness import (
 RECIPES = {}
 # Both ranks of a group call these.
 TOGETHER = set()
+# A refused message waits for its counterpart, so no tag serves twice.
+TAGS = itertools.count(100)
 
 
 def call(*names, together=False):
@@ -70,7 +73,7 @@ def check_functions_that_cannot_fail(wrong_handles):
     return {"ddpffi_abi_version", *(f"Error_{name}" for name in accessors)}
 
 
-@call("ddpffi_check_torch", "ddpffi_drain_backends", "cuda_empty_cache", "cuda_set_device")
+@call("ddpffi_check_torch", "ddpffi_drain_torch_backends", "cuda_empty_cache", "cuda_set_device")
 def _(c):
     yield {}
 
@@ -102,7 +105,7 @@ def _(c):
     assert (target.data_ptr(), target.shape) == (source.data_ptr(), (2,))
 
 
-@call("ddpffi_attach_backend")
+@call("ddpffi_attach_torch_backend")
 def _(c):
     c10d, name = torch._C._distributed_c10d, new_path()
     group = torch.distributed.ProcessGroup(torch.distributed.HashStore(), 0, 1)
@@ -273,6 +276,22 @@ def _(c):
     assert "no such array" in message
 
 
+@call("PG_refuse_send")
+def _(c):
+    yield {"destination": 1, "tag": 5, "reason": c.text("no such array")}
+    result, message = outcome(lib.PG_recv(c.groups[1], c.tensors([0]), 0, 5, NULL, NULL, NULL))
+    assert result == lib.DDP_ERROR_MISMATCH
+    assert "no such array" in message
+
+
+@call("PG_refuse_recv")
+def _(c):
+    yield {"source": 1, "tag": 5, "reason": c.text("no such array")}
+    result, message = outcome(lib.PG_send(c.groups[1], c.tensors([0]), 0, 5, NULL, NULL))
+    assert result == lib.DDP_ERROR_MISMATCH
+    assert "no such array" in message
+
+
 @call("PG_empty", together=True)
 def _(c):
     a = yield {"dtype": lib.DDP_FLOAT32, "shape": c.new("int64_t[]", [2, 2**16]), "ndim": 2}
@@ -342,17 +361,18 @@ collective("PG_barrier", "nothing", ([], []))
 
 @call("PG_send")
 def _(c):
-    received = c.tensors(BLANK)
-    work = c.succeeds and c.get("PG_recv", c.groups[1], received, 0, 0, NULL, NULL)
-    yield {"tensor": c.tensors(A), "destination": 1}
+    received, tag = c.tensors(BLANK), next(TAGS)
+    work = c.succeeds and c.get("PG_recv", c.groups[1], received, 0, tag, NULL, NULL)
+    yield {"tensor": c.tensors(A), "destination": 1, "tag": tag}
     ok(lib.Work_wait(work, 0))
     assert values(received[0]) == A
 
 
 @call("PG_recv")
 def _(c):
-    work = c.succeeds and c.get("PG_send", c.groups[1], c.tensors(B), 0, 0, NULL)
-    a = yield {"tensor": c.tensors(BLANK), "source": 1}
+    tag = next(TAGS)
+    work = c.succeeds and c.get("PG_send", c.groups[1], c.tensors(B), 0, tag, NULL)
+    a = yield {"tensor": c.tensors(BLANK), "source": 1, "tag": tag}
     ok(lib.Work_wait(work, 0))
     assert values(a.tensor[0]) == B
     assert a.work or a.sender[0] == 1

@@ -36,7 +36,7 @@ OUTCOMES = [
     ("PG_broadcast", "options.root_tensor=*", INVALID),
     ("PG_*", "options.root_tensor=*", OK),
     ("PG_broadcast_coalesced", "buffer_size=+", OK),
-    ("PG_recv", "source=-1", OK),
+    ("PG_recv|PG_refuse_recv", "source=-1", OK),
     ("DDP_New", "options.bucket_cap_bytes=+", OK),
     ("DDP_rebind", "*.tensor.data=NULL", OK),
     ("DDP_*", "enabled=*|divide_by_active=*", OK),
