@@ -63,7 +63,7 @@ def finish(process, expected_code=0):
     output, error = process.communicate(timeout=2 * PATIENCE)
     assert process.returncode == expected_code, f"{process.returncode}\n{output}\n{error}"
     # The Gloo of torch 2.9 announces each connection.
-    return re.sub(r"(?m)^\[Gloo\] Rank .*\n", "", output), error
+    return re.sub(r"(?m)^\[Gloo\] Rank .*\n", "", output or ""), error
 
 
 def run(*words, code=0, **settings):
