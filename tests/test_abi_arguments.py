@@ -45,6 +45,8 @@ def test_each_call_is_clean_under_address_sanitizer(tmp_path):
     build = ROOT / "build/sanitized"
     path = {"PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])}
     options = ["-Db_sanitize=address", "-Doptimization=0", "-Dcuda=disabled", "-Dlibdir=lib"]
+    # Many sources as one file read torch's headers once, which is several times as fast.
+    options += ["-Dunity=on", "-Dunity_size=40"]
     places = [f"-Dtorch_dir={config('--torch-dir')}", f"--prefix={tmp_path}"]
     for command in (
         ["meson", "setup", "--reconfigure", build, ROOT, *options, *places],

@@ -20,7 +20,7 @@ Reducer::NamedTensors read_named(const DdpNamedTensor* tensors, int64_t count, c
   return named;
 }
 
-ReducerOptions check_options(const DdpReducerOptions& given) {
+ReducerOptions check_reducer_options(const DdpReducerOptions& given) {
   require(given.bucket_cap_bytes >= 0, "the bucket cap is negative: ", given.bucket_cap_bytes);
   ReducerOptions options;
   if (given.bucket_cap_bytes > 0) options.bucket_cap_bytes = given.bucket_cap_bytes;
@@ -53,7 +53,8 @@ DdpError* DDP_New(DdpGroup* group, const DdpNamedTensor* parameters, int64_t par
       required(reducer, "reducer");
       given = read_options(options);
       return std::tuple(read_named(parameters, parameter_count, "parameters", false),
-                        read_named(buffers, buffer_count, "buffers", false), check_options(given));
+                        read_named(buffers, buffer_count, "buffers", false),
+                        check_reducer_options(given));
     });
     const auto created = Reducer::create(found, named_parameters, named_buffers, checked);
     const auto host = std::make_shared<HostCallback<DdpFailureCallback>>(

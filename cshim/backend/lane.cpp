@@ -135,13 +135,14 @@ void Lane::close() {
   closed_ = true;
 }
 
-void Lane::close_later() {
+void Lane::close_later() noexcept try {
   if (generation_ != fork_generation()) {
     // The parent's, so never to be destroyed.
     inherited_ = shared_from_this();
     return;
   }
   if (!closed_) post([group = group_] { group->close(); });
+} catch (...) {  // NOLINT(bugprone-empty-catch): the group's destructor closes it instead.
 }
 
 void Lane::post(std::function<void()> job) {

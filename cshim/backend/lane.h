@@ -39,7 +39,7 @@ class Lane : public std::enable_shared_from_this<Lane> {
   // Lets pending calls end, and closes the group.
   void close();
   // For a caller that may hold a lock which pending calls need, such as Python's.
-  void close_later();
+  void close_later() noexcept;
 
  private:
   void require_same_process() const;

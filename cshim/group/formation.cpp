@@ -50,7 +50,7 @@ std::string terms_of(int64_t size, const GroupOptions& options) {
   return concat(size, " ranks, ", terms_of(options));
 }
 
-std::unique_ptr<Transport> choose_transport(const Connection& connection,
+std::unique_ptr<Transport> choose_transport(const JoinedMesh& connection,
                                             const GroupOptions& options, Watch& watch) {
   if (options.backend != "gloo") {
     std::string why_not = connection.why_not_local;
@@ -66,7 +66,7 @@ std::unique_ptr<Transport> choose_transport(const Connection& connection,
       options.check);
 }
 
-std::shared_ptr<Group> complete(const Connection& connection, const GroupOptions& options,
+std::shared_ptr<Group> complete(const JoinedMesh& connection, const GroupOptions& options,
                                 Ranks global_ranks) {
   Watch watch(*connection.mesh, "forming the process group", options.timeout);
   std::shared_ptr<Group> group;
@@ -114,7 +114,7 @@ std::shared_ptr<Group> form_among(Group& parent, const std::string& description,
                                   const GroupOptions& options,
                                   const std::function<Ranks(Watch&)>& choose_members) {
   Ranks members;
-  Connection connection;
+  JoinedMesh connection;
   const auto connect_members = [&](Transport&, Call& call) {
     members = choose_members(call.watch);
     const auto self = std::ranges::find(members, parent.rank());
@@ -201,7 +201,7 @@ std::shared_ptr<Group> form_group(const std::shared_ptr<Store>& store, int64_t r
   Deadline deadline(options.timeout);
   const std::string address_hint = view->local_address().value_or("");
   StoreMeeting meeting(*view, rank, size, deadline);
-  const Connection connection =
+  const JoinedMesh connection =
       connect_ranks({rank, size, terms_of(size, options), address_hint,
                      [&](const std::string& mine) { return meeting.all_gather(mine); },
                      [&] { meeting.throw_if_given_up(); },

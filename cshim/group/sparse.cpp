@@ -22,7 +22,7 @@ at::Tensor on_host(const at::Tensor& tensor) {
   return tensor.cpu().resolve_conj().resolve_neg().contiguous();
 }
 
-struct Entries {
+struct SparseEntries {
   int64_t count = 0;
   // One entry's index after another.
   std::string indices;
@@ -31,13 +31,14 @@ struct Entries {
 
 // One entry for each index, in the order of a coalesced tensor. Torch's coalesce() lacks some
 // dtypes, and rounds half types after every term.
-Entries merge(std::span<const Entries> lists, const at::Tensor& like, const Reduction& reduction) {
+SparseEntries merge(std::span<const SparseEntries> lists, const at::Tensor& like,
+                    const Reduction& reduction) {
   const int64_t dimensions = like.sparse_dim();
   const size_t index_size = dimensions * sizeof(int64_t);
   const size_t value_size =
       c10::multiply_integers(like.sizes().slice(dimensions)) * like.itemsize();
   std::map<Extents, c10::SmallVector<const std::byte*, 4>> terms;
-  for (const Entries& entries : lists) {
+  for (const SparseEntries& entries : lists) {
     for (int64_t entry = 0; entry < entries.count; ++entry) {
       Extents index(dimensions);
       entries.indices.copy(reinterpret_cast<char*>(index.data()), index_size, entry * index_size);
@@ -46,7 +47,7 @@ Entries merge(std::span<const Entries> lists, const at::Tensor& like, const Redu
     }
   }
 
-  Entries merged{std::ssize(terms), {}, std::string(terms.size() * value_size, '\0')};
+  SparseEntries merged{std::ssize(terms), {}, std::string(terms.size() * value_size, '\0')};
   const ReduceKernel kernel = find_kernel(reduction.dtype, reduction.op);
   auto* next_value = reinterpret_cast<std::byte*>(merged.values.data());
   for (const auto& [index, sources] : terms) {
@@ -57,18 +58,19 @@ Entries merge(std::span<const Entries> lists, const at::Tensor& like, const Redu
   return merged;
 }
 
-Entries entries_of(const at::Tensor& tensor, Dtype dtype) {
-  Entries own{tensor._nnz(), std::string(bytes_of(on_host(tensor._indices().t()))),
-              std::string(bytes_of(on_host(tensor._values())))};
+SparseEntries entries_of(const at::Tensor& tensor, Dtype dtype) {
+  SparseEntries own{tensor._nnz(), std::string(bytes_of(on_host(tensor._indices().t()))),
+                    std::string(bytes_of(on_host(tensor._values())))};
   if (tensor.is_coalesced()) return own;
   return merge({&own, 1}, tensor, {dtype, DDP_SUM, 1, {}});
 }
 
-std::vector<Entries> gather_entries(Transport& transport, Call& call, const Entries& mine) {
+std::vector<SparseEntries> gather_entries(Transport& transport, Call& call,
+                                          const SparseEntries& mine) {
   Writer out;
   out.number(mine.count);
   out.text(mine.indices).text(mine.values);
-  std::vector<Entries> all;
+  std::vector<SparseEntries> all;
   for (const std::string& text : all_gather_bytes(transport, call, out.bytes())) {
     Reader in(text);
     all.push_back({in.number(), in.text(), in.text()});
@@ -92,9 +94,9 @@ void all_reduce_sparse(Transport& transport, Call& call, const Request& request)
   const c10::AutoGradMode no_grad(false);
   const c10::impl::ExcludeDispatchKeyGuard no_modes(c10::python_ks);
   const Dtype dtype = request.outputs[0].dtype;
-  const std::vector<Entries> all = gather_entries(transport, call, entries_of(tensor, dtype));
+  const std::vector<SparseEntries> all = gather_entries(transport, call, entries_of(tensor, dtype));
   const int64_t divisor = request.divisor != 0 ? request.divisor : std::ssize(all);
-  const Entries result =
+  const SparseEntries result =
       merge(all, tensor, {dtype, static_cast<DdpReduceOp>(request.reduce_op), divisor, {}});
 
   const int64_t dimensions = tensor.sparse_dim();

@@ -150,20 +150,26 @@ template <class Format, DdpReduceOp kOp, Extra kExtra>
     // Halving by multiplication is exact.
     return kOp == DDP_AVG ? (a + b) * Wide{0.5} : combine<kOp>(a, b);
   };
-  alignas(64) Stored result[kRun / sizeof(Stored)];
+  const auto write = [&](const auto& store_at) {
+    store_at(pass.output + offset);
+    if constexpr (kExtra == Extra::kCopiesResult) store_at(pass.copy_to + offset);
+  };
   if constexpr (std::is_same_v<Format, Float16>) {
     alignas(64) Wide wide[2][kRun / sizeof(Stored)];
     widen_block<Format>(wide[0], first, count);
     widen_block<Format>(wide[1], second, count);
     for (size_t i = 0; i < count; ++i) wide[0][i] = finish(wide[0][i], wide[1][i]);
-    narrow_block<Format>(result, wide[0], count);
+    // Not through a buffer: one wide load of two narrow stores stalls.
+    write([&](std::byte* to) {
+      narrow_block<Format>(reinterpret_cast<Stored*>(to), wide[0], count);
+    });
   } else {
+    alignas(64) Stored result[kRun / sizeof(Stored)];
     for (size_t i = 0; i < count; ++i) {
       result[i] = Format::narrow(finish(Format::widen(first[i]), Format::widen(second[i])));
     }
+    write([&](std::byte* to) { std::memcpy(to, result, bytes); });
   }
-  std::memcpy(pass.output + offset, result, bytes);
-  if constexpr (kExtra == Extra::kCopiesResult) std::memcpy(pass.copy_to + offset, result, bytes);
   if constexpr (kExtra == Extra::kCopiesOther) {
     std::memcpy(pass.copy_to + offset, pass.copy_from + offset, bytes);
   }

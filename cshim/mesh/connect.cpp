@@ -233,7 +233,7 @@ std::string why_not_local(const std::vector<Card>& cards) {
 
 // Leaves `listening` ready for the peers, and `connection` complete but for its mesh.
 std::vector<Card> introduce(const Introduction& introduction, Listening& listening,
-                            Connection& connection) {
+                            JoinedMesh& connection) {
   try {
     listening = listen_unix();
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the empty endpoint tells the others
@@ -266,10 +266,10 @@ std::vector<Card> introduce(const Introduction& introduction, Listening& listeni
 
 }  // namespace
 
-Connection connect_ranks(const Introduction& introduction, Deadline& deadline) {
+JoinedMesh connect_ranks(const Introduction& introduction, Deadline& deadline) {
   Listening listening;
   std::optional<LinkMaker> maker;
-  Connection connection;
+  JoinedMesh connection;
   try {
     maker.emplace(introduction, introduce(introduction, listening, connection), listening);
     connection.mesh =

@@ -23,7 +23,7 @@ struct Introduction {
   std::function<Error(const Error&)> give_up;
 };
 
-struct Connection {
+struct JoinedMesh {
   std::shared_ptr<Mesh> mesh;
   // Where a network transport should listen: loopback if all ranks are on one host.
   std::string address;
@@ -32,7 +32,7 @@ struct Connection {
 };
 
 // Returns once every rank has all its links.
-Connection connect_ranks(const Introduction& introduction, Deadline& deadline);
+JoinedMesh connect_ranks(const Introduction& introduction, Deadline& deadline);
 
 // "rank 0 and rank 2 <verb> A; rank 1 <verb> B", blaming those who differ from the most common
 // text.

@@ -20,15 +20,15 @@
 namespace ddpffi {
 namespace {
 
-struct SocketAddress {
+struct EndpointAddress {
   sockaddr_storage storage{};
   socklen_t size = sizeof storage;
 
   sockaddr* get() { return reinterpret_cast<sockaddr*>(&storage); }
 };
 
-SocketAddress socket_address(const Endpoint& endpoint, bool is_unix) {
-  SocketAddress result;
+EndpointAddress socket_address(const Endpoint& endpoint, bool is_unix) {
+  EndpointAddress result;
   if (is_unix) {
     auto* local = reinterpret_cast<sockaddr_un*>(&result.storage);
     local->sun_family = AF_UNIX;
@@ -57,12 +57,12 @@ Endpoint endpoint_of(const sockaddr* address) {
 }
 
 Endpoint local_endpoint(const Fd& socket) {
-  SocketAddress address;
+  EndpointAddress address;
   if (getsockname(socket.get(), address.get(), &address.size) != 0) fail_errno("name a socket");
   return endpoint_of(address.get());
 }
 
-Fd open_socket(const SocketAddress& address, int type) {
+Fd open_socket(const EndpointAddress& address, int type) {
   return {socket(address.storage.ss_family, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0),
           "open a socket"};
 }
@@ -86,7 +86,7 @@ bool is_same_user(const Fd& socket) {
          peer.uid == geteuid();
 }
 
-Fd bind_and_listen(SocketAddress address, const std::string& name) {
+Fd bind_and_listen(EndpointAddress address, const std::string& name) {
   Fd socket = open_socket(address, SOCK_STREAM);
   if (bind(socket.get(), address.get(), address.size) != 0 || listen(socket.get(), 4096) != 0) {
     fail_errno("listen on " + name);
@@ -162,7 +162,7 @@ std::string reachable_address(const std::string& own_hint,
   for (const std::string& hint : peer_hints) {
     if (hint.empty() || is_loopback(hint)) continue;
     // Connecting a datagram socket picks a route and sends nothing.
-    SocketAddress peer = socket_address({hint, 9}, false);
+    EndpointAddress peer = socket_address({hint, 9}, false);
     const Fd probe = open_socket(peer, SOCK_DGRAM);
     if (connect(probe.get(), peer.get(), peer.size) == 0) return local_endpoint(probe).address;
   }
@@ -185,7 +185,7 @@ Listening listen_tcp(const std::string& address) {
 
 Fd start_connecting(const Endpoint& endpoint) {
   const bool is_unix = endpoint.port == 0;
-  SocketAddress address = socket_address(endpoint, is_unix);
+  EndpointAddress address = socket_address(endpoint, is_unix);
   Fd socket = open_socket(address, SOCK_STREAM);
   if (!is_unix) tune_tcp(socket);
   if (connect(socket.get(), address.get(), address.size) != 0 && errno != EINPROGRESS) {

@@ -10,10 +10,10 @@
 namespace ddpffi {
 namespace {
 
-using Bytes = std::vector<uint8_t>;
+using StoredValue = std::vector<uint8_t>;
 
-Bytes to_bytes(const std::string& text) { return {text.begin(), text.end()}; }
-std::string to_text(const Bytes& bytes) { return {bytes.begin(), bytes.end()}; }
+StoredValue to_bytes(const std::string& text) { return {text.begin(), text.end()}; }
+std::string to_text(const StoredValue& bytes) { return {bytes.begin(), bytes.end()}; }
 
 Millis from_c10d_timeout(Millis timeout) {
   return timeout == c10d::Store::kNoTimeout ? kForever : std::min(timeout, kForever);

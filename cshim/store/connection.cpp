@@ -9,7 +9,7 @@ constexpr std::string_view kNonce = "ddp!";
 
 }  // namespace
 
-Request& Request::ask(wire::Query query) {
+QueryBatch& QueryBatch::ask(wire::Query query) {
   using enum wire::Query;
   if (query == kCheck || query == kWait) awaited_.push_back(Field::kByte);
   if (query == kPing) awaited_.push_back(Field::kWord);
@@ -19,18 +19,18 @@ Request& Request::ask(wire::Query query) {
   return number(query);
 }
 
-Request& Request::keys(const Keys& user_keys) {
+QueryBatch& QueryBatch::keys(const Keys& user_keys) {
   number<uint64_t>(user_keys.size());
   for (const std::string& user_key : user_keys) key(user_key);
   return *this;
 }
 
-Request& Request::sized(std::string_view field) {
+QueryBatch& QueryBatch::sized(std::string_view field) {
   wire::put_sized(bytes_, field);
   return *this;
 }
 
-Request& Request::ping() {
+QueryBatch& QueryBatch::ping() {
   ask(wire::Query::kPing).bytes_ += kNonce;
   return *this;
 }
@@ -46,8 +46,8 @@ std::unique_ptr<Connection> Connection::open(const SocketAddress& address, const
   auto connection = std::make_unique<Connection>(std::move(socket), server);
   Values echo;
   try {
-    echo = connection->exchange(Request().ask(wire::Query::kValidate).number(wire::kMagic).ping(),
-                                call);
+    echo = connection->exchange(
+        QueryBatch().ask(wire::Query::kValidate).number(wire::kMagic).ping(), call);
   } catch (const Error& error) {
     if (error.code() != DDP_ERROR_PEER_LOST) throw;
     problem = connection->channel_.ending();
@@ -59,7 +59,7 @@ std::unique_ptr<Connection> Connection::open(const SocketAddress& address, const
   return connection;
 }
 
-Values Connection::exchange(Request& request, StoreCall& call) {
+Values Connection::exchange(QueryBatch& request, StoreCall& call) {
   const Clock::time_point asked = Clock::now();
   if (auto answers = complete(request, call, [&] { return call.overdue(asked); })) {
     return std::move(*answers);
@@ -70,19 +70,19 @@ Values Connection::exchange(Request& request, StoreCall& call) {
               server_.ranks);
 }
 
-bool Connection::await_answer(Request& request, StoreCall& call) {
+bool Connection::await_answer(QueryBatch& request, StoreCall& call) {
   return complete(request, call, [&] { return call.expired(); }).has_value();
 }
 
-std::optional<Values> Connection::complete(Request& request, StoreCall& call,
+std::optional<Values> Connection::complete(QueryBatch& request, StoreCall& call,
                                            const std::function<bool()>& give_up) {
-  std::shared_ptr<Request> sent;
+  std::shared_ptr<QueryBatch> sent;
   while (true) {
     const Millis slice = std::max(call.next_sleep(), Millis(10));
     if (std::unique_lock lock(mutex_, slice); lock) {
       if (!sent) {
         channel_.outbox() += std::exchange(request.bytes_, {});
-        sent = unanswered_.emplace_back(std::make_shared<Request>(std::exchange(request, {})));
+        sent = unanswered_.emplace_back(std::make_shared<QueryBatch>(std::exchange(request, {})));
       }
       if (!sent->awaited_.empty()) pump(slice);
       if (sent->awaited_.empty()) return std::move(sent->answers_);
@@ -107,10 +107,10 @@ void Connection::pump(Millis longest) {
   }
 }
 
-bool Connection::read_field(Request& request) {
-  using enum Request::Field;
+bool Connection::read_field(QueryBatch& request) {
+  using enum QueryBatch::Field;
   wire::Reader reader(channel_.unread());
-  const Request::Field field = request.awaited_.front();
+  const QueryBatch::Field field = request.awaited_.front();
   const size_t fixed_size = field == kByte ? 1 : field == kWord ? 4 : 8;
   const std::string_view bytes = field == kSized ? reader.sized() : reader.take(fixed_size);
   if (!reader.complete()) return false;

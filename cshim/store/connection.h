@@ -11,20 +11,20 @@
 namespace ddpffi::tcp {
 
 // Queries to send together, and the shape of what comes back.
-class Request {
+class QueryBatch {
  public:
   // Adds a query, whose fields follow.
-  Request& ask(wire::Query query);
-  Request& key(const std::string& user_key) { return sized(wire::kUserMark + user_key); }
-  Request& keys(const Keys& user_keys);
-  Request& sized(std::string_view field);
+  QueryBatch& ask(wire::Query query);
+  QueryBatch& key(const std::string& user_key) { return sized(wire::kUserMark + user_key); }
+  QueryBatch& keys(const Keys& user_keys);
+  QueryBatch& sized(std::string_view field);
   template <class Number>
-  Request& number(Number value) {
+  QueryBatch& number(Number value) {
     wire::put(bytes_, value);
     return *this;
   }
   // Adds a ping. Writes get no answer, so its echo is the proof that they were made.
-  Request& ping();
+  QueryBatch& ping();
 
  private:
   friend class Connection;
@@ -52,22 +52,22 @@ class Connection {
   Connection(Fd socket, ServerName server);
 
   // One string for each answer, or for each item of a list.
-  Values exchange(Request& request, StoreCall& call);
+  Values exchange(QueryBatch& request, StoreCall& call);
   // For a query that the server answers when it pleases. False if the call expires first.
-  bool await_answer(Request& request, StoreCall& call);
+  bool await_answer(QueryBatch& request, StoreCall& call);
 
   std::string local_host() const { return SocketAddress::bound_to(channel_.socket()).host(); }
 
  private:
-  std::optional<Values> complete(Request& request, StoreCall& call,
+  std::optional<Values> complete(QueryBatch& request, StoreCall& call,
                                  const std::function<bool()>& give_up);
   void pump(Millis longest);
-  bool read_field(Request& request);
+  bool read_field(QueryBatch& request);
 
   const ServerName server_;
   std::timed_mutex mutex_;
   Channel channel_;
-  std::deque<std::shared_ptr<Request>> unanswered_;
+  std::deque<std::shared_ptr<QueryBatch>> unanswered_;
 };
 
 }  // namespace ddpffi::tcp

@@ -63,7 +63,7 @@ class TcpBackend final : public StoreBackend {
   }
 
   void set(Entries entries, StoreCall& call) override {
-    Request request;
+    QueryBatch request;
     for (const auto& [key, value] : entries) request.ask(Query::kSet).key(key).sized(value);
     main_->exchange(request.ping(), call);
   }
@@ -72,7 +72,7 @@ class TcpBackend final : public StoreBackend {
   // before, and again after in case the key has just been deleted.
   std::optional<Values> try_get(const Keys& keys, StoreCall& call) override {
     if (!check(keys, call)) return std::nullopt;
-    Request request;
+    QueryBatch request;
     for (const std::string& key : keys) request.ask(Query::kGet).key(key);
     Values answers = main_->exchange(request.ask(Query::kCheck).keys(keys), call);
     if (!is_ready(answers.back())) return std::nullopt;
@@ -83,33 +83,33 @@ class TcpBackend final : public StoreBackend {
   // The protocol has no way to refuse an addition but to hang up, so we look first.
   int64_t add(const std::string& key, int64_t amount, StoreCall& call) override {
     if (const auto values = try_get({key}, call)) counter_plus(key, values->front(), amount);
-    return as_number(ask(Request().ask(Query::kAdd).key(key).number(amount), call));
+    return as_number(ask(QueryBatch().ask(Query::kAdd).key(key).number(amount), call));
   }
 
   std::string compare_set(const std::string& key, const std::string& expected,
                           const std::string& desired, StoreCall& call) override {
     // A stock server would wake the key's waiters although it is still missing.
     if (!expected.empty() && !check({key}, call)) return expected;
-    return ask(Request().ask(Query::kCompareSet).key(key).sized(expected).sized(desired), call);
+    return ask(QueryBatch().ask(Query::kCompareSet).key(key).sized(expected).sized(desired), call);
   }
 
   void append(const std::string& key, const std::string& value, StoreCall& call) override {
-    ask(Request().ask(Query::kAppend).key(key).sized(value).ping(), call);
+    ask(QueryBatch().ask(Query::kAppend).key(key).sized(value).ping(), call);
   }
 
   bool check(const Keys& keys, StoreCall& call) override {
-    return is_ready(ask(Request().ask(Query::kCheck).keys(keys), call));
+    return is_ready(ask(QueryBatch().ask(Query::kCheck).keys(keys), call));
   }
 
   bool erase(const std::string& key, StoreCall& call) override {
-    return as_number(ask(Request().ask(Query::kDelete).key(key), call)) == 1;
+    return as_number(ask(QueryBatch().ask(Query::kDelete).key(key), call)) == 1;
   }
 
   int64_t count(const std::string& prefix, StoreCall& call) override {
     // Less the count of arrivals, which is not the user's.
-    if (prefix.empty()) return as_number(ask(Request().ask(Query::kNumKeys), call)) - 1;
+    if (prefix.empty()) return as_number(ask(QueryBatch().ask(Query::kNumKeys), call)) - 1;
     const std::string start = wire::kUserMark + prefix;
-    return std::ranges::count_if(main_->exchange(Request().ask(Query::kListKeys), call),
+    return std::ranges::count_if(main_->exchange(QueryBatch().ask(Query::kListKeys), call),
                                  [&](const std::string& key) { return key.starts_with(start); });
   }
 
@@ -119,7 +119,7 @@ class TcpBackend final : public StoreBackend {
     try {
       std::unique_ptr<Connection> spare = take_spare(call);
       if (!spare) return call.pause(kPollInterval);
-      if (!spare->await_answer(Request().ask(Query::kWait).keys(keys), call)) return;
+      if (!spare->await_answer(QueryBatch().ask(Query::kWait).keys(keys), call)) return;
       const std::lock_guard lock(spare_mutex_);
       spare_ = std::move(spare);
     } catch (const Error& error) {
@@ -138,12 +138,12 @@ class TcpBackend final : public StoreBackend {
   }
 
  private:
-  std::string ask(Request& request, StoreCall& call) {
+  std::string ask(QueryBatch& request, StoreCall& call) {
     return std::move(main_->exchange(request, call).front());
   }
 
   int64_t count_arrivals(int64_t amount, StoreCall& call) {
-    return as_number(ask(Request().ask(Query::kAdd).sized(kArrivalsKey).number(amount), call));
+    return as_number(ask(QueryBatch().ask(Query::kAdd).sized(kArrivalsKey).number(amount), call));
   }
 
   std::vector<SocketAddress> candidates(StoreCall& call, std::string& problem) const {
@@ -183,7 +183,7 @@ class TcpBackend final : public StoreBackend {
     std::string problem;
     auto opened = Connection::open(address_, server_, kConnectPatience, call, problem);
     // A new server may have taken the port since. If so, the main connection is dead.
-    if (opened) ask(Request().ping(), call);
+    if (opened) ask(QueryBatch().ping(), call);
     return opened;
   }
 
