@@ -9,6 +9,35 @@
 
 namespace ddpffi {
 
+inline void finish_streaming() {
+#ifdef __SSE2__
+  _mm_sfence();
+#endif
+}
+
+// Zen 4 overwrites a line that a peer has only read four to eight times as slowly as one that the
+// peer has written, or that no cache holds. Zen 3 is of the same family.
+inline bool are_shared_lines_slow() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amdfam19h");
+#else
+  return false;
+#endif
+}
+
+// For the only reader of `staged`, when it is done and has nothing to put there in turn.
+inline void claim_lines(Bytes staged) {
+  if (!are_shared_lines_slow()) return;
+  for (size_t offset = 0; offset < staged.size(); offset += kAlignment) staged[offset] = {};
+}
+
+// For what several peers read, so that none of them may claim it.
+inline void stage_for_many(std::byte* to, Bytes from) {
+  if (!are_shared_lines_slow() || from.size() < (4 << 10)) return stage(to, from);
+  find_copy_kernel(true)(to, from.data(), from.size());
+  finish_streaming();
+}
+
 // Within the cache, memcpy is fastest. Beyond it, fetching ahead pays, and so do streaming stores,
 // which do not first read the lines that they will overwrite.
 class Copier {
@@ -18,9 +47,7 @@ class Copier {
   Copier(const Copier&) = delete;
   Copier& operator=(const Copier&) = delete;
   ~Copier() {
-#ifdef __SSE2__
-    if (exceeds_cache_) _mm_sfence();
-#endif
+    if (exceeds_cache_) finish_streaming();
   }
 
   // Lines that this rank has not just read are a peer's. Only memcpy overwrites those without
@@ -30,6 +57,15 @@ class Copier {
     copy({to, from.size()}, from.data(), false);
   }
   void deliver(Bytes to, const std::byte* from) const { copy(to, from, true); }
+  // Delivers, and claims the lines while they are still near.
+  void take(Bytes to, std::byte* from) const {
+    const size_t step = are_shared_lines_slow() ? 8 << 10 : to.size();
+    for (size_t offset = 0; offset < to.size(); offset += step) {
+      const Bytes block = window(to, offset, step);
+      deliver(block, from + offset);
+      claim_lines({from + offset, block.size()});
+    }
+  }
 
  private:
   // Larger caches are shared among more cores.

@@ -1,6 +1,6 @@
 #include "shm/engine.h"
 
-#include "shm/pieces.h"
+#include "shm/copier.h"
 
 namespace ddpffi {
 namespace {
@@ -67,6 +67,7 @@ void ShmEngine::stream(Watch& watch, int64_t peer, Bytes data, bool sending) {
       copy_bytes(piece, data.data());
     } else {
       stage(data.data(), piece);
+      claim_lines(piece);
     }
     position += piece.size();
     board_->bell().ring();

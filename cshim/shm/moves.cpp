@@ -53,10 +53,14 @@ void ShmEngine::broadcast(Call& call, Bytes data, int64_t root) {
   const size_t step =
       board_->crowded() ? chunk_ : std::clamp<size_t>(data.size() / 256 * 64, 32 << 10, chunk_);
   const auto fill = [&](Block block) {
-    if (rank_ == root) stage(common_outbox(), block.of(data));
+    if (rank_ != root) return;
+    if (size_ > 2) return stage_for_many(common_outbox(), block.of(data));
+    stage(common_outbox(), block.of(data));
   };
   const auto drain = [&](Block block) {
-    if (rank_ != root) copier.deliver(block.of(data), common_inbox(root));
+    if (rank_ == root) return;
+    if (size_ == 2) return copier.take(block.of(data), common_inbox(root));
+    copier.deliver(block.of(data), common_inbox(root));
   };
   pipeline(call, data.size(), step, fill, drain, [&](Block last, Block next) {
     drain(last);
@@ -73,12 +77,16 @@ void ShmEngine::all_gather(Call& call, BytesList outputs, Bytes input) {
   pipeline(
       call, largest(outputs), chunk_,
       [&](Block block) {
-        copier.stage(common_outbox() + block.position, block.of(input), size_ == 2);
+        std::byte* to = common_outbox() + block.position;
+        if (size_ > 2) return stage_for_many(to, block.of(input));
+        copier.stage(to, block.of(input), size_ == 2);
       },
       [&](Block block) {
         copier.deliver(block.of(outputs[rank_]), block.of(input).data());
         for (const int64_t peer : peers_) {
-          copier.deliver(block.of(outputs[peer]), common_inbox(peer) + block.position);
+          const Bytes staged{common_inbox(peer) + block.position, block.of(outputs[peer]).size()};
+          copier.deliver(block.of(outputs[peer]), staged.data());
+          if (size_ == 2 && block.of(input).empty()) claim_lines(staged);
         }
       });
 }
@@ -97,7 +105,10 @@ void ShmEngine::all_to_all(Call& call, BytesList outputs, BytesList inputs) {
         [&](Block block) {
           copier.deliver(block.of(outputs[rank_]), block.of(inputs[rank_]).data());
           for (const int64_t peer : peers_) {
-            copier.deliver(block.of(outputs[peer]), board_->inbox(peer) + block.position);
+            const Bytes staged{board_->inbox(peer) + block.position,
+                               block.of(outputs[peer]).size()};
+            copier.deliver(block.of(outputs[peer]), staged.data());
+            if (block.of(inputs[peer]).empty()) claim_lines(staged);
           }
         });
   };

@@ -134,8 +134,13 @@ bool ShmEngine::reduce_in_slices(Call& call, Bytes data, bool keeps_result,
     }
     const Bytes mine = share_of(piece, rank_, size_);
     sources_[rank_] = mine.data();
-    kernel(board_->next_buffer(), sources_, mine.size(), reduction);
-    if (keeps_result) copy_bytes(mine, board_->next_buffer());
+    if (keeps_result && are_shared_lines_slow()) {
+      kernel(mine.data(), sources_, mine.size(), reduction);
+      stage_for_many(board_->next_buffer(), mine);
+    } else {
+      kernel(board_->next_buffer(), sources_, mine.size(), reduction);
+      if (keeps_result) copy_bytes(mine, board_->next_buffer());
+    }
     previous = piece;
   }
   return true;
