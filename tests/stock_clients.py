@@ -154,10 +154,12 @@ def subgroups():
     dist.all_reduce(reduced, group=group)
     dist.broadcast(copied, dist.get_process_group_ranks(group)[-1], group=group)
     dist.destroy_process_group(group)
-    # One part only: in torch 2.9, Gloo's parts would meet under the same keys.
+    # Gloo's own split sometimes hangs as it connects.
+    split = dist.new_group([0, 1]) if dist.get_backend() == "gloo" else None
     if dist.get_rank() == 2:
         return reduced, copied
-    split = dist.group.WORLD.split_group([0, 1])
+    if split is None:
+        split = dist.group.WORLD.split_group([0, 1])
     in_split = values(4)
     split.allreduce([in_split]).wait()
     return reduced, copied, in_split, split.rank(), split.size()
