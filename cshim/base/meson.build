@@ -4,5 +4,6 @@ sources += files(
   'fd.cpp',
   'process.cpp',
   'serial_queue.cpp',
+  'socket_address.cpp',
   'waiting.cpp',
 )

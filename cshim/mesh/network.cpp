@@ -2,69 +2,30 @@
 
 #include <ifaddrs.h>
 #include <net/if.h>
-#include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
-#include <sys/un.h>
 #include <unistd.h>
 
-#include <array>
 #include <cstring>
 #include <fstream>
 
 #include "base/error.h"
 #include "base/process.h"
+#include "base/socket_address.h"
 
 namespace ddpffi {
 namespace {
 
-struct EndpointAddress {
-  sockaddr_storage storage{};
-  socklen_t size = sizeof storage;
-
-  sockaddr* get() { return reinterpret_cast<sockaddr*>(&storage); }
-};
-
-EndpointAddress socket_address(const Endpoint& endpoint, bool is_unix) {
-  EndpointAddress result;
-  if (is_unix) {
-    auto* local = reinterpret_cast<sockaddr_un*>(&result.storage);
-    local->sun_family = AF_UNIX;
-    const size_t length = endpoint.address.copy(local->sun_path + 1, sizeof local->sun_path - 1);
-    result.size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length);
-    return result;
-  }
-  addrinfo hints{};
-  hints.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV;
-  addrinfo* found = nullptr;
-  if (getaddrinfo(endpoint.address.c_str(), concat(endpoint.port).c_str(), &hints, &found) != 0) {
-    fail(DDP_ERROR_SYSTEM, "'", endpoint.address, "' is not a network address");
-  }
-  result.size = found->ai_addrlen;
-  std::memcpy(&result.storage, found->ai_addr, result.size);
-  freeaddrinfo(found);
-  return result;
+SocketAddress socket_address(const Endpoint& endpoint, bool is_unix) {
+  if (is_unix) return SocketAddress::abstract(endpoint.address);
+  if (const auto address = SocketAddress::numeric(endpoint.address, endpoint.port)) return *address;
+  fail(DDP_ERROR_SYSTEM, "'", endpoint.address, "' is not a network address");
 }
 
-Endpoint endpoint_of(const sockaddr* address) {
-  std::array<char, NI_MAXHOST> host{};
-  std::array<char, NI_MAXSERV> port{'0'};
-  getnameinfo(address, address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6),
-              host.data(), host.size(), port.data(), port.size(), NI_NUMERICHOST | NI_NUMERICSERV);
-  return {host.data(), std::stol(port.data())};
-}
-
-Endpoint local_endpoint(const Fd& socket) {
-  EndpointAddress address;
-  if (getsockname(socket.get(), address.get(), &address.size) != 0) fail_errno("name a socket");
-  return endpoint_of(address.get());
-}
-
-Fd open_socket(const EndpointAddress& address, int type) {
-  return {socket(address.storage.ss_family, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0),
-          "open a socket"};
+Fd open_socket(const SocketAddress& address, int type) {
+  return {socket(address.family(), type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), "open a socket"};
 }
 
 // A host that vanishes sends nothing, so only probes notice it: after about half a minute.
@@ -86,9 +47,9 @@ bool is_same_user(const Fd& socket) {
          peer.uid == geteuid();
 }
 
-Fd bind_and_listen(EndpointAddress address, const std::string& name) {
+Fd bind_and_listen(const SocketAddress& address, const std::string& name) {
   Fd socket = open_socket(address, SOCK_STREAM);
-  if (bind(socket.get(), address.get(), address.size) != 0 || listen(socket.get(), 4096) != 0) {
+  if (bind(socket.get(), address.get(), address.size()) != 0 || listen(socket.get(), 4096) != 0) {
     fail_errno("listen on " + name);
   }
   return socket;
@@ -107,7 +68,8 @@ std::vector<Interface> interfaces() {
   for (const int family : {AF_INET, AF_INET6}) {
     for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
       if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != family) continue;
-      const std::string address = endpoint_of(entry->ifa_addr).address;
+      const socklen_t size = family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+      const std::string address = SocketAddress(entry->ifa_addr, size).host();
       if ((entry->ifa_flags & IFF_UP) != 0 && !address.starts_with("fe80:")) {
         found.push_back({entry->ifa_name, address});
       }
@@ -162,9 +124,11 @@ std::string reachable_address(const std::string& own_hint,
   for (const std::string& hint : peer_hints) {
     if (hint.empty() || is_loopback(hint)) continue;
     // Connecting a datagram socket picks a route and sends nothing.
-    EndpointAddress peer = socket_address({hint, 9}, false);
+    const SocketAddress peer = socket_address({hint, 9}, false);
     const Fd probe = open_socket(peer, SOCK_DGRAM);
-    if (connect(probe.get(), peer.get(), peer.size) == 0) return local_endpoint(probe).address;
+    if (connect(probe.get(), peer.get(), peer.size()) == 0) {
+      return SocketAddress::bound_to(probe).host();
+    }
   }
   for (const Interface& interface : interfaces()) {
     if (!is_loopback(interface.address)) return interface.address;
@@ -179,16 +143,16 @@ Listening listen_unix() {
 
 Listening listen_tcp(const std::string& address) {
   Fd socket = bind_and_listen(socket_address({address, 0}, false), address);
-  const Endpoint endpoint = local_endpoint(socket);
-  return {std::move(socket), endpoint};
+  const SocketAddress bound = SocketAddress::bound_to(socket);
+  return {std::move(socket), {bound.host(), bound.port()}};
 }
 
 Fd start_connecting(const Endpoint& endpoint) {
   const bool is_unix = endpoint.port == 0;
-  EndpointAddress address = socket_address(endpoint, is_unix);
+  const SocketAddress address = socket_address(endpoint, is_unix);
   Fd socket = open_socket(address, SOCK_STREAM);
   if (!is_unix) tune_tcp(socket);
-  if (connect(socket.get(), address.get(), address.size) != 0 && errno != EINPROGRESS) {
+  if (connect(socket.get(), address.get(), address.size()) != 0 && errno != EINPROGRESS) {
     fail_errno("connect to it");
   }
   if (is_unix && !is_same_user(socket)) fail(DDP_ERROR_SYSTEM, "another user has its socket");

@@ -5,11 +5,9 @@
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <strings.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 #include <future>
 
@@ -19,26 +17,6 @@ namespace ddpffi::tcp {
 namespace {
 
 constexpr int kStream = SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC;
-
-struct Lookup {
-  std::vector<SocketAddress> addresses;
-  int status = 0;
-};
-
-Lookup look_up(const std::string& host, int64_t port, int flags) {
-  addrinfo hints{};
-  hints.ai_socktype = SOCK_STREAM;
-  hints.ai_flags = flags | AI_NUMERICSERV;
-  addrinfo* found = nullptr;
-  Lookup lookup;
-  lookup.status = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found);
-  if (lookup.status != 0) return lookup;
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
-  for (; found != nullptr; found = found->ai_next) {
-    lookup.addresses.emplace_back(found->ai_addr, found->ai_addrlen);
-  }
-  return lookup;
-}
 
 SocketAddress literal(const char* host, int64_t port) {
   return look_up(host, port, AI_NUMERICHOST).addresses.at(0);
@@ -69,57 +47,6 @@ int finish_connecting(const Fd& socket, Millis patience, StoreCall& call) {
 
 }  // namespace
 
-SocketAddress::SocketAddress(const sockaddr* address, socklen_t size) : size_(size) {
-  std::memcpy(&storage_, address, size);
-}
-
-std::optional<SocketAddress> SocketAddress::numeric(const std::string& host, int64_t port) {
-  const Lookup lookup = look_up(host, port, AI_NUMERICHOST);
-  if (lookup.addresses.empty()) return std::nullopt;
-  return lookup.addresses.front();
-}
-
-SocketAddress SocketAddress::abstract(const std::string& name) {
-  sockaddr_un address{};
-  address.sun_family = AF_UNIX;
-  const size_t length = name.copy(address.sun_path + 1, sizeof address.sun_path - 1);
-  return {reinterpret_cast<sockaddr*>(&address),
-          static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length)};
-}
-
-SocketAddress SocketAddress::bound_to(const Fd& socket) {
-  sockaddr_storage storage{};
-  socklen_t size = sizeof storage;
-  auto* address = reinterpret_cast<sockaddr*>(&storage);
-  if (getsockname(socket.get(), address, &size) != 0) fail_errno("find a socket's address");
-  return {address, size};
-}
-
-int64_t SocketAddress::port() const {
-  if (family() == AF_UNIX) return 0;
-  return ntohs(family() == AF_INET ? reinterpret_cast<const sockaddr_in*>(get())->sin_port
-                                   : reinterpret_cast<const sockaddr_in6*>(get())->sin6_port);
-}
-
-std::string SocketAddress::host() const {
-  if (family() == AF_UNIX) return "127.0.0.1";
-  std::array<char, NI_MAXHOST> buffer{};
-  getnameinfo(get(), size_, buffer.data(), buffer.size(), nullptr, 0, NI_NUMERICHOST);
-  const std::string_view host = buffer.data();
-  const std::string_view mapped = "::ffff:";
-  const bool is_ipv4 = host.starts_with(mapped) && host.find('.') != std::string_view::npos;
-  return std::string(is_ipv4 ? host.substr(mapped.size()) : host);
-}
-
-std::string SocketAddress::text() const {
-  if (family() != AF_UNIX) return host_and_port(host(), port());
-  return concat('@', reinterpret_cast<const sockaddr_un*>(get())->sun_path + 1);
-}
-
-bool SocketAddress::is_loopback() const { return host().starts_with("127.") || host() == "::1"; }
-
-bool SocketAddress::is_wildcard() const { return host() == "0.0.0.0" || host() == "::"; }
-
 std::string bare_host(const std::string& host) {
   const bool bracketed = host.starts_with('[') && host.ends_with(']');
   std::string bare = bracketed ? host.substr(1, host.size() - 2) : host;
@@ -131,11 +58,6 @@ std::string bare_host(const std::string& host) {
   require(is_name || SocketAddress::numeric(bare, 0), quote(host),
           " is not a host name or an IP address");
   return bare;
-}
-
-std::string host_and_port(const std::string& host, int64_t port) {
-  return host.find(':') == std::string::npos ? concat(host, ':', port)
-                                             : concat('[', host, "]:", port);
 }
 
 std::vector<SocketAddress> resolve(const std::string& host, int64_t port, StoreCall& call,

@@ -1,43 +1,13 @@
-// Where a store's server is: hosts, socket addresses, listening and connecting.
+// Where a store's server is: hosts, listening and connecting.
 #pragma once
 
-#include <sys/socket.h>
-
-#include "base/fd.h"
+#include "base/socket_address.h"
 #include "store/backend.h"
 
 namespace ddpffi::tcp {
 
-class SocketAddress {
- public:
-  // An IPv4 or IPv6 address, or nothing if `host` is a name.
-  static std::optional<SocketAddress> numeric(const std::string& host, int64_t port);
-  // A Unix socket with no file, which goes when its process does.
-  static SocketAddress abstract(const std::string& name);
-  static SocketAddress bound_to(const Fd& socket);
-
-  SocketAddress(const sockaddr* address, socklen_t size);
-
-  int family() const { return storage_.ss_family; }
-  const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage_); }
-  socklen_t size() const { return size_; }
-
-  int64_t port() const;
-  // Numeric. A Unix socket counts as loopback.
-  std::string host() const;
-  // "127.0.0.1:80", "[::1]:80" or "@name"
-  std::string text() const;
-  bool is_loopback() const;
-  bool is_wildcard() const;
-
- private:
-  sockaddr_storage storage_{};
-  socklen_t size_;
-};
-
 // "::1" for "[::1]". Refuses what cannot be a host.
 std::string bare_host(const std::string& host);
-std::string host_and_port(const std::string& host, int64_t port);
 
 // Looks up only what is neither numeric nor "localhost". If it finds nothing, `problem` says why.
 std::vector<SocketAddress> resolve(const std::string& host, int64_t port, StoreCall& call,
