@@ -57,11 +57,12 @@ class Copier {
     copy({to, from.size()}, from.data(), false);
   }
   void deliver(Bytes to, const std::byte* from) const { copy(to, from, true); }
-  // Delivers, and claims the lines while they are still near.
-  void take(Bytes to, std::byte* from) const {
-    const size_t step = are_shared_lines_slow() ? 8 << 10 : to.size();
-    for (size_t offset = 0; offset < to.size(); offset += step) {
-      const Bytes block = window(to, offset, step);
+  // From staging memory. If it `claims` the lines, it does so while they are still near.
+  void deliver(Bytes to, std::byte* from, bool claims) const {
+    if (!claims || !are_shared_lines_slow()) return deliver(to, from);
+    constexpr size_t kBlock = 8 << 10;
+    for (size_t offset = 0; offset < to.size(); offset += kBlock) {
+      const Bytes block = window(to, offset, kBlock);
       deliver(block, from + offset);
       claim_lines({from + offset, block.size()});
     }

@@ -58,9 +58,7 @@ void ShmEngine::broadcast(Call& call, Bytes data, int64_t root) {
     stage(common_outbox(), block.of(data));
   };
   const auto drain = [&](Block block) {
-    if (rank_ == root) return;
-    if (size_ == 2) return copier.take(block.of(data), common_inbox(root));
-    copier.deliver(block.of(data), common_inbox(root));
+    if (rank_ != root) copier.deliver(block.of(data), common_inbox(root), size_ == 2);
   };
   pipeline(call, data.size(), step, fill, drain, [&](Block last, Block next) {
     drain(last);
@@ -84,9 +82,8 @@ void ShmEngine::all_gather(Call& call, BytesList outputs, Bytes input) {
       [&](Block block) {
         copier.deliver(block.of(outputs[rank_]), block.of(input).data());
         for (const int64_t peer : peers_) {
-          const Bytes staged{common_inbox(peer) + block.position, block.of(outputs[peer]).size()};
-          copier.deliver(block.of(outputs[peer]), staged.data());
-          if (size_ == 2 && block.of(input).empty()) claim_lines(staged);
+          copier.deliver(block.of(outputs[peer]), common_inbox(peer) + block.position,
+                         size_ == 2 && block.of(input).empty());
         }
       });
 }
@@ -105,10 +102,8 @@ void ShmEngine::all_to_all(Call& call, BytesList outputs, BytesList inputs) {
         [&](Block block) {
           copier.deliver(block.of(outputs[rank_]), block.of(inputs[rank_]).data());
           for (const int64_t peer : peers_) {
-            const Bytes staged{board_->inbox(peer) + block.position,
-                               block.of(outputs[peer]).size()};
-            copier.deliver(block.of(outputs[peer]), staged.data());
-            if (block.of(inputs[peer]).empty()) claim_lines(staged);
+            copier.deliver(block.of(outputs[peer]), board_->inbox(peer) + block.position,
+                           block.of(inputs[peer]).empty());
           }
         });
   };
