@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from ddpffi import cuda as cuda
     from ddpffi import distributed as distributed
     from ddpffi import errors as errors
-    from ddpffi._native import ffi as ffi
-    from ddpffi._native import lib as lib
-    from ddpffi._sources import __version__ as __version__
+    from ddpffi._build.sources import __version__ as __version__
+    from ddpffi._ffi.native import ffi as ffi
+    from ddpffi._ffi.native import lib as lib
     from ddpffi._spawn import spawn as spawn
     from ddpffi.comm_hooks import GradBucket as GradBucket
     from ddpffi.errors import AbortedError as AbortedError
@@ -67,13 +67,13 @@ _EXPORTS = {
     "TimeoutError": "errors",
     "UnsupportedError": "errors",
     "Work": "work",
-    "__version__": "_sources",
+    "__version__": "_build.sources",
     "comm_hooks": "comm_hooks",
     "cuda": "cuda",
     "distributed": "distributed",
     "errors": "errors",
-    "ffi": "_native",
-    "lib": "_native",
+    "ffi": "_ffi.native",
+    "lib": "_ffi.native",
     "spawn": "_spawn",
 }
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ddpffi._arguments import AnyReduceOp, Arguments
-from ddpffi._calls import Timeout, check, to_int64
-from ddpffi._native import ffi, lib
-from ddpffi._resource import Resource
-from ddpffi._tensors import TensorLike
+from ddpffi._ffi.arguments import AnyReduceOp, Arguments
+from ddpffi._ffi.calls import Timeout, check, to_int64
+from ddpffi._ffi.native import ffi, lib
+from ddpffi._ffi.resource import Resource
+from ddpffi._ffi.tensors import TensorLike
 from ddpffi.reduce_op import ReduceOp
 from ddpffi.work import Work
 

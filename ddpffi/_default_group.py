@@ -1,15 +1,15 @@
-"""torch.distributed's functions that make, find and number groups."""
+"""The default group, and torch.distributed's functions that make, find and number groups."""
 
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import torch
 
-from ddpffi._arguments import Arguments
-from ddpffi._calls import Timeout, result
-from ddpffi._native import ffi, lib
-from ddpffi._world import world
+from ddpffi._ffi.arguments import Arguments
+from ddpffi._ffi.calls import Timeout, result
+from ddpffi._ffi.native import ffi, lib
 from ddpffi.errors import InvalidArgumentError, UnsupportedError
 from ddpffi.process_group import Device, ProcessGroup
 from ddpffi.store import Store
@@ -17,6 +17,27 @@ from ddpffi.store import Store
 #: None for the default group, or what `new_group` returned. A rank outside a subgroup may pass
 #: its `GroupMember.NON_GROUP_MEMBER` to a collective, which then does nothing.
 Group: TypeAlias = ProcessGroup | int | None
+
+
+@dataclass
+class _World:
+    group: ProcessGroup | None = None
+    subgroups: list[ProcessGroup] = field(default_factory=list)
+
+    @property
+    def initialized(self) -> bool:
+        # A forked child inherits the parent's group as a closed one, and may make its own.
+        return self.group is not None and not self.group.closed
+
+    def default(self) -> ProcessGroup:
+        if self.group is None:
+            raise InvalidArgumentError(
+                "there is no default process group: call ddpffi.distributed.init_process_group()"
+            )
+        return self.group
+
+
+world = _World()
 
 
 class _GroupMember:

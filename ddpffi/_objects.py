@@ -10,10 +10,10 @@ from array import array
 from collections.abc import MutableSequence, Sequence
 from typing import Any
 
-from ddpffi._arguments import Arguments
-from ddpffi._calls import result
 from ddpffi._collectives import Collectives
-from ddpffi._native import lib
+from ddpffi._ffi.arguments import Arguments
+from ddpffi._ffi.calls import result
+from ddpffi._ffi.native import lib
 from ddpffi.errors import InvalidArgumentError, MismatchError
 
 

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 
 import torch
 
-from ddpffi._calls import CData, check, result
-from ddpffi._native import ffi, lib
-from ddpffi._tensors import TensorLike, describe_all, tensor_from
-from ddpffi._world import world
+from ddpffi._default_group import world
+from ddpffi._ffi.calls import CData, check, result
+from ddpffi._ffi.native import ffi, lib
+from ddpffi._ffi.tensors import TensorLike, describe_all, tensor_from
 from ddpffi.process_group import ProcessGroup
 from ddpffi.reduce_op import ReduceOp
 

@@ -2,9 +2,9 @@
 
 import torch
 
-from ddpffi._calls import check, result, to_int64
-from ddpffi._native import lib
-from ddpffi._tensors import device_index
+from ddpffi._ffi.calls import check, result, to_int64
+from ddpffi._ffi.native import lib
+from ddpffi._ffi.tensors import device_index
 from ddpffi.errors import InvalidArgumentError
 
 __all__ = ["device_count", "empty_cache", "is_available", "set_device"]

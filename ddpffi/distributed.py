@@ -8,8 +8,6 @@ from collections.abc import Callable, MutableSequence, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ddpffi._arguments import AnyReduceOp
-from ddpffi._calls import Timeout
 from ddpffi._default_group import Backend as Backend
 from ddpffi._default_group import Group as Group
 from ddpffi._default_group import GroupMember as GroupMember
@@ -38,7 +36,9 @@ from ddpffi._default_group import peer_in as _peer_in
 from ddpffi._default_group import required_peer as _required_peer
 from ddpffi._default_group import root_in as _root_in
 from ddpffi._default_group import split_group as split_group
-from ddpffi._tensors import TensorLike
+from ddpffi._ffi.arguments import AnyReduceOp
+from ddpffi._ffi.calls import Timeout
+from ddpffi._ffi.tensors import TensorLike
 from ddpffi.errors import InvalidArgumentError
 from ddpffi.process_group import Device
 from ddpffi.process_group import ProcessGroup as ProcessGroup

@@ -3,11 +3,11 @@ package_dir = python.get_install_dir() / 'ddpffi'
 install_subdir(
   meson.current_source_dir(),
   install_dir: python.get_install_dir(),
-  exclude_files: ['meson.build', '_glue.c'],
+  exclude_files: ['meson.build', '_ffi/_glue.c'],
 )
 
 # The module links to a stand-in with the library's SONAME, so it needs no torch to build. At run
-# time it binds to whichever libddpffi _native.py has opened.
+# time it binds to whichever libddpffi _ffi/native.py has opened.
 link_stub = shared_library(
   'link_stub',
   custom_target(
@@ -21,7 +21,7 @@ link_stub = shared_library(
 python.extension_module(
   '_cffi',
   custom_target(
-    input: [abi_header, '_glue.c'],
+    input: [abi_header, '_ffi/_glue.c'],
     output: '_cffi.c',
     command: [python, files('../tools/generate_cffi.py'), '@INPUT@', '@OUTPUT@'],
   ),
@@ -33,10 +33,10 @@ python.extension_module(
   install: true,
 )
 
-# What _builder.py needs to build the library for another torch.
+# What _build/library.py needs to build the library for another torch.
 source_dir = package_dir / '_source'
 install_data('../VERSION', '../meson.build', '../meson.options', install_dir: source_dir)
-install_data('_torch_install.py', install_dir: source_dir / 'ddpffi')
+install_data('_build/torch_install.py', install_dir: source_dir / 'ddpffi/_build')
 install_subdir('../cshim', install_dir: source_dir)
 
 if with_library

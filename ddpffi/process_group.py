@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 
 import torch
 
-from ddpffi._arguments import Arguments
-from ddpffi._calls import (
+from ddpffi._ffi.arguments import Arguments
+from ddpffi._ffi.calls import (
     CData,
     Timeout,
     check,
@@ -16,9 +16,9 @@ from ddpffi._calls import (
     to_milliseconds,
     to_text,
 )
-from ddpffi._native import ffi, lib
+from ddpffi._ffi.native import ffi, lib
+from ddpffi._ffi.tensors import device_index, dtype_number, tensor_from
 from ddpffi._objects import ObjectCollectives
-from ddpffi._tensors import device_index, dtype_number, tensor_from
 from ddpffi.store import Store
 
 Device: TypeAlias = torch.device | str | int | None

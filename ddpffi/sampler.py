@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.utils import data
 
-from ddpffi._world import world
+from ddpffi._default_group import world
 
 
 class DistributedSampler(data.DistributedSampler[int]):

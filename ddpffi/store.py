@@ -5,10 +5,19 @@ from collections.abc import Iterable
 from datetime import timedelta
 from typing import TypeAlias
 
-from ddpffi import _calls, errors
-from ddpffi._calls import CData, Timeout, new_options, result, to_int64, to_milliseconds, to_text
-from ddpffi._native import ffi, lib
-from ddpffi._resource import Resource
+from ddpffi import errors
+from ddpffi._ffi import calls
+from ddpffi._ffi.calls import (
+    CData,
+    Timeout,
+    new_options,
+    result,
+    to_int64,
+    to_milliseconds,
+    to_text,
+)
+from ddpffi._ffi.native import ffi, lib
+from ddpffi._ffi.resource import Resource
 
 Key: TypeAlias = str | bytes
 Value: TypeAlias = str | bytes | bytearray | memoryview
@@ -39,10 +48,10 @@ def _to_keys(keys: Iterable[Key]) -> tuple[list[CData], int]:
 def _take_bytes(handle: CData) -> bytes:
     try:
         view = ffi.new("DdpSlice*")
-        _calls.check(lib.Bytes_view(handle, view))
+        calls.check(lib.Bytes_view(handle, view))
         return bytes(ffi.buffer(view.data, view.size))
     finally:
-        _calls.check(lib.Bytes_Free(handle))
+        calls.check(lib.Bytes_Free(handle))
 
 
 def _to_world_size(world_size: int | None) -> int:
@@ -63,7 +72,7 @@ class Store(Resource):
 
     def set(self, key: Key, value: Value) -> None:
         """Store `value` under `key`. Every rank can see it when this returns."""
-        _calls.check(lib.Store_set(self._handle, to_text(key, "key"), *_to_value(value)))
+        calls.check(lib.Store_set(self._handle, to_text(key, "key"), *_to_value(value)))
 
     def get(self, key: Key) -> bytes:
         """Wait until `key` exists, and return its value."""
@@ -84,11 +93,11 @@ class Store(Resource):
 
     def append(self, key: Key, value: Value) -> None:
         """Add `value` to the end of the key's value, or set the key if it is missing."""
-        _calls.check(lib.Store_append(self._handle, to_text(key, "key"), *_to_value(value)))
+        calls.check(lib.Store_append(self._handle, to_text(key, "key"), *_to_value(value)))
 
     def wait(self, keys: Iterable[Key], timeout: Timeout = None) -> None:
         """Wait until all `keys` exist, for `timeout` or else the store's timeout."""
-        _calls.check(lib.Store_wait(self._handle, *_to_keys(keys), to_milliseconds(timeout)))
+        calls.check(lib.Store_wait(self._handle, *_to_keys(keys), to_milliseconds(timeout)))
 
     def check(self, keys: Iterable[Key]) -> bool:
         """Return whether all `keys` exist, without waiting for them."""
@@ -106,7 +115,7 @@ class Store(Resource):
         """Wait until all `keys` exist, and return their values."""
         texts, count = _to_keys(keys)
         handles = ffi.new("DdpBytes*[]", count)
-        _calls.check(lib.Store_multi_get(self._handle, texts, count, handles))
+        calls.check(lib.Store_multi_get(self._handle, texts, count, handles))
         return [_take_bytes(handle) for handle in handles]
 
     def multi_set(self, keys: Iterable[Key], values: Iterable[Value]) -> None:
@@ -116,7 +125,7 @@ class Store(Resource):
         slices = [_to_value(value) for value in values]
         if len(slices) != count:
             raise errors.InvalidArgumentError(f"got {count} keys but {len(slices)} values")
-        _calls.check(lib.Store_multi_set(self._handle, texts, ffi.new("DdpSlice[]", slices), count))
+        calls.check(lib.Store_multi_set(self._handle, texts, ffi.new("DdpSlice[]", slices), count))
 
     def has_extended_api(self) -> bool:
         """Return True: every kind of store has `append`, `multi_get` and `multi_set`."""
@@ -124,7 +133,7 @@ class Store(Resource):
 
     def set_timeout(self, timeout: Timeout) -> None:
         """Set how long later calls wait. A prefix store and its parent share one timeout."""
-        _calls.check(lib.Store_set_timeout(self._handle, to_milliseconds(timeout)))
+        calls.check(lib.Store_set_timeout(self._handle, to_milliseconds(timeout)))
 
     @property
     def timeout(self) -> timedelta:

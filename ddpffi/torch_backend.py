@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from ddpffi._calls import check, make_error, new_options, to_milliseconds, to_text
-from ddpffi._native import ffi, lib
+from ddpffi._ffi.calls import check, make_error, new_options, to_milliseconds, to_text
+from ddpffi._ffi.native import ffi, lib
 
 __all__ = ["Options", "register"]
 

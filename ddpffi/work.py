@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from ddpffi._callbacks import implements, lend
-from ddpffi._calls import CData, Timeout, check, read_error, result, to_milliseconds
-from ddpffi._native import ffi, lib
-from ddpffi._resource import Owner
-from ddpffi._tensors import TensorLike
+from ddpffi._ffi.callbacks import implements, lend
+from ddpffi._ffi.calls import CData, Timeout, check, read_error, result, to_milliseconds
+from ddpffi._ffi.native import ffi, lib
+from ddpffi._ffi.resource import Owner
+from ddpffi._ffi.tensors import TensorLike
 from ddpffi.errors import Error
 
 

@@ -8,7 +8,7 @@ import venv
 import zipfile
 from pathlib import Path
 
-from ddpffi._torch_install import installed_torch
+from ddpffi._build.torch_install import installed_torch
 
 ROOT = Path(__file__).resolve().parents[1]
 TORCH = installed_torch()

@@ -16,8 +16,8 @@ from pathlib import Path
 import pytest
 from installing import ROOT, TORCH, Environment, build_wheel, machine_paths_in
 
-from ddpffi._builder import SONAME, find_library
-from ddpffi._torch_install import BuildError, find_cuda_headers, read_torch
+from ddpffi._build.library import SONAME, find_library
+from ddpffi._build.torch_install import BuildError, find_cuda_headers, read_torch
 
 USE = "-c", "import ddpffi; print(ddpffi.lib.ddpffi_abi_version())"
 TAG = TORCH.library_tag(cuda=not find_cuda_headers(TORCH).obstacle)

@@ -5,8 +5,8 @@ import sys
 import pytest
 from installing import TORCH, run
 
-from ddpffi._builder import find_library
-from ddpffi._torch_install import Torch, find_cuda_headers
+from ddpffi._build.library import find_library
+from ddpffi._build.torch_install import Torch, find_cuda_headers
 
 # In a process of its own, because CUDA reads which devices are visible only once.
 WITHOUT_A_GPU = """
@@ -23,7 +23,7 @@ def all_reduce_a_device_pointer(group):
     shape = ffi.new("int64_t[]", [4])
     fields = {"data": ffi.cast("void*", 4096), "dtype": lib.DDP_FLOAT32, "ndim": 1, "shape": shape}
     tensor = ffi.new("DdpTensor*", {**fields, "device_type": lib.DDP_DEVICE_CUDA})
-    ddpffi._calls.check(lib.PG_allreduce(group.handle, tensor, 1, lib.DDP_SUM, ffi.NULL, ffi.NULL))
+    ddpffi._ffi.calls.check(lib.PG_allreduce(group.handle, tensor, 1, lib.DDP_SUM, ffi.NULL, ffi.NULL))
 
 print(ddpffi.cuda.is_available(), ddpffi.cuda.device_count())
 show(ddpffi.cuda.set_device, 0)
@@ -60,7 +60,9 @@ def test_without_a_gpu_each_use_says_why_and_the_cpu_works():
 def test_the_search_for_headers_says_what_stands_in_the_way(tmp_path, monkeypatch):
     monkeypatch.delenv("DDPFFI_NO_CUDA", raising=False)
     wheel = tmp_path / "nvidia/cu99/include"
-    monkeypatch.setattr("ddpffi._torch_install._cuda_include_candidates", lambda torch: [wheel])
+    monkeypatch.setattr(
+        "ddpffi._build.torch_install._cuda_include_candidates", lambda torch: [wheel]
+    )
 
     def search(cuda_major=99):
         return find_cuda_headers(Torch(tmp_path / "torch", "2.13.0", "0", cuda_major, True))

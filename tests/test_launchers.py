@@ -19,7 +19,7 @@ import ddpffi.distributed as dist
 # On the C ABI, so that a rank starts without importing torch.
 SUM_OF_RANKS = """
     from ddpffi import ffi, lib
-    from ddpffi._calls import check, result
+    from ddpffi._ffi.calls import check, result
     group = result("DdpGroup*", lib.PG_NewFromEnv, ffi.NULL)
     rank, size = (result("int64_t", get, group) for get in (lib.PG_rank, lib.PG_size))
     value = ffi.new("int64_t*", rank + 1)

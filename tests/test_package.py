@@ -10,7 +10,7 @@ import pytest
 from installing import ROOT, TORCH, run
 
 import ddpffi
-from ddpffi._torch_install import read_torch
+from ddpffi._build.torch_install import read_torch
 
 # Opens libraries privately, as a plugin host does, and makes one call that needs torch.
 PRIVATE_HOST = """

@@ -366,7 +366,7 @@ def test_the_entry_point_registers_the_backend(pool):
 
 
 def test_attaching_needs_a_registered_group():
-    from ddpffi._calls import check
+    from ddpffi._ffi.calls import check
 
     with pytest.raises(ddpffi.InvalidArgumentError, match="registered as 'nobody'"):
         check(ddpffi.lib.ddpffi_attach_torch_backend(b"nobody", ddpffi.ffi.NULL))

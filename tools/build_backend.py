@@ -1,7 +1,7 @@
 """The build backend: meson-python, except for editable installs.
 
 meson-python's editable loader runs ninja in every process that imports the package, with no lock,
-which a job of many ranks cannot bear. Ours only puts the checkout on the path; `ddpffi._builder`
+which a job of many ranks cannot bear. Ours only puts the checkout on the path; `ddpffi._build`
 then keeps its build up to date.
 """
 

@@ -8,7 +8,7 @@ endif
 described = run_command(
   python,
   '-I',
-  files('../../ddpffi/_torch_install.py'),
+  files('../../ddpffi/_build/torch_install.py'),
   torch_dir,
   check: false,
 )

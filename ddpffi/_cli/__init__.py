@@ -6,8 +6,8 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from ddpffi._sources import __version__
-from ddpffi._torch_install import BuildError
+from ddpffi._build.sources import __version__
+from ddpffi._build.torch_install import BuildError
 
 # Each subcommand's module and summary. Only the chosen one is imported.
 _COMMANDS = {

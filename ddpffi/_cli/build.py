@@ -2,9 +2,9 @@
 
 import argparse
 
-from ddpffi._builder import find_library
-from ddpffi._sources import IN_CHECKOUT
-from ddpffi._torch_install import installed_torch
+from ddpffi._build.library import find_library
+from ddpffi._build.sources import IN_CHECKOUT
+from ddpffi._build.torch_install import installed_torch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

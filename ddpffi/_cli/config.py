@@ -3,9 +3,9 @@
 import argparse
 import shlex
 
-from ddpffi._builder import standalone_library
-from ddpffi._sources import INCLUDE
-from ddpffi._torch_install import installed_torch
+from ddpffi._build.library import standalone_library
+from ddpffi._build.sources import INCLUDE
+from ddpffi._build.torch_install import installed_torch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import ddpffi
-from ddpffi._sources import PACKAGE
-from ddpffi._torch_install import BuildError, find_cuda_headers, installed_torch
+from ddpffi._build.sources import PACKAGE
+from ddpffi._build.torch_install import BuildError, find_cuda_headers, installed_torch
 
 _TIMEOUT_SECONDS = 60
 _RANK_PROGRAM = """
@@ -59,8 +59,8 @@ def _library_facts() -> Iterator[tuple[str, str]]:
     kind = f"CUDA {torch.cuda_major}" if torch.cuda_major else "CPU"
     yield "torch", f"{torch.release} ({kind}) in {torch.folder}"
 
-    from ddpffi._calls import result
-    from ddpffi._native import ffi, lib, library_path
+    from ddpffi._ffi.calls import result
+    from ddpffi._ffi.native import ffi, lib, library_path
 
     def fact(name: bytes) -> str:
         return os.fsdecode(ffi.string(result("const char*", lib.ddpffi_info, name)))

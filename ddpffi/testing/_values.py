@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ddpffi._tensors import TensorLike
+from ddpffi._ffi.tensors import TensorLike
 
 INTEGERS = (
     *(torch.int32, torch.int64, torch.int8, torch.int16),

@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Any, SupportsIndex, TypeAlias
 
 from ddpffi import errors
-from ddpffi._native import ffi, lib
+from ddpffi._ffi.native import ffi, lib
 
 CData: TypeAlias = Any
 Timeout: TypeAlias = float | timedelta | None

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 import torch
 
-from ddpffi._calls import CData, check
-from ddpffi._native import ffi, lib
+from ddpffi._ffi.calls import CData, check
+from ddpffi._ffi.native import ffi, lib
 from ddpffi.errors import UnsupportedError
 
 #: A torch tensor, a NumPy array, a DLPack producer or an object with the buffer protocol.

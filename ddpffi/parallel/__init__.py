@@ -9,13 +9,13 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from ddpffi._arguments import Arguments
-from ddpffi._calls import CData
-from ddpffi._model_watch import ModelWatch, refuse_sync_batch_norm
-from ddpffi._native import lib
-from ddpffi._reducer import CommHook, Reducer
-from ddpffi._world import world
+from ddpffi._default_group import world
+from ddpffi._ffi.arguments import Arguments
+from ddpffi._ffi.calls import CData
+from ddpffi._ffi.native import lib
 from ddpffi.errors import InvalidArgumentError, UnsupportedError
+from ddpffi.parallel._model_watch import ModelWatch, refuse_sync_batch_norm
+from ddpffi.parallel._reducer import CommHook, Reducer
 from ddpffi.process_group import ProcessGroup
 
 

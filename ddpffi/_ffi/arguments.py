@@ -5,10 +5,10 @@ from functools import partial
 from types import TracebackType
 from typing import Any, TypeAlias
 
-from ddpffi._calls import CData, Timeout, check, new_options, result, to_int64, to_milliseconds
-from ddpffi._native import ffi, lib
-from ddpffi._resource import Resource
-from ddpffi._tensors import TensorLike, describe_all
+from ddpffi._ffi.calls import CData, Timeout, check, new_options, result, to_int64, to_milliseconds
+from ddpffi._ffi.native import ffi, lib
+from ddpffi._ffi.resource import Resource
+from ddpffi._ffi.tensors import TensorLike, describe_all
 from ddpffi.errors import InvalidArgumentError
 from ddpffi.reduce_op import PremulSum, ReduceOp
 from ddpffi.work import Work

@@ -3,15 +3,15 @@
 import hashlib
 from pathlib import Path
 
-PACKAGE = Path(__file__).resolve().parent
+PACKAGE = Path(__file__).resolve().parents[1]
 IN_CHECKOUT = (PACKAGE / "meson.build").is_file()
 ROOT = PACKAGE.parent if IN_CHECKOUT else PACKAGE / "_source"
 INCLUDE = ROOT / "cshim/include"
 
 __version__ = (ROOT / "VERSION").read_text(encoding="utf-8").strip()
 
-_BUILD_FILES = ("VERSION", "meson.build", "meson.options", "ddpffi/_torch_install.py")
-_BINDING_FILES = ("ddpffi/meson.build", "ddpffi/_glue.c", "tools/generate_cffi.py")
+_BUILD_FILES = ("VERSION", "meson.build", "meson.options", "ddpffi/_build/torch_install.py")
+_BINDING_FILES = ("ddpffi/meson.build", "ddpffi/_ffi/_glue.c", "tools/generate_cffi.py")
 
 
 def digest(*parts: object) -> str:

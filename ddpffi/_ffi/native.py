@@ -10,9 +10,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ddpffi._builder import find_library
-from ddpffi._sources import IN_CHECKOUT, PACKAGE
-from ddpffi._torch_install import BuildError, installed_torch
+from ddpffi._build.library import find_library
+from ddpffi._build.sources import IN_CHECKOUT, PACKAGE
+from ddpffi._build.torch_install import BuildError, installed_torch
 
 
 def _open_libtorch(folder: Path) -> None:

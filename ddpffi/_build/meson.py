@@ -14,8 +14,8 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ddpffi._sources import ROOT
-from ddpffi._torch_install import NEWEST_RELEASE, BuildError, Torch
+from ddpffi._build.sources import ROOT
+from ddpffi._build.torch_install import NEWEST_RELEASE, BuildError, Torch
 
 _MESON = (sys.executable, "-m", "mesonbuild.mesonmain")
 _BYTES_PER_JOB = 3 << 29

@@ -6,9 +6,9 @@ import warnings
 import weakref
 from typing import Any, ClassVar, TypeVar
 
-from ddpffi._calls import CData, check
+from ddpffi._ffi.calls import CData, check
+from ddpffi._ffi.native import ffi
 from ddpffi._launch import bystander
-from ddpffi._native import ffi
 
 _Self = TypeVar("_Self", bound="Owner")
 

@@ -8,14 +8,14 @@ from typing import Any, TypeAlias
 import torch
 
 from ddpffi import comm_hooks
-from ddpffi._callbacks import implements, lend
-from ddpffi._calls import CData, check, new_options, read_error, result, to_text
-from ddpffi._model_watch import Changes
-from ddpffi._native import ffi, lib
-from ddpffi._resource import Resource
-from ddpffi._tensors import describe
+from ddpffi._ffi.callbacks import implements, lend
+from ddpffi._ffi.calls import CData, check, new_options, read_error, result, to_text
+from ddpffi._ffi.native import ffi, lib
+from ddpffi._ffi.resource import Resource
+from ddpffi._ffi.tensors import describe
 from ddpffi.comm_hooks import GradBucket
 from ddpffi.errors import Error
+from ddpffi.parallel._model_watch import Changes
 from ddpffi.process_group import ProcessGroup
 from ddpffi.work import Work
 

@@ -9,9 +9,9 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ddpffi._meson import locked_build, require_tools
-from ddpffi._sources import IN_CHECKOUT, PACKAGE, ROOT, digest, source_digest
-from ddpffi._torch_install import BuildError, Torch, find_cuda_headers
+from ddpffi._build.meson import locked_build, require_tools
+from ddpffi._build.sources import IN_CHECKOUT, PACKAGE, ROOT, digest, source_digest
+from ddpffi._build.torch_install import BuildError, Torch, find_cuda_headers
 
 SONAME = "libddpffi.so.1"
 # An installed library finds libtorch as a neighbour in site-packages, so it holds no path.

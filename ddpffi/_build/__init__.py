@@ -1,0 +1,1 @@
+"""Finding or building the library for the installed torch, without importing torch."""
