@@ -12,6 +12,7 @@ from ddpffi._build.torch_install import Torch, find_cuda_headers
 WITHOUT_A_GPU = """
 import array, ddpffi
 from ddpffi import ffi, lib
+from ddpffi._ffi.calls import check
 
 def show(call, *arguments, **options):
     try:
@@ -23,7 +24,7 @@ def all_reduce_a_device_pointer(group):
     shape = ffi.new("int64_t[]", [4])
     fields = {"data": ffi.cast("void*", 4096), "dtype": lib.DDP_FLOAT32, "ndim": 1, "shape": shape}
     tensor = ffi.new("DdpTensor*", {**fields, "device_type": lib.DDP_DEVICE_CUDA})
-    ddpffi._ffi.calls.check(lib.PG_allreduce(group.handle, tensor, 1, lib.DDP_SUM, ffi.NULL, ffi.NULL))
+    check(lib.PG_allreduce(group.handle, tensor, 1, lib.DDP_SUM, ffi.NULL, ffi.NULL))
 
 print(ddpffi.cuda.is_available(), ddpffi.cuda.device_count())
 show(ddpffi.cuda.set_device, 0)

@@ -1,16 +1,31 @@
-"""The tensor operations of a process group."""
+"""A set of ranks that run collectives together."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, MutableSequence, Sequence
+from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor
 
 from ddpffi._ffi.arguments import AnyReduceOp, Arguments
-from ddpffi._ffi.calls import Timeout, check, to_int64
+from ddpffi._ffi.calls import (
+    CData,
+    Timeout,
+    check,
+    new_options,
+    result,
+    to_int64,
+    to_milliseconds,
+    to_text,
+)
 from ddpffi._ffi.native import ffi, lib
 from ddpffi._ffi.resource import Resource
-from ddpffi._ffi.tensors import TensorLike
+from ddpffi._ffi.tensors import TensorLike, device_index, dtype_number, tensor_from
+from ddpffi.process_group import _objects
 from ddpffi.reduce_op import ReduceOp
+from ddpffi.store import Store
 from ddpffi.work import Work
+
+Device: TypeAlias = torch.device | str | int | None
 
 _SUM = ReduceOp.SUM
 _PREMUL_SUM = ReduceOp.PREMUL_SUM
@@ -18,12 +33,143 @@ _PREMUL_SUM = ReduceOp.PREMUL_SUM
 _allreduce = lib.glue_allreduce
 
 
-class Collectives(Resource):
-    """Every rank calls each collective, in the same order.
+class _Options:
+    """A `DdpGroupOptions`, and the text that it points to."""
 
-    A tensor is a torch tensor, a NumPy array, a DLPack producer or a buffer, of any layout. With
-    `async_op=True` a call returns a `Work` at once. `timeout` replaces the group's for one call.
+    def __init__(
+        self,
+        backend: str | None,
+        timeout: Timeout,
+        check: bool = True,
+        join_stock: bool = False,
+        device_id: Device = None,
+    ) -> None:
+        self._backend = ffi.new("char[]", to_text(backend or "", "backend"))
+        self.struct = new_options(
+            "DdpGroupOptions",
+            backend=self._backend,
+            timeout_ms=to_milliseconds(timeout),
+            skip_check=not check,
+            join_stock=bool(join_stock),
+        )
+        if isinstance(device_id, int):
+            self.struct.device_type, self.struct.device_id = lib.DDP_DEVICE_CUDA, device_id
+        elif device_id is not None and (device := torch.device(device_id)).type != "cpu":
+            self.struct.device_type = lib.DDP_DEVICE_CUDA if device.type == "cuda" else -1
+            self.struct.device_id = device_index(device)
+
+
+class ProcessGroup(Resource):
+    """Meets the other ranks through `store`, and blocks until all `world_size` have come.
+
+    `backend` is "auto", "shm", "gloo" or "nccl". `timeout` is for meeting and for each call, and
+    defaults to 30 minutes. `check=False` skips comparing calls across ranks where that costs
+    anything. `join_stock` joins a job of stock torch.distributed Gloo ranks. `device_id` binds
+    the group to a GPU.
+
+    Every rank calls each collective, in the same order. A tensor is a torch tensor, a NumPy array,
+    a DLPack producer or a buffer, of any layout. With `async_op=True` a call returns a `Work` at
+    once. A call's `timeout` replaces the group's. Objects are for trusted peers only: unpickling
+    runs whatever code the sender chose.
     """
+
+    _free = lib.PG_Free
+
+    def __init__(
+        self,
+        store: Store,
+        rank: int,
+        world_size: int,
+        backend: str | None = "auto",
+        timeout: Timeout = None,
+        *,
+        check: bool = True,
+        join_stock: bool = False,
+        device_id: Device = None,
+    ) -> None:
+        if not isinstance(store, Store):
+            raise TypeError(f"expected a ddpffi store, not {type(store).__qualname__}")
+        options = _Options(backend, timeout, check, join_stock, device_id)
+        self._form(lib.PG_New, store.handle, rank, world_size, options)
+        # So that `ProcessGroup(HashStore(), 0, 1)` does not warn of a dropped store at once.
+        self._store = store
+
+    @classmethod
+    def from_url(
+        cls,
+        url: str,
+        rank: int = -1,
+        world_size: int = -1,
+        backend: str | None = "auto",
+        timeout: Timeout = None,
+        *,
+        check: bool = True,
+        join_stock: bool = False,
+        device_id: Device = None,
+    ) -> "ProcessGroup":
+        """Meet at "env://", "tcp://host:port" or "file:///path".
+
+        A `rank` or `world_size` of -1 is read from the URL's query, or else from the environment.
+        """
+        options = _Options(backend, timeout, check, join_stock, device_id)
+        group = cls.__new__(cls)
+        group._form(lib.PG_NewFromURL, to_text(url, "url"), rank, world_size, options)
+        return group
+
+    @classmethod
+    def from_env(
+        cls,
+        backend: str | None = "auto",
+        timeout: Timeout = None,
+        *,
+        check: bool = True,
+        join_stock: bool = False,
+        device_id: Device = None,
+    ) -> "ProcessGroup":
+        """Meet as the variables of `ddpffi run`, torchrun, mpirun or Slurm say."""
+        return cls.from_url(
+            "env://",
+            -1,
+            -1,
+            backend,
+            timeout,
+            check=check,
+            join_stock=join_stock,
+            device_id=device_id,
+        )
+
+    def _form(self, new: Any, place: object, rank: int, world_size: int, options: _Options) -> None:
+        numbers = to_int64(rank, "rank"), to_int64(world_size, "world_size")
+        self._own(result("DdpGroup*", new, place, *numbers, options.struct))
+
+    @classmethod
+    def _adopt(cls, handle: CData) -> "ProcessGroup | None":
+        if not handle:
+            return None
+        group = cls.__new__(cls)
+        group._own(handle)
+        return group
+
+    @property
+    def rank(self) -> int:
+        """This process's or thread's number in the group, from 0."""
+        return int(result("int64_t", lib.PG_rank, self._handle))
+
+    @property
+    def size(self) -> int:
+        """The number of ranks in the group."""
+        return int(result("int64_t", lib.PG_size, self._handle))
+
+    @property
+    def backend(self) -> str:
+        """The backend that was chosen: "shm", "gloo" or "nccl"."""
+        return str(ffi.string(result("const char*", lib.PG_backend, self._handle)).decode())
+
+    @property
+    def global_ranks(self) -> list[int]:
+        """Each rank's number in the group that this one was first split from."""
+        ranks = range(self.size)
+        return [result("int64_t", lib.PG_global_rank, self._handle, rank) for rank in ranks]
 
     def all_reduce(
         self,
@@ -309,3 +455,81 @@ class Collectives(Resource):
             call.number(tag, "the tag")
             call.options(timeout)
         return call
+
+    def broadcast_object_list(self, object_list: MutableSequence[Any], src: int = 0) -> None:
+        """Replace the items of `object_list` with rank `src`'s. For trusted peers only."""
+        _objects.broadcast(self, object_list, src)
+
+    def send_object_list(self, object_list: Sequence[object], dst: int, tag: int = 0) -> None:
+        """Send the items of `object_list` to rank `dst`, and wait until it has received."""
+        _objects.send(self, object_list, dst, tag)
+
+    def recv_object_list(
+        self, object_list: MutableSequence[Any], src: int | None = None, tag: int = 0
+    ) -> int:
+        """Replace the items with `src`'s, or any rank's. Return the sender. Trusted peers only."""
+        return _objects.recv(self, object_list, src, tag)
+
+    def all_gather_object(self, object_list: MutableSequence[Any], obj: object) -> None:
+        """Set `object_list[r]` to rank r's `obj`. For trusted peers only."""
+        _objects.all_gather(self, object_list, obj)
+
+    def gather_object(
+        self, obj: object, object_gather_list: MutableSequence[Any] | None = None, dst: int = 0
+    ) -> None:
+        """Set rank `dst`'s `object_gather_list[r]` to rank r's `obj`. For trusted peers only."""
+        _objects.gather(self, obj, object_gather_list, dst)
+
+    def scatter_object_list(
+        self,
+        scatter_object_output_list: MutableSequence[Any],
+        scatter_object_input_list: Sequence[object] | None = None,
+        src: int = 0,
+    ) -> None:
+        """Put item r of `src`'s input list first in rank r's output list. Trusted peers only."""
+        _objects.scatter(self, scatter_object_output_list, scatter_object_input_list, src)
+
+    def new_group(
+        self, ranks: Sequence[int], backend: str | None = None, timeout: Timeout = None
+    ) -> "ProcessGroup | None":
+        """Form a group of `ranks`, in that order. Every rank calls, and the others get None."""
+        with Arguments(self) as call:
+            call.numbers(ranks, "a rank")
+            options = _Options(backend, timeout)
+        return self._adopt(call.result("DdpGroup*", lib.PG_NewSubgroup, options.struct))
+
+    def split(
+        self, color: int | None, key: int = 0, backend: str | None = None, timeout: Timeout = None
+    ) -> "ProcessGroup | None":
+        """Form a group of the ranks that pass this `color`, ordered by `key` and then by rank.
+
+        Every rank calls. One that passes None or a negative color gets None.
+        """
+        with Arguments(self) as call:
+            call.number(-1 if color is None else color, "color")
+            call.number(key, "key")
+            options = _Options(backend, timeout)
+        return self._adopt(call.result("DdpGroup*", lib.PG_NewSplit, options.struct))
+
+    def empty(self, shape: int | Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+        """Return an uninitialised CPU tensor that "shm" all-reduces without copying it.
+
+        Every rank calls, with the same arguments. The tensor outlives the group.
+        """
+        with Arguments(self) as call:
+            call.number(dtype_number(dtype or torch.get_default_dtype()), "dtype")
+            call.numbers(shape if isinstance(shape, Iterable) else [shape], "an extent")
+        owned, view = call.result("DdpOwnedTensor*", lib.PG_empty), ffi.new("DdpTensorView*")
+        try:
+            check(lib.OwnedTensor_view(owned, view))
+            return tensor_from(view)
+        finally:
+            check(lib.OwnedTensor_Free(owned))
+
+    def abort(self) -> None:
+        """End blocked and pending calls with `AbortedError`, here and on the peers."""
+        check(lib.PG_abort(self._handle))
+
+    def __repr__(self) -> str:
+        state = "closed" if self.closed else f"rank {self.rank} of {self.size}, {self.backend}"
+        return f"<ddpffi.ProcessGroup {state}>"
