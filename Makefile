@@ -23,14 +23,15 @@ demo: $(DONE)/examples
 # Ranks in C, C++, Go, Ruby and Rust, and jobs that mix them.
 embed: embed-toolchains $(DONE)/examples $(DONE)/test
 	@$(PY) -m ddpffi build >/dev/null
-	$(PY) -m pytest -m slow --capture=no --verbose tests/test_embed.py $(ARGS)
+	$(PY) -m pytest -m slow --capture=no --verbose tests/examples/test_embed.py $(ARGS)
 
 embed-toolchains:
 	@$(MAKE) --no-print-directory -C examples/embed toolchains
 
+# A file stays on one worker, so that its fixtures are made once. Each worker imports torch.
 test: $(DONE)/examples $(DONE)/test
 	@$(PY) -m ddpffi build >/dev/null
-	$(PY) -m pytest $(ARGS)
+	$(PY) -m pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile $(ARGS)
 
 test-slow: $(DONE)/examples $(DONE)/test $(DONE)/test-slow
 	@$(PY) -m ddpffi build >/dev/null

@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from ddpffi._launch.environment import usable_cores
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -13,6 +15,12 @@ settings.register_profile(
 # For a hunt with new examples: HYPOTHESIS_PROFILE=random.
 settings.register_profile("random", settings.get_profile("seeded"), derandomize=False)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    # xdist's own count ignores a container's quota.
+    return usable_cores()
 
 
 @pytest.fixture(scope="session")

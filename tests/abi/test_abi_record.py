@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from launching import run
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 sys.path.append(str(ROOT / "tools"))
 import abi_record  # noqa: E402
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ddpffi._build.torch_install import installed_torch
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 TORCH = installed_torch()
 
 

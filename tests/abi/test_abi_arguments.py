@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from launching import reserved_port, run
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 
 
 def config(option):

@@ -21,7 +21,7 @@ import ddpffi
 
 pytest.importorskip("tqdm")
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "mnist"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "mnist"
 TRAIN = EXAMPLE / "train.py"
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
 

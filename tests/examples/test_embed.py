@@ -15,7 +15,7 @@ from launching import RUN, finish, reserved_port, run, started
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = ROOT / "examples/embed"
 BUILT = ROOT / "build/embed"
 DIGITS = BUILT / "digits.bin"

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from store_support import (
@@ -96,7 +97,7 @@ with ddpffi.TCPStore("node-0.invalid", 0, is_master=True) as master:
 """
     subprocess.run(
         [*isolate, "sh", sys.executable, "-c", program],
-        cwd=os.path.dirname(__file__),
+        cwd=Path(__file__).parents[1] / "support",
         timeout=LONG,
         check=True,
     )

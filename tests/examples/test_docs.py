@@ -11,7 +11,7 @@ from launching import RUN, run
 
 import ddpffi
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("examples/*/README.md")]
 PROGRAMS = [
     pytest.param(*block.groups(), id=f"{page.stem}-{number}")

@@ -16,7 +16,7 @@ from ddpffi._cli import main
 
 BENCH = [sys.executable, "-m", "ddpffi", "bench"]
 BRIEFLY = ["--rounds", 3, "--round-seconds", 1e-6]
-TRAIN = Path(__file__).parents[1] / "examples" / "benchmark" / "train.py"
+TRAIN = Path(__file__).parents[2] / "examples" / "benchmark" / "train.py"
 
 
 def test_every_collective_is_checked_and_timed_beside_the_peers(tmp_path):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 CSHIM = ROOT / "cshim"
 NATIVE = ROOT / "tests" / "native"
 COMPILER = shlex.split(os.environ.get("CXX", "c++"))

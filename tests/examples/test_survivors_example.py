@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-SCRIPT = Path(__file__).parents[1] / "examples/survivors/train.py"
+SCRIPT = Path(__file__).parents[2] / "examples/survivors/train.py"
 STEPS = 30
 
 
