@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from ddpffi._build.progress import Progress
 from ddpffi._build.sources import ROOT
 from ddpffi._build.torch_install import NEWEST_RELEASE, BuildError, Torch
 
@@ -88,10 +89,10 @@ class Build:
         self._run(["ninja", "-C", str(self._folder), f"-j{_job_count()}"])
 
     def _run(self, command: list[str]) -> None:
-        with self._log.open("ab") as log:
+        with self._log.open("ab") as log, contextlib.closing(Progress()) as progress:
             process = subprocess.Popen(
                 command,
-                env={**os.environ, "PATH": _search_path()},
+                env={**os.environ, "PATH": _search_path(), "NINJA_STATUS": Progress.NINJA_STATUS},
                 stdin=subprocess.DEVNULL,
                 # Through a pipe, so that the tool ends at its next line if this process is killed.
                 stdout=subprocess.PIPE,
@@ -101,7 +102,9 @@ class Build:
             )
             with process:
                 try:
-                    log.writelines(process.stdout or ())
+                    for line in process.stdout or ():
+                        log.write(line)
+                        progress.follow(line)
                 except BaseException:
                     process.terminate()
                     process.wait()

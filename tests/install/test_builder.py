@@ -5,7 +5,9 @@ test_install.py builds the real one.
 """
 
 import concurrent.futures
+import contextlib
 import os
+import pty
 import shutil
 import signal
 import subprocess
@@ -137,6 +139,33 @@ def test_processes_that_start_together_build_once_and_say_so_once(small, tmp_pat
     assert line.startswith(f"ddpffi: building libddpffi for torch {TORCH.release} in {small.cache}")
     assert small.ddpffi("build").stderr == ""
     assert starts(tmp_path) == 1
+
+
+def test_a_terminal_shows_progress_on_one_line_while_the_build_runs(small, tmp_path):
+    with (small.package / "_source/cshim/meson.build").open("a") as file:
+        file.write("custom_target(output: 'quick', command: ['touch', '@OUTPUT@'], ")
+        file.write("build_by_default: true)\n")
+    (tmp_path / "hold").touch()
+    screen, terminal = pty.openpty()
+    settings = {"DDPFFI_CACHE_DIR": str(small.cache), "MAX_JOBS": "2", "NINJA_STATUS": "%p "}
+    command = [small.python, "-m", "ddpffi", "build"]
+    streams = {"stdout": subprocess.PIPE, "stderr": terminal}
+    with subprocess.Popen(command, env=os.environ | settings, cwd="/", **streams) as build:
+        os.close(terminal)
+        shown = b""
+        try:
+            while b"1 of 2" not in shown:
+                shown += os.read(screen, 4096)
+        finally:
+            (tmp_path / "hold").unlink()
+        assert Path(build.communicate()[0].decode().strip()).read_text() == "whole\n"
+    with contextlib.suppress(OSError), open(screen, "rb", buffering=0) as rest:
+        while more := rest.read(4096):
+            shown += more
+    announcement, line = shown.decode().split("\n")
+    assert announcement.startswith("ddpffi: building libddpffi")
+    frames = [frame for frame in line.split("\r") if frame]
+    assert frames == ["ddpffi: built 1 of 2", "ddpffi: built 2 of 2", " " * len(frames[1])]
 
 
 def test_a_failed_build_is_shown_to_all_who_waited_and_tried_again_later(small, tmp_path):
