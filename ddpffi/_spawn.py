@@ -7,28 +7,20 @@ import multiprocessing.connection
 import operator
 import os
 import pickle
-import signal
-import socket
 import sys
 import time
-import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 
 from ddpffi import errors
 from ddpffi._launch import bystander
-from ddpffi._launch.environment import Placement
+from ddpffi._launch.environment import Placement, reserve_port
+from ddpffi._launch.failure import RankFailure
 from ddpffi._launch.pickling import Call, from_bytes, to_bytes
-from ddpffi._launch.supervisor import (
-    CAUSE_SECONDS,
-    Supervisor,
-    become_rank,
-    describe_exit,
-    mark_forks,
-)
+from ddpffi._launch.supervisor import CAUSE_SECONDS, Supervisor, describe_exit
 from ddpffi.errors import RankFailedError
 
 _Result = TypeVar("_Result")
@@ -38,12 +30,6 @@ _OMP_PAUSE_SOFT = 1
 # A rank's report is one of these bytes, the length of the rest in 8 bytes, and the rest.
 _RETURNED, _RAISED = b"R", b"E"
 _HEADER_BYTES = 9
-
-
-class _Raised(NamedTuple):
-    summary: str
-    is_bystander: bool
-    pickled: bytes
 
 
 def spawn(
@@ -73,27 +59,23 @@ def spawn(
         )
     args = tuple(args)
     start_method = start_method or ("spawn" if _is_importable(fn) else "fork")
-    context: Any = multiprocessing.get_context(start_method)
     threads_are_safe = start_method == "spawn" or _end_openmp_threads()
 
-    with _reserve_port() as port, contextlib.ExitStack() as pipes, Supervisor() as supervisor:
+    with reserve_port() as port, contextlib.ExitStack() as pipes, Supervisor() as supervisor:
+        # Rank 0 hosts the store, so that a function which picks its own address and port works too.
         placement = Placement("127.0.0.1", port, False, (nprocs,))
         reports = {}
         for rank in placement.ranks:
-            environment = {**placement.environment(rank), supervisor.mark: "1"}
+            environment = placement.environment(rank)
             if not threads_are_safe:
                 environment["OMP_NUM_THREADS"] = "1"
-            reader, writer = context.Pipe(duplex=False)
+            reader, writer = multiprocessing.Pipe(duplex=False)
             reports[rank] = _Report(rank, pipes.enter_context(reader))
             call = Call(fn, (rank, *args))
             with writer:
-                process = context.Process(
-                    target=_run_rank,
-                    args=(os.getpid(), supervisor.mark, environment, writer, call),
-                    name=f"rank-{rank}",
+                supervisor.start_function(
+                    rank, _run_rank, environment, writer, call, method=start_method
                 )
-                process.start()
-            supervisor.add(rank, process.pid, lambda p=process: p.exitcode)  # type: ignore[misc]
         _watch(supervisor, reports)
     return [report.result() for report in reports.values()]
 
@@ -113,26 +95,7 @@ def _end_openmp_threads() -> bool:
     return pause is not None and pause(_OMP_PAUSE_SOFT) == 0
 
 
-@contextlib.contextmanager
-def _reserve_port() -> Iterator[int]:
-    # While this is bound the kernel gives the port to nobody else, yet rank 0 may listen on it.
-    # Rank 0 hosts the store so that a function which picks its own address and port works too.
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        yield holder.getsockname()[1]
-
-
-def _run_rank(
-    parent: int,
-    mark: str,
-    environment: dict[str, str],
-    pipe: Connection,
-    call: Callable[[], object],
-) -> None:
-    become_rank(parent)
-    mark_forks(mark)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+def _run_rank(environment: dict[str, str], pipe: Connection, call: Callable[[], object]) -> None:
     os.environ.update(environment)
     os.environ.pop(bystander.NOTE_VARIABLE, None)
     # torch read the variable when it was imported.
@@ -156,19 +119,12 @@ def _make_report(call: Callable[[], object]) -> tuple[bytes, bytes]:
             raise
         result = None
     except BaseException as error:
-        return _RAISED, _describe("raised an exception", error)
+        return _RAISED, pickle.dumps(RankFailure.of("raised an exception:", error))
     try:
         return _RETURNED, to_bytes(result)
     except Exception as error:
-        return _RAISED, _describe("returned a result that cannot be pickled", error)
-
-
-def _describe(event: str, error: BaseException) -> bytes:
-    summary = f"{event}:\n\n{''.join(traceback.format_exception(error)).rstrip()}"
-    pickled = b""
-    with contextlib.suppress(Exception):
-        pickled = pickle.dumps(error)
-    return pickle.dumps(_Raised(summary, bystander.is_bystander(error), pickled))
+        event = "returned a result that cannot be pickled:"
+        return _RAISED, pickle.dumps(RankFailure.of(event, error))
 
 
 class _Report:
@@ -191,13 +147,9 @@ class _Report:
         size = int.from_bytes(self._received[1:_HEADER_BYTES], "little")
         return self._received[:1] == kind and len(self._received) == _HEADER_BYTES + size
 
-    def exception(self) -> tuple[RankFailedError, bool]:
-        """Return the error to raise, and whether the rank was a bystander."""
-        raised: _Raised = pickle.loads(self._received[_HEADER_BYTES:])
-        error = RankFailedError(f"rank {self.rank} {raised.summary}", self.rank)
-        with contextlib.suppress(Exception):
-            error.__cause__ = pickle.loads(raised.pickled)
-        return error, raised.is_bystander
+    def failure(self) -> RankFailure:
+        failure: RankFailure = pickle.loads(self._received[_HEADER_BYTES:])
+        return failure
 
     def result(self) -> Any:
         received, self._received = self._received, bytearray()
@@ -220,11 +172,11 @@ def _watch(supervisor: Supervisor, reports: dict[int, _Report]) -> None:
         for rank, report in list(pending.items()):
             report.read()
             if report.holds(_RAISED):
-                error, is_bystander = report.exception()
-                if not is_bystander:
-                    raise error
+                failure = report.failure()
+                if not failure.is_bystander:
+                    raise failure.to_error(rank)
                 if effect is None:
-                    effect, give_up_at = error, time.monotonic() + CAUSE_SECONDS
+                    effect, give_up_at = failure.to_error(rank), time.monotonic() + CAUSE_SECONDS
                 del pending[rank]
             elif rank in ended:
                 code = ended[rank]

@@ -5,7 +5,6 @@ import array
 import importlib.metadata
 import os
 import platform
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from pathlib import Path
 import ddpffi
 from ddpffi._build.sources import PACKAGE
 from ddpffi._build.torch_install import BuildError, find_cuda_headers, installed_torch
+from ddpffi._launch.supervisor import Supervisor
 
 _TIMEOUT_SECONDS = 60
 _RANK_PROGRAM = """
@@ -79,23 +79,16 @@ def _library_facts() -> Iterator[tuple[str, str]]:
 
 def _test_two_ranks(backend: str) -> str:
     """Return why two processes could not all-reduce on a backend, or nothing if they could."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, Supervisor() as supervisor:
         logs = [Path(folder, f"rank-{rank}") for rank in range(2)]
-        ranks = []
-        try:
-            for rank, log in enumerate(logs):
-                arguments = [backend, f"{folder}/store", str(rank), *sys.path]
-                with log.open("wb") as output:
-                    command = [sys.executable, "-c", _RANK_PROGRAM, *arguments]
-                    ranks.append(subprocess.Popen(command, stdout=output, stderr=output))
-            statuses = [process.wait(2 * _TIMEOUT_SECONDS) for process in ranks]
-        except subprocess.TimeoutExpired:
-            return "a rank hung"
-        finally:
-            for process in ranks:
-                process.kill()
-                process.wait()
-        for status, log in zip(statuses, logs, strict=True):
+        for rank, log in enumerate(logs):
+            arguments = [backend, f"{folder}/store", str(rank), *sys.path]
+            command = [sys.executable, "-c", _RANK_PROGRAM, *arguments]
+            with log.open("wb") as file:
+                supervisor.start_command(rank, command, os.environ, file.fileno(), file.fileno())
+        for rank, log in enumerate(logs):
+            if (status := supervisor.wait(rank, 2 * _TIMEOUT_SECONDS)) is None:
+                return "a rank hung"
             if status != 0:
                 lines = log.read_text(errors="replace").splitlines()
                 return lines[-1] if lines else f"a rank ended with status {status}"

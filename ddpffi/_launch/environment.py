@@ -1,7 +1,10 @@
 """The variables that tell a rank who it is. Their names and meanings are torchrun's."""
 
+import contextlib
 import math
 import os
+import socket
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +22,15 @@ def usable_cores() -> int:
         if quota > 0:
             cores = min(cores, math.ceil(quota / period))
     return cores
+
+
+@contextlib.contextmanager
+def reserve_port() -> Iterator[int]:
+    """Yield a loopback port that the kernel gives to nobody else, yet a rank may listen on."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 @dataclass(frozen=True)

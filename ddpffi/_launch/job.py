@@ -1,11 +1,9 @@
 """Running a command as this host's ranks, again after a failure if that was asked for."""
 
 import contextlib
-import functools
 import os
 import signal
 import socket
-import subprocess
 import sys
 import time
 import uuid
@@ -17,7 +15,7 @@ from ddpffi._launch import bystander
 from ddpffi._launch.environment import Placement
 from ddpffi._launch.nodes import Failure, LaunchError, Nodes, Rendezvous
 from ddpffi._launch.output import Output
-from ddpffi._launch.supervisor import CAUSE_SECONDS, Supervisor, become_rank, describe_exit
+from ddpffi._launch.supervisor import CAUSE_SECONDS, Supervisor, describe_exit
 
 # The longest pause between looks at the other nodes, whatever the monitor interval.
 _LONGEST_PAUSE_SECONDS = 0.5
@@ -139,22 +137,14 @@ class Job:
             **output.environment,
             **os.environ,
             **placement.environment(rank),
-            supervisor.mark: "1",
             bystander.NOTE_VARIABLE: note,
         }
         stdout, stderr = output.open(rank)
         try:
-            process = subprocess.Popen(
-                self.command,
-                env=environment,
-                stdout=stdout,
-                stderr=stderr,
-                preexec_fn=functools.partial(become_rank, os.getpid()),
-            )
+            supervisor.start_command(rank, self.command, environment, stdout, stderr)
         finally:
             os.close(stdout)
             os.close(stderr)
-        supervisor.add(rank, process.pid, process.poll)
 
     def _watch(self, nodes: Nodes, attempt: int, supervisor: Supervisor) -> None:
         """Return once this host's ranks have succeeded, or any node has reported a failure."""

@@ -1,16 +1,20 @@
-"""Watching the ranks of this host, and leaving nothing of them behind."""
+"""Starting and watching the ranks of this host, and leaving nothing of them behind."""
 
 import contextlib
 import ctypes
+import functools
+import math
 import mmap
+import multiprocessing
 import os
 import secrets
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 GRACE_SECONDS = 5.0
 """How long a rank has between SIGTERM and SIGKILL."""
@@ -18,6 +22,7 @@ GRACE_SECONDS = 5.0
 CAUSE_SECONDS = 5.0
 """How long to look for the cause after a rank failed only because it had lost a peer."""
 
+_POLL_SECONDS = 0.005
 _PR_SET_PDEATHSIG = 1
 # Looked up now, because a child between fork and exec must not enter the dynamic loader.
 _prctl = ctypes.CDLL(None).prctl
@@ -32,11 +37,15 @@ def become_rank(launcher: int) -> None:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def mark_forks(mark: str) -> None:
-    """Let the reaper know this process's forks, in which /proc shows no variable set later."""
+def _run_function(launcher: int, mark: str, function: Callable[..., object], *args: object) -> None:
+    become_rank(launcher)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    os.environ[mark] = "1"
+    # /proc shows no variable that was set after exec, so the reaper knows forks by a mapping.
     with contextlib.suppress(OSError), open(os.memfd_create(mark), "r+b") as file:
         file.truncate(1)
         _marks.append(mmap.mmap(file.fileno(), 1))
+    function(*args)
 
 
 def describe_exit(code: int) -> str:
@@ -50,15 +59,19 @@ def describe_exit(code: int) -> str:
 
 
 class Supervisor:
-    """Tracks child processes. When its `with` block ends, so have they and their descendants."""
+    """Starts ranks. When its `with` block ends, so have they and their descendants.
+
+    The kernel kills a rank when the thread that started it ends.
+    """
 
     def __init__(self) -> None:
-        self.mark = f"DDPFFI_JOB_{secrets.token_hex(8).upper()}"
-        """A variable that each rank must have in its environment."""
+        self._mark = f"DDPFFI_JOB_{secrets.token_hex(8).upper()}"
+        # Each rank's process id, and a function that returns its exit code once it has one.
         self._running: dict[int, tuple[int, Callable[[], int | None]]] = {}
+        self._ended: dict[int, int] = {}
         program = Path(__file__).with_name("reaper.py")
         self._reaper = subprocess.Popen(
-            [sys.executable, "-I", "-S", program, str(os.getpid()), self.mark],
+            [sys.executable, "-I", "-S", program, str(os.getpid()), self._mark],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             bufsize=0,
@@ -68,22 +81,52 @@ class Supervisor:
     @property
     def running(self) -> bool:
         """Whether some rank has yet to be returned by `collect`."""
-        return bool(self._running)
+        return bool(self._running or self._ended)
 
-    def add(self, rank: int, pid: int, poll: Callable[[], int | None]) -> None:
-        """Track a child. `poll` returns its exit code, or None while it runs."""
-        self._running[rank] = pid, poll
-        self._tell_reaper(f"started {pid}")
+    def start_command(
+        self, rank: int, command: Sequence[str], env: Mapping[str, str], stdout: int, stderr: int
+    ) -> None:
+        """Run a program as a rank."""
+        process = subprocess.Popen(
+            command,
+            env={**env, self._mark: "1"},
+            stdout=stdout,
+            stderr=stderr,
+            preexec_fn=functools.partial(become_rank, os.getpid()),
+        )
+        self._add(rank, process.pid, process.poll)
+
+    def start_function(
+        self, rank: int, function: Callable[..., object], *args: object, method: str = "fork"
+    ) -> int:
+        """Call a function as a rank, by a start method of multiprocessing. Return its pid."""
+        context: Any = multiprocessing.get_context(method)
+        process = context.Process(
+            target=_run_function,
+            args=(os.getpid(), self._mark, function, *args),
+            name=f"rank-{rank}",
+        )
+        process.start()
+        self._add(rank, process.pid, lambda: process.exitcode)
+        return int(process.pid)
 
     def collect(self) -> dict[int, int]:
         """Return the exit codes of the ranks that have ended since the last call."""
-        ended = {}
-        for rank, (pid, poll) in list(self._running.items()):
-            if (code := poll()) is not None:
-                ended[rank] = code
-                del self._running[rank]
-                self._tell_reaper(f"exited {pid}")
+        self._poll()
+        ended, self._ended = self._ended, {}
         return ended
+
+    def wait(self, rank: int, seconds: float) -> int | None:
+        """Return the exit code of an uncollected rank, or None if it outlasts `seconds`."""
+        self._wait_until(lambda: rank in self._ended, seconds)
+        return self._ended.get(rank)
+
+    def kill(self, rank: int) -> int:
+        """Kill an uncollected rank, unless it has ended. Return its exit code."""
+        if self.wait(rank, 0) is None:
+            os.kill(self._running[rank][0], signal.SIGKILL)
+            self.wait(rank, math.inf)
+        return self._ended[rank]
 
     def __enter__(self) -> "Supervisor":
         return self
@@ -96,18 +139,34 @@ class Supervisor:
             self._tell_reaper("end")
             self._reaper.communicate()
 
+    def _add(self, rank: int, pid: int, poll: Callable[[], int | None]) -> None:
+        self._ended.pop(rank, None)
+        self._running[rank] = pid, poll
+        self._tell_reaper(f"started {pid}")
+
+    def _poll(self) -> None:
+        for rank, (pid, poll) in list(self._running.items()):
+            if (code := poll()) is not None:
+                self._ended[rank] = code
+                del self._running[rank]
+                self._tell_reaper(f"exited {pid}")
+
+    def _wait_until(self, condition: Callable[[], bool], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        self._poll()
+        while not condition() and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+            self._poll()
+
     def _stop(self, number: signal.Signals) -> None:
-        self.collect()
+        self._poll()
         for pid, _ in self._running.values():
             with contextlib.suppress(OSError):
                 # A rank that is still starting has no process group of its own.
                 send = os.killpg if os.getpgid(pid) == pid else os.kill
                 send(pid, number)
                 send(pid, signal.SIGCONT)
-        deadline = time.monotonic() + GRACE_SECONDS
-        while self._running and time.monotonic() < deadline:
-            time.sleep(0.01)
-            self.collect()
+        self._wait_until(lambda: not self._running, GRACE_SECONDS)
 
     def _tell_reaper(self, line: str) -> None:
         assert self._reaper.stdin is not None

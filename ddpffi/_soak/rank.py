@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 
 from ddpffi import errors
-from ddpffi._launch.supervisor import become_rank
 from ddpffi._soak.plan import HANG_SECONDS, Trial
 from ddpffi._soak.workload import Workload, WrongResultError
 from ddpffi.process_group import ProcessGroup
@@ -22,7 +21,6 @@ _RETURNED_MEMORY = -1.0
 class Place(NamedTuple):
     """Where a trial happens."""
 
-    supervisor: int
     folder: str
     # The supervisor's store, which outlives any rank.
     store_port: int
@@ -42,7 +40,6 @@ class Ending(NamedTuple):
 
 def run_rank(trial: Trial, rank: int, place: Place, pipe: Connection) -> None:
     """Report on `pipe`: a word at each stage, an `Ending`, and a list of wrong results."""
-    become_rank(place.supervisor)
     os.chdir(place.folder)
     os.environ["TMPDIR"] = place.folder
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ddpffi import errors
-from ddpffi._launch.supervisor import describe_exit
+from ddpffi._launch.environment import reserve_port
+from ddpffi._launch.supervisor import Supervisor, describe_exit
 from ddpffi._soak.plan import HANG_SECONDS, Trial
 from ddpffi._soak.rank import Ending, Place, run_rank
 from ddpffi._soak.workload import WrongResultError
-from ddpffi._spawn import _reserve_port
 from ddpffi.store import TCPStore
 
 PROBLEMS = ("hangs", "crashes", "wrong results", "wrong errors", "leftovers")
@@ -41,16 +41,14 @@ class _AbandonedError(Exception):
 
 
 class _Rank:
-    def __init__(self, trial: Trial, number: int, place: Place) -> None:
-        context = multiprocessing.get_context("fork")
+    def __init__(self, trial: Trial, number: int, place: Place, supervisor: Supervisor) -> None:
         self.number = number
         self.ending: Ending | None = None
         self._patience = HANG_SECONDS + (trial.timeout if trial.timeout < HANG_SECONDS else 0)
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=run_rank, args=(trial, number, place, theirs))
-        self._process.start()
-        theirs.close()
-        self.pid = int(self._process.pid or 0)
+        self._supervisor = supervisor
+        self._pipe, theirs = multiprocessing.Pipe()
+        with theirs:
+            self.pid = supervisor.start_function(number, run_rank, trial, number, place, theirs)
 
     def tell(self, message: object) -> None:
         with contextlib.suppress(OSError):
@@ -73,8 +71,7 @@ class _Rank:
         return self.ending
 
     def expect_exit(self, code: int | None) -> None:
-        self._process.join(self._patience)
-        found = self._process.exitcode
+        found = self._supervisor.wait(self.number, self._patience)
         if found is None:
             raise _AbandonedError("hangs", f"rank {self.number} did not exit")
         if found != code:
@@ -82,12 +79,10 @@ class _Rank:
 
     def end(self) -> bool:
         """Kill the rank, and return whether it left processes behind."""
-        self._process.kill()
-        self._process.join()
-        self._process.close()
+        self._supervisor.kill(self.number)
         self._pipe.close()
         try:
-            os.killpg(self.pid, signal.SIGKILL)
+            os.killpg(self.pid, 0)
         except ProcessLookupError:
             return False
         return True
@@ -100,11 +95,12 @@ def run_trial(trial: Trial) -> Verdict:
     with (
         tempfile.TemporaryDirectory(prefix="ddpffi-soak-") as folder,
         TCPStore("127.0.0.1", 0, is_master=True) as store,
-        _reserve_port() as port,
+        reserve_port() as port,
+        Supervisor() as supervisor,
     ):
         try:
-            place = Place(os.getpid(), folder, store.port, port)
-            ranks.extend(_Rank(trial, number, place) for number in range(trial.size))
+            place = Place(folder, store.port, port)
+            ranks.extend(_Rank(trial, number, place, supervisor) for number in range(trial.size))
             _conduct(trial, ranks, verdict)
         except _AbandonedError as problem:
             verdict.problems.append((problem.args[0], problem.args[1]))

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import pickle
 import socket
 import subprocess
 import sys
@@ -14,10 +13,11 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
 from ddpffi import errors
+from ddpffi._launch.failure import RankFailure
 from ddpffi._launch.pickling import from_bytes
 from ddpffi._launch.supervisor import describe_exit
 from ddpffi.errors import RankFailedError
-from ddpffi.testing._workers import Failure, GroupKind, to_bytes
+from ddpffi.testing._workers import GroupKind, to_bytes
 
 _Result = TypeVar("_Result")
 
@@ -53,6 +53,7 @@ class RankPool:
         program = "from ddpffi.testing._workers import serve; serve()"
         # A process that has run OpenMP threads cannot fork safely.
         defaults = {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+        # It supervises the ranks. It ends when the pool hangs up, and not with the calling thread.
         with theirs:
             self._server = subprocess.Popen(
                 [sys.executable, "-c", program, str(theirs.fileno()), *preload],
@@ -162,12 +163,12 @@ class RankPool:
                     rank = pending[connection]
                     reply = replies[rank] = self._reply_of(rank)
                     del pending[connection]
-                    if isinstance(reply, Failure) and not reply.is_bystander:
+                    if isinstance(reply, RankFailure) and not reply.is_bystander:
                         deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
         finally:
             for rank in pending.values():
                 self._end(rank)
-        _raise_first_cause({rank: r for rank, r in replies.items() if isinstance(r, Failure)})
+        _raise_first_cause({rank: r for rank, r in replies.items() if isinstance(r, RankFailure)})
         if late := sorted(pending.values()):
             raise errors.TimeoutError(f"the ranks {late} did not end within {limit} s", late)
         return [replies[rank] for rank in range(kind[0])]
@@ -177,19 +178,16 @@ class RankPool:
             return self._ranks[rank].recv()
         except (EOFError, OSError):
             code = self._end(rank)
-            return Failure(describe_exit(code), exit_code=code)
+            return RankFailure(describe_exit(code), exit_code=code)
 
 
-def _raise_first_cause(failures: Mapping[int, Failure]) -> None:
+def _raise_first_cause(failures: Mapping[int, RankFailure]) -> None:
     """Raise for the first rank that did more than lose a peer, if any failed."""
     if failures:
         rank = min(failures, key=lambda rank: (failures[rank].is_bystander, rank))
-        failure, cause = failures[rank], None
-        with contextlib.suppress(Exception):
-            cause = pickle.loads(failure.pickled)
-        lines = [f"rank {rank} {failure.text}"] + [
+        others = [
             f"rank {other} failed too: {also.text.strip().splitlines()[-1]}"
             for other, also in sorted(failures.items())
             if other != rank and not also.is_bystander
         ]
-        raise RankFailedError("\n".join(lines), rank, failure.exit_code) from cause
+        raise failures[rank].to_error(rank, *others)

@@ -6,34 +6,22 @@ import importlib
 import io
 import os
 import pickle
-import signal
 import socket
 import sys
-import traceback
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
 import cloudpickle
 import torch
 
-from ddpffi._launch.bystander import is_bystander
+from ddpffi._launch.failure import RankFailure
 from ddpffi._launch.pickling import from_bytes
+from ddpffi._launch.supervisor import Supervisor
 from ddpffi.process_group import ProcessGroup
 
 # Rank count, backend and `check`.
 GroupKind = tuple[int, str, bool]
 
 _PROBE_SECONDS = 10
-
-
-@dataclass
-class Failure:
-    """Why a rank has no result."""
-
-    text: str
-    is_bystander: bool = False
-    pickled: bytes = b""
-    exit_code: int | None = None
 
 
 def to_bytes(value: object) -> bytes:
@@ -43,16 +31,8 @@ def to_bytes(value: object) -> bytes:
     return buffer.getvalue()
 
 
-def _failure_of(error: BaseException) -> Failure:
-    failure = Failure("raised\n\n" + "".join(traceback.format_exception(error)))
-    failure.is_bystander = is_bystander(error)
-    with contextlib.suppress(Exception):
-        failure.pickled = cloudpickle.dumps(error)
-    return failure
-
-
 class _Rank:
-    """The commands of a rank. Each gives one reply: its result, or a `Failure`."""
+    """The commands of a rank. Each gives one reply: its result, or a `RankFailure`."""
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
@@ -80,7 +60,7 @@ class _Rank:
             try:
                 reply = getattr(self, command)(kind, *arguments)
             except BaseException as error:
-                reply = _failure_of(error)
+                reply = RankFailure.of("raised", error, cloudpickle.dumps)
                 # So that the peers do not wait for this rank.
                 with contextlib.suppress(Exception):
                     self._groups[kind].abort()
@@ -89,20 +69,26 @@ class _Rank:
             pool.send(reply)
 
 
-def _fork_rank(rank: int, descriptor: int, control: socket.socket) -> int:
-    if (pid := os.fork()) == 0:
-        try:
-            control.close()
-            faulthandler.enable()
-            _Rank(rank).serve(Connection(descriptor))
-        finally:
-            os._exit(1)
-    return pid
+def _run_rank(rank: int, descriptor: int, control: socket.socket) -> None:
+    control.close()
+    faulthandler.enable()
+    try:
+        _Rank(rank).serve(Connection(descriptor))
+    finally:
+        os._exit(1)
 
 
-def _end(pid: int) -> int:
-    os.kill(pid, signal.SIGKILL)
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+def _obey(control: socket.socket, supervisor: Supervisor) -> None:
+    control.send(b"0")
+    while True:
+        message, descriptors, *_ = socket.recv_fds(control, 32, 1)
+        if not message:
+            return
+        rank = int(message)
+        if descriptors:
+            supervisor.start_function(rank, _run_rank, rank, descriptors[0], control)
+            os.close(descriptors[0])
+        control.send(b"%d" % (0 if descriptors else supervisor.kill(rank)))
 
 
 def serve() -> None:
@@ -110,20 +96,9 @@ def serve() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
     for module in sys.argv[2:]:
         importlib.import_module(module)
-    pids: dict[int, int] = {}
     try:
-        control.send(b"0")
-        while True:
-            message, descriptors, *_ = socket.recv_fds(control, 32, 1)
-            if not message:
-                return
-            rank = int(message)
-            if descriptors:
-                pids[rank] = _fork_rank(rank, descriptors[0], control)
-                os.close(descriptors[0])
-            control.send(b"%d" % (0 if descriptors else _end(pids.pop(rank))))
+        with Supervisor() as supervisor:
+            _obey(control, supervisor)
     finally:
-        for pid in pids.values():
-            _end(pid)
         # Unloading torch would take a second.
         os._exit(0)

@@ -11,7 +11,7 @@ import torch
 from fault_support import LONG, SHORT, Job, assert_blames, error_of, run, total_of_ranks
 
 import ddpffi
-from ddpffi._spawn import _reserve_port
+from ddpffi._launch.environment import reserve_port
 from ddpffi.parallel import DistributedDataParallel
 
 
@@ -255,7 +255,7 @@ def test_a_rank_that_exits_after_its_call_does_not_fail_it(backend, operation, l
             os._exit(0)
         return data.min().item(), data.max().item()
 
-    with _reserve_port() as port, Job(body, 3, backend) as job:
+    with reserve_port() as port, Job(body, 3, backend) as job:
         assert job.hear(1) == ((6, 6) if operation == "reduce" else (1, 1))
 
 

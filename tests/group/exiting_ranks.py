@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 import ddpffi
-from ddpffi._spawn import _reserve_port
+from ddpffi._launch.environment import reserve_port
 from ddpffi.parallel import DistributedDataParallel
 
 HANG_SECONDS = 60
@@ -122,7 +122,7 @@ def main():
     torch.set_num_threads(1)
     gc.freeze()
     for line in sys.stdin:
-        with _reserve_port() as port, tempfile.TemporaryFile("w+") as errors:
+        with reserve_port() as port, tempfile.TemporaryFile("w+") as errors:
             pids = [start_rank(*line.split(), rank, port, errors.fileno()) for rank in range(2)]
             codes = [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids]
             errors.seek(0)

@@ -2,11 +2,14 @@
 
 import os
 import signal
+import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
+from launching import is_alive
 
 import ddpffi
 from ddpffi.testing import RankPool
@@ -79,11 +82,16 @@ def test_a_dead_rank_is_reported_and_replaced(pool):
 
 
 def test_a_pool_has_its_environment_and_leaves_no_process():
-    with RankPool(2, env={"POOL_COLOR": "red"}) as own:
+    # The pool outlives the thread that made it.
+    with ThreadPoolExecutor(1) as thread:
+        own = thread.submit(RankPool, 2, env={"POOL_COLOR": "red"}).result()
+    with own:
         assert own.run(lambda _: os.environ["POOL_COLOR"]) == ["red", "red"]
         pids = own.run(lambda _: os.getpid())
+        children = own.run(lambda _: subprocess.Popen(["sleep", "600"]).pid)
         with pytest.raises(ddpffi.InvalidArgumentError, match="1 to 2"):
             own.run(total, ranks=3)
     assert not [pid for pid in pids if Path(f"/proc/{pid}").exists()]
+    assert not any(map(is_alive, children))
     with pytest.raises(ddpffi.ClosedError):
         own.run(total)
