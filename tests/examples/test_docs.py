@@ -55,7 +55,7 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
 
 def is_offered(module, name, member):
     """Whether a module defines the name or exports it again, and does not merely use it."""
-    defined_there = member.__module__.startswith(module.__name__)
+    defined_there = member.__module__ == module.__name__
     return defined_there or f"import {name} as {name}\n" in inspect.getsource(module)
 
 
