@@ -1,24 +1,127 @@
-# Each folder adds its files.
-sources = files()
+# The files of a unit are compiled as one, so a file-local name must be unique in its unit.
+units = {
+  'stores': files(
+    'base/error.cpp',
+    'base/fd.cpp',
+    'base/process.cpp',
+    'base/serial_queue.cpp',
+    'base/text.cpp',
+    'base/waiting.cpp',
+    'base/wire.cpp',
+    'net/address.cpp',
+    'net/channel.cpp',
+    'net/host.cpp',
+    'net/socket.cpp',
+    'store/backend.cpp',
+    'store/connection.cpp',
+    'store/environment.cpp',
+    'store/file_backend.cpp',
+    'store/launchers.cpp',
+    'store/server.cpp',
+    'store/service.cpp',
+    'store/store.cpp',
+    'store/table_backend.cpp',
+    'store/tcp_store.cpp',
+  ),
+  'transports': files(
+    'control/connect.cpp',
+    'control/health.cpp',
+    'control/link.cpp',
+    'control/mesh.cpp',
+    'control/store_meeting.cpp',
+    'control/watch.cpp',
+    'transport/network/gloo_transport.cpp',
+    'transport/shm/bell.cpp',
+    'transport/shm/board.cpp',
+    'transport/shm/engine.cpp',
+    'transport/shm/moves.cpp',
+    'transport/shm/peer_memory.cpp',
+    'transport/shm/reductions.cpp',
+    'transport/shm/shared_memory.cpp',
+    'transport/transport.cpp',
+  ),
+  'groups': files(
+    'collective/operations.cpp',
+    'collective/request.cpp',
+    'group/formation.cpp',
+    'group/gpu.cpp',
+    'group/group.cpp',
+    'group/lane.cpp',
+    'group/mailbox.cpp',
+    'group/stock.cpp',
+    'group/work.cpp',
+    'tensor/dtype.cpp',
+    'tensor/layout.cpp',
+    'tensor/tensor.cpp',
+  ),
+  'ddp': files(
+    'ddp/bucket.cpp',
+    'ddp/comm_hook.cpp',
+    'ddp/model.cpp',
+    'ddp/overlap.cpp',
+    'ddp/reducer.cpp',
+  ),
+  'abi': files(
+    'abi/backend.cpp',
+    'abi/boundary.cpp',
+    'abi/bytes.cpp',
+    'abi/collectives.cpp',
+    'abi/cuda.cpp',
+    'abi/ddp.cpp',
+    'abi/error.cpp',
+    'abi/group.cpp',
+    'abi/handles.cpp',
+    'abi/library.cpp',
+    'abi/store.cpp',
+    'abi/tensor.cpp',
+    'abi/work.cpp',
+  ),
+}
 
-subdir('base')
-subdir('compat')
-subdir('store')
-subdir('mesh')
-subdir('shm')
-subdir('group')
-subdir('backend')
-subdir('ddp')
-subdir('abi')
+subdir('torch')
 
-includes = [include_directories('.', 'compat/include'), abi_include]
+includes = [include_directories('.'), abi_include]
 compile_args = [
   '-include',
   'abi/visibility.h',
   '-DDDPFFI_VERSION="@0@"'.format(meson.project_version()),
 ]
 
-subdir('kernels')
+parts = []
+foreach name, sources : units
+  parts += static_library(
+    name,
+    sources,
+    include_directories: includes,
+    cpp_args: compile_args,
+    dependencies: name.startswith('torch') or name in ['abi', 'ddp'] ? torch : [],
+    gnu_symbol_visibility: 'inlineshidden',
+    override_options: ['unity=on', 'unity_size=100'],
+  )
+endforeach
+
+# The float kernels are built once for each instruction set, and chosen at run time.
+kernel_builds = {'baseline': ['tensor/kernels.cpp', []]}
+if host_machine.cpu_family() == 'x86_64'
+  avx2 = ['-mavx2', '-mf16c']
+  avx512 = avx2 + ['-mavx512bw', '-mavx512dq', '-mavx512vl', '-mprefer-vector-width=512']
+  kernel_builds += {
+    'avx2': ['tensor/kernels_vector.cpp', avx2 + '-DDDPFFI_KERNELS=kAvx2Kernels'],
+    'avx512': ['tensor/kernels_vector.cpp', avx512 + '-DDDPFFI_KERNELS=kAvx512Kernels'],
+  }
+endif
+foreach level, build : kernel_builds
+  parts += static_library(
+    'kernels_' + level,
+    build[0],
+    include_directories: includes,
+    # Fusing a multiply with an add would make the bits depend on the processor.
+    cpp_args: [compile_args, '-ffp-contract=off', build[1]],
+    gnu_symbol_visibility: 'inlineshidden',
+    # The sanitizers' builds ask for no optimisation, and need none.
+    override_options: get_option('optimization') == '0' ? [] : ['optimization=3'],
+  )
+endforeach
 
 version_script = custom_target(
   input: abi_header,
@@ -33,12 +136,8 @@ endif
 
 libddpffi = shared_library(
   'ddpffi',
-  sources,
-  include_directories: includes,
-  cpp_args: compile_args,
-  gnu_symbol_visibility: 'inlineshidden',
   dependencies: [torch, dependency('threads'), dependency('dl')],
-  link_whole: kernels,
+  link_whole: parts,
   link_args: [
     '-Wl,--version-script=' + version_script.full_path(),
     # A function of the header that nothing defines is an error.

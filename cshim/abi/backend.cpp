@@ -1,7 +1,7 @@
 #include "abi/boundary.h"
-#include "backend/attach.h"
-#include "backend/lane.h"
 #include "group/formation.h"
+#include "group/lane.h"
+#include "torch/attach.h"
 
 using namespace ddpffi;
 using namespace ddpffi::abi;

@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "abi/handles.h"
-#include "compat/torch_release.h"
+#include "torch/compat/torch_release.h"
 
 namespace ddpffi::abi {
 

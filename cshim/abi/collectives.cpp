@@ -1,5 +1,5 @@
 #include "abi/boundary.h"
-#include "backend/dispatch.h"
+#include "torch/dispatch.h"
 
 using namespace ddpffi;
 using namespace ddpffi::abi;

@@ -1,7 +1,7 @@
 #include "abi/boundary.h"
 #include "base/waiting.h"
 #include "group/gpu.h"
-#include "kernels/kernels.h"
+#include "tensor/kernels.h"
 
 using namespace ddpffi;
 using namespace ddpffi::abi;

@@ -1,5 +1,5 @@
 #include "abi/refusal.h"
-#include "group/aten.h"
+#include "torch/aten.h"
 
 using namespace ddpffi;
 using namespace ddpffi::abi;

@@ -6,15 +6,50 @@
 #include <system_error>
 
 namespace ddpffi {
+namespace {
 
-Error::Error(DdpErrorCode code, const std::string& message, Ranks ranks)
-    : std::runtime_error(message), code_(code) {
-  std::sort(ranks.begin(), ranks.end());
-  ranks_ = std::make_shared<const Ranks>(std::move(ranks));
+std::string message_of(const ErrorFields& fields) {
+  if (fields.global_ranks.empty()) return fields.text.str();
+  return Text(fields.text, " (in the whole job: ", name_ranks(fields.global_ranks), ')').str();
+}
+
+}  // namespace
+
+Error::Error(ErrorFields fields) : std::runtime_error(message_of(fields)) {
+  std::ranges::sort(fields.ranks);
+  fields_ = std::make_shared<const ErrorFields>(std::move(fields));
+}
+
+Error Error::during(std::string_view operation) const {
+  ErrorFields changed = fields();
+  if (changed.operation.empty()) changed.operation = operation;
+  return Error(std::move(changed));
+}
+
+Error Error::as_bystander(bool is_bystander) const {
+  ErrorFields changed = fields();
+  changed.is_bystander = is_bystander;
+  return Error(std::move(changed));
+}
+
+Error Error::renumbered(const Ranks& numbers) const {
+  ErrorFields changed = fields();
+  for (int64_t& rank : changed.ranks) rank = numbers.at(rank);
+  for (Text::Mention& mention : changed.text.mentions) mention.rank = numbers.at(mention.rank);
+  return Error(std::move(changed));
+}
+
+Error system_error(int error_number, Text text) {
+  return Error({.code = DDP_ERROR_SYSTEM, .text = std::move(text), .error_number = error_number});
+}
+
+std::string describe_errno(int error_number) {
+  return std::generic_category().message(error_number);
 }
 
 void fail_errno(const std::string& action) {
-  fail(DDP_ERROR_SYSTEM, "cannot ", action, ": ", std::generic_category().message(errno));
+  const int error_number = errno;
+  throw system_error(error_number, {"cannot ", action, ": ", describe_errno(error_number)});
 }
 
 Error current_error() {
@@ -23,27 +58,15 @@ Error current_error() {
   } catch (const Error& error) {
     return error;
   } catch (const std::bad_alloc&) {
-    return {DDP_ERROR_SYSTEM, "out of memory"};
+    return system_error(ENOMEM, "out of memory");
   } catch (const std::system_error& error) {
-    return {DDP_ERROR_SYSTEM, error.what()};
+    return system_error(error.code().value(), error.what());
   } catch (const std::exception& error) {
     const std::string text = error.what();
     return {DDP_ERROR_INTERNAL, text.substr(0, text.find("\nException raised from"))};
   } catch (...) {
     return {DDP_ERROR_INTERNAL, "an exception of unknown type"};
   }
-}
-
-std::string name_ranks(const Ranks& ranks) {
-  constexpr size_t kMostNamed = 16;
-  const size_t named = std::min(ranks.size(), kMostNamed);
-  std::string text;
-  for (size_t i = 0; i < named; ++i) {
-    if (i > 0) text += i + 1 == ranks.size() ? " and " : ", ";
-    text += concat("rank ", ranks[i]);
-  }
-  if (named < ranks.size()) text += concat(" and ", ranks.size() - named, " more");
-  return text;
 }
 
 }  // namespace ddpffi

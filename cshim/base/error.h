@@ -1,46 +1,56 @@
 // The one exception type that the library throws. abi/ turns it into a DdpError.
 #pragma once
 
-#include <cstdint>
-#include <exception>
 #include <memory>
-#include <sstream>
 #include <stdexcept>
-#include <string>
-#include <vector>
 
+#include "base/text.h"
 #include "ddpffi.h"
 
 namespace ddpffi {
 
-using Ranks = std::vector<int64_t>;
+// Code decides by these, and never by the message that is made from them.
+struct ErrorFields {
+  DdpErrorCode code;
+  Text text;
+  // Those at fault, numbered within the group, and in the whole job where that differs.
+  Ranks ranks{};
+  Ranks global_ranks{};
+  // The call that first met it, if any did.
+  std::string operation{};
+  int error_number = 0;
+  // This rank did nothing wrong, and only suffers from another's fault.
+  bool is_bystander = code == DDP_ERROR_PEER_LOST;
+};
 
 class Error : public std::runtime_error {
  public:
-  Error(DdpErrorCode code, const std::string& message, Ranks ranks = {});
-  // No moves, which would leave `ranks_` null.
+  explicit Error(ErrorFields fields);
+  Error(DdpErrorCode code, Text text, Ranks ranks = {})
+      : Error(ErrorFields{code, std::move(text), std::move(ranks)}) {}
+  // No moves, which would leave `fields_` null.
   Error(const Error&) = default;
   Error& operator=(const Error&) = default;
 
-  DdpErrorCode code() const { return code_; }
-  const Ranks& ranks() const { return *ranks_; }
+  const ErrorFields& fields() const { return *fields_; }
+  DdpErrorCode code() const { return fields_->code; }
+  const Text& text() const { return fields_->text; }
+  const Ranks& ranks() const { return fields_->ranks; }
+
+  // Keeps an operation that is known already.
+  Error during(std::string_view operation) const;
+  Error as_bystander(bool is_bystander = true) const;
+  // Each rank r becomes numbers[r].
+  Error renumbered(const Ranks& numbers) const;
 
  private:
-  DdpErrorCode code_;
   // Shared, so that copying the exception cannot throw.
-  std::shared_ptr<const Ranks> ranks_;
+  std::shared_ptr<const ErrorFields> fields_;
 };
 
 template <class... Parts>
-std::string concat(const Parts&... parts) {
-  std::ostringstream text;
-  (text << ... << parts);
-  return text.str();
-}
-
-template <class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(DdpErrorCode code, const Parts&... parts) {
-  throw Error(code, concat(parts...));
+  throw Error(code, Text(parts...));
 }
 
 // Refuses bad input. The parts are evaluated on success too, so keep them cheap.
@@ -51,13 +61,14 @@ void require(bool condition, const Parts&... parts) {
   }
 }
 
-// Throws DDP_ERROR_SYSTEM: "cannot <action>: <errno's text>".
+// DDP_ERROR_SYSTEM, with an errno.
+Error system_error(int error_number, Text text);
+// "Connection refused"
+std::string describe_errno(int error_number);
+// Throws "cannot <action>: <errno's text>".
 [[noreturn]] void fail_errno(const std::string& action);
 
 // The exception being handled, whatever its type, without torch's C++ stack trace.
 Error current_error();
-
-// "rank 1", "rank 1 and rank 3": each in full, so that a search of the logs finds any of them.
-std::string name_ranks(const Ranks& ranks);
 
 }  // namespace ddpffi

@@ -3,8 +3,8 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 
-#include "group/aten.h"
-#include "group/layout.h"
+#include "tensor/layout.h"
+#include "torch/aten.h"
 
 namespace ddpffi {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ddp/bucket.h"
-#include "group/aten.h"
+#include "torch/aten.h"
 
 namespace ddpffi {
 

@@ -6,11 +6,11 @@
 #include <unordered_set>
 
 #include "base/wire.h"
-#include "compat/gradient_dtype.h"
-#include "group/aten.h"
-#include "group/collectives.h"
-#include "group/torch_dtype.h"
-#include "mesh/connect.h"
+#include "collective/operations.h"
+#include "control/connect.h"
+#include "torch/aten.h"
+#include "torch/compat/gradient_dtype.h"
+#include "torch/dtype.h"
 
 namespace ddpffi {
 namespace {

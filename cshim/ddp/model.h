@@ -4,8 +4,8 @@
 #include <list>
 #include <unordered_map>
 
-#include "ddp/autograd.h"
 #include "group/group.h"
+#include "torch/autograd.h"
 
 namespace ddpffi {
 

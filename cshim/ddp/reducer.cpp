@@ -6,8 +6,8 @@
 #include <c10/util/ScopeExit.h>
 
 #include "base/process.h"
+#include "control/connect.h"
 #include "group/formation.h"
-#include "mesh/connect.h"
 
 namespace ddpffi {
 namespace {

@@ -8,11 +8,11 @@
 
 #include "base/process.h"
 #include "base/wire.h"
+#include "control/connect.h"
+#include "control/store_meeting.h"
 #include "group/stock.h"
-#include "mesh/connect.h"
-#include "mesh/store_meeting.h"
-#include "shm/engine.h"
 #include "store/environment.h"
+#include "transport/shm/engine.h"
 
 namespace ddpffi {
 namespace {

@@ -11,9 +11,9 @@ void require_enough_gpus(const std::vector<std::string>& choices) {
     const size_t count = gpus.size() / kGpuUuidSize;
     if (count == 0 || ranks.size() <= count) continue;
     throw Error(DDP_ERROR_UNSUPPORTED,
-                concat("more ranks than GPUs: NCCL needs a GPU for each rank, but ",
-                       name_ranks(ranks), " have ", count, count == 1 ? " GPU" : " GPUs",
-                       " between them; give each its own, or share with the shm or gloo backend"),
+                Text("more ranks than GPUs: NCCL needs a GPU for each rank, but ",
+                     name_ranks(ranks), " have ", count, count == 1 ? " GPU" : " GPUs",
+                     " between them; give each its own, or share with the shm or gloo backend"),
                 ranks);
   }
 }

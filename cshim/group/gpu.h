@@ -2,7 +2,7 @@
 // A CUDA build has gpu_cuda.cpp behind this, and a CPU build has gpu_absent.cpp.
 #pragma once
 
-#include "group/request.h"
+#include "collective/request.h"
 
 namespace ddpffi {
 

@@ -1,8 +1,8 @@
 #include "group/group.h"
 
-#include "group/collectives.h"
+#include "collective/operations.h"
+#include "control/connect.h"
 #include "group/stock.h"
-#include "mesh/connect.h"
 
 namespace ddpffi {
 namespace {

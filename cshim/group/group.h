@@ -1,9 +1,9 @@
 // A process group: checks each call, runs calls in order, and turns any failure into a named one.
 #pragma once
 
+#include "collective/request.h"
 #include "group/gpu.h"
 #include "group/mailbox.h"
-#include "group/request.h"
 #include "group/turns.h"
 #include "group/work.h"
 

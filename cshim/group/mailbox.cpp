@@ -6,7 +6,7 @@
 #include <set>
 
 #include "base/wire.h"
-#include "group/layout.h"
+#include "tensor/layout.h"
 
 namespace ddpffi {
 namespace {

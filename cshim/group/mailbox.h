@@ -1,7 +1,7 @@
 // Matches sends with receives.
 #pragma once
 
-#include "group/request.h"
+#include "collective/request.h"
 #include "group/work.h"
 
 namespace ddpffi {

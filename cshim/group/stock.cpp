@@ -4,8 +4,8 @@
 #include <list>
 
 #include "base/process.h"
-#include "group/collectives.h"
-#include "group/layout.h"
+#include "collective/operations.h"
+#include "tensor/layout.h"
 
 namespace ddpffi {
 namespace {

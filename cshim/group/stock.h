@@ -1,8 +1,8 @@
 // A rank among stock torch.distributed ranks: it must send exactly what one of those would.
 #pragma once
 
-#include "group/gloo_transport.h"
 #include "group/mailbox.h"
+#include "transport/network/gloo_transport.h"
 
 namespace ddpffi {
 

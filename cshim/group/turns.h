@@ -7,7 +7,7 @@
 #include <thread>
 #include <utility>
 
-#include "mesh/watch.h"
+#include "control/watch.h"
 
 namespace ddpffi {
 

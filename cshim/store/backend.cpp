@@ -50,11 +50,4 @@ int64_t counter_plus(std::string_view key, std::string_view value, int64_t amoun
   return total;
 }
 
-std::string quote(std::string_view text) {
-  constexpr size_t kMostShown = 200;
-  std::string shown(text.substr(0, kMostShown));
-  std::ranges::replace_if(shown, [](unsigned char byte) { return byte < ' '; }, '?');
-  return concat('"', shown, text.size() > kMostShown ? "...\"" : "\"");
-}
-
 }  // namespace ddpffi

@@ -3,6 +3,7 @@
 
 #include <string_view>
 
+#include "base/error.h"
 #include "base/process.h"
 #include "store/store.h"
 
@@ -77,7 +78,5 @@ std::shared_ptr<Store> make_store(Arguments&&... arguments) {
 std::optional<int64_t> parse_integer(std::string_view text);
 // What add() leaves in a key that holds `value`. Refuses a non-number and an overflow.
 int64_t counter_plus(std::string_view key, std::string_view value, int64_t amount);
-// Quoted for a message, and cut short if it is long.
-std::string quote(std::string_view text);
 
 }  // namespace ddpffi

@@ -4,8 +4,8 @@
 #include <deque>
 
 #include "base/error.h"
-#include "store/address.h"
-#include "store/channel.h"
+#include "net/channel.h"
+#include "net/socket.h"
 #include "store/wire.h"
 
 namespace ddpffi::tcp {

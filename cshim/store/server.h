@@ -1,7 +1,7 @@
 // Hosting a store: a thread that serves our clients and stock ones.
 #pragma once
 
-#include "store/address.h"
+#include "net/socket.h"
 
 namespace ddpffi::tcp {
 

@@ -6,7 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "store/channel.h"
+#include "net/channel.h"
 #include "store/wire.h"
 
 namespace ddpffi::tcp {

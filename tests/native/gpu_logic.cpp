@@ -7,10 +7,10 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include "abi/handles.h"
-#include "group/aten.h"
-#include "group/collectives.h"
+#include "collective/operations.h"
 #include "group/formation.h"
-#include "group/gpu_collectives.h"
+#include "torch/aten.h"
+#include "torch/gpu_collectives.h"
 
 using namespace ddpffi;
 

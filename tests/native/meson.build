@@ -1,11 +1,10 @@
-# test_cuda.py builds and runs it.
+# The tests build and run these.
 executable(
   'gpu_logic',
   'gpu_logic.cpp',
-  with_cuda ? [] : gpu_collectives,
-  objects: libddpffi.extract_all_objects(recursive: true),
+  with_cuda ? [] : files('../../cshim/torch/gpu_collectives.cpp'),
   include_directories: includes,
-  link_with: kernels,
+  link_whole: parts,
   dependencies: [torch, dependency('threads'), dependency('dl')],
   build_rpath: torch_dir / 'lib',
   build_by_default: false,

@@ -6,9 +6,9 @@
 #include <cstring>
 #include <string_view>
 
-#include "kernels/vector_kernels.h"
-#include "mesh/connect.h"
-#include "shm/engine.h"
+#include "control/connect.h"
+#include "tensor/vector_kernels.h"
+#include "transport/shm/engine.h"
 
 namespace ddpffi {
 

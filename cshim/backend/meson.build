@@ -1,5 +1,0 @@
-sources += files(
-  'dispatch.cpp',
-  'group_backend.cpp',
-  'lane.cpp',
-)

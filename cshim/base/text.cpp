@@ -1,0 +1,48 @@
+#include "base/text.h"
+
+#include <algorithm>
+
+namespace ddpffi {
+
+void Text::add(const Text& more) {
+  for (const auto [position, rank] : more.mentions) {
+    mentions.push_back({words.size() + position, rank});
+  }
+  words += more.words;
+}
+
+std::string Text::str() const {
+  std::string text;
+  size_t done = 0;
+  for (const auto [position, rank] : mentions) {
+    text.append(words, done, position - done) += std::to_string(rank);
+    done = position;
+  }
+  return text.append(words, done);
+}
+
+Text name_rank(int64_t rank) {
+  Text text("rank ");
+  text.mentions.push_back({text.words.size(), rank});
+  return text;
+}
+
+Text name_ranks(const Ranks& ranks) {
+  constexpr size_t kMostNamed = 16;
+  const size_t named = std::min(ranks.size(), kMostNamed);
+  Text text;
+  for (size_t i = 0; i < named; ++i) {
+    text.add(Text(i == 0 ? "" : i + 1 == ranks.size() ? " and " : ", ", name_rank(ranks[i])));
+  }
+  if (named < ranks.size()) text.add(Text(" and ", ranks.size() - named, " more"));
+  return text;
+}
+
+std::string quote(std::string_view text) {
+  constexpr size_t kMostShown = 200;
+  std::string shown(text.substr(0, kMostShown));
+  std::ranges::replace_if(shown, [](unsigned char byte) { return byte < ' '; }, '?');
+  return concat('"', shown, text.size() > kMostShown ? "...\"" : "\"");
+}
+
+}  // namespace ddpffi

@@ -1,0 +1,58 @@
+// The words of messages.
+#pragma once
+
+#include <cstdint>
+#include <sstream>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace ddpffi {
+
+using Ranks = std::vector<int64_t>;
+
+template <class... Parts>
+std::string concat(const Parts&... parts) {
+  std::ostringstream text;
+  (text << ... << parts);
+  return text.str();
+}
+
+// Words in which ranks stay numbers, so that a subgroup's message can be retold in its parent's.
+struct Text {
+  struct Mention {
+    size_t position;
+    int64_t rank;
+  };
+
+  template <class... Parts>
+  Text(const Parts&... parts) {
+    (add(parts), ...);
+  }
+
+  void add(const Text& more);
+  template <class Part>
+  void add(const Part& part) {
+    if constexpr (std::is_convertible_v<Part, std::string_view>) {
+      words += part;
+    } else {
+      words += concat(part);
+    }
+  }
+
+  bool empty() const { return words.empty(); }
+  std::string str() const;
+
+  // Without the ranks' numbers.
+  std::string words;
+  std::vector<Mention> mentions;
+};
+
+// "rank 1"
+Text name_rank(int64_t rank);
+// "rank 1 and rank 3": each in full, so that a search of the logs finds any of them.
+Text name_ranks(const Ranks& ranks);
+// Quoted for a message, and cut short if it is long.
+std::string quote(std::string_view text);
+
+}  // namespace ddpffi

@@ -1,0 +1,92 @@
+// One call on a group, as data: what it is, whether it is valid, and how to tell it from another.
+#pragma once
+
+#include <vector>
+
+#include "tensor/tensor.h"
+#include "transport/transport.h"
+
+namespace ddpffi {
+
+enum class Op : uint8_t {
+  kBarrier,
+  kAllReduce,
+  kAllReduceCoalesced,
+  kBroadcast,
+  kBroadcastCoalesced,
+  kReduce,
+  kAllGather,
+  kAllGatherIntoTensor,
+  kGather,
+  kScatter,
+  kReduceScatter,
+  kReduceScatterTensor,
+  kAllToAll,
+  kAllToAllSingle,
+  kSend,
+  kRecv,
+};
+
+// "all_reduce"
+const char* op_name(Op op);
+constexpr bool is_point_to_point(Op op) { return op == Op::kSend || op == Op::kRecv; }
+
+struct StreamMarks;
+
+struct Request {
+  explicit Request(Op op) : op(op) {}
+
+  Op op;
+  // A call that works in place has its tensors here, even on a rank that only reads them.
+  Tensors outputs;
+  Tensors inputs;
+
+  int32_t reduce_op = DDP_SUM;
+  double premul_factor = 0;
+  // What DDP_AVG divides by. 0 means the number of tensors summed.
+  int64_t divisor = 0;
+  // For send and recv, the other rank.
+  int64_t root = 0;
+  int64_t root_tensor = 0;
+  int64_t tag = 0;
+  int64_t buffer_size = 0;
+  // Rows for each rank. Empty means equal parts.
+  std::vector<int64_t> output_splits;
+  std::vector<int64_t> input_splits;
+
+  // 0 means the group's.
+  Millis timeout{0};
+  void* stream = nullptr;
+  // Set by GpuBackend::prepare, and only on a request for CUDA tensors.
+  std::shared_ptr<StreamMarks> marks;
+  // Says whose call this is, if not the user's. Ranks must agree on it, and errors show it.
+  const char* label = nullptr;
+  // An earlier call has shown that the ranks agree on this one.
+  bool agreed = false;
+  // Tensors match if they have as many elements, as in stock torch.distributed.
+  bool ignores_shapes = false;
+
+  const char* name() const { return label != nullptr ? label : op_name(op); }
+  bool reduces() const;
+  bool has_root() const;
+  // Whether this rank's call writes `outputs[index]`.
+  bool writes(size_t index, int64_t rank) const;
+  // The first tensor, or null.
+  const Tensor* any_tensor() const;
+};
+
+// Throws for what this rank alone can see to be wrong.
+void validate(const Request& request, int64_t rank, int64_t size);
+
+// These take a valid request.
+Signature signature_of(const Request& request, int64_t rank, int64_t size);
+// "all_reduce(float32[100, 8], op=SUM)"
+std::string describe(const Request& request);
+// The elements of all_to_all_single's tensor that belong to `rank`.
+int64_t split_count(const Tensor& tensor, const std::vector<int64_t>& splits, int64_t rank,
+                    int64_t size);
+
+// For a call that is no Request.
+Signature signature_of(std::string_view description);
+
+}  // namespace ddpffi

@@ -1,1 +1,0 @@
-#include "compat/gloo_declarations.h"

@@ -1,8 +1,0 @@
-sources += files(
-  'autograd.cpp',
-  'bucket.cpp',
-  'comm_hook.cpp',
-  'model.cpp',
-  'overlap.cpp',
-  'reducer.cpp',
-)

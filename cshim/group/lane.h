@@ -1,0 +1,68 @@
+// Orders the collectives that stock torch.distributed makes on a group.
+//
+// Its clients start collectives from the callbacks of futures, while their main thread starts more:
+// PowerSGD does so for every bucket. Taken as they come, those would reach the ranks in different
+// orders. So one thread runs each asynchronous call and then its callbacks, whose own collectives
+// end before the next call begins. That is also the order on a rank that adds a callback too late,
+// and runs it by itself.
+#pragma once
+
+#include "base/process.h"
+#include "group/group.h"
+
+namespace ddpffi {
+
+// What one call of c10d's comes to. They run in order, up to the first that fails.
+using Requests = SmallVector<Request, 1>;
+
+class Lane : public std::enable_shared_from_this<Lane> {
+ public:
+  static std::shared_ptr<Lane> open(std::shared_ptr<Group> group);
+  // See ddpffi_drain_torch_backends.
+  static void drain_all();
+
+  // Use open().
+  explicit Lane(std::shared_ptr<Group> group) : group_(std::move(group)) {}
+
+  Group& group() const { return *group_; }
+
+  // These three take their turn as the group's do.
+  void run(Requests& requests);
+  std::shared_ptr<Work> start(Requests requests);
+  void refuse(const std::string& reason);
+
+  // For a callback that waits for a later call: runs the calls up to that one.
+  void catch_up_with(const Work& work);
+  bool is_current_thread() const { return thread_.is_current_thread(); }
+
+  void abort();
+  // Lets pending calls end, and closes the group.
+  void close();
+  // For a caller that may hold a lock which pending calls need, such as Python's.
+  void close_later() noexcept;
+
+ private:
+  void require_same_process() const;
+  // Whether a call made now has nothing to queue behind.
+  bool is_free() const { return pending_ == 0 || is_current_thread(); }
+  void post(std::function<void()> job);
+  bool run_next_job();
+  bool wait_until_idle(Millis timeout);
+
+  const std::shared_ptr<Group> group_;
+  const uint64_t generation_ = fork_generation();
+  std::shared_ptr<Lane> inherited_;
+
+  std::mutex mutex_;
+  std::condition_variable idle_;
+  std::deque<std::function<void()>> jobs_;
+  // Queued or running.
+  std::atomic<int64_t> pending_{0};
+  std::atomic<bool> closed_{false};
+  SerialQueue thread_{"ddpffi-lane"};
+};
+
+// Work whose callbacks run on the thread that finishes it.
+std::shared_ptr<Work> make_inline_work();
+
+}  // namespace ddpffi

@@ -1,8 +1,0 @@
-// Built once for each instruction set, with DDPFFI_KERNELS naming that build's table.
-#include "kernels/kernel_loops.h"
-
-namespace ddpffi {
-
-constinit const VectorKernels DDPFFI_KERNELS = kThisBuild;
-
-}  // namespace ddpffi

@@ -1,9 +1,0 @@
-sources += files(
-  'bell.cpp',
-  'board.cpp',
-  'engine.cpp',
-  'moves.cpp',
-  'peer_memory.cpp',
-  'reductions.cpp',
-  'shared_memory.cpp',
-)

@@ -1,0 +1,20 @@
+// The kernels that are built once for each instruction set.
+#pragma once
+
+#include "tensor/kernels.h"
+
+namespace ddpffi {
+
+struct VectorKernels {
+  ReduceKernel (*find_float_kernel)(Dtype dtype, DdpReduceOp op);
+  PairKernel (*find_float_pair_kernel)(Dtype dtype, bool averages);
+  CopyKernel copy;
+  CopyKernel stream;
+};
+
+#ifdef __x86_64__
+extern const VectorKernels kAvx2Kernels;
+extern const VectorKernels kAvx512Kernels;
+#endif
+
+}  // namespace ddpffi

@@ -1,0 +1,1 @@
+#include "torch/compat/gloo_declarations.h"

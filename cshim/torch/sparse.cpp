@@ -1,0 +1,109 @@
+#include "collective/sparse.h"
+
+#include <ATen/ops/_sparse_coo_tensor_unsafe.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+
+#include <map>
+
+#include "base/wire.h"
+#include "collective/operations.h"
+#include "torch/aten.h"
+
+namespace ddpffi {
+namespace {
+
+std::string_view bytes_of(const at::Tensor& dense) {
+  return {static_cast<const char*>(dense.const_data_ptr()), dense.nbytes()};
+}
+
+at::Tensor on_host(const at::Tensor& tensor) {
+  return tensor.cpu().resolve_conj().resolve_neg().contiguous();
+}
+
+struct SparseEntries {
+  int64_t count = 0;
+  // One entry's index after another.
+  std::string indices;
+  std::string values;
+};
+
+// One entry for each index, in the order of a coalesced tensor. Torch's coalesce() lacks some
+// dtypes, and rounds half types after every term.
+SparseEntries merge(std::span<const SparseEntries> lists, const at::Tensor& like,
+                    const Reduction& reduction) {
+  const int64_t dimensions = like.sparse_dim();
+  const size_t index_size = dimensions * sizeof(int64_t);
+  const size_t value_size =
+      c10::multiply_integers(like.sizes().slice(dimensions)) * like.itemsize();
+  std::map<Extents, c10::SmallVector<const std::byte*, 4>> terms;
+  for (const SparseEntries& entries : lists) {
+    for (int64_t entry = 0; entry < entries.count; ++entry) {
+      Extents index(dimensions);
+      entries.indices.copy(reinterpret_cast<char*>(index.data()), index_size, entry * index_size);
+      terms[index].push_back(reinterpret_cast<const std::byte*>(entries.values.data()) +
+                             entry * value_size);
+    }
+  }
+
+  SparseEntries merged{std::ssize(terms), {}, std::string(terms.size() * value_size, '\0')};
+  const ReduceKernel kernel = find_kernel(reduction.dtype, reduction.op);
+  auto* next_value = reinterpret_cast<std::byte*>(merged.values.data());
+  for (const auto& [index, sources] : terms) {
+    merged.indices.append(reinterpret_cast<const char*>(index.data()), index_size);
+    kernel(next_value, sources, value_size, reduction);
+    next_value += value_size;
+  }
+  return merged;
+}
+
+SparseEntries entries_of(const at::Tensor& tensor, Dtype dtype) {
+  SparseEntries own{tensor._nnz(), std::string(bytes_of(on_host(tensor._indices().t()))),
+                    std::string(bytes_of(on_host(tensor._values())))};
+  if (tensor.is_coalesced()) return own;
+  return merge({&own, 1}, tensor, {dtype, DDP_SUM, 1, {}});
+}
+
+std::vector<SparseEntries> gather_entries(Transport& transport, Call& call,
+                                          const SparseEntries& mine) {
+  Writer out;
+  out.number(mine.count);
+  out.text(mine.indices).text(mine.values);
+  std::vector<SparseEntries> all;
+  for (const std::string& text : all_gather_bytes(transport, call, out.bytes())) {
+    Reader in(text);
+    all.push_back({in.number(), in.text(), in.text()});
+  }
+  return all;
+}
+
+at::Tensor tensor_of(const std::string& bytes, c10::IntArrayRef shape, c10::ScalarType type) {
+  at::Tensor dense = at::empty(shape, type);
+  bytes.copy(static_cast<char*>(dense.mutable_data_ptr()), bytes.size());
+  return dense;
+}
+
+}  // namespace
+
+void all_reduce_sparse(Transport& transport, Call& call, const Request& request) {
+  const at::Tensor tensor = aten_tensor(request.outputs[0].impl);
+  const c10::InferenceMode mode(tensor.is_inference());
+  const c10::AutoGradMode no_grad(false);
+  const c10::impl::ExcludeDispatchKeyGuard no_modes(c10::python_ks);
+  const Dtype dtype = request.outputs[0].dtype;
+  const std::vector<SparseEntries> all = gather_entries(transport, call, entries_of(tensor, dtype));
+  const int64_t divisor = request.divisor != 0 ? request.divisor : std::ssize(all);
+  const SparseEntries result =
+      merge(all, tensor, {dtype, static_cast<DdpReduceOp>(request.reduce_op), divisor, {}});
+
+  const int64_t dimensions = tensor.sparse_dim();
+  std::vector<int64_t> value_shape = tensor.sizes().slice(dimensions).vec();
+  value_shape.insert(value_shape.begin(), result.count);
+  const at::Tensor indices = tensor_of(result.indices, {result.count, dimensions}, at::kLong);
+  const at::Tensor values = tensor_of(result.values, value_shape, tensor.scalar_type());
+  tensor.copy_(at::_sparse_coo_tensor_unsafe(indices.t().contiguous(), values, tensor.sizes(),
+                                             values.options().layout(at::kSparse), true));
+}
+
+}  // namespace ddpffi

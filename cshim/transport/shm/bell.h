@@ -1,0 +1,78 @@
+// How ranks wait for each other's stores to shared memory: spin, then yield, then sleep.
+#pragma once
+
+#include <sched.h>
+
+#include <atomic>
+
+#include "control/watch.h"
+
+namespace ddpffi {
+
+// Lives in shared memory, where it starts as zeros.
+class Bell {
+ public:
+  // After a sequentially consistent store that someone may be waiting for.
+  void ring() {
+    if (sleepers_.load() != 0) wake_sleepers();
+  }
+
+  // Returns once `is_ready()`, whose loads must be sequentially consistent too: either the waiter
+  // sees the store, or the ringer sees the waiter. Calls `check()` around every sleep.
+  template <class IsReady, class Check>
+  void wait(bool crowded, Watch& watch, const IsReady& is_ready, const Check& check) {
+    // A rank that shares its core with the one it waits for gains nothing by spinning.
+    for (int spins = crowded ? 1 : kSpins; spins > 0; --spins) {
+      if (is_ready()) return;
+      relax();
+    }
+    for (const auto end = Clock::now() + kYieldFor; Clock::now() < end;) {
+      if (is_ready()) return;
+      sched_yield();
+    }
+    for (;;) {
+      const Sleeper sleeper(*this);
+      if (is_ready()) return;
+      check();
+      sleeper.sleep(watch.next_sleep());
+    }
+  }
+
+ private:
+  static constexpr int kSpins = 400;
+  // Waking takes tens of microseconds, which is small beside a wait that has lasted this long.
+  static constexpr Millis kYieldFor{2};
+
+  class Sleeper {
+   public:
+    explicit Sleeper(Bell& bell) : bell_(bell) {
+      ++bell.sleepers_;
+      rings_seen_ = bell.rings_.load();
+    }
+    Sleeper(const Sleeper&) = delete;
+    Sleeper& operator=(const Sleeper&) = delete;
+    ~Sleeper() { --bell_.sleepers_; }
+
+    // Until the bell rings, or has rung since construction.
+    void sleep(Millis longest) const;
+
+   private:
+    Bell& bell_;
+    uint32_t rings_seen_ = 0;
+  };
+
+  static void relax() {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");
+#endif
+  }
+
+  void wake_sleepers();
+
+  std::atomic<uint32_t> sleepers_;
+  std::atomic<uint32_t> rings_;
+};
+
+}  // namespace ddpffi

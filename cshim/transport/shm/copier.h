@@ -1,0 +1,83 @@
+// A collective's copies into staging memory and out of it.
+#pragma once
+
+#include "transport/shm/pieces.h"
+
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
+namespace ddpffi {
+
+inline void finish_streaming() {
+#ifdef __SSE2__
+  _mm_sfence();
+#endif
+}
+
+// Zen 4 overwrites a line that a peer has only read four to eight times as slowly as one that the
+// peer has written, or that no cache holds. Zen 3 is of the same family.
+inline bool are_shared_lines_slow() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amdfam19h");
+#else
+  return false;
+#endif
+}
+
+// For the only reader of `staged`, when it is done and has nothing to put there in turn.
+inline void claim_lines(Bytes staged) {
+  if (!are_shared_lines_slow()) return;
+  for (size_t offset = 0; offset < staged.size(); offset += kAlignment) staged[offset] = {};
+}
+
+// For what several peers read, so that none of them may claim it.
+inline void stage_for_many(std::byte* to, Bytes from) {
+  if (!are_shared_lines_slow() || from.size() < (4 << 10)) return stage(to, from);
+  find_copy_kernel(true)(to, from.data(), from.size());
+  finish_streaming();
+}
+
+// Within the cache, memcpy is fastest. Beyond it, fetching ahead pays, and so do streaming stores,
+// which do not first read the lines that they will overwrite.
+class Copier {
+ public:
+  // `footprint` is the size of all ranks' inputs and outputs together.
+  explicit Copier(size_t footprint) : exceeds_cache_(footprint >= kCacheSize) {}
+  Copier(const Copier&) = delete;
+  Copier& operator=(const Copier&) = delete;
+  ~Copier() {
+    if (exceeds_cache_) finish_streaming();
+  }
+
+  // Lines that this rank has not just read are a peer's. Only memcpy overwrites those without
+  // fetching them, which takes three times as long between distant cores.
+  void stage(std::byte* to, Bytes from, bool just_read) const {
+    if (!just_read) return ddpffi::stage(to, from);
+    copy({to, from.size()}, from.data(), false);
+  }
+  void deliver(Bytes to, const std::byte* from) const { copy(to, from, true); }
+  // From staging memory. If it `claims` the lines, it does so while they are still near.
+  void deliver(Bytes to, std::byte* from, bool claims) const {
+    if (!claims || !are_shared_lines_slow()) return deliver(to, from);
+    constexpr size_t kBlock = 8 << 10;
+    for (size_t offset = 0; offset < to.size(); offset += kBlock) {
+      const Bytes block = window(to, offset, kBlock);
+      deliver(block, from + offset);
+      claim_lines({from + offset, block.size()});
+    }
+  }
+
+ private:
+  // Larger caches are shared among more cores.
+  static constexpr size_t kCacheSize = 32 << 20;
+
+  void copy(Bytes to, const std::byte* from, bool past_cache) const {
+    if (!exceeds_cache_) return copy_bytes(to, from);
+    if (to.data() != from) find_copy_kernel(past_cache)(to.data(), from, to.size());
+  }
+
+  const bool exceeds_cache_;
+};
+
+}  // namespace ddpffi

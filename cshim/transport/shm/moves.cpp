@@ -1,0 +1,116 @@
+// The collectives that only move bytes.
+#include "transport/shm/copier.h"
+#include "transport/shm/pipeline.h"
+
+namespace ddpffi {
+
+// Below this range the system call costs more than the copy that it saves, and above it, pinning
+// the pages does.
+bool ShmEngine::is_worth_reading(size_t size) const {
+  return peer_memory_ && size >= (16 << 10) && size <= (1 << 20);
+}
+
+template <class InputFor, class OutputFrom>
+bool ShmEngine::read_peers(Call& call, const InputFor& input_for, const OutputFrom& output_from) {
+  for (const int64_t peer : peers_) {
+    const auto address = reinterpret_cast<uintptr_t>(input_for(peer).data());
+    std::memcpy(board_->outbox(peer), &address, sizeof address);
+  }
+  board_->next_note().offer = 1;
+  board_->first_round(call);
+  const auto all_offer = [&] {
+    return std::ranges::all_of(peers_, [&](int64_t peer) { return board_->note(peer).offer != 0; });
+  };
+  if (!all_offer()) return false;
+
+  bool worked = true;
+  // Each starts with another peer, since the kernel locks the memory map that it reads.
+  for (int64_t turn = 1; turn < size_ && worked; ++turn) {
+    const int64_t peer = (rank_ + turn) % size_;
+    uintptr_t address = 0;
+    std::memcpy(&address, board_->inbox(peer), sizeof address);
+    worked = peer_memory_->read(output_from(peer), peer, address);
+  }
+  copy_bytes(output_from(rank_), input_for(rank_).data());
+  // A rank that gave up may have changed its input under us. Staging will meet its failure.
+  std::atomic_thread_fence(std::memory_order_acquire);
+  worked = worked && !board_->any_failed();
+  // Nobody may change an input until all have read it.
+  board_->next_note().offer = worked ? 1 : 0;
+  board_->round(call.watch);
+  if (worked && all_offer()) return true;
+  peer_memory_.reset();
+  return false;
+}
+
+void ShmEngine::broadcast(Call& call, Bytes data, int64_t root) {
+  const auto input_for = [&](int64_t /*peer*/) { return data; };
+  const auto output_from = [&](int64_t rank) { return rank == root ? data : Bytes(); };
+  if (is_worth_reading(data.size()) && read_peers(call, input_for, output_from)) return;
+
+  const Copier copier(data.size() * size_);
+  // The others copy one piece out while the root copies the next in, so have several pieces.
+  const size_t step =
+      board_->crowded() ? chunk_ : std::clamp<size_t>(data.size() / 256 * 64, 32 << 10, chunk_);
+  const auto fill = [&](Block block) {
+    if (rank_ != root) return;
+    if (size_ > 2) return stage_for_many(common_outbox(), block.of(data));
+    stage(common_outbox(), block.of(data));
+  };
+  const auto drain = [&](Block block) {
+    if (rank_ != root) copier.deliver(block.of(data), common_inbox(root), size_ == 2);
+  };
+  pipeline(call, data.size(), step, fill, drain, [&](Block last, Block next) {
+    drain(last);
+    fill(next);
+  });
+}
+
+void ShmEngine::all_gather(Call& call, BytesList outputs, Bytes input) {
+  const auto input_for = [&](int64_t /*peer*/) { return input; };
+  const auto output_from = [&](int64_t rank) { return outputs[rank]; };
+  if (is_worth_reading(largest(outputs)) && read_peers(call, input_for, output_from)) return;
+
+  const Copier copier((total_size(outputs) + input.size()) * size_);
+  pipeline(
+      call, largest(outputs), chunk_,
+      [&](Block block) {
+        std::byte* to = common_outbox() + block.position;
+        if (size_ > 2) return stage_for_many(to, block.of(input));
+        copier.stage(to, block.of(input), size_ == 2);
+      },
+      [&](Block block) {
+        copier.deliver(block.of(outputs[rank_]), block.of(input).data());
+        for (const int64_t peer : peers_) {
+          copier.deliver(block.of(outputs[peer]), common_inbox(peer) + block.position,
+                         size_ == 2 && block.of(input).empty());
+        }
+      });
+}
+
+void ShmEngine::all_to_all(Call& call, BytesList outputs, BytesList inputs) {
+  const Copier copier((total_size(outputs) + total_size(inputs)) * size_);
+  const auto staged = [&] {
+    return pipeline(
+        call, largest(inputs), slice_,
+        [&](Block block) {
+          for (const int64_t peer : peers_) {
+            copier.stage(board_->outbox(peer) + block.position, block.of(inputs[peer]),
+                         !block.of(outputs[peer]).empty());
+          }
+        },
+        [&](Block block) {
+          copier.deliver(block.of(outputs[rank_]), block.of(inputs[rank_]).data());
+          for (const int64_t peer : peers_) {
+            copier.deliver(block.of(outputs[peer]), board_->inbox(peer) + block.position,
+                           block.of(inputs[peer]).empty());
+          }
+        });
+  };
+  const auto input_for = [&](int64_t rank) { return inputs[rank]; };
+  const auto output_from = [&](int64_t rank) { return outputs[rank]; };
+  const bool offers = is_worth_reading(std::max(largest(inputs), largest(outputs)));
+  if (!(offers ? read_peers(call, input_for, output_from) : staged())) staged();
+}
+
+}  // namespace ddpffi

@@ -1,0 +1,37 @@
+// Cutting messages into pieces.
+#pragma once
+
+#include <algorithm>
+
+#include "transport/transport.h"
+
+namespace ddpffi {
+
+// A multiple of every element's size, and of the cache line's.
+inline constexpr size_t kAlignment = 64;
+
+inline size_t divide_up(size_t size, size_t by) { return (size + by - 1) / by; }
+
+// The part of `data` that starts at `offset`; empty past its end.
+inline Bytes window(Bytes data, size_t offset, size_t size) {
+  offset = std::min(offset, data.size());
+  return data.subspan(offset, std::min(size, data.size() - offset));
+}
+
+// The part of `data` that `rank` reduces.
+inline Bytes share_of(Bytes data, int64_t rank, int64_t ranks) {
+  const size_t size = divide_up(data.size(), kAlignment * ranks) * kAlignment;
+  return window(data, size * rank, size);
+}
+
+inline size_t largest(BytesList list) { return std::ranges::max(list, {}, &Bytes::size).size(); }
+
+inline size_t total_size(BytesList list) {
+  size_t total = 0;
+  for (const Bytes& bytes : list) total += bytes.size();
+  return total;
+}
+
+inline void stage(std::byte* to, Bytes from) { copy_bytes({to, from.size()}, from.data()); }
+
+}  // namespace ddpffi

@@ -1,0 +1,31 @@
+// Anonymous memory that all ranks of a group map. It has no name, so nothing outlives the ranks.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "control/watch.h"
+
+namespace ddpffi {
+
+class SharedMemory {
+ public:
+  // Every rank calls. Each gets the whole, of `part_size` zeroed bytes a rank. If any rank cannot,
+  // all get null, and the reason in `why_not`.
+  static std::shared_ptr<SharedMemory> share(Watch& watch, size_t part_size, std::string& why_not);
+
+  SharedMemory(const Fd& file, size_t part_size, int64_t parts);
+  SharedMemory(const SharedMemory&) = delete;
+  SharedMemory& operator=(const SharedMemory&) = delete;
+  ~SharedMemory();
+
+  std::byte* part(int64_t rank) const { return base_ + static_cast<size_t>(rank) * part_size_; }
+  size_t part_size() const { return part_size_; }
+
+ private:
+  size_t part_size_;
+  size_t size_;
+  std::byte* base_;
+};
+
+}  // namespace ddpffi
