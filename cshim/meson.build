@@ -52,6 +52,7 @@ units = {
     'group/work.cpp',
     'tensor/dtype.cpp',
     'tensor/layout.cpp',
+    'tensor/owned.cpp',
     'tensor/tensor.cpp',
   ),
   'ddp': files(
@@ -94,7 +95,7 @@ foreach name, sources : units
     sources,
     include_directories: includes,
     cpp_args: compile_args,
-    dependencies: name.startswith('torch') or name in ['abi', 'ddp'] ? torch : [],
+    dependencies: name.startswith('torch') ? torch : [],
     gnu_symbol_visibility: 'inlineshidden',
     override_options: ['unity=on', 'unity_size=100'],
   )

@@ -1,6 +1,5 @@
-#include <c10/util/ScopeExit.h>
-
 #include "abi/refusal.h"
+#include "base/scope_exit.h"
 #include "ddp/reducer.h"
 
 using namespace ddpffi;
@@ -15,7 +14,7 @@ Reducer::NamedTensors read_named(const DdpNamedTensor* tensors, int64_t count, c
     const bool forgets = may_forget && each.tensor.data == nullptr;
     require(each.tensor.flags != DDP_TENSOR_READ_ONLY, "one of the ", role, " is read-only");
     named.push_back({std::string(text(each.name, "a tensor's name")),
-                     forgets ? at::Tensor() : aten_tensor(torch_tensor_of(each.tensor))});
+                     forgets ? nullptr : torch_model_tensor(torch_tensor_of(each.tensor))});
   }
   return named;
 }
@@ -31,7 +30,7 @@ ReducerOptions check_reducer_options(const DdpReducerOptions& given) {
 
 void call_hook(const HostCallback<DdpCommHook>& hook, const std::shared_ptr<GradBucket>& bucket) {
   auto* handle = new_handle<DdpGradBucket>(bucket);
-  const auto end_loan = c10::make_scope_exit([&] { take(handle); });
+  const ScopeExit end_loan([&] { take(handle); });
   DdpWork* pending = nullptr;
   DdpError* error = hook(handle, &pending);
   const std::shared_ptr<Work> work = pending != nullptr ? take(pending) : nullptr;

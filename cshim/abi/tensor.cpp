@@ -1,5 +1,5 @@
 #include "abi/refusal.h"
-#include "torch/aten.h"
+#include "tensor/owned.h"
 
 using namespace ddpffi;
 using namespace ddpffi::abi;
@@ -8,11 +8,19 @@ DdpError* PG_empty(DdpGroup* group, int32_t dtype, const int64_t* shape, int32_t
                    DdpOwnedTensor** tensor) {
   return guard([&] {
     const auto found = lookup(group);
-    const Tensor wanted = or_refuse(*found, [&] {
+    Tensor wanted = or_refuse(*found, [&] {
       required(tensor, "tensor");
-      return describe_empty(dtype, list(shape, ndim, "shape"));
+      Tensor form = plain_tensor(nullptr, dtype, list(shape, ndim, "shape"));
+      // Refuses a dtype that torch lacks, while the peers can still be told.
+      share_with_torch(form);
+      return form;
     });
-    *tensor = new_handle<DdpOwnedTensor>(std::make_shared<OwnedTensor>(empty_like(*found, wanted)));
+    const auto shared =
+        found->allocate_shared(concat("empty(", wanted.describe(), ')'), wanted.size_in_bytes());
+    wanted.data = shared.get();
+    wanted.owner = shared;
+    *tensor = new_handle<DdpOwnedTensor>(
+        std::make_shared<OwnedTensor>(shared ? wanted : empty_like(wanted)));
   });
 }
 
@@ -27,7 +35,6 @@ DdpError* OwnedTensor_Free(DdpOwnedTensor* tensor) {
 DdpError* ddpffi_alias_tensor(const DdpTensor* target, const DdpTensor* source) {
   return guard([&] {
     require(required(target, "target").flags != DDP_TENSOR_READ_ONLY, "the target is read-only");
-    alias_tensor(aten_tensor(torch_tensor_of(*target)),
-                 aten_tensor(torch_tensor_of(required(source, "source"))));
+    alias_tensor(torch_tensor_of(*target), torch_tensor_of(required(source, "source")));
   });
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ddp/model.h"
+#include "tensor/owned.h"
 
 namespace ddpffi {
 
@@ -26,48 +27,45 @@ class Bucket {
   // In the order in which backward is likely to fill them.
   static std::vector<std::unique_ptr<Bucket>> lay_out(const ModelTensors& parameters,
                                                       int64_t cap_bytes, bool shares_memory);
-  explicit Bucket(const ModelTensor& first)
-      : dtype_(first.gradient_type()), device_(first.tensor.device()) {}
+  Bucket(Dtype dtype, std::optional<int32_t> gpu) : dtype_(dtype), gpu_(gpu) {}
 
   const std::vector<Slot>& slots() const { return slots_; }
-  bool on_gpu() const { return device_.is_cuda(); }
+  bool on_gpu() const { return gpu_.has_value(); }
   // Links slots and parameters both ways. A bucket is of no use while unbound, but for spare().
   void bind(const ModelTensors& parameters);
   void unbind();
 
   // Every rank calls. Does nothing the second time.
   void find_home(Group& group);
-  // Moves a gradient into the home if nobody could notice. `incoming` is what was just added to it.
-  void adopt(size_t slot, const at::Tensor& incoming = {});
+  // Moves a gradient into the home if nobody could notice.
+  void adopt(size_t slot);
 
   // These return the flat tensor that holds the gradients, with zeros for the missing or sparse.
-  at::Tensor gather();
-  const at::Tensor& gather_into_spare();
-  const at::Tensor& spare();
+  Tensor gather();
+  const Tensor& gather_into_spare();
+  const Tensor& spare();
   // Makes a slot of `flat`, which one of those returned, its parameter's gradient.
-  void hand_out(size_t slot, const at::Tensor& flat);
-  // A slot of `flat`, in its parameter's shape.
-  at::Tensor view(const at::Tensor& flat, size_t slot) const;
+  void hand_out(size_t slot, const Tensor& flat);
 
  private:
   void add_slot(size_t parameter_index, int64_t count);
-  size_t element_size() const { return c10::elementSize(dtype_); }
-  std::byte* address(const at::Tensor& flat, const Slot& slot) const;
-  bool fits(const Slot& slot, const at::Tensor& gradient) const;
-  bool lies_in(const at::Tensor& flat, const Slot& slot, const at::Tensor& gradient) const;
-  at::Tensor open_window(Slot& slot);
-  void gather_into(const at::Tensor& flat);
+  size_t element_size() const { return dtype_size(dtype_); }
+  std::byte* address(const Tensor& flat, const Slot& slot) const;
+  bool fits(const Slot& slot, const Tensor& gradient) const;
+  bool lies_in(const Tensor& flat, const Slot& slot, const std::optional<Tensor>& gradient) const;
+  void open_window(Slot& slot);
+  static void gather_into(const Tensor& flat, const Slot& slot);
 
-  c10::ScalarType dtype_;
-  c10::Device device_;
+  Dtype dtype_;
+  std::optional<int32_t> gpu_;
   std::vector<Slot> slots_;
   int64_t count_ = 0;
 
   bool stands_alone_ = false;
   bool looked_for_home_ = false;
-  std::shared_ptr<std::byte> home_memory_;
-  at::Tensor home_;
-  at::Tensor spare_;
+  // Each has an owner if it is there.
+  Tensor home_;
+  Tensor spare_;
 };
 
 }  // namespace ddpffi

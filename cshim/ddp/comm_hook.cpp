@@ -1,20 +1,27 @@
 #include "ddp/comm_hook.h"
 
-#include <c10/core/GradMode.h>
-
 namespace ddpffi {
+namespace {
+
+Tensor empty_of_dtype(Tensor form, Dtype dtype) {
+  form.dtype = dtype;
+  return empty_like(form);
+}
+
+}  // namespace
 
 // Half types accumulate in float32, so unlike stock's hooks these need not divide first.
-Averaging::Averaging(DdpBuiltinHook hook, at::Tensor flat, int64_t divisor)
+Averaging::Averaging(DdpBuiltinHook hook, Tensor flat, int64_t divisor)
     : flat_(std::move(flat)), sent_(flat_), divisor_(divisor) {
-  if (hook != DDP_HOOK_ALLREDUCE && flat_.is_floating_point() && flat_.element_size() > 2) {
-    sent_ = flat_.to(hook == DDP_HOOK_FP16_COMPRESS ? at::kHalf : at::kBFloat16);
+  if (hook != DDP_HOOK_ALLREDUCE && (flat_.dtype == DDP_FLOAT32 || flat_.dtype == DDP_FLOAT64)) {
+    sent_ = empty_of_dtype(flat_, hook == DDP_HOOK_FP16_COMPRESS ? DDP_FLOAT16 : DDP_BFLOAT16);
+    copy_values(sent_, flat_);
   }
 }
 
 Request Averaging::request() const {
   Request request(Op::kAllReduce);
-  request.outputs.push_back(borrow_tensor(sent_, Access::kWrite));
+  request.outputs.push_back(sent_);
   request.reduce_op = DDP_AVG;
   request.divisor = divisor_;
   request.label = "DDP's averaging of gradients";
@@ -36,37 +43,36 @@ void Averaging::wait() {
 }
 
 void Averaging::decompress() {
-  if (!sent_.is_same(flat_)) flat_.copy_(sent_);
+  if (sent_.dtype != flat_.dtype) copy_values(flat_, sent_);
 }
 
-GradBucket::GradBucket(const Bucket& bucket, const at::Tensor& flat, int64_t index, bool is_last)
-    : index_(index), is_last_(is_last), buffer_(&buffers_.emplace_back(flat.alias())) {
-  for (size_t slot = 0; slot < bucket.slots().size(); ++slot) {
-    const ModelTensor& parameter = *bucket.slots()[slot].parameter;
-    members_.push_back(
-        {parameter.name, OwnedTensor(parameter.tensor), OwnedTensor(bucket.view(flat, slot))});
+GradBucket::GradBucket(const Bucket& bucket, const Tensor& flat, int64_t index, bool is_last)
+    : index_(index),
+      is_last_(is_last),
+      buffer_(&buffers_.emplace_back(part_of(flat, 0, flat.shape))) {
+  for (const Bucket::Slot& slot : bucket.slots()) {
+    const Tensor value = slot.parameter->value(Access::kWrite);
+    members_.push_back({slot.parameter->name, OwnedTensor(value),
+                        OwnedTensor(part_of(flat, slot.offset, value.shape))});
   }
 }
 
 void GradBucket::set_buffer(const Tensor& result) {
-  const at::Tensor& flat = buffers_.front().tensor();
-  require(result.count == flat.numel() && !result.sparse, "a hook's result must be dense and have ",
-          flat.numel(), " elements, as its bucket does, but is ", result.describe());
-  require(result.impl != nullptr || (result.device_type == DDP_DEVICE_CUDA) == flat.is_cuda(),
+  const Tensor& flat = buffers_.front().tensor();
+  require(result.count == flat.count && !result.sparse, "a hook's result must be dense and have ",
+          flat.count, " elements, as its bucket does, but is ", result.describe());
+  require(result.impl != nullptr || result.device_type == flat.device_type,
           "a hook's result in plain memory must be on its bucket's device, but is ",
           result.describe());
-  const c10::AutoGradMode no_grad(false);
-  const at::Tensor values = as_aten(result).reshape({-1});
-  const auto alike = std::ranges::find(buffers_, values.scalar_type(),
-                                       [](auto& buffer) { return buffer.tensor().scalar_type(); });
-  buffer_ = alike != buffers_.end()
-                ? &*alike
-                : &buffers_.emplace_back(flat.new_empty(flat.sizes(), values.scalar_type()));
-  buffer_->tensor().copy_(values);
+  const auto alike =
+      std::ranges::find(buffers_, result.dtype, [](auto& buffer) { return buffer.tensor().dtype; });
+  buffer_ = alike != buffers_.end() ? &*alike
+                                    : &buffers_.emplace_back(empty_of_dtype(flat, result.dtype));
+  copy_values(buffer_->tensor(), result);
 }
 
 void GradBucket::settle() {
-  if (buffer_ != &buffers_.front()) buffers_.front().tensor().copy_(buffer_->tensor());
+  if (buffer_ != &buffers_.front()) copy_values(buffers_.front().tensor(), buffer_->tensor());
 }
 
 GradBucket::Member& GradBucket::member(int64_t index) {

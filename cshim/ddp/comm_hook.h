@@ -2,14 +2,13 @@
 #pragma once
 
 #include "ddp/bucket.h"
-#include "torch/aten.h"
 
 namespace ddpffi {
 
 // One all-reduce of a flat tensor by a built-in hook.
 class Averaging {
  public:
-  Averaging(DdpBuiltinHook hook, at::Tensor flat, int64_t divisor);
+  Averaging(DdpBuiltinHook hook, Tensor flat, int64_t divisor);
 
   // The ranks have compared their models already.
   void run(Group& group);
@@ -21,9 +20,9 @@ class Averaging {
   Request request() const;
   void decompress();
 
-  at::Tensor flat_;
+  Tensor flat_;
   // What is sent: the flat tensor, or its compressed copy.
-  at::Tensor sent_;
+  Tensor sent_;
   int64_t divisor_;
   std::shared_ptr<Work> work_;
 };
@@ -37,7 +36,7 @@ class GradBucket {
     OwnedTensor gradient;
   };
 
-  GradBucket(const Bucket& bucket, const at::Tensor& flat, int64_t index, bool is_last);
+  GradBucket(const Bucket& bucket, const Tensor& flat, int64_t index, bool is_last);
 
   int64_t index() const { return index_; }
   bool is_last() const { return is_last_; }

@@ -1,54 +1,40 @@
 #include "ddp/model.h"
 
-#include <ATen/ops/zeros.h>
-#include <c10/util/hash.h>
-
 #include <unordered_set>
 
+#include "base/hash.h"
 #include "base/wire.h"
 #include "collective/operations.h"
 #include "control/connect.h"
-#include "torch/aten.h"
-#include "torch/compat/gradient_dtype.h"
-#include "torch/dtype.h"
 
 namespace ddpffi {
 namespace {
 
 using Descriptions = std::vector<std::pair<std::string, std::string>>;
 
-bool has_plain_memory(const at::Tensor& tensor) {
-  return tensor.layout() == c10::kStrided && !tensor.is_nested() && !tensor.is_quantized() &&
-         !tensor.unsafeGetTensorImpl()->is_python_dispatch() &&
-         (tensor.is_cpu() || tensor.is_cuda());
-}
-
 uint64_t hash_of(TensorsByName& tensors) {
-  uint64_t hash = tensors.names_hash();
-  const auto add = [&](auto value) {
-    hash = c10::twang_mix64(hash + static_cast<uint64_t>(value));
-  };
+  Hash hash;
+  hash.add(tensors.names_hash());
   for (const auto& each : tensors.all()) {
-    if (!has_plain_memory(each->tensor)) continue;
-    add(static_cast<int>(each->tensor.scalar_type()) << 2 | int{each->tensor.is_cuda()} << 1 |
-        int{each->trained});
-    if (each->trained) add(static_cast<int>(each->gradient_type()));
-    for (const int64_t extent : each->tensor.sizes()) add(extent);
+    const ModelTensor::Form form = each->form();
+    if (!form.has_plain_memory) continue;
+    each->trained = each->trained || (each->is_parameter && form.requires_grad);
+    hash.add(form.dtype << 1 | int{form.gpu.has_value()});
+    hash.add(each->trained ? form.gradient_dtype : 0);
+    for (const int64_t extent : form.shape) hash.add(extent);
   }
-  return hash;
+  return hash.value();
 }
 
 std::string form_of(const ModelTensor& each) {
-  const at::Tensor& tensor = each.tensor;
-  if (!has_plain_memory(tensor)) return "a tensor without plain memory";
-  Tensor form;
-  form.dtype = dtype_of(tensor.scalar_type());
-  form.shape.assign(tensor.sizes().begin(), tensor.sizes().end());
-  form.device_type = tensor.is_cuda() ? DDP_DEVICE_CUDA : DDP_DEVICE_CPU;
-  if (each.trained && each.gradient_type() != tensor.scalar_type()) {
-    return concat(form.describe(), ", gradient ", dtype_name(dtype_of(each.gradient_type())));
+  const ModelTensor::Form form = each.form();
+  if (!form.has_plain_memory) return "a tensor without plain memory";
+  Tensor shown = plain_tensor(nullptr, form.dtype, form.shape);
+  if (form.gpu) shown.device_type = DDP_DEVICE_CUDA;
+  if (each.trained && form.gradient_dtype != form.dtype) {
+    return concat(shown.describe(), ", gradient ", dtype_name(form.gradient_dtype));
   }
-  return form.describe() + (each.hook && !each.trained ? ", frozen" : "");
+  return shown.describe() + (each.is_parameter && !each.trained ? ", frozen" : "");
 }
 
 // One element stands for a whole expanded dimension, which could not be written as it is.
@@ -63,41 +49,17 @@ void collapse_expanded(Tensor& tensor) {
 
 }  // namespace
 
-c10::ScalarType ModelTensor::gradient_type() const { return gradient_dtype(tensor); }
-
-void ModelTensor::note_arrival(const at::Tensor& incoming) {
-  const at::Tensor& gradient = tensor.grad();
-  if (gradient.has_storage() && incoming.has_storage() && gradient.is_alias_of(incoming)) {
-    taken_over = gradient.storage().getWeakStorageImpl();
-  }
-}
-
-void ModelTensor::give_gradient_own_memory() {
-  at::Tensor& gradient = tensor.mutable_grad();
-  const auto taken = std::exchange(taken_over, std::nullopt);
-  if (!gradient.has_storage()) return;
-  if (gradient._is_zerotensor()) {
-    gradient = at::zeros(gradient.sizes(), gradient.options());
-  } else if (taken && gradient.storage().use_count() > 1 &&
-             gradient.storage().unsafeGetStorageImpl() == taken->_unsafe_get_target()) {
-    gradient.set_data(gradient.detach().clone());
-  }
-}
-
 std::shared_ptr<ModelTensor> TensorsByName::bind(const NamedTensor& named) {
   changed_ = true;
   all_.clear();
   auto place = by_name_.find(named.name);
-  if (!named.tensor.defined()) {
+  if (!named.tensor) {
     if (place != by_name_.end()) entries_.erase(by_name_.extract(place).mapped());
     return nullptr;
   }
-  std::weak_ptr<ModelTensor>& known = by_tensor_[named.tensor.unsafeGetTensorImpl()];
+  std::weak_ptr<ModelTensor>& known = by_tensor_[named.tensor->identity()];
   std::shared_ptr<ModelTensor> record = known.lock();
-  if (!record) {
-    known = record = std::make_shared<ModelTensor>();
-    record->tensor = named.tensor;
-  }
+  if (!record) known = record = named.tensor;
   if (place == by_name_.end()) {
     by_name_[named.name] = entries_.emplace(entries_.end(), named.name, record);
   } else {
@@ -116,7 +78,7 @@ const ModelTensors& TensorsByName::all() {
       record->name = name;
       all_.push_back(record);
     }
-    names_hash_ = c10::get_hash(names_hash_, name, record->name);
+    names_hash_ = Hash().add(names_hash_).add(name).add(record->name).value();
   }
   return all_;
 }
@@ -136,21 +98,7 @@ Descriptions TensorsByName::describe() {
   return descriptions;
 }
 
-void Model::check_parameter(const NamedTensor& parameter) {
-  if (!parameter.tensor.defined()) return;
-  require(parameter.tensor.is_leaf(), "the parameter ", parameter.name, " is not a leaf tensor");
-  if (!has_plain_memory(parameter.tensor)) {
-    fail(DDP_ERROR_UNSUPPORTED, "the parameter ", parameter.name,
-         " is not a plain, dense CPU or CUDA tensor");
-  }
-}
-
-uint64_t Model::parameters_hash() {
-  for (const auto& parameter : parameters.all()) {
-    parameter->trained = parameter->trained || parameter->tensor.requires_grad();
-  }
-  return hash_of(parameters);
-}
+uint64_t Model::parameters_hash() { return hash_of(parameters); }
 
 uint64_t Model::buffers_hash() { return hash_of(buffers); }
 
@@ -188,8 +136,9 @@ void broadcast_tensors(Group& group, const ModelTensors& tensors, int64_t root, 
     request.root = root;
     request.label = label;
     for (const auto& each : tensors) {
-      if (!has_plain_memory(each->tensor) || each->tensor.is_cuda() != on_gpu) continue;
-      request.outputs.push_back(borrow_tensor(each->tensor, Access::kWrite));
+      const ModelTensor::Form form = each->form();
+      if (!form.has_plain_memory || form.gpu.has_value() != on_gpu) continue;
+      request.outputs.push_back(each->value(Access::kWrite));
       if (!on_gpu) collapse_expanded(request.outputs.back());
     }
     if (!request.outputs.empty()) group.run(request);

@@ -36,9 +36,8 @@ bool Overlap::is_full(const Bucket& bucket) {
 std::vector<Overlap::Version> Overlap::versions_of(const Bucket& bucket) const {
   std::vector<Version> versions;
   for (const Bucket::Slot& slot : bucket.slots()) {
-    const at::Tensor& gradient = slot.parameter->tensor.grad();
     versions.emplace_back(
-        gradient.unsafeGetTensorImpl(), gradient.defined() ? gradient._version() : 0,
+        slot.parameter->gradient_version(),
         arrivals_.contains(slot.parameter) ? arrivals_.at(slot.parameter).in_this_backward : 0);
   }
   return versions;
@@ -46,10 +45,10 @@ std::vector<Overlap::Version> Overlap::versions_of(const Bucket& bucket) const {
 
 void Overlap::launch(bool with_gradients) {
   Bucket& bucket = *plan_.at(launched());
-  Flight flight{
-      Averaging(hook_, with_gradients ? bucket.gather_into_spare() : bucket.spare().zero_(),
-                group_->size()),
-      with_gradients ? versions_of(bucket) : std::vector<Version>()};
+  if (!with_gradients) fill_with_zeros(bucket.spare());
+  Flight flight{Averaging(hook_, with_gradients ? bucket.gather_into_spare() : bucket.spare(),
+                          group_->size()),
+                with_gradients ? versions_of(bucket) : std::vector<Version>()};
   flight.averaging.start(*group_);
   flights_.push_back(std::move(flight));
 }

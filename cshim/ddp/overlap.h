@@ -37,8 +37,8 @@ class Overlap {
     // A parameter inside two reentrant checkpoints gets two gradients, and an unused one none.
     int most_ever = 0;
   };
-  // A gradient tensor, its count of changes in place, and its count of arrivals.
-  using Version = std::tuple<const void*, int64_t, int>;
+  // With the gradient's count of arrivals.
+  using Version = std::pair<ModelTensor::GradientVersion, int>;
   struct Flight {
     Averaging averaging;
     std::vector<Version> versions;

@@ -1,11 +1,7 @@
 #include "ddp/reducer.h"
 
-#include <ATen/ops/_sparse_coo_tensor_with_dims.h>
-#include <c10/core/GradMode.h>
-#include <c10/core/InferenceMode.h>
-#include <c10/util/ScopeExit.h>
-
 #include "base/process.h"
+#include "base/scope_exit.h"
 #include "control/connect.h"
 #include "group/formation.h"
 
@@ -14,16 +10,7 @@ namespace {
 
 constexpr const char* kSyncLabel = "DDP's sync of gradients";
 
-// What a rank has for a parameter, as bits that are combined with "or". The rest of a sparse
-// gradient's byte counts its sparse dimensions.
-enum GradientState : uint8_t { kNone = 0, kDense = 1, kSparse = 2 };
-
-uint8_t state_of(const ModelTensor& parameter) {
-  const at::Tensor& gradient = parameter.tensor.grad();
-  if (!parameter.trained || !gradient.defined()) return kNone;
-  if (!gradient.is_sparse()) return kDense;
-  return static_cast<uint8_t>(kSparse | gradient.sparse_dim() << 2);
-}
+using enum ModelTensor::GradientState;
 
 template <class T>
 Tensor as_bytes(std::span<T> items) {
@@ -71,6 +58,12 @@ struct Reducer::Agreement {
   bool is_stale(size_t flight) const { return states[parameter_count + flight] != 0; }
 };
 
+GradientListener::GradientListener()
+    : order([] {
+        static std::atomic<uint64_t> made{0};
+        return ++made;
+      }()) {}
+
 std::shared_ptr<Reducer> Reducer::create(const std::shared_ptr<Group>& group,
                                          const NamedTensors& parameters,
                                          const NamedTensors& buffers,
@@ -86,7 +79,7 @@ std::shared_ptr<Reducer> Reducer::create(const std::shared_ptr<Group>& group,
   Model& model = self->model_;
   const bool moves_buffers = options.broadcast_buffers || options.broadcast_at_start;
   model.compare_across(*group, moves_buffers, self->settings());
-  self->identity_ = all_gather(*group, self->order(), "wrapping a DDP model")[0];
+  self->identity_ = all_gather(*group, self->order, "wrapping a DDP model")[0];
   if (options.broadcast_at_start) {
     broadcast_tensors(*group, model.parameters.all(), 0, "DDP's broadcast of parameters");
     broadcast_tensors(*group, model.buffers.all(), 0, "DDP's broadcast of buffers");
@@ -124,16 +117,13 @@ std::string Reducer::settings() const {
 void Reducer::rebind(const NamedTensors& parameters, const NamedTensors& buffers) {
   const std::lock_guard lock(mutex_);
   require(!synchronizing_, "a model cannot be changed from inside a communication hook");
-  for (const NamedTensor& parameter : parameters) Model::check_parameter(parameter);
+  for (const NamedTensor& parameter : parameters) {
+    if (parameter.tensor) parameter.tensor->check_as_parameter(parameter.name);
+  }
   if (!parameters.empty()) unbind_buckets();
   for (const NamedTensor& parameter : parameters) {
     const std::shared_ptr<ModelTensor> record = model_.parameters.bind(parameter);
-    if (!record || record->hook) continue;
-    record->hook = std::make_unique<GradientHook>(
-        record->tensor, [reducer = weak_from_this(), weak = std::weak_ptr(record)](auto& incoming) {
-          const auto live = reducer.lock();
-          if (const auto each = weak.lock(); live && each) live->on_gradient(*each, incoming);
-        });
+    if (record && !std::exchange(record->is_parameter, true)) record->report_to(weak_from_this());
   }
   for (const NamedTensor& buffer : buffers) model_.buffers.bind(buffer);
 }
@@ -161,27 +151,25 @@ void Reducer::bind_buckets(uint64_t parameters_hash) {
   for (const auto& bucket : buckets_) bucket->bind(model_.parameters.all());
 }
 
-void Reducer::on_gradient(ModelTensor& parameter, const at::Tensor& incoming) {
-  // A forked child shares the buckets' memory with its parent, and must leave it alone.
-  if (fork_generation() != fork_generation_) return;
-  const std::lock_guard lock(mutex_);
-  parameter.note_arrival(incoming);
-  if (!sync_enabled_ || synchronizing_) return;
-  if (std::exchange(last_backward_, current_backward()) != current_backward()) {
-    finish_at_end_of_backward(shared_from_this());
-  }
-  if (parameter.bucket == nullptr) return;
+std::unique_lock<std::recursive_mutex> Reducer::lock() {
+  if (fork_generation() != fork_generation_) return {};
+  return std::unique_lock(mutex_);
+}
+
+bool Reducer::on_gradient(ModelTensor& parameter) {
+  if (!sync_enabled_ || synchronizing_) return false;
+  if (parameter.bucket == nullptr) return true;
   if (!overlap_) {
-    parameter.bucket->adopt(parameter.slot, incoming);
-    return;
+    parameter.bucket->adopt(parameter.slot);
+    return true;
   }
   try {
-    const c10::AutoGradMode no_grad(false);
     overlap_->on_gradient(parameter);
-  } catch (const Error&) {
+  } catch (...) {
     // The end of backward meets the same failure, and can report it properly.
     overlap_->spoil();
   }
+  return true;
 }
 
 void Reducer::abandon_backward() {
@@ -201,13 +189,15 @@ bool Reducer::finish_backward() {
 
 void Reducer::sync() {
   const std::lock_guard lock(mutex_);
-  synchronize(false, false);
+  without_autograd([&] { synchronize(false, false); });
 }
 
 void Reducer::join(bool divide_by_active) {
   const std::lock_guard lock(mutex_);
-  while (synchronize(true, divide_by_active)) {
-  }
+  without_autograd([&] {
+    while (synchronize(true, divide_by_active)) {
+    }
+  });
   broadcast_tensors(*group_, model_.parameters.all(), leader_, "DDP's join");
   if (options_.broadcast_buffers) {
     broadcast_tensors(*group_, model_.buffers.all(), leader_, "DDP's join");
@@ -221,9 +211,8 @@ Reducer::Agreement Reducer::agree(bool joined, bool divide_by_active) {
   agreement.parameter_count = parameters.size();
   bool ordinary = true;
   for (const auto& parameter : parameters) {
-    parameter->hook->renew();
-    if (!joined) parameter->give_gradient_own_memory();
-    agreement.states.push_back(joined ? uint8_t{kNone} : state_of(*parameter));
+    const uint8_t state = parameter->prepare_gradient(joined);
+    agreement.states.push_back(parameter->trained ? state : uint8_t{kNone});
     ordinary = ordinary && (agreement.states.back() == kDense || !parameter->trained);
   }
   if (joined || agreement.parameters_hash != layout_hash_) abandon_backward();
@@ -279,9 +268,7 @@ Reducer::Agreement Reducer::agree(bool joined, bool divide_by_active) {
 bool Reducer::synchronize(bool joined, bool divide_by_active) {
   require(!synchronizing_, "a model cannot be synced from inside its own sync");
   synchronizing_ = true;
-  const auto done = c10::make_scope_exit([&] { synchronizing_ = false; });
-  const c10::InferenceMode ordinary_tensors(false);
-  const c10::AutoGradMode no_grad(false);
+  const ScopeExit done([&] { synchronizing_ = false; });
   const uint64_t refusals_before = group_->refusal_count();
   try {
     const Agreement agreement = agree(joined, divide_by_active);
@@ -313,8 +300,7 @@ void Reducer::reduce_buckets(const Agreement& agreement, bool joined) {
   for (size_t index = 0; index < parameters.size(); ++index) {
     if ((agreement.states[index] & (kDense | kSparse)) != (kDense | kSparse)) continue;
     dense_meets_sparse = true;
-    at::Tensor& gradient = parameters[index]->tensor.mutable_grad();
-    if (!joined && gradient.defined() && gradient.is_sparse()) gradient = gradient.to_dense();
+    if (!joined) parameters[index]->make_gradient_dense();
   }
 
   // Buckets that were reduced during backward, and whose results still hold.
@@ -343,9 +329,8 @@ void Reducer::reduce_buckets(const Agreement& agreement, bool joined) {
     while (place->get() != bucket) ++place;
     const bool is_reduced = std::ranges::count(reduced, bucket) > 0;
     if (!overlap_) bucket->find_home(*group_);
-    const at::Tensor flat = is_reduced ? bucket->spare()
-                            : joined   ? bucket->spare().zero_()
-                                       : bucket->gather();
+    if (joined && !is_reduced) fill_with_zeros(bucket->spare());
+    const Tensor flat = is_reduced || joined ? bucket->spare() : bucket->gather();
     if (!is_reduced)
       run_hook(*bucket, flat, agreement, place - buckets_.begin(), bucket == used.back());
     for (size_t slot = 0; slot < bucket->slots().size() && !joined; ++slot) {
@@ -357,7 +342,7 @@ void Reducer::reduce_buckets(const Agreement& agreement, bool joined) {
 
 // The host's hook runs here and not during backward, so it is called once for each bucket, and its
 // collectives on any group come in one order on all ranks.
-void Reducer::run_hook(Bucket& bucket, const at::Tensor& flat, const Agreement& agreement,
+void Reducer::run_hook(Bucket& bucket, const Tensor& flat, const Agreement& agreement,
                        int64_t index, bool is_last) {
   if (const auto hook = host_hook_) {
     const auto shown = std::make_shared<GradBucket>(bucket, flat, index, is_last);
@@ -374,23 +359,13 @@ void Reducer::reduce_sparse(const Agreement& agreement, bool joined) {
   for (size_t index = 0; index < parameters.size(); ++index) {
     const uint8_t state = agreement.states[index];
     if ((state & (kDense | kSparse)) != kSparse) continue;
-    const at::Tensor& parameter = parameters[index]->tensor;
-    const int64_t sparse_dimensions = state >> 2;
-    const at::Tensor gradient =
-        !joined && parameter.grad().defined()
-            ? parameter.grad()
-            : at::_sparse_coo_tensor_with_dims(
-                  sparse_dimensions, parameter.dim() - sparse_dimensions, parameter.sizes(),
-                  parameter.options()
-                      .layout(at::kSparse)
-                      .dtype(parameters[index]->gradient_type()));
     Request request(Op::kAllReduce);
-    request.outputs.push_back(borrow_tensor(gradient, Access::kWrite));
+    request.outputs.push_back(parameters[index]->sparse_gradient(state >> 2, joined));
     request.reduce_op = DDP_AVG;
     request.divisor = agreement.divisor;
     request.label = kSyncLabel;
     group_->run(request);
-    if (!joined) parameter.mutable_grad() = gradient;
+    if (!joined) parameters[index]->set_gradient(request.outputs[0]);
   }
 }
 

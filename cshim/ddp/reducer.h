@@ -11,7 +11,7 @@ struct ReducerOptions {
   bool broadcast_at_start = true;
 };
 
-class Reducer final : public BackwardFinisher, public std::enable_shared_from_this<Reducer> {
+class Reducer final : public GradientListener, public std::enable_shared_from_this<Reducer> {
  public:
   using NamedTensors = std::vector<NamedTensor>;
   // Returns whether the host will report the error.
@@ -36,9 +36,10 @@ class Reducer final : public BackwardFinisher, public std::enable_shared_from_th
   struct Report;
   struct Agreement;
 
+  std::unique_lock<std::recursive_mutex> lock() override;
+  bool on_gradient(ModelTensor& parameter) override;
   bool finish_backward() override;
   void abandon_backward() override;
-  void on_gradient(ModelTensor& parameter, const at::Tensor& incoming);
 
   bool is_on_shm() const { return std::string_view(group_->backend()) == "shm"; }
   std::string settings() const;
@@ -47,7 +48,7 @@ class Reducer final : public BackwardFinisher, public std::enable_shared_from_th
   Agreement agree(bool joined, bool divide_by_active);
   bool synchronize(bool joined, bool divide_by_active);
   void reduce_buckets(const Agreement& agreement, bool joined);
-  void run_hook(Bucket& bucket, const at::Tensor& flat, const Agreement& agreement, int64_t index,
+  void run_hook(Bucket& bucket, const Tensor& flat, const Agreement& agreement, int64_t index,
                 bool is_last);
   void reduce_sparse(const Agreement& agreement, bool joined);
 
@@ -60,7 +61,6 @@ class Reducer final : public BackwardFinisher, public std::enable_shared_from_th
   // Recursive, because a hook may call back.
   std::recursive_mutex mutex_;
   bool synchronizing_ = false;
-  int last_backward_ = -1;
   // Tells the models on one group apart.
   uint64_t identity_ = 0;
   Model model_;

@@ -1,8 +1,11 @@
 #include "torch/aten.h"
 
-#include <ATen/EmptyTensor.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/GradMode.h>
 
+#include "tensor/owned.h"
 #include "torch/dtype.h"
 
 namespace ddpffi {
@@ -18,6 +21,11 @@ bool has_memory(const c10::TensorImpl& impl) {
   const c10::IntArrayRef strides = impl.strides();
   for (size_t axis = 0; const int64_t extent : impl.sizes()) last += (extent - 1) * strides[axis++];
   return static_cast<size_t>(last + 1) * impl.itemsize() <= storage.nbytes();
+}
+
+c10::Device torch_device_of(const Tensor& tensor) {
+  if (tensor.device_type != DDP_DEVICE_CUDA) return c10::kCPU;
+  return {c10::kCUDA, static_cast<c10::DeviceIndex>(tensor.device_id)};
 }
 
 }  // namespace
@@ -81,10 +89,7 @@ void keep_alive(Tensor& tensor) {
 
 at::Tensor as_aten(const Tensor& tensor) {
   if (tensor.impl != nullptr) return aten_tensor(tensor.impl);
-  const c10::Device device =
-      tensor.device_type == DDP_DEVICE_CUDA
-          ? c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(tensor.device_id))
-          : c10::Device(c10::kCPU);
+  const c10::Device device = torch_device_of(tensor);
   auto maker = at::for_blob(tensor.data, tensor.shape);
   maker.options(at::TensorOptions(scalar_type_of(tensor.dtype)).device(device));
   maker.target_device(device);
@@ -97,63 +102,56 @@ at::Tensor as_aten(const Tensor& tensor) {
   return maker.make_tensor();
 }
 
-at::Tensor tensor_over(std::shared_ptr<std::byte> memory, size_t size, c10::ScalarType type,
-                       c10::IntArrayRef shape, c10::IntArrayRef strides) {
-  using Holder = std::shared_ptr<std::byte>;
-  std::byte* data = memory.get();
+at::Tensor shared_aten(const Tensor& tensor) {
+  if (tensor.impl != nullptr || !tensor.strides.empty()) return as_aten(tensor);
+  using Holder = std::shared_ptr<void>;
+  const c10::Device device = torch_device_of(tensor);
   c10::DataPtr pointer(
-      data, new Holder(std::move(memory)),
-      [](void* holder) { delete static_cast<Holder*>(holder); }, c10::kCPU);
-  c10::Storage storage(c10::Storage::use_byte_size_t(), size, std::move(pointer));
-  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
-      c10::scalarTypeToTypeMeta(type));
-  if (strides.empty()) {
-    tensor.unsafeGetTensorImpl()->set_sizes_contiguous(shape);
+      tensor.data, new Holder(tensor.owner),
+      [](void* holder) { delete static_cast<Holder*>(holder); }, device);
+  c10::Storage storage(c10::Storage::use_byte_size_t(), tensor.size_in_bytes(), std::move(pointer),
+                       device.is_cpu() ? c10::GetCPUAllocator() : nullptr, device.is_cpu());
+  at::Tensor shared = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(storage),
+      c10::DispatchKeySet(device.is_cpu() ? c10::DispatchKey::CPU : c10::DispatchKey::CUDA),
+      c10::scalarTypeToTypeMeta(scalar_type_of(tensor.dtype)));
+  shared.unsafeGetTensorImpl()->set_sizes_contiguous({tensor.shape.data(), tensor.shape.size()});
+  return shared;
+}
+
+Tensor hold_tensor(const at::Tensor& tensor) {
+  Tensor held = borrow_tensor(tensor, Access::kWrite);
+  keep_alive(held);
+  return held;
+}
+
+std::shared_ptr<void> share_with_torch(const Tensor& tensor) {
+  return std::make_shared<at::Tensor>(shared_aten(tensor));
+}
+
+Tensor empty_on_gpu(const Tensor& form) {
+  const auto options = at::TensorOptions(scalar_type_of(form.dtype)).device(torch_device_of(form));
+  return hold_tensor(at::empty(form.shape, options));
+}
+
+void copy_with_torch(const Tensor& to, const Tensor* from) {
+  const c10::AutoGradMode no_grad(false);
+  // So that autograd does not count it as a change.
+  const at::Tensor target = as_aten(to).variable_data();
+  if (from == nullptr) {
+    target.zero_();
+  } else if (const at::Tensor source = as_aten(*from); target.is_contiguous()) {
+    target.view(source.sizes()).copy_(source);
   } else {
-    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(shape, strides);
+    target.copy_(source.view(target.sizes()));
   }
-  return tensor;
 }
 
-void alias_tensor(const at::Tensor& target, const at::Tensor& source) {
-  require(!target.requires_grad(), "the target of an alias must not require grad");
-  require(target.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(source.key_set()),
+void alias_tensor(c10::TensorImpl* target, c10::TensorImpl* source) {
+  require(!target->requires_grad(), "the target of an alias must not require grad");
+  require(target->has_compatible_shallow_copy_type(source->key_set()),
           "the target and the source of an alias must have one layout");
-  target.set_data(source);
-}
-
-Tensor describe_empty(Dtype dtype, std::span<const int64_t> shape) {
-  Tensor wanted = plain_tensor(nullptr, dtype, shape);
-  scalar_type_of(dtype);
-  return wanted;
-}
-
-at::Tensor empty_like(Group& group, const Tensor& wanted) {
-  const c10::ScalarType type = scalar_type_of(wanted.dtype);
-  const size_t size = wanted.size_in_bytes();
-  if (auto memory = group.allocate_shared(concat("empty(", wanted.describe(), ')'), size)) {
-    return tensor_over(std::move(memory), size, type, wanted.shape, {});
-  }
-  try {
-    return at::detail::empty_cpu(wanted.shape, type);
-  } catch (const c10::Error&) {
-    fail(DDP_ERROR_SYSTEM, "out of memory for ", wanted.describe());
-  }
-}
-
-DdpTensorView OwnedTensor::view() {
-  DdpTensorView view{};
-  view.aten.kind = DDP_TENSOR_ATEN;
-  view.aten.data = &tensor_;
-  view.memory.data = tensor_.mutable_data_ptr();
-  view.memory.dtype = dtype_of(tensor_.scalar_type());
-  view.memory.ndim = static_cast<int32_t>(tensor_.dim());
-  view.memory.shape = tensor_.sizes().data();
-  view.memory.strides = tensor_.strides().data();
-  view.memory.device_type = tensor_.is_cuda() ? DDP_DEVICE_CUDA : DDP_DEVICE_CPU;
-  view.memory.device_id = tensor_.is_cuda() ? static_cast<int32_t>(tensor_.get_device()) : 0;
-  return view;
+  aten_tensor(target).set_data(aten_tensor(source));
 }
 
 }  // namespace ddpffi

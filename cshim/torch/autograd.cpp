@@ -75,16 +75,19 @@ class Backward {
     while (const auto finisher = take_next()) finisher->abandon_backward();
   }
 
-  void add(const std::shared_ptr<BackwardFinisher>& finisher) {
+  void add(const std::shared_ptr<GradientListener>& finisher) {
     const std::lock_guard lock(mutex_);
-    finishers_.emplace(finisher->order(), finisher);
+    finishers_.emplace(finisher->order, finisher);
   }
 
   static void end(const std::shared_ptr<Backward>& backward) {
     // A run nested in a node, as a reentrant checkpoint's is, hands over to the one around it.
     if (const auto node = autograd::get_current_node()) {
       node->add_post_hook(std::make_unique<AfterNode>([backward](const variable_list&) {
-        while (const auto finisher = backward->take_next()) finish_at_end_of_backward(finisher);
+        while (const auto finisher = backward->take_next()) {
+          const auto lock = finisher->lock();
+          finish_at_end_of_backward(finisher);
+        }
       }));
       return;
     }
@@ -94,7 +97,7 @@ class Backward {
   }
 
  private:
-  std::shared_ptr<BackwardFinisher> take_next() {
+  std::shared_ptr<GradientListener> take_next() {
     const std::lock_guard lock(mutex_);
     while (!finishers_.empty()) {
       if (auto finisher = finishers_.extract(finishers_.begin()).mapped().lock()) return finisher;
@@ -103,7 +106,7 @@ class Backward {
   }
 
   std::mutex mutex_;
-  std::map<uint64_t, std::weak_ptr<BackwardFinisher>> finishers_;
+  std::map<uint64_t, std::weak_ptr<GradientListener>> finishers_;
 };
 
 // By the engine's number for the run. Not by thread: a GPU's nodes run on a thread of their own.
@@ -146,19 +149,14 @@ GradientHook::~GradientHook() {
   if (state_->accumulator) state_->accumulator->del_post_hook(state_->accumulator_key);
 }
 
-BackwardFinisher::BackwardFinisher() {
-  static std::atomic<uint64_t> made{0};
-  order_ = ++made;
-}
-
-int current_backward() { return autograd::get_current_graph_task_id(); }
-
-void finish_at_end_of_backward(const std::shared_ptr<BackwardFinisher>& finisher) {
+void finish_at_end_of_backward(const std::shared_ptr<GradientListener>& finisher) {
+  const int current = autograd::get_current_graph_task_id();
+  if (std::exchange(finisher->last_backward, current) == current) return;
   std::shared_ptr<Backward> backward;
   {
     auto running = RunningBackwards::lock();
     std::erase_if(*running, [](const auto& entry) { return entry.second.expired(); });
-    std::weak_ptr<Backward>& known = (*running)[current_backward()];
+    std::weak_ptr<Backward>& known = (*running)[current];
     backward = known.lock();
     if (!backward) {
       known = backward = std::make_shared<Backward>();

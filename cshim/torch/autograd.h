@@ -3,8 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <functional>
-#include <memory>
+#include "ddp/host.h"
 
 namespace ddpffi {
 
@@ -28,26 +27,8 @@ class GradientHook {
   std::shared_ptr<State> state_;
 };
 
-// Something to be done when the outermost backward has computed all gradients.
-class BackwardFinisher {
- public:
-  BackwardFinisher();
-  virtual ~BackwardFinisher() = default;
-
-  // Finishers of one backward run in the order in which they were made.
-  uint64_t order() const { return order_; }
-  // Returns whether the later finishers should still run.
-  virtual bool finish_backward() = 0;
-  // In place of that, if backward raised. From any thread, so it must not block.
-  virtual void abandon_backward() = 0;
-
- private:
-  uint64_t order_;
-};
-
-// From a hook. Asking twice in one backward is asking once.
-void finish_at_end_of_backward(const std::shared_ptr<BackwardFinisher>& finisher);
-// Differs for each run of the engine, nested ones included. -1 outside any.
-int current_backward();
+// From a hook, under the listener's lock. It finishes when the outermost backward has computed all
+// gradients. Asking twice in one backward is asking once.
+void finish_at_end_of_backward(const std::shared_ptr<GradientListener>& finisher);
 
 }  // namespace ddpffi

@@ -63,7 +63,7 @@ units += {
     'gloo_threads.cpp',
     'group_backend.cpp',
   ),
-  'torch_tensors': files('aten.cpp', 'autograd.cpp', 'sparse.cpp'),
+  'torch_tensors': files('aten.cpp', 'autograd.cpp', 'model_tensor.cpp', 'sparse.cpp'),
 }
 units += {
   'torch_gpu': with_cuda ? files('gpu_collectives.cpp', 'gpu_cuda.cpp') : files('gpu_absent.cpp'),

@@ -1,0 +1,78 @@
+#include "tensor/owned.h"
+
+#include <cstdlib>
+
+#include "base/error.h"
+#include "tensor/layout.h"
+
+namespace ddpffi {
+namespace {
+
+bool is_cpu_memory(const Tensor& tensor) {
+  return tensor.device_type == DDP_DEVICE_CPU && !tensor.intercepts_calls;
+}
+
+}  // namespace
+
+Tensor empty_like(const Tensor& form) {
+  if (form.device_type == DDP_DEVICE_CUDA) return empty_on_gpu(form);
+  constexpr size_t kLine = 64;
+  void* memory = std::aligned_alloc(kLine, (form.size_in_bytes() / kLine + 1) * kLine);
+  if (memory == nullptr) fail(DDP_ERROR_SYSTEM, "out of memory for ", form.describe());
+  std::shared_ptr<void> owner(memory, std::free);
+  Tensor tensor = plain_tensor(memory, form.dtype, form.shape);
+  tensor.owner = std::move(owner);
+  return tensor;
+}
+
+Tensor part_of(const Tensor& whole, int64_t offset, std::span<const int64_t> shape) {
+  Tensor part = plain_tensor(whole.data + offset * dtype_size(whole.dtype), whole.dtype, shape);
+  part.device_type = whole.device_type;
+  part.device_id = whole.device_id;
+  part.owner = whole.owner;
+  return part;
+}
+
+void copy_values(const Tensor& to, const Tensor& from) {
+  if (!is_cpu_memory(to) || !is_cpu_memory(from) || to.dtype != from.dtype) {
+    copy_with_torch(to, &from);
+  } else if (!is_dense(to)) {
+    unpack(to, from.data);
+  } else if (!may_overlap(to, from)) {
+    pack(from, to.data);
+  } else if (to.data != from.data || !is_dense(from)) {
+    unpack(to, Dense(from, Dense::kCopyOfValues).bytes().data());
+  }
+}
+
+void fill_with_zeros(const Tensor& dense) {
+  if (!is_cpu_memory(dense)) return copy_with_torch(dense, nullptr);
+  std::fill_n(dense.data, dense.size_in_bytes(), std::byte{0});
+}
+
+OwnedTensor::OwnedTensor(Tensor tensor)
+    : tensor_(std::move(tensor)), strides_(tensor_.strides), aten_(share_with_torch(tensor_)) {
+  if (!strides_.empty()) return;
+  strides_ = Extents(tensor_.shape.size(), 1);
+  for (size_t axis = strides_.size(); axis-- > 1;) {
+    // An empty tensor's extents may be past any limit, so these may wrap around.
+    strides_[axis - 1] = static_cast<int64_t>(static_cast<uint64_t>(strides_[axis]) *
+                                              std::max<uint64_t>(tensor_.shape[axis], 1));
+  }
+}
+
+DdpTensorView OwnedTensor::view() const {
+  DdpTensorView view{};
+  view.aten.kind = DDP_TENSOR_ATEN;
+  view.aten.data = aten_.get();
+  view.memory.data = tensor_.data;
+  view.memory.dtype = tensor_.dtype;
+  view.memory.ndim = static_cast<int32_t>(tensor_.shape.size());
+  view.memory.shape = tensor_.shape.data();
+  view.memory.strides = strides_.data();
+  view.memory.device_type = tensor_.device_type;
+  view.memory.device_id = tensor_.device_id;
+  return view;
+}
+
+}  // namespace ddpffi

@@ -1,0 +1,43 @@
+// Tensors whose memory is ours, on the CPU or a GPU.
+#pragma once
+
+#include "tensor/tensor.h"
+
+namespace ddpffi {
+
+// Row-major and uninitialised, with the dtype, shape and device of `form`.
+Tensor empty_like(const Tensor& form);
+// Elements of a row-major tensor from `offset` on, in another shape. It shares the owner.
+Tensor part_of(const Tensor& whole, int64_t offset, std::span<const int64_t> shape);
+// In row-major order, between any shapes of one count, and any dtypes and devices. One of the two
+// must be dense.
+void copy_values(const Tensor& to, const Tensor& from);
+void fill_with_zeros(const Tensor& dense);
+
+// A tensor that we hand out, with the descriptors that refer to it.
+class OwnedTensor {
+ public:
+  explicit OwnedTensor(Tensor tensor);
+
+  const Tensor& tensor() const { return tensor_; }
+  // Valid as long as this is, and the tensor keeps its shape.
+  DdpTensorView view() const;
+
+ private:
+  Tensor tensor_;
+  // Even if it is row-major.
+  Extents strides_;
+  std::shared_ptr<void> aten_;
+};
+
+// Defined in torch/:
+
+// An at::Tensor that keeps the same memory alive. Null in a build without torch.
+std::shared_ptr<void> share_with_torch(const Tensor& tensor);
+Tensor empty_on_gpu(const Tensor& form);
+// As copy_values. With no `from`, it writes zeros.
+void copy_with_torch(const Tensor& to, const Tensor* from);
+// See ddpffi_alias_tensor.
+void alias_tensor(c10::TensorImpl* target, c10::TensorImpl* source);
+
+}  // namespace ddpffi

@@ -1,0 +1,157 @@
+// A torch parameter or buffer, as the reducer sees it.
+#include <ATen/ops/_sparse_coo_tensor_with_dims.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/zeros.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+
+#include "base/scope_exit.h"
+#include "torch/aten.h"
+#include "torch/autograd.h"
+#include "torch/compat/gradient_dtype.h"
+#include "torch/dtype.h"
+
+namespace ddpffi {
+namespace {
+
+bool is_strided(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.layout() == c10::kStrided;
+}
+
+class TorchTensor final : public ModelTensor, public std::enable_shared_from_this<TorchTensor> {
+ public:
+  explicit TorchTensor(at::Tensor tensor) : tensor_(std::move(tensor)) {}
+
+  const void* identity() const override { return tensor_.unsafeGetTensorImpl(); }
+  Tensor value(Access access) const override { return borrow_tensor(tensor_, access); }
+
+  Form form() const override {
+    if (!is_strided(tensor_) || tensor_.is_nested() || tensor_.is_quantized() ||
+        tensor_.unsafeGetTensorImpl()->is_python_dispatch() ||
+        !(tensor_.is_cpu() || tensor_.is_cuda())) {
+      return {};
+    }
+    return {true,
+            tensor_.requires_grad(),
+            dtype_of(tensor_.scalar_type()),
+            dtype_of(gradient_dtype(tensor_)),
+            tensor_.is_cuda() ? std::optional<int32_t>(tensor_.get_device()) : std::nullopt,
+            {tensor_.sizes().data(), tensor_.sizes().size()},
+            tensor_.numel(),
+            tensor_.is_contiguous()};
+  }
+
+  void check_as_parameter(const std::string& given_name) const override {
+    require(tensor_.is_leaf(), "the parameter ", given_name, " is not a leaf tensor");
+    if (!form().has_plain_memory) {
+      fail(DDP_ERROR_UNSUPPORTED, "the parameter ", given_name,
+           " is not a plain, dense CPU or CUDA tensor");
+    }
+  }
+
+  void report_to(std::weak_ptr<GradientListener> listener) override {
+    listener_ = std::move(listener);
+    hook_ = std::make_unique<GradientHook>(tensor_, [weak = weak_from_this()](auto& incoming) {
+      if (const auto self = weak.lock()) self->on_arrival(incoming);
+    });
+  }
+
+  uint8_t prepare_gradient(bool joined) override {
+    hook_->renew();
+    if (joined) return kNone;
+    give_gradient_own_memory();
+    const at::Tensor& gradient = tensor_.grad();
+    if (!gradient.defined()) return kNone;
+    if (!gradient.is_sparse()) return kDense;
+    return static_cast<uint8_t>(kSparse | gradient.sparse_dim() << 2);
+  }
+
+  GradientVersion gradient_version() const override {
+    const at::Tensor& gradient = tensor_.grad();
+    return {gradient.unsafeGetTensorImpl(), gradient.defined() ? gradient._version() : 0};
+  }
+
+  std::optional<Tensor> gradient(Access access) const override {
+    const at::Tensor& gradient = tensor_.grad();
+    if (!is_strided(gradient) || gradient._is_zerotensor()) return std::nullopt;
+    return borrow_tensor(gradient, access);
+  }
+
+  Tensor make_gradient() override {
+    tensor_.mutable_grad() = at::empty_like(tensor_, gradient_dtype(tensor_));
+    return borrow_tensor(tensor_.grad(), Access::kWrite);
+  }
+
+  bool gradient_may_move() const override {
+    const at::Tensor& gradient = tensor_.grad();
+    if (!is_strided(gradient)) return true;
+    return gradient.use_count() == 1 && !gradient.requires_grad() &&
+           (gradient.storage().use_count() == 1 ||
+            (incoming_ != nullptr && is_strided(*incoming_) && gradient.is_alias_of(*incoming_)));
+  }
+
+  void set_gradient(const Tensor& owning) override { tensor_.mutable_grad() = shared_aten(owning); }
+
+  void make_gradient_dense() override {
+    at::Tensor& gradient = tensor_.mutable_grad();
+    if (gradient.defined() && gradient.is_sparse()) gradient = gradient.to_dense();
+  }
+
+  Tensor sparse_gradient(int64_t sparse_dimensions, bool joined) const override {
+    if (!joined && tensor_.grad().defined()) return hold_tensor(tensor_.grad());
+    return hold_tensor(at::_sparse_coo_tensor_with_dims(
+        sparse_dimensions, tensor_.dim() - sparse_dimensions, tensor_.sizes(),
+        tensor_.options().layout(at::kSparse).dtype(gradient_dtype(tensor_))));
+  }
+
+ private:
+  // Autograd has added `incoming` to the gradient.
+  void on_arrival(const at::Tensor& incoming) {
+    const auto listener = listener_.lock();
+    if (!listener) return;
+    const auto lock = listener->lock();
+    if (!lock) return;
+    const at::Tensor& gradient = tensor_.grad();
+    if (gradient.has_storage() && incoming.has_storage() && gradient.is_alias_of(incoming)) {
+      taken_over_ = gradient.storage().getWeakStorageImpl();
+    }
+    incoming_ = &incoming;
+    const ScopeExit arrived([&] { incoming_ = nullptr; });
+    if (listener->on_gradient(*this)) finish_at_end_of_backward(listener);
+  }
+
+  // Autograd may give several gradients, or an input's, one memory, and a gradient of zeros none.
+  // That can be told once backward's own temporaries have gone.
+  void give_gradient_own_memory() {
+    at::Tensor& gradient = tensor_.mutable_grad();
+    const auto taken = std::exchange(taken_over_, std::nullopt);
+    if (!gradient.has_storage()) return;
+    if (gradient._is_zerotensor()) {
+      gradient = at::zeros(gradient.sizes(), gradient.options());
+    } else if (taken && gradient.storage().use_count() > 1 &&
+               gradient.storage().unsafeGetStorageImpl() == taken->_unsafe_get_target()) {
+      gradient.set_data(gradient.detach().clone());
+    }
+  }
+
+  const at::Tensor tensor_;
+  std::weak_ptr<GradientListener> listener_;
+  std::unique_ptr<GradientHook> hook_;
+  const at::Tensor* incoming_ = nullptr;
+  // Memory that autograd made the gradient's without copying it.
+  std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> taken_over_;
+};
+
+}  // namespace
+
+std::shared_ptr<ModelTensor> torch_model_tensor(c10::TensorImpl* impl) {
+  return std::make_shared<TorchTensor>(aten_tensor(impl));
+}
+
+void without_autograd(const std::function<void()>& body) {
+  const c10::InferenceMode ordinary_tensors(false);
+  const c10::AutoGradMode no_grad(false);
+  body();
+}
+
+}  // namespace ddpffi
