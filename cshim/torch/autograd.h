@@ -1,0 +1,34 @@
+// The reducer's two footholds in torch's autograd engine.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "ddp/host.h"
+
+namespace ddpffi {
+
+// Calls back each time a gradient has been added to a parameter's `grad`, with that gradient. It
+// keeps working when the parameter is unfrozen, or changes dtype or device.
+class GradientHook {
+ public:
+  using Callback = std::function<void(const at::Tensor& incoming)>;
+
+  GradientHook(const at::Tensor& parameter, Callback callback);
+  GradientHook(const GradientHook&) = delete;
+  GradientHook& operator=(const GradientHook&) = delete;
+  ~GradientHook();
+
+  // Puts back the part of the hook that Python's Tensor.register_hook removes.
+  void renew();
+
+  struct State;
+
+ private:
+  std::shared_ptr<State> state_;
+};
+
+// From a hook, under the listener's lock. It finishes when the outermost backward has computed all
+// gradients. Asking twice in one backward is asking once.
+void finish_at_end_of_backward(const std::shared_ptr<GradientListener>& finisher);
+
+}  // namespace ddpffi
