@@ -7,6 +7,7 @@ units = {
     'base/serial_queue.cpp',
     'base/text.cpp',
     'base/waiting.cpp',
+    'base/warning.cpp',
     'base/wire.cpp',
     'net/address.cpp',
     'net/channel.cpp',

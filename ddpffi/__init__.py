@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ddpffi.errors import AbortedError as AbortedError
     from ddpffi.errors import CallbackError as CallbackError
     from ddpffi.errors import ClosedError as ClosedError
+    from ddpffi.errors import DivergenceWarning as DivergenceWarning
     from ddpffi.errors import Error as Error
     from ddpffi.errors import InternalError as InternalError
     from ddpffi.errors import InterruptedError as InterruptedError
@@ -48,6 +49,7 @@ _EXPORTS = {
     "ClosedError": "errors",
     "DistributedDataParallel": "parallel",
     "DistributedSampler": "sampler",
+    "DivergenceWarning": "errors",
     "Error": "errors",
     "FileStore": "store",
     "GradBucket": "comm_hooks",

@@ -91,3 +91,7 @@ class RankFailedError(Error):
         super().__init__(message, [rank])
         self.rank = rank
         self.exit_code = exit_code
+
+
+class DivergenceWarning(RuntimeWarning):
+    """The ranks of a data-parallel model no longer hold the same parameters."""

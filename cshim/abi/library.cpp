@@ -1,5 +1,6 @@
 #include "abi/boundary.h"
 #include "base/waiting.h"
+#include "base/warning.h"
 #include "group/gpu.h"
 #include "tensor/kernels.h"
 
@@ -33,5 +34,13 @@ DdpError* ddpffi_set_interrupt_check(DdpInterruptCheck check, void* user_data, D
   return guard_without_torch([&] {
     auto callback = std::make_shared<InterruptCheck>(check, user_data, release);
     set_interrupt_check(check != nullptr ? callback : nullptr);
+  });
+}
+
+DdpError* ddpffi_set_warning_handler(DdpWarningHandler handler, void* user_data,
+                                     DdpRelease release) {
+  return guard_without_torch([&] {
+    auto callback = std::make_shared<WarningHandler>(handler, user_data, release);
+    set_warning_handler(handler != nullptr ? callback : nullptr);
   });
 }

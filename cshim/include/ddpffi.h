@@ -28,7 +28,7 @@ extern "C" {
 #endif
 
 /* Goes up when something is added. Nothing is ever changed or removed. */
-#define DDP_ABI_VERSION 1
+#define DDP_ABI_VERSION 2
 
 typedef struct DdpError DdpError;
 typedef struct DdpBytes DdpBytes;
@@ -87,6 +87,18 @@ typedef int32_t (*DdpInterruptCheck)(void* user_data);
  * library's own threads. There is one for the process; NULL removes it. An interrupted collective
  * aborts its group, whereas an interrupted Work_wait or store call harms nothing. */
 DdpError* ddpffi_set_interrupt_check(DdpInterruptCheck check, void* user_data, DdpRelease release);
+
+/* Since version 2. Later versions may add kinds. */
+enum DdpWarningKind {
+  DDP_WARNING_DIVERGENCE = 1, /* The ranks' parameters differ. From the thread that syncs. */
+  DDP_WARNING_LONG_WAIT = 2   /* A call has waited long for other ranks, and goes on waiting. */
+};
+/* `message` is one line without its end, lent for the call. */
+typedef void (*DdpWarningHandler)(void* user_data, int32_t kind, const char* message);
+/* `handler` gets every warning, on any thread, the library's own included. There is one for the
+ * process; NULL restores the default, which writes a line to stderr. Since version 2. */
+DdpError* ddpffi_set_warning_handler(DdpWarningHandler handler, void* user_data,
+                                     DdpRelease release);
 
 /* ---- Bytes ----------------------------------------------------------------------------------- */
 

@@ -51,6 +51,22 @@ static DdpError* glue_watch_signals(unsigned long thread) {
   return ddpffi_set_interrupt_check(run_signal_handlers, NULL, NULL);
 }
 
+static void py_warn_of_divergence(const char* message);
+
+/* Other warnings may come while a stuck thread holds Python's lock, so they do not wait for it. */
+static void route_warning(void* unused, int32_t kind, const char* message) {
+  (void)unused;
+  if (kind == DDP_WARNING_DIVERGENCE) {
+    py_warn_of_divergence(message);
+  } else {
+    fprintf(stderr, "ddpffi: %s\n", message);
+  }
+}
+
+static DdpError* glue_route_warnings(void) {
+  return ddpffi_set_warning_handler(route_warning, NULL, NULL);
+}
+
 /* Appends the exception that was kept, if any, to the list with this id(). */
 static void glue_take_raised(uintptr_t list) {
   PyGILState_STATE gil = PyGILState_Ensure();

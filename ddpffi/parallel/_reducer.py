@@ -1,6 +1,8 @@
 """The native gradient reducer, and the Python callbacks that it calls."""
 
+import inspect
 import threading
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -14,7 +16,7 @@ from ddpffi._ffi.native import ffi, lib
 from ddpffi._ffi.resource import Resource
 from ddpffi._ffi.tensors import describe
 from ddpffi.comm_hooks import GradBucket
-from ddpffi.errors import Error
+from ddpffi.errors import DivergenceWarning, Error
 from ddpffi.parallel._model_watch import Changes
 from ddpffi.process_group import ProcessGroup
 from ddpffi.work import Work
@@ -32,7 +34,7 @@ _BUILTIN_MODULES = (comm_hooks.__name__, "torch.distributed.algorithms.ddp_comm_
 
 
 class _Raised(threading.local):
-    """What a hook raised on this thread, until the native call around it has failed."""
+    """What a callback raised on this thread, until the native call around it has ended."""
 
     exception: BaseException | None = None
 
@@ -88,6 +90,9 @@ class Reducer(Resource):
                 raise _raised.take(error)
             finally:
                 lib.Error_Free(error)
+        exception, _raised.exception = _raised.exception, None
+        if exception is not None:
+            raise exception
 
     def register_hook(
         self, state: object, hook: CommHook, group: object, parameters: Mapping[str, torch.Tensor]
@@ -127,13 +132,29 @@ def _run_hook(user_data: CData, handle: CData, pending: CData) -> CData:
     return ffi.NULL
 
 
-@implements("py_ddp_failed")
-def _backward_failed(user_data: CData, error: CData) -> int:
-    exception = _raised.take(error)
-
+def _raise_from_backward(exception: BaseException) -> None:
     def fail() -> None:
         raise exception
 
     # A C++ exception would reach Python as a plain RuntimeError.
     torch.autograd.Variable._execution_engine.queue_callback(fail)
+
+
+@implements("py_ddp_failed")
+def _backward_failed(user_data: CData, error: CData) -> int:
+    _raise_from_backward(_raised.take(error))
     return 1
+
+
+def warn_of_divergence(message: str) -> None:
+    """Warn at the user's line. If a filter makes that an exception, the sync's caller gets it."""
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] in ("ddpffi", "torch"):
+        level, frame = level + 1, frame.f_back
+    try:
+        warnings.warn(message, DivergenceWarning, stacklevel=level)
+    except BaseException as exception:
+        if torch._C._current_graph_task_id() == -1:
+            _raised.exception = exception
+        else:
+            _raise_from_backward(exception)

@@ -98,6 +98,13 @@ def _(c):
     assert waited == (lib.DDP_ERROR_INTERRUPTED if a.check else lib.DDP_ERROR_TIMEOUT)
 
 
+@call("ddpffi_set_warning_handler")
+def _(c):
+    c.callback(lambda: ok(lib.ddpffi_set_warning_handler(NULL, NULL, NULL)))
+    a = yield {"handler": c.host("DdpWarningHandler", lambda *_: None)}
+    assert len(c.released) == (1 if a.release and not a.handler else 0)
+
+
 @call("ddpffi_alias_tensor")
 def _(c):
     target, source = torch.zeros(1), torch.ones(2)

@@ -23,6 +23,7 @@ OUTCOMES = [
     ("*", "input*.flags=read-only|source.flags=read-only|result.flags=read-only", OK),
     ("PG_send", "tensor.flags=read-only", OK),
     ("ddpffi_set_interrupt_check", "check=NULL", OK),
+    ("ddpffi_set_warning_handler", "handler=NULL", OK),
     ("Store_add", "amount=*", OK),
     ("Store_New*", "world_size=+|options.world_size=+", OK),
     ("Store_NewFile|Store_NewHash", "options.world_size=*|options.is_master=*", OK),
