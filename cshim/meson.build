@@ -44,12 +44,14 @@ units = {
   'groups': files(
     'collective/operations.cpp',
     'collective/request.cpp',
+    'group/completions.cpp',
     'group/formation.cpp',
     'group/gpu.cpp',
     'group/group.cpp',
     'group/lane.cpp',
     'group/mailbox.cpp',
     'group/stock.cpp',
+    'group/values.cpp',
     'group/work.cpp',
     'tensor/dtype.cpp',
     'tensor/layout.cpp',
@@ -62,6 +64,7 @@ units = {
     'ddp/model.cpp',
     'ddp/overlap.cpp',
     'ddp/reducer.cpp',
+    'ddp/shard.cpp',
   ),
   'abi': files(
     'abi/backend.cpp',
@@ -74,8 +77,10 @@ units = {
     'abi/group.cpp',
     'abi/handles.cpp',
     'abi/library.cpp',
+    'abi/shard.cpp',
     'abi/store.cpp',
     'abi/tensor.cpp',
+    'abi/values.cpp',
     'abi/work.cpp',
   ),
 }

@@ -1,9 +1,10 @@
 # Python files need no listing here: the whole folder is installed.
 package_dir = python.get_install_dir() / 'ddpffi'
+extension_sources = ['_ffi/_calls.c', '_ffi/_tensors.c', '_ffi/_work.c']
 install_subdir(
   meson.current_source_dir(),
   install_dir: python.get_install_dir(),
-  exclude_files: ['meson.build', '_ffi/_glue.c'],
+  exclude_files: ['meson.build', '_ffi/_glue.c', '_ffi/_glue.h'] + extension_sources,
 )
 
 # The module links to a stand-in with the library's SONAME, so it needs no torch to build. At run
@@ -25,7 +26,8 @@ python.extension_module(
     output: '_cffi.c',
     command: [python, files('../tools/generate_cffi.py'), '@INPUT@', '@OUTPUT@'],
   ),
-  include_directories: abi_include,
+  extension_sources,
+  include_directories: [abi_include, '_ffi'],
   link_args: fs.relative_to(link_stub.full_path(), meson.project_build_root()),
   link_depends: link_stub,
   limited_api: '3.10',

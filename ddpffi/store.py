@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 from datetime import timedelta
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from ddpffi import errors
 from ddpffi._ffi import calls
@@ -11,13 +11,13 @@ from ddpffi._ffi.calls import (
     CData,
     Timeout,
     new_options,
-    result,
     to_int64,
     to_milliseconds,
     to_text,
 )
 from ddpffi._ffi.native import ffi, lib
 from ddpffi._ffi.resource import Resource
+from ddpffi._store_timeout import waiting_on_store
 
 Key: TypeAlias = str | bytes
 Value: TypeAlias = str | bytes | bytearray | memoryview
@@ -46,12 +46,17 @@ def _to_keys(keys: Iterable[Key]) -> tuple[list[CData], int]:
 
 
 def _take_bytes(handle: CData) -> bytes:
-    try:
-        view = ffi.new("DdpSlice*")
-        calls.check(lib.Bytes_view(handle, view))
-        return bytes(ffi.buffer(view.data, view.size))
-    finally:
-        calls.check(lib.Bytes_Free(handle))
+    return calls.take_bytes([handle], bytes)[0]
+
+
+def _check(error: CData) -> None:
+    with waiting_on_store():
+        calls.check(error)
+
+
+def _result(c_type: str, function: Any, *arguments: object) -> Any:
+    with waiting_on_store():
+        return calls.result(c_type, function, *arguments)
 
 
 def _to_world_size(world_size: int | None) -> int:
@@ -72,16 +77,16 @@ class Store(Resource):
 
     def set(self, key: Key, value: Value) -> None:
         """Store `value` under `key`. Every rank can see it when this returns."""
-        calls.check(lib.Store_set(self._handle, to_text(key, "key"), *_to_value(value)))
+        _check(lib.Store_set(self._handle, to_text(key, "key"), *_to_value(value)))
 
     def get(self, key: Key) -> bytes:
         """Wait until `key` exists, and return its value."""
-        return _take_bytes(result("DdpBytes*", lib.Store_get, self._handle, to_text(key, "key")))
+        return _take_bytes(_result("DdpBytes*", lib.Store_get, self._handle, to_text(key, "key")))
 
     def add(self, key: Key, amount: int) -> int:
         """Add to a counter kept as decimal text, which starts at 0, and return the total."""
         arguments = to_text(key, "key"), to_int64(amount, "amount")
-        return int(result("int64_t", lib.Store_add, self._handle, *arguments))
+        return int(_result("int64_t", lib.Store_add, self._handle, *arguments))
 
     def compare_set(self, key: Key, expected_value: Value, desired_value: Value) -> bytes:
         """Store `desired_value` if the key holds `expected_value`, or is missing and that is empty.
@@ -89,34 +94,34 @@ class Store(Resource):
         Returns what the key holds afterwards, or `expected_value` if it is still missing.
         """
         arguments = to_text(key, "key"), *_to_value(expected_value), *_to_value(desired_value)
-        return _take_bytes(result("DdpBytes*", lib.Store_compare_set, self._handle, *arguments))
+        return _take_bytes(_result("DdpBytes*", lib.Store_compare_set, self._handle, *arguments))
 
     def append(self, key: Key, value: Value) -> None:
         """Add `value` to the end of the key's value, or set the key if it is missing."""
-        calls.check(lib.Store_append(self._handle, to_text(key, "key"), *_to_value(value)))
+        _check(lib.Store_append(self._handle, to_text(key, "key"), *_to_value(value)))
 
     def wait(self, keys: Iterable[Key], timeout: Timeout = None) -> None:
         """Wait until all `keys` exist, for `timeout` or else the store's timeout."""
-        calls.check(lib.Store_wait(self._handle, *_to_keys(keys), to_milliseconds(timeout)))
+        _check(lib.Store_wait(self._handle, *_to_keys(keys), to_milliseconds(timeout)))
 
     def check(self, keys: Iterable[Key]) -> bool:
         """Return whether all `keys` exist, without waiting for them."""
-        return bool(result("int32_t", lib.Store_check, self._handle, *_to_keys(keys)))
+        return bool(_result("int32_t", lib.Store_check, self._handle, *_to_keys(keys)))
 
     def delete_key(self, key: Key) -> bool:
         """Delete `key`, and return whether it existed."""
-        return bool(result("int32_t", lib.Store_delete_key, self._handle, to_text(key, "key")))
+        return bool(_result("int32_t", lib.Store_delete_key, self._handle, to_text(key, "key")))
 
     def num_keys(self) -> int:
         """Return how many keys this store can see. Its own bookkeeping does not count."""
-        return int(result("int64_t", lib.Store_num_keys, self._handle))
+        return int(_result("int64_t", lib.Store_num_keys, self._handle))
 
     def multi_get(self, keys: Iterable[Key]) -> list[bytes]:
         """Wait until all `keys` exist, and return their values."""
         texts, count = _to_keys(keys)
         handles = ffi.new("DdpBytes*[]", count)
-        calls.check(lib.Store_multi_get(self._handle, texts, count, handles))
-        return [_take_bytes(handle) for handle in handles]
+        _check(lib.Store_multi_get(self._handle, texts, count, handles))
+        return calls.take_bytes(handles, bytes)
 
     def multi_set(self, keys: Iterable[Key], values: Iterable[Value]) -> None:
         """Store each value under its key. If one is refused, none is stored."""
@@ -125,7 +130,7 @@ class Store(Resource):
         slices = [_to_value(value) for value in values]
         if len(slices) != count:
             raise errors.InvalidArgumentError(f"got {count} keys but {len(slices)} values")
-        calls.check(lib.Store_multi_set(self._handle, texts, ffi.new("DdpSlice[]", slices), count))
+        _check(lib.Store_multi_set(self._handle, texts, ffi.new("DdpSlice[]", slices), count))
 
     def has_extended_api(self) -> bool:
         """Return True: every kind of store has `append`, `multi_get` and `multi_set`."""
@@ -133,12 +138,12 @@ class Store(Resource):
 
     def set_timeout(self, timeout: Timeout) -> None:
         """Set how long later calls wait. A prefix store and its parent share one timeout."""
-        calls.check(lib.Store_set_timeout(self._handle, to_milliseconds(timeout)))
+        _check(lib.Store_set_timeout(self._handle, to_milliseconds(timeout)))
 
     @property
     def timeout(self) -> timedelta:
         """How long calls wait."""
-        return timedelta(milliseconds=result("int64_t", lib.Store_timeout, self._handle))
+        return timedelta(milliseconds=_result("int64_t", lib.Store_timeout, self._handle))
 
 
 class TCPStore(Store):
@@ -174,7 +179,7 @@ class TCPStore(Store):
             wait_for_workers=bool(wait_for_workers),
         )
         address = to_text(host_name, "host_name"), to_int64(port, "port")
-        self._own(result("DdpStore*", lib.Store_NewTCP, *address, options))
+        self._own(_result("DdpStore*", lib.Store_NewTCP, *address, options))
         self._host = host_name
 
     @property
@@ -185,7 +190,7 @@ class TCPStore(Store):
     @property
     def port(self) -> int:
         """The server's port."""
-        return int(result("int64_t", lib.Store_port, self._handle))
+        return int(_result("int64_t", lib.Store_port, self._handle))
 
 
 class FileStore(Store):
@@ -204,7 +209,7 @@ class FileStore(Store):
         self._path = os.fsdecode(file_name)
         options = new_options("DdpStoreOptions", timeout_ms=to_milliseconds(timeout))
         arguments = to_text(os.fsencode(file_name), "file_name"), _to_world_size(world_size)
-        self._own(result("DdpStore*", lib.Store_NewFile, *arguments, options))
+        self._own(_result("DdpStore*", lib.Store_NewFile, *arguments, options))
 
     @property
     def path(self) -> str:
@@ -217,7 +222,7 @@ class HashStore(Store):
 
     def __init__(self, *, timeout: Timeout = None) -> None:
         options = new_options("DdpStoreOptions", timeout_ms=to_milliseconds(timeout))
-        self._own(result("DdpStore*", lib.Store_NewHash, options))
+        self._own(_result("DdpStore*", lib.Store_NewHash, options))
 
 
 class PrefixStore(Store):
@@ -227,7 +232,9 @@ class PrefixStore(Store):
         if not isinstance(store, Store):
             kind = f"{type(store).__module__}.{type(store).__name__}"
             raise TypeError(f"store must be a ddpffi store, not {kind}")
-        self._own(result("DdpStore*", lib.Store_NewPrefix, to_text(prefix, "prefix"), store.handle))
+        self._own(
+            _result("DdpStore*", lib.Store_NewPrefix, to_text(prefix, "prefix"), store.handle)
+        )
         self._underlying_store = store
 
     @property

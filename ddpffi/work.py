@@ -1,17 +1,23 @@
 """The outcome of an asynchronous call."""
 
+import asyncio
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import Any
 
 import torch
 
 from ddpffi._ffi.callbacks import implements, lend
-from ddpffi._ffi.calls import CData, Timeout, check, read_error, result, to_milliseconds
-from ddpffi._ffi.native import ffi, lib
-from ddpffi._ffi.resource import Owner
+from ddpffi._ffi.calls import CData, Timeout, address_of, check, read_error, result
+from ddpffi._ffi.native import ffi, lib, quick
+from ddpffi._ffi.resource import Owner, after_closing
 from ddpffi._ffi.tensors import TensorLike
-from ddpffi.errors import Error
+from ddpffi.errors import ClosedError, Error
+
+_wait = quick.wait
+# For each callback that has yet to return, an event for when it has, and its pending call.
+_callbacks_due: dict[threading.Event, object] = {}
 
 
 class _Future(torch.futures.Future[Any]):
@@ -40,9 +46,12 @@ class _Future(torch.futures.Future[Any]):
 
 
 class Work(Owner):
-    """A call made with `async_op=True`. Dropping or closing it lets the call go on."""
+    """A call made with `async_op=True`. Dropping or closing it lets the call go on.
 
-    _free = lib.Work_Free
+    Under asyncio, `await work` gives what `result()` does. Cancelling that leaves the call pending.
+    """
+
+    _future: _Future | None = None
 
     def __init__(
         self,
@@ -54,36 +63,45 @@ class Work(Owner):
         self._outputs = outputs
         # So that the collector does not close the group under its pending work.
         self._group = group
-        self._future: _Future | None = None
-        # The library keeps torch tensors alive by itself.
-        plain = [held for held in borrowed if not isinstance(held, torch.Tensor)]
         received = ffi.new("DdpWork**")
         try:
             check(start(received))
-            self._adopt(received[0], plain)
-        except BaseException:
-            # After Ctrl-C the call goes on, and must not write to memory that has been freed.
-            if received[0]:
-                self._adopt(received[0], plain)
-            raise
+        finally:
+            # It owns the handle, and keeps what is borrowed alive until the work has ended.
+            self._pending = quick.adopt(address_of(received[0]), borrowed)
 
-    def _adopt(self, handle: CData, plain: list[object]) -> None:
-        if plain:
-            _on_completion(handle, lambda _: plain.clear())
-        if not self._handle:
-            self._own(ffi.gc(handle, lib.glue_drop_work))
+    @property
+    def handle(self) -> CData:
+        """The C handle, for calls through `ddpffi.lib`. This object goes on owning it."""
+        return _handle_of(self._pending)
+
+    @property
+    def closed(self) -> bool:
+        """Whether the handle is no longer usable in this process."""
+        try:
+            self.is_completed()
+        except ClosedError:
+            return True
+        return False
+
+    def close(self) -> None:
+        """Free the handle. Closing again does nothing."""
+        quick.close(self._pending)
 
     def wait(self, timeout: Timeout = None) -> bool:
         """Wait for the call to end, and raise its error or return True.
 
         If `timeout` runs out first, this raises `TimeoutError` and the call stays pending.
         """
-        check(lib.Work_wait(self._handle, to_milliseconds(timeout)))
-        return True
+        return _wait(self._pending, timeout, True)  # type: ignore[no-any-return]
+
+    def wait_for(self, timeout: Timeout) -> bool:
+        """As `wait`, but return False if `timeout` runs out. A `TimeoutError` is the call's own."""
+        return bool(_wait(self._pending, timeout, timeout is None))
 
     def is_completed(self) -> bool:
         """Return whether the call has ended, well or badly."""
-        return bool(result("int32_t", lib.Work_is_completed, self._handle))
+        return _has_ended(self._pending)
 
     def is_success(self) -> bool:
         """Return whether the call has ended well."""
@@ -105,7 +123,7 @@ class Work(Owner):
 
     def source_rank(self) -> int:
         """Return the sender's rank in the group, once a receive has ended."""
-        return int(result("int64_t", lib.Work_source_rank, self._handle))
+        return int(result("int64_t", lib.Work_source_rank, self.handle))
 
     def get_future(self) -> torch.futures.Future[list[TensorLike]]:
         """Return a torch future of the call's outputs. Its callbacks run on another thread."""
@@ -118,14 +136,71 @@ class Work(Owner):
                 else:
                     future.set_exception(error)
 
-            _on_completion(self._handle, complete)
+            _on_completion(self._pending, complete)
             self._future = future
         return self._future
 
+    def __await__(self) -> Generator[Any, None, list[TensorLike]]:
+        if not self.is_completed():
+            loop, ended = asyncio.get_running_loop(), asyncio.Event()
 
-def _on_completion(work: CData, callback: Callable[[BaseException | None], None]) -> None:
-    with lend(callback) as user_data:
-        check(lib.Work_on_completion(work, lib.py_work_done, user_data, lib.py_release))
+            def wake(_: object) -> None:
+                # The loop may have been closed.
+                with contextlib.suppress(RuntimeError):
+                    loop.call_soon_threadsafe(ended.set)
+
+            _on_completion(self._pending, wake)
+            yield from ended.wait().__await__()
+        return self.result()
+
+
+def _new_work(pending: object, outputs: list[TensorLike], group: object) -> Work:
+    work = Work.__new__(Work)
+    work._pending, work._outputs, work._group = pending, outputs, group
+    return work
+
+
+quick.connect(new_work=_new_work)
+
+
+def _handle_of(pending: object) -> CData:
+    return ffi.cast("DdpWork*", quick.address_of(pending))
+
+
+def _has_ended(pending: object) -> bool:
+    return bool(result("int32_t", lib.Work_is_completed, _handle_of(pending)))
+
+
+def _on_completion(pending: object, callback: Callable[[BaseException | None], None]) -> None:
+    returned = threading.Event()
+
+    def run(error: BaseException | None) -> None:
+        try:
+            callback(error)
+        finally:
+            _callbacks_due.pop(returned, None)
+            returned.set()
+
+    _callbacks_due[returned] = pending
+    try:
+        with lend(run) as data:
+            check(
+                lib.Work_on_completion(_handle_of(pending), lib.py_work_done, data, lib.py_release)
+            )
+    except BaseException:
+        _callbacks_due.pop(returned, None)
+        raise
+
+
+def _wait_for_callbacks() -> None:
+    """Closing a group does not wait for slow ones, but they need the interpreter."""
+    for returned, pending in list(_callbacks_due.items()):
+        with contextlib.suppress(ClosedError):
+            if _has_ended(pending):
+                returned.wait()
+
+
+after_closing.append(_wait_for_callbacks)
 
 
 @implements("py_work_done")

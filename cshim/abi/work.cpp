@@ -1,12 +1,20 @@
 #include "group/work.h"
 
 #include "abi/boundary.h"
+#include "group/group.h"
 
 using namespace ddpffi;
 using namespace ddpffi::abi;
 
 DdpError* Work_wait(DdpWork* work, int64_t timeout_ms) {
   return guard([&] { lookup(work)->wait(timeout_or(timeout_ms, kForever)); });
+}
+
+DdpError* Work_wait_for(DdpWork* work, int64_t timeout_ms, int32_t* completed) {
+  return guard([&] {
+    int32_t& result = required(completed, "completed");
+    result = lookup(work)->wait_for(timeout_or(timeout_ms, Millis(0))) ? 1 : 0;
+  });
 }
 
 DdpError* Work_is_completed(DdpWork* work, int32_t* completed) {
@@ -29,4 +37,22 @@ DdpError* Work_on_completion(DdpWork* work, DdpWorkCallback callback, void* user
 
 DdpError* Work_Free(DdpWork* work) {
   return guard([&] { take(work); });
+}
+
+DdpError* PG_completion_fd(DdpGroup* group, int32_t* fd) {
+  return guard([&] {
+    int32_t& result = required(fd, "fd");
+    result = lookup(group)->completions().descriptor();
+  });
+}
+
+DdpError* PG_watch_work(DdpGroup* group, DdpWork* work) {
+  return guard([&] { lookup(group)->completions().watch(*lookup(work), work); });
+}
+
+DdpError* PG_collect_work(DdpGroup* group, DdpWork** ended) {
+  return guard([&] {
+    DdpWork*& result = required(ended, "ended");
+    result = lookup(group)->completions().collect();
+  });
 }

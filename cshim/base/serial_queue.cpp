@@ -32,6 +32,19 @@ void SerialQueue::stop() {
   finish_thread(thread);
 }
 
+void SerialQueue::stop_unless_stuck(std::chrono::milliseconds patience) {
+  std::unique_lock lock(state_->mutex);
+  state_->stopped = true;
+  state_->changed.notify_one();
+  while (thread_.joinable() && !is_current_thread()) {
+    const uint64_t taken = state_->jobs_taken;
+    if (state_->changed.wait_for(lock, patience, [&] { return state_->drained; })) break;
+    if (state_->jobs_taken == taken && thread_.joinable()) thread_.detach();
+  }
+  lock.unlock();
+  stop();
+}
+
 bool SerialQueue::is_current_thread() const { return served_state == state_.get(); }
 
 void SerialQueue::serve(State& state) {
@@ -39,7 +52,12 @@ void SerialQueue::serve(State& state) {
   for (;;) {
     std::unique_lock lock(state.mutex);
     state.changed.wait(lock, [&] { return state.stopped || !state.jobs.empty(); });
-    if (state.jobs.empty()) return;
+    if (state.jobs.empty()) {
+      state.drained = true;
+      state.changed.notify_all();
+      return;
+    }
+    ++state.jobs_taken;
     const std::function<void()> job = std::move(state.jobs.front());
     state.jobs.pop_front();
     lock.unlock();

@@ -1,6 +1,7 @@
 // Runs jobs one after another on a thread that starts with the first of them.
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <functional>
@@ -21,6 +22,9 @@ class SerialQueue {
   void post(std::function<void()> job);
   // Runs what is queued and ends the thread. A job may call this, or destroy the queue.
   void stop();
+  // The same, but once a job has taken `patience`, leaves the thread to end by itself. For jobs
+  // that own all they use.
+  void stop_unless_stuck(std::chrono::milliseconds patience);
   bool is_current_thread() const;
 
  private:
@@ -29,6 +33,8 @@ class SerialQueue {
     std::condition_variable changed;
     std::deque<std::function<void()>> jobs;
     bool stopped = false;
+    uint64_t jobs_taken = 0;
+    bool drained = false;
   };
 
   static void serve(State& state);

@@ -163,8 +163,8 @@ class Validator {
           check_rank(request_.root, "the other rank");
         }
         expect(request_.root != rank_ && size_ > 1, "a rank cannot send to itself");
-        expect(request_.tag >= 0 && request_.tag <= INT32_MAX, "the tag must be from 0 to ",
-               INT32_MAX, ", but is ", request_.tag);
+        expect(request_.has_private_tag || (request_.tag >= 0 && request_.tag <= INT32_MAX),
+               "the tag must be from 0 to ", INT32_MAX, ", but is ", request_.tag);
         break;
       default:
         break;

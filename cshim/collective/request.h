@@ -65,6 +65,8 @@ struct Request {
   bool agreed = false;
   // Tensors match if they have as many elements, as in stock torch.distributed.
   bool ignores_shapes = false;
+  // The tag is negative, so that it meets none of the user's messages.
+  bool has_private_tag = false;
 
   const char* name() const { return label != nullptr ? label : op_name(op); }
   bool reduces() const;

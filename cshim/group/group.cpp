@@ -283,7 +283,8 @@ void Group::close() {
   mailbox_->stop();
   if (gpu_) gpu_->close();
   mesh_->stop();
-  notifier_->stop();
+  // A callback may be waiting for this very thread, as Node's do.
+  notifier_->stop_unless_stuck(Millis(1000));
 }
 
 }  // namespace ddpffi

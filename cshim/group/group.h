@@ -2,6 +2,7 @@
 #pragma once
 
 #include "collective/request.h"
+#include "group/completions.h"
 #include "group/gpu.h"
 #include "group/mailbox.h"
 #include "group/turns.h"
@@ -39,6 +40,7 @@ class Group : public std::enable_shared_from_this<Group> {
   // Where this rank's network transport listens.
   const std::string& address() const { return address_; }
   const Ranks& global_ranks() const { return global_ranks_; }
+  Completions& completions() { return *completions_; }
 
   // Blocks. Returns a receive's sender.
   int64_t run(Request& request);
@@ -92,6 +94,7 @@ class Group : public std::enable_shared_from_this<Group> {
   std::recursive_mutex enqueuing_;
   SerialQueue worker_{"ddpffi-work"};
   const std::shared_ptr<SerialQueue> notifier_ = std::make_shared<SerialQueue>("ddpffi-notify");
+  const std::shared_ptr<Completions> completions_ = std::make_shared<Completions>();
   std::unique_ptr<Mailbox> mailbox_;
   std::atomic<uint64_t> refusal_count_{0};
   std::atomic<int> users_{1};

@@ -69,26 +69,28 @@ std::shared_ptr<Work> Lane::start(Requests requests) {
   if (requests.size() == 1 && is_point_to_point(requests[0].op)) {
     return group_->start(std::move(requests[0]));
   }
+  std::shared_ptr<Work> work;
+  std::function<void()> job;
   try {
     for (Request& request : requests) {
       validate(request, group_->rank(), group_->size());
       for (Tensor& tensor : request.outputs) keep_alive(tensor);
       for (Tensor& tensor : request.inputs) keep_alive(tensor);
     }
-  } catch (const Error& error) {
-    refuse(error.what());
+    work = make_inline_work();
+    job = [group = group_, requests = std::move(requests), work]() mutable {
+      std::optional<Error> error;
+      try {
+        for (Request& request : requests) group->run(request);
+      } catch (...) {
+        error = current_error();
+      }
+      work->finish(error);
+    };
+  } catch (...) {
+    refuse(current_error().what());
     throw;
   }
-  auto work = make_inline_work();
-  auto job = [group = group_, requests = std::move(requests), work]() mutable {
-    std::optional<Error> error;
-    try {
-      for (Request& request : requests) group->run(request);
-    } catch (...) {
-      error = current_error();
-    }
-    work->finish(error);
-  };
   if (is_current_thread()) {
     job();
   } else {
@@ -105,8 +107,8 @@ void Lane::refuse(const std::string& reason) {
     post([group = group_, reason] {
       try {
         group->refuse(reason);
-      } catch (const Error& error) {
-        group->fail(error);
+      } catch (...) {
+        group->fail(current_error());
       }
     });
   }
@@ -127,8 +129,8 @@ void Lane::close() {
   if (generation_ != fork_generation()) return;
   try {
     while (!wait_until_idle(kPollInterval)) poll_interrupt();
-  } catch (const Error& error) {
-    group_->fail(error);
+  } catch (...) {
+    group_->fail(current_error());
     throw;
   }
   group_->close();
@@ -146,10 +148,13 @@ void Lane::close_later() noexcept try {
 }
 
 void Lane::post(std::function<void()> job) {
-  {
+  try {
     const std::lock_guard lock(mutex_);
     jobs_.push_back(std::move(job));
     ++pending_;
+  } catch (...) {
+    // With no memory for the call there is none for its refusal, and the peers must not wait.
+    throw group_->fail(current_error());
   }
   try {
     thread_.post([self = shared_from_this()] { self->run_next_job(); });

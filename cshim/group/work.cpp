@@ -23,17 +23,22 @@ void Work::finish(std::optional<Error> error, int64_t sender) {
 }
 
 void Work::wait(Millis timeout) {
+  if (!wait_for(timeout)) {
+    fail(DDP_ERROR_TIMEOUT, "the work is still pending after ", describe(timeout));
+  }
+}
+
+bool Work::wait_for(Millis timeout) {
   Deadline deadline(timeout);
   std::unique_lock lock(mutex_);
   while (!ended_.wait_for(lock, deadline.next_sleep(), [&] { return completed_; })) {
     lock.unlock();
     poll_interrupt();
-    if (deadline.expired()) {
-      fail(DDP_ERROR_TIMEOUT, "the work is still pending after ", describe(timeout));
-    }
+    if (deadline.expired()) return false;
     lock.lock();
   }
   if (error_) throw Error(*error_);
+  return true;
 }
 
 void Work::wait_until_ended() {

@@ -29,6 +29,8 @@ class Work : public std::enable_shared_from_this<Work> {
 
   // Throws the work's error. If it times out or is interrupted, the work stays pending.
   void wait(Millis timeout = kForever);
+  // The same, but returns false if it times out.
+  bool wait_for(Millis timeout);
   // Ignores the interrupt check and the work's error. For work that is certain to end soon.
   void wait_until_ended();
   bool is_completed() const;

@@ -1,5 +1,7 @@
 /* ddpffi: PyTorch's distributed layer behind a flat C ABI. C99; needs no torch header.
  *
+ * Loading. The library finds what it needs by itself, so dlopen() needs no RTLD_GLOBAL.
+ *
  * Threads. Any handle works from any thread. Collectives on one group run in the order in which
  * they were called, and every rank must call them in the same order. A handle inherited through
  * fork() is an error to use.
@@ -256,7 +258,9 @@ DdpError* PG_NewShm(DdpStore* store, int64_t rank, int64_t size, const DdpGroupO
                     DdpGroup** group);
 DdpError* PG_NewNCCL(DdpStore* store, int64_t rank, int64_t size, const DdpGroupOptions* options,
                      DdpGroup** group);
-/* Reads the variables that `ddpffi run`, torchrun, mpirun or Slurm set. */
+/* Reads RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, which `ddpffi run` and torchrun set. Rank 0
+ * hosts the store there, unless the launcher does. Without the first two, it reads their
+ * counterparts from mpirun (OMPI_COMM_WORLD_*, PMI_*) or Slurm (SLURM_PROCID, SLURM_NTASKS). */
 DdpError* PG_NewFromEnv(const DdpGroupOptions* options, DdpGroup** group);
 /* `url` is "env://", "tcp://host:port" (rank 0 hosts the store) or "file:///path". A rank or size
  * of -1 is read from the URL's query (?rank=0&world_size=2), or else from the environment. */
@@ -273,7 +277,9 @@ DdpError* PG_NewSplit(DdpGroup* parent, int64_t color, int64_t key, const DdpGro
 DdpError* PG_NewSubgroup(DdpGroup* parent, const int64_t* ranks, int64_t count,
                          const DdpGroupOptions* options, DdpGroup** group);
 
-/* Gives pending work a second to end, and aborts what is left. Peers need not call it together. */
+/* Gives pending work a second to end, and aborts what is left. Peers need not call it together, and
+ * it succeeds on a failed group too. It waits for the callbacks of the group's work, but leaves one
+ * that takes over a second, and those after it, to run later. */
 DdpError* PG_Free(DdpGroup* group);
 /* Ends blocked and pending calls with DDP_ERROR_ABORTED, here and on the peers. */
 DdpError* PG_abort(DdpGroup* group);
@@ -294,6 +300,10 @@ DdpError* PG_empty(DdpGroup* group, int32_t dtype, const int64_t* shape, int32_t
 
 /* Every rank calls each collective. With `work` NULL the call blocks; otherwise it returns at once
  * and hands back work to wait for and free. A call writes its outputs' elements and nothing else.
+ * A rank may exit as soon as its call has ended, whether or not its peers' calls have.
+ *
+ * Work progresses without a wait. The call that starts it reports only invalid arguments and a
+ * group that has failed; a mismatch, like all that happens later, comes from the wait.
  *
  * A call that this rank refuses as invalid still takes its turn, so that the peers' matching call
  * fails with DDP_ERROR_MISMATCH. After a timeout, a lost peer, an interrupt or an abort, the
@@ -347,11 +357,11 @@ DdpError* PG_allgather(DdpGroup* group, const DdpTensor* outputs, int64_t count,
 /* `output` receives all inputs in rank order, so it has `size` times as many elements. */
 DdpError* PG_allgather_into_tensor(DdpGroup* group, const DdpTensor* output, const DdpTensor* input,
                                    const DdpCallOptions* options, DdpWork** work);
-/* As PG_allgather, to the root alone. The others pass no outputs. */
+/* As PG_allgather, to the root alone. The others pass NULL and 0 for the outputs. */
 DdpError* PG_gather(DdpGroup* group, const DdpTensor* outputs, int64_t count,
                     const DdpTensor* input, int64_t root, const DdpCallOptions* options,
                     DdpWork** work);
-/* Rank r's output receives the root's inputs[r]. The others pass no inputs. */
+/* Rank r's output receives the root's inputs[r]. The others pass NULL and 0 for those. */
 DdpError* PG_scatter(DdpGroup* group, const DdpTensor* output, const DdpTensor* inputs,
                      int64_t count, int64_t root, const DdpCallOptions* options, DdpWork** work);
 /* Rank r's output receives the reduction of every rank's inputs[r]. */
@@ -390,11 +400,40 @@ DdpError* PG_recv(DdpGroup* group, const DdpTensor* tensor, int64_t source, int6
 DdpError* PG_refuse_send(DdpGroup* group, int64_t destination, int64_t tag, const char* reason);
 DdpError* PG_refuse_recv(DdpGroup* group, int64_t source, int64_t tag, const char* reason);
 
+/* ---- Values whose lengths the others do not know --------------------------------------------- */
+
+/* Since version 2. These block, and otherwise follow the rules of the collectives and messages that
+ * they are named after. Each result is a handle to free. Beside stock ranks, they exchange what
+ * torch.distributed's calls on objects do. */
+
+/* results[r] receives rank r's value. `count` is the group's size. */
+DdpError* PG_allgather_bytes(DdpGroup* group, const DdpSlice* value, int64_t count,
+                             const DdpCallOptions* options, DdpBytes** results);
+/* The same, on the root alone. The others pass 0 and NULL for `count` and `results`. */
+DdpError* PG_gather_bytes(DdpGroup* group, const DdpSlice* value, int64_t count, int64_t root,
+                          const DdpCallOptions* options, DdpBytes** results);
+/* results[i] receives the root's values[i]; all ranks pass one `count`. The others' `values` are
+ * ignored, and the root's `results` may be NULL. */
+DdpError* PG_broadcast_bytes(DdpGroup* group, const DdpSlice* values, int64_t count, int64_t root,
+                             const DdpCallOptions* options, DdpBytes** results);
+/* Rank r's result receives the root's values[r]. The others pass NULL and 0 for those. */
+DdpError* PG_scatter_bytes(DdpGroup* group, const DdpSlice* values, int64_t count, int64_t root,
+                           const DdpCallOptions* options, DdpBytes** result);
+/* The values are one message, which only PG_recv_bytes with the same `count` fits. Threads may
+ * share a tag, except beside stock ranks. */
+DdpError* PG_send_bytes(DdpGroup* group, const DdpSlice* values, int64_t count, int64_t destination,
+                        int64_t tag, const DdpCallOptions* options);
+DdpError* PG_recv_bytes(DdpGroup* group, int64_t count, int64_t source, int64_t tag,
+                        const DdpCallOptions* options, int64_t* sender, DdpBytes** results);
+
 /* ---- Work ------------------------------------------------------------------------------------ */
 
 /* Waits for the work to end and returns its error, as often as it is asked. A timeout of 0 sets no
  * limit beyond the call's own. If this wait times out or is interrupted, the work stays pending. */
 DdpError* Work_wait(DdpWork* work, int64_t timeout_ms);
+/* As Work_wait, but a wait that runs out is no error: it sets `completed` to 0, and work that has
+ * ended well sets it to 1. A timeout of 0 does not wait. Since version 2. */
+DdpError* Work_wait_for(DdpWork* work, int64_t timeout_ms, int32_t* completed);
 /* Whether the work has ended, well or badly. Does not block. */
 DdpError* Work_is_completed(DdpWork* work, int32_t* completed);
 /* The sender, once a receive has ended well. */
@@ -409,6 +448,47 @@ DdpError* Work_on_completion(DdpWork* work, DdpWorkCallback callback, void* user
                              DdpRelease release);
 /* Pending work goes on, and still borrows its plain memory. */
 DdpError* Work_Free(DdpWork* work);
+
+/* For event loops; since version 2. None of the three blocks.
+ *
+ * The end of a pipe that is readable while watched work has ended and has not been collected. It is
+ * the group's until PG_Free: give a loop that closes what it watches a dup(). A loop may also read
+ * from it, if it then collects until nothing is left. */
+DdpError* PG_completion_fd(DdpGroup* group, int32_t* fd);
+/* Has `work` reported once through the group's descriptor, when it has ended, well or badly. */
+DdpError* PG_watch_work(DdpGroup* group, DdpWork* work);
+/* The handle of the next watched work that has ended, as it was given, or NULL if there is none. */
+DdpError* PG_collect_work(DdpGroup* group, DdpWork** ended);
+
+/* ---- Sharing out a data set ------------------------------------------------------------------ */
+
+/* Since version 2. An epoch visits the samples 0 to `sample_count` - 1 in one order, which is dealt
+ * to the ranks in turn. The order is that of torch's DistributedSampler. Nothing is sent. */
+
+/* What happens when the ranks cannot all have as many samples. */
+enum DdpShardTail {
+  DDP_TAIL_PAD = 0,   /* The epoch's first samples are repeated. */
+  DDP_TAIL_DROP = 1,  /* The last are left out. */
+  DDP_TAIL_UNEVEN = 2 /* Each is taken once, and some ranks have one more: see DDP_join. */
+};
+
+typedef struct DdpShardOptions {
+  int64_t struct_size;
+  int64_t seed; /* The order depends on the low 32 bits of seed + epoch. */
+  int64_t epoch;
+  /* How many samples all ranks together have already taken in this epoch. Only the rest is dealt,
+   * so an epoch can go on with another number of ranks. */
+  int64_t start;
+  int32_t skip_shuffle; /* Nonzero keeps the samples in ascending order. */
+  int32_t tail;         /* DdpShardTail */
+} DdpShardOptions;
+
+/* How many samples rank `rank` of `size` gets. A data set has at most 2^40. */
+DdpError* ddpffi_shard_length(int64_t sample_count, int64_t rank, int64_t size,
+                              const DdpShardOptions* options, int64_t* length);
+/* Fills `indices` with those samples. `length` must be their number. */
+DdpError* ddpffi_shard_indices(int64_t sample_count, int64_t rank, int64_t size,
+                               const DdpShardOptions* options, int64_t length, int64_t* indices);
 
 /* ---- Data-parallel training ------------------------------------------------------------------ */
 

@@ -11,7 +11,7 @@ INCLUDE = ROOT / "cshim/include"
 __version__ = (ROOT / "VERSION").read_text(encoding="utf-8").strip()
 
 _BUILD_FILES = ("VERSION", "meson.build", "meson.options", "ddpffi/_build/torch_install.py")
-_BINDING_FILES = ("ddpffi/meson.build", "ddpffi/_ffi/_glue.c", "tools/generate_cffi.py")
+_BINDING_FILES = ("ddpffi/meson.build", "tools/generate_cffi.py")
 
 
 def digest(*parts: object) -> str:
@@ -22,6 +22,7 @@ def digest(*parts: object) -> str:
 def source_digest() -> str:
     """Return a name that changes with anything that the build reads here."""
     files = [ROOT / name for name in _BUILD_FILES + (_BINDING_FILES if IN_CHECKOUT else ())]
+    files += sorted((ROOT / "ddpffi/_ffi").glob("*.[ch]"))
     files += sorted(
         file
         for file in (ROOT / "cshim").rglob("[!.]*.*[!~]")

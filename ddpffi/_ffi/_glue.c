@@ -1,16 +1,20 @@
 /* Compiled into the cffi module: what must not run as Python bytecode. */
-#include <Python.h>
-
-#include "ddpffi.h"
+#include "_glue.h"
 
 static unsigned long main_thread;
-/* What Python code raised underneath this thread's call into the library. */
-static _Thread_local PyObject* raised;
+
+static _Thread_local struct {
+  /* What Python code raised underneath this thread's innermost call into the library. */
+  PyObject* raised;
+  /* The last such exception that a call failed with, and that call's error. */
+  PyObject* cause;
+  const DdpError* effect;
+} kept;
 
 /* The first is the cause: Ctrl-C becomes another exception on its way through a dispatch mode. */
 static void keep_raised(void) {
   if (PyErr_Occurred() == NULL) return;
-  if (raised != NULL) {
+  if (kept.raised != NULL) {
     PyErr_Clear();
     return;
   }
@@ -20,15 +24,53 @@ static void keep_raised(void) {
   if (traceback != NULL) PyException_SetTraceback(value, traceback);
   Py_XDECREF(type);
   Py_XDECREF(traceback);
-  raised = value;
+  kept.raised = value;
 }
 
-/* When a dispatch mode raises, torch leaves the exception set and unwinds the C++ stack. cffi ends
- * every call with this macro, and must not return a result while an exception is set. */
+static PyObject* exchange(PyObject** place, PyObject* value) {
+  PyObject* before = *place;
+  *place = value;
+  return before;
+}
+
+PyObject* enter_library(void) { return exchange(&kept.raised, NULL); }
+
+/* When a dispatch mode raises, torch leaves the exception set and unwinds the C++ stack. */
+void leave_library(PyObject* outer, const DdpError* error) {
+  keep_raised();
+  PyObject* unused = exchange(&kept.raised, outer);
+  if (unused != NULL && error != NULL) {
+    unused = exchange(&kept.cause, unused);
+    kept.effect = error;
+  }
+  Py_XDECREF(unused);
+}
+
+PyObject* take_cause(const DdpError* error, int32_t code) {
+  PyObject* cause = NULL;
+  if (error != NULL && error == kept.effect) {
+    cause = exchange(&kept.cause, NULL);
+  } else if (code == DDP_ERROR_INTERRUPTED) {
+    /* The call has not returned yet, or was torch's. */
+    cause = exchange(&kept.raised, NULL);
+  }
+  if (cause != NULL && (code == DDP_ERROR_INTERRUPTED || code == DDP_ERROR_CALLBACK)) return cause;
+  Py_XDECREF(cause);
+  Py_RETURN_NONE;
+}
+
+/* cffi puts every call between these macros, and what it returns in a local variable that hides
+ * this one. */
+static const int result = 0;
+#undef Py_BEGIN_ALLOW_THREADS
 #undef Py_END_ALLOW_THREADS
-#define Py_END_ALLOW_THREADS   \
-  PyEval_RestoreThread(_save); \
-  keep_raised();               \
+#define Py_BEGIN_ALLOW_THREADS          \
+  {                                     \
+    PyObject* _outer = enter_library(); \
+    PyThreadState* _save = PyEval_SaveThread();
+#define Py_END_ALLOW_THREADS                                                 \
+  PyEval_RestoreThread(_save);                                               \
+  leave_library(_outer, _Generic(result, DdpError*: result, default: NULL)); \
   }
 
 /* Runs signal handlers, which only the main thread can. Other threads never touch the interpreter
@@ -39,8 +81,9 @@ static int32_t run_signal_handlers(void* unused) {
   PyGILState_STATE gil = PyGILState_Ensure();
   int interrupted = PyErr_CheckSignals() != 0;
   if (interrupted) {
-    Py_CLEAR(raised);
+    PyObject* earlier = exchange(&kept.raised, NULL);
     keep_raised();
+    Py_XDECREF(earlier);
   }
   PyGILState_Release(gil);
   return interrupted;
@@ -65,43 +108,4 @@ static void route_warning(void* unused, int32_t kind, const char* message) {
 
 static DdpError* glue_route_warnings(void) {
   return ddpffi_set_warning_handler(route_warning, NULL, NULL);
-}
-
-/* Appends the exception that was kept, if any, to the list with this id(). */
-static void glue_take_raised(uintptr_t list) {
-  PyGILState_STATE gil = PyGILState_Ensure();
-  if (raised != NULL) {
-    if (PyList_Append((PyObject*)list, raised) != 0) PyErr_Clear();
-    Py_CLEAR(raised);
-  }
-  PyGILState_Release(gil);
-}
-
-/* For ffi.gc. A finalizer in Python would swallow a Ctrl-C that arrived while it ran. */
-static void glue_drop_work(DdpWork* work) { Error_Free(Work_Free(work)); }
-
-/* The commonest blocking calls on torch tensors. Building their descriptors in Python would take
- * longer than a small collective does. */
-#define TORCH_TENSOR(impl) (&(DdpTensor){.kind = DDP_TENSOR_IMPL, .data = (void*)(impl)})
-
-static DdpError* glue_allreduce(DdpGroup* group, uintptr_t tensor, int32_t op) {
-  return PG_allreduce(group, TORCH_TENSOR(tensor), 1, op, NULL, NULL);
-}
-
-static DdpError* glue_broadcast(DdpGroup* group, uintptr_t tensor, int64_t root) {
-  return PG_broadcast(group, TORCH_TENSOR(tensor), 1, root, NULL, NULL);
-}
-
-static DdpError* glue_allgather_into_tensor(DdpGroup* group, uintptr_t output, uintptr_t input) {
-  return PG_allgather_into_tensor(group, TORCH_TENSOR(output), TORCH_TENSOR(input), NULL, NULL);
-}
-
-static DdpError* glue_reduce_scatter_tensor(DdpGroup* group, uintptr_t output, uintptr_t input,
-                                            int32_t op) {
-  return PG_reduce_scatter_tensor(group, TORCH_TENSOR(output), TORCH_TENSOR(input), op, NULL, NULL);
-}
-
-static DdpError* glue_alltoall_single(DdpGroup* group, uintptr_t output, uintptr_t input) {
-  return PG_alltoall_single(group, TORCH_TENSOR(output), TORCH_TENSOR(input), NULL, 0, NULL, 0,
-                            NULL, NULL);
 }

@@ -2,14 +2,16 @@
 
 import math
 import operator
+from collections.abc import Callable, Collection
 from datetime import timedelta
-from typing import Any, SupportsIndex, TypeAlias
+from typing import Any, SupportsIndex, TypeAlias, TypeVar
 
 from ddpffi import errors
-from ddpffi._ffi.native import ffi, lib
+from ddpffi._ffi.native import ffi, lib, quick
 
 CData: TypeAlias = Any
 Timeout: TypeAlias = float | timedelta | None
+_Value = TypeVar("_Value")
 
 _CLASSES = {cls.code: cls for cls in errors.Error.__subclasses__() if cls.code}
 _INT64_MAX = 2**63 - 1
@@ -22,20 +24,22 @@ _FREE_FUNCTIONS = {
 }
 
 
-def make_error(code: int, message: str, ranks: list[int]) -> BaseException:
+def address_of(pointer: CData) -> int:
+    """Return a pointer or a handle as a number."""
+    return int(ffi.cast("uintptr_t", pointer))
+
+
+def make_error(code: int, message: str, ranks: list[int], address: int = 0) -> BaseException:
     """Return the exception for an error: the one that Python code raised, if that is its cause."""
-    caught: list[BaseException] = []
-    lib.glue_take_raised(id(caught))
-    if caught and code in (lib.DDP_ERROR_INTERRUPTED, lib.DDP_ERROR_CALLBACK):
-        return caught[0]
-    return _CLASSES.get(code, errors.InternalError)(message, ranks)
+    cause: BaseException | None = quick.cause_of(address, code)
+    return _CLASSES.get(code, errors.InternalError)(message, ranks) if cause is None else cause
 
 
 def read_error(error: CData) -> BaseException:
     """Return the exception for a `DdpError*`, without freeing it."""
     message = ffi.string(lib.Error_message(error)).decode(errors="replace")
     ranks = [lib.Error_rank(error, index) for index in range(lib.Error_rank_count(error))]
-    return make_error(lib.Error_code(error), message, ranks)
+    return make_error(lib.Error_code(error), message, ranks, address_of(error))
 
 
 def check(error: CData) -> None:
@@ -91,3 +95,24 @@ def to_milliseconds(timeout: Timeout) -> int:
 def new_options(c_type: str, **fields: object) -> CData:
     """Return an options struct. The caller keeps alive whatever its pointers refer to."""
     return ffi.new(f"{c_type}*", {"struct_size": ffi.sizeof(c_type), **fields})
+
+
+def take_bytes(handles: Collection[CData], read: Callable[[Any], _Value]) -> list[_Value]:
+    """Return what `read` makes of each `DdpBytes*`, lent as a buffer, and free them all."""
+    view, values = ffi.new("DdpSlice*"), []
+    try:
+        for handle in handles:
+            check(lib.Bytes_view(handle, view))
+            values.append(read(ffi.buffer(view.data, view.size)))
+    finally:
+        for handle in handles:
+            lib.Error_Free(lib.Bytes_Free(handle))
+    return values
+
+
+quick.connect(
+    to_int64=to_int64,
+    to_milliseconds=to_milliseconds,
+    timedelta_type=timedelta,
+    raise_error=lambda address: check(ffi.cast("DdpError*", address)),
+)

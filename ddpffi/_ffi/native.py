@@ -35,10 +35,10 @@ def _open_library(path: Path) -> ctypes.CDLL:
         raise BuildError(f"ddpffi cannot load {path} ({error}): {advice}") from None
 
 
-def _import_cffi_module() -> ModuleType:
+def _import_extension(name: str) -> ModuleType:
     folder = library_path.parents[1] / "ddpffi" if IN_CHECKOUT else PACKAGE
     path = folder / "_cffi.abi3.so"
-    spec = importlib.util.spec_from_file_location("ddpffi._cffi", path)
+    spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None:
         raise ImportError(f"cannot load {path}")
     module = importlib.util.module_from_spec(spec)
@@ -68,10 +68,12 @@ library_path = find_library(_torch)
 _open_libtorch(_torch.folder / "lib")
 # The cffi module asks for the library by its SONAME, and so gets this one.
 _library = _open_library(library_path)
-_module = _import_cffi_module()
+_module = _import_extension("ddpffi._cffi")
 
 ffi: Any = _module.ffi
 lib: Any = _module.lib
+#: See _calls.c.
+quick: Any = _import_extension("ddpffi._calls")
 
 _require(lib.ddpffi_check_torch())
 ffi.def_extern(name="py_warn_of_divergence")(_warn_of_divergence)

@@ -4,15 +4,18 @@ import atexit
 import os
 import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
-from ddpffi._ffi.calls import CData, check
+from ddpffi._ffi.calls import CData, address_of, check
 from ddpffi._ffi.native import ffi
 from ddpffi._launch import bystander
 
 _Self = TypeVar("_Self", bound="Owner")
 
 _open: "weakref.WeakValueDictionary[int, Resource]" = weakref.WeakValueDictionary()
+#: Run at exit, once everything has been closed.
+after_closing: list[Callable[[], None]] = []
 
 
 class Owner:
@@ -22,11 +25,12 @@ class Owner:
 
     # It stays after close(): the library never reuses a handle, and refuses a freed one.
     _handle: CData = ffi.NULL
+    _address = 0
     # Holds the owning process's id until close() pops it, which only one thread can do.
     _owner: list[int] | None = None
 
     def _own(self, handle: CData) -> None:
-        self._handle = handle
+        self._handle, self._address = handle, address_of(handle)
         self._owner = [os.getpid()]
 
     @property
@@ -81,3 +85,5 @@ def _close_all() -> None:
     # The library's threads may need the interpreter, so they must end before it does.
     for resource in reversed(list(_open.values())):
         resource.close()
+    for step in after_closing:
+        step()

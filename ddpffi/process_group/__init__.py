@@ -1,5 +1,8 @@
 """A set of ranks that run collectives together."""
 
+# The methods return what the functions of _calls.c do, and a cast would be one more call.
+# mypy: disable-error-code="no-any-return"
+
 from collections.abc import Iterable, MutableSequence, Sequence
 from typing import Any, TypeAlias
 
@@ -17,9 +20,10 @@ from ddpffi._ffi.calls import (
     to_milliseconds,
     to_text,
 )
-from ddpffi._ffi.native import ffi, lib
+from ddpffi._ffi.native import ffi, lib, quick
 from ddpffi._ffi.resource import Resource
 from ddpffi._ffi.tensors import TensorLike, device_index, dtype_number, tensor_from
+from ddpffi._store_timeout import waiting_on_store
 from ddpffi.process_group import _objects
 from ddpffi.reduce_op import ReduceOp
 from ddpffi.store import Store
@@ -28,9 +32,6 @@ from ddpffi.work import Work
 Device: TypeAlias = torch.device | str | int | None
 
 _SUM = ReduceOp.SUM
-_PREMUL_SUM = ReduceOp.PREMUL_SUM
-# A small all-reduce takes about as long as a dozen attribute lookups.
-_allreduce = lib.glue_allreduce
 
 
 class _Options:
@@ -140,7 +141,8 @@ class ProcessGroup(Resource):
 
     def _form(self, new: Any, place: object, rank: int, world_size: int, options: _Options) -> None:
         numbers = to_int64(rank, "rank"), to_int64(world_size, "world_size")
-        self._own(result("DdpGroup*", new, place, *numbers, options.struct))
+        with waiting_on_store():
+            self._own(result("DdpGroup*", new, place, *numbers, options.struct))
 
     @classmethod
     def _adopt(cls, handle: CData) -> "ProcessGroup | None":
@@ -183,20 +185,7 @@ class ProcessGroup(Resource):
 
         A list holds local replicas: all of every rank's are reduced, and each gets the result.
         """
-        if (
-            type(tensor) is Tensor
-            and (op is _SUM or (type(op) is ReduceOp and op is not _PREMUL_SUM))
-            and timeout is None
-            and not async_op
-        ):
-            if error := _allreduce(self._handle, tensor._cdata, op):
-                check(error)
-            return None
-        with Arguments(self) as call:
-            call.replicas(tensor)
-            call.reduce_op(op)
-            call.options(timeout)
-        return call.submit(lib.PG_allreduce, async_op)
+        return quick.all_reduce(self, self._address, timeout, async_op, tensor, op)
 
     def all_reduce_coalesced(
         self,
@@ -207,11 +196,7 @@ class ProcessGroup(Resource):
         timeout: Timeout = None,
     ) -> Work | None:
         """Reduce each of `tensors` with its counterparts on the other ranks, in one call."""
-        with Arguments(self) as call:
-            call.outputs(tensors)
-            call.reduce_op(op)
-            call.options(timeout)
-        return call.submit(lib.PG_allreduce_coalesced, async_op)
+        return quick.all_reduce_coalesced(self, self._address, timeout, async_op, tensors, op)
 
     def broadcast(
         self,
@@ -226,15 +211,7 @@ class ProcessGroup(Resource):
 
         A list holds local replicas, all of which get `src`'s replica number `root_tensor`.
         """
-        plain = type(tensor) is Tensor and type(src) is int and 0 <= src < 2**31
-        if plain and timeout is None and not (async_op or root_tensor):
-            check(lib.glue_broadcast(self._handle, tensor._cdata, src))  # type: ignore[union-attr]
-            return None
-        with Arguments(self) as call:
-            call.replicas(tensor)
-            call.number(src, "src")
-            call.options(timeout, root_tensor=to_int64(root_tensor, "root_tensor"))
-        return call.submit(lib.PG_broadcast, async_op)
+        return quick.broadcast(self, self._address, timeout, async_op, tensor, src, root_tensor)
 
     def broadcast_coalesced(
         self,
@@ -246,12 +223,9 @@ class ProcessGroup(Resource):
         timeout: Timeout = None,
     ) -> Work | None:
         """Broadcast tensors of any dtypes, packed into at most `buffer_size` bytes (0: 4 MiB)."""
-        with Arguments(self) as call:
-            call.outputs(tensors)
-            call.number(buffer_size, "buffer_size")
-            call.number(src, "src")
-            call.options(timeout)
-        return call.submit(lib.PG_broadcast_coalesced, async_op)
+        return quick.broadcast_coalesced(
+            self, self._address, timeout, async_op, tensors, buffer_size, src
+        )
 
     def reduce(
         self,
@@ -263,12 +237,7 @@ class ProcessGroup(Resource):
         timeout: Timeout = None,
     ) -> Work | None:
         """Reduce into rank `dst`'s `tensor`. The other ranks' stay as they are."""
-        with Arguments(self) as call:
-            call.output(tensor)
-            call.number(dst, "dst")
-            call.reduce_op(op)
-            call.options(timeout)
-        return call.submit(lib.PG_reduce, async_op)
+        return quick.reduce(self, self._address, timeout, async_op, tensor, dst, op)
 
     def all_gather(
         self,
@@ -279,11 +248,7 @@ class ProcessGroup(Resource):
         timeout: Timeout = None,
     ) -> Work | None:
         """Fill `tensor_list[r]` with rank r's `tensor`. Shapes may differ between ranks."""
-        with Arguments(self) as call:
-            call.outputs(tensor_list)
-            call.input(tensor)
-            call.options(timeout)
-        return call.submit(lib.PG_allgather, async_op)
+        return quick.all_gather(self, self._address, timeout, async_op, tensor_list, tensor)
 
     def all_gather_into_tensor(
         self,
@@ -294,15 +259,9 @@ class ProcessGroup(Resource):
         timeout: Timeout = None,
     ) -> Work | None:
         """Fill `output_tensor` with every rank's `input_tensor`, in rank order."""
-        if type(output_tensor) is type(input_tensor) is Tensor and timeout is None and not async_op:
-            output, own = output_tensor._cdata, input_tensor._cdata
-            check(lib.glue_allgather_into_tensor(self._handle, output, own))
-            return None
-        with Arguments(self) as call:
-            call.output(output_tensor)
-            call.input(input_tensor)
-            call.options(timeout)
-        return call.submit(lib.PG_allgather_into_tensor, async_op)
+        return quick.all_gather_into_tensor(
+            self, self._address, timeout, async_op, output_tensor, input_tensor
+        )
 
     def gather(
         self,
@@ -314,12 +273,8 @@ class ProcessGroup(Resource):
         timeout: Timeout = None,
     ) -> Work | None:
         """Fill `gather_list[r]`, which only rank `dst` passes, with rank r's `tensor`."""
-        with Arguments(self) as call:
-            call.outputs([] if gather_list is None else gather_list)
-            call.input(tensor)
-            call.number(dst, "dst")
-            call.options(timeout)
-        return call.submit(lib.PG_gather, async_op)
+        outputs = () if gather_list is None else gather_list
+        return quick.gather(self, self._address, timeout, async_op, outputs, tensor, dst)
 
     def scatter(
         self,
@@ -331,12 +286,8 @@ class ProcessGroup(Resource):
         timeout: Timeout = None,
     ) -> Work | None:
         """Fill rank r's `tensor` with `scatter_list[r]`, which only rank `src` passes."""
-        with Arguments(self) as call:
-            call.output(tensor)
-            call.inputs([] if scatter_list is None else scatter_list)
-            call.number(src, "src")
-            call.options(timeout)
-        return call.submit(lib.PG_scatter, async_op)
+        inputs = () if scatter_list is None else scatter_list
+        return quick.scatter(self, self._address, timeout, async_op, tensor, inputs, src)
 
     def reduce_scatter(
         self,
@@ -348,12 +299,7 @@ class ProcessGroup(Resource):
         timeout: Timeout = None,
     ) -> Work | None:
         """Fill rank r's `output` with the reduction of every rank's `input_list[r]`."""
-        with Arguments(self) as call:
-            call.output(output)
-            call.inputs(input_list)
-            call.reduce_op(op)
-            call.options(timeout)
-        return call.submit(lib.PG_reduce_scatter, async_op)
+        return quick.reduce_scatter(self, self._address, timeout, async_op, output, input_list, op)
 
     def reduce_scatter_tensor(
         self,
@@ -365,16 +311,9 @@ class ProcessGroup(Resource):
         timeout: Timeout = None,
     ) -> Work | None:
         """Fill rank r's `output` with the reduction of the r-th equal part of every `input`."""
-        plain = type(output) is type(input) is Tensor and op is _SUM
-        if plain and timeout is None and not async_op:
-            check(lib.glue_reduce_scatter_tensor(self._handle, output._cdata, input._cdata, op))
-            return None
-        with Arguments(self) as call:
-            call.output(output)
-            call.input(input)
-            call.reduce_op(op)
-            call.options(timeout)
-        return call.submit(lib.PG_reduce_scatter_tensor, async_op)
+        return quick.reduce_scatter_tensor(
+            self, self._address, timeout, async_op, output, input, op
+        )
 
     def all_to_all(
         self,
@@ -385,11 +324,9 @@ class ProcessGroup(Resource):
         timeout: Timeout = None,
     ) -> Work | None:
         """Send `input_tensor_list[r]` to rank r, and fill `output_tensor_list[r]` from it."""
-        with Arguments(self) as call:
-            call.outputs(output_tensor_list)
-            call.inputs(input_tensor_list)
-            call.options(timeout)
-        return call.submit(lib.PG_alltoall, async_op)
+        return quick.all_to_all(
+            self, self._address, timeout, async_op, output_tensor_list, input_tensor_list
+        )
 
     def all_to_all_single(
         self,
@@ -402,59 +339,42 @@ class ProcessGroup(Resource):
         timeout: Timeout = None,
     ) -> Work | None:
         """As `all_to_all`, on two tensors cut into so many rows a rank, or into equal parts."""
-        even = output_split_sizes is None and input_split_sizes is None
-        if even and type(output) is type(input) is Tensor and timeout is None and not async_op:
-            check(lib.glue_alltoall_single(self._handle, output._cdata, input._cdata))
-            return None
-        with Arguments(self) as call:
-            call.output(output)
-            call.input(input)
-            call.numbers(output_split_sizes, "an output split")
-            call.numbers(input_split_sizes, "an input split")
-            call.options(timeout)
-        return call.submit(lib.PG_alltoall_single, async_op)
+        return quick.all_to_all_single(
+            self,
+            self._address,
+            timeout,
+            async_op,
+            output,
+            input,
+            output_split_sizes,
+            input_split_sizes,
+        )
 
     def barrier(self, async_op: bool = False, *, timeout: Timeout = None) -> Work | None:
         """Wait until every rank has called."""
-        with Arguments(self) as call:
-            call.options(timeout)
-        return call.submit(lib.PG_barrier, async_op)
+        return quick.barrier(self, self._address, timeout, async_op)
 
     def send(self, tensor: TensorLike, dst: int, tag: int = 0, *, timeout: Timeout = None) -> None:
         """Send to rank `dst`, and wait until it has received."""
-        self._transfer(True, tensor, dst, tag, timeout).submit(lib.PG_send, False)
+        quick.send(self, self._address, timeout, False, tensor, dst, tag)
 
     def isend(self, tensor: TensorLike, dst: int, tag: int = 0, *, timeout: Timeout = None) -> Work:
         """Start a send to rank `dst`."""
-        return self._transfer(True, tensor, dst, tag, timeout).start(lib.PG_send)
+        return quick.send(self, self._address, timeout, True, tensor, dst, tag)
 
     def recv(
         self, tensor: TensorLike, src: int | None = None, tag: int = 0, *, timeout: Timeout = None
     ) -> int:
         """Receive from rank `src`, or from any rank if it is None. Return the sender."""
-        source, sender = lib.DDP_ANY_SOURCE if src is None else src, ffi.new("int64_t*")
-        call = self._transfer(False, tensor, source, tag, timeout)
-        call.submit(lib.PG_recv, False, sender)
-        return int(sender[0])
+        source = lib.DDP_ANY_SOURCE if src is None else src
+        return quick.recv(self, self._address, timeout, False, tensor, source, tag)
 
     def irecv(
         self, tensor: TensorLike, src: int | None = None, tag: int = 0, *, timeout: Timeout = None
     ) -> Work:
         """Start a receive from rank `src`, or from any rank if it is None."""
         source = lib.DDP_ANY_SOURCE if src is None else src
-        call = self._transfer(False, tensor, source, tag, timeout)
-        return call.start(lib.PG_recv, ffi.NULL)
-
-    def _transfer(
-        self, sending: bool, tensor: TensorLike, peer: int, tag: int, timeout: Timeout
-    ) -> Arguments:
-        place = to_int64(peer, "the other rank"), to_int64(tag, "the tag")
-        with Arguments(self, lib.PG_refuse_send if sending else lib.PG_refuse_recv, *place) as call:
-            (call.input if sending else call.output)(tensor)
-            call.number(peer, "the other rank")
-            call.number(tag, "the tag")
-            call.options(timeout)
-        return call
+        return quick.recv(self, self._address, timeout, True, tensor, source, tag)
 
     def broadcast_object_list(self, object_list: MutableSequence[Any], src: int = 0) -> None:
         """Replace the items of `object_list` with rank `src`'s. For trusted peers only."""

@@ -1,20 +1,25 @@
-"""How pickled objects travel as tensors.
+"""Objects travel pickled, as the C ABI's values of any length."""
 
-The tensors are those that torch.distributed sends, so this works beside stock ranks.
-"""
-
-import contextlib
-import itertools
 import pickle
-from array import array
-from collections.abc import MutableSequence, Sequence
+from collections.abc import Iterable, MutableSequence, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ddpffi._ffi.arguments import Arguments
-from ddpffi.errors import InvalidArgumentError, MismatchError
+from ddpffi._ffi.calls import CData, check, take_bytes, to_int64
+from ddpffi._ffi.native import ffi, lib
+from ddpffi.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
     from ddpffi.process_group import ProcessGroup
+
+
+class _Pickles:
+    """An array of `DdpSlice`, and the bytes that they point to."""
+
+    def __init__(self, objects: Iterable[object]) -> None:
+        self._parts = [ffi.from_buffer(pickle.dumps(item)) for item in objects]
+        self.count = len(self._parts)
+        self.slices = ffi.new("DdpSlice[]", [(part, len(part)) for part in self._parts])
 
 
 def _require_length(items: Sequence[object] | None, length: int, name: str) -> None:
@@ -23,78 +28,77 @@ def _require_length(items: Sequence[object] | None, length: int, name: str) -> N
         raise InvalidArgumentError(f"{name} needs {length} items, but {found}")
 
 
-def _zeros(count: int) -> "array[int]":
-    return array("q", [0]) * count
+def _require_room(items: object, name: str) -> None:
+    if not hasattr(items, "__setitem__"):
+        raise TypeError(f"{name} must be a list, not {type(items).__name__}")
 
 
-def _pack(objects: Sequence[object]) -> tuple["array[int]", bytes]:
-    parts = [pickle.dumps(item) for item in objects]
-    return array("q", map(len, parts)), b"".join(parts)
-
-
-def _unpack(sizes: Sequence[int], data: bytearray) -> list[Any]:
-    spans = itertools.pairwise([0, *itertools.accumulate(sizes)])
-    return [pickle.loads(memoryview(data)[start:end]) for start, end in spans]
+def _receive(count: int, function: Any, *arguments: object) -> list[Any]:
+    """Call a function whose last parameter receives `count` values, and unpickle them."""
+    handles: CData = ffi.new("DdpBytes*[]", count)
+    check(function(*arguments, handles))
+    return take_bytes(handles, pickle.loads)
 
 
 def broadcast(group: "ProcessGroup", object_list: MutableSequence[Any], src: int) -> None:
     with Arguments(group):
-        items = list(object_list)
-        sizes, data = _pack(items) if group.rank == src else (_zeros(len(items)), b"")
-    group.broadcast(sizes, src)
-    if group.rank == src:
-        group.broadcast(data, src)
-        return
-    received = bytearray(sum(sizes))
-    group.broadcast(received, src)
-    object_list[:] = _unpack(sizes, received)
+        root, count = to_int64(src, "src"), len(object_list)
+        mine = _Pickles(object_list[i] for i in range(count)) if group.rank == root else None
+        if mine is None:
+            _require_room(object_list, "object_list")
+    rest = count, root, ffi.NULL
+    if mine is None:
+        object_list[:] = _receive(count, lib.PG_broadcast_bytes, group.handle, ffi.NULL, *rest)
+    else:
+        check(lib.PG_broadcast_bytes(group.handle, mine.slices, *rest, ffi.NULL))
 
 
 def send(group: "ProcessGroup", object_list: Sequence[object], dst: int, tag: int) -> None:
-    sizes, data = _pack(object_list)
-    group.send(sizes, dst, tag)
-    group.send(data, dst, tag)
+    place = to_int64(dst, "the other rank"), to_int64(tag, "the tag")
+    with Arguments(group, True, *place):
+        mine = _Pickles(object_list)
+    check(lib.PG_send_bytes(group.handle, mine.slices, mine.count, *place, ffi.NULL))
 
 
 def recv(
     group: "ProcessGroup", object_list: MutableSequence[Any], src: int | None, tag: int
 ) -> int:
-    sizes = _zeros(len(object_list))
-    try:
-        sender = group.recv(sizes, src, tag)
-    except MismatchError as error:
-        # The lists differ in length. Drop the objects too, or the sender would wait.
-        with contextlib.suppress(MismatchError):
-            group.recv(bytearray(), error.ranks[0], tag)
-        raise
-    received = bytearray(sum(sizes))
-    group.recv(received, sender, tag)
-    object_list[:] = _unpack(sizes, received)
-    return sender
+    source = lib.DDP_ANY_SOURCE if src is None else to_int64(src, "the other rank")
+    place, sender = (source, to_int64(tag, "the tag")), ffi.new("int64_t*")
+    with Arguments(group, False, *place):
+        _require_room(object_list, "object_list")
+        count = len(object_list)
+    arguments = group.handle, count, *place, ffi.NULL, sender
+    object_list[:] = _receive(count, lib.PG_recv_bytes, *arguments)
+    return int(sender[0])
 
 
 def all_gather(group: "ProcessGroup", object_list: MutableSequence[Any], obj: object) -> None:
+    size = group.size
     with Arguments(group):
-        _require_length(object_list, group.size, "object_list")
-        data = pickle.dumps(obj)
-    data = _padded(group, data)
-    received = [bytearray(len(data)) for _ in range(group.size)]
-    group.all_gather(received, data)
-    object_list[:] = [pickle.loads(part) for part in received]
+        _require_length(object_list, size, "object_list")
+        _require_room(object_list, "object_list")
+        mine = _Pickles([obj])
+    object_list[:] = _receive(
+        size, lib.PG_allgather_bytes, group.handle, mine.slices, size, ffi.NULL
+    )
 
 
 def gather(
     group: "ProcessGroup", obj: object, object_gather_list: MutableSequence[Any] | None, dst: int
 ) -> None:
     with Arguments(group):
-        if group.rank == dst:
-            _require_length(object_gather_list, group.size, "object_gather_list")
-        data = pickle.dumps(obj)
-    data = _padded(group, data)
-    received = [bytearray(len(data)) for _ in range(group.size) if group.rank == dst]
-    group.gather(data, received, dst)
-    if group.rank == dst and object_gather_list is not None:
-        object_gather_list[:] = [pickle.loads(part) for part in received]
+        root = to_int64(dst, "dst")
+        count = group.size if group.rank == root else 0
+        if count:
+            _require_length(object_gather_list, count, "object_gather_list")
+            _require_room(object_gather_list, "object_gather_list")
+        mine = _Pickles([obj])
+    received = _receive(
+        count, lib.PG_gather_bytes, group.handle, mine.slices, count, root, ffi.NULL
+    )
+    if count and object_gather_list is not None:
+        object_gather_list[:] = received
 
 
 def scatter(
@@ -103,23 +107,13 @@ def scatter(
     scatter_object_input_list: Sequence[object] | None,
     src: int,
 ) -> None:
-    parts = []
     with Arguments(group):
+        root = to_int64(src, "src")
         if not scatter_object_output_list:
             raise InvalidArgumentError("scatter_object_output_list needs room for one item")
-        if group.rank == src:
+        _require_room(scatter_object_output_list, "scatter_object_output_list")
+        if group.rank == root:
             _require_length(scatter_object_input_list, group.size, "scatter_object_input_list")
-            parts = [pickle.dumps(item) for item in scatter_object_input_list or ()]
-    longest = array("q", [max(map(len, parts), default=0)])
-    group.broadcast(longest, src)
-    received, size = bytearray(longest[0]), _zeros(1)
-    group.scatter(received, [part.ljust(longest[0]) for part in parts], src)
-    group.scatter(size, [array("q", [len(part)]) for part in parts], src)
-    scatter_object_output_list[0] = pickle.loads(memoryview(received)[: size[0]])
-
-
-def _padded(group: "ProcessGroup", data: bytes) -> bytes:
-    """Return `data` at the length of the longest rank's. Unpickling ignores the padding."""
-    sizes = _zeros(group.size)
-    group.all_gather_into_tensor(sizes, array("q", [len(data)]))
-    return data.ljust(max(sizes))
+        mine = _Pickles(scatter_object_input_list or () if group.rank == root else ())
+    arguments = group.handle, mine.slices, mine.count, root, ffi.NULL
+    (scatter_object_output_list[0],) = _receive(1, lib.PG_scatter_bytes, *arguments)

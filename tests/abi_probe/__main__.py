@@ -6,6 +6,7 @@ It is a process of its own because it takes over the interrupt check, and may lo
 was built with a sanitizer.
 """
 
+import re
 import sys
 import time
 import traceback
@@ -67,7 +68,7 @@ def make_call(function, case, codes, scope, **lent):
         given = next(recipe) | lent
         arguments = SimpleNamespace()
         for name, type_ in types.items():
-            is_result = type_.kind == "pointer" and type_.item in FREE
+            is_result = type_.kind == "pointer" and type_.item in FREE and name != "results"
             usable = name in lent or (name in given and not is_result)
             setattr(
                 arguments, name, given[name] if usable else obvious_argument(scope, name, type_)
@@ -125,8 +126,10 @@ def run_case(function, case, groups):
     has_group = not case.label.startswith(f"{next(iter(FUNCTIONS[function]), '')}=")
     if function not in TOGETHER or not has_group:
         return make_call(function, case, codes, scope)
-    # A change that is allowed may be one that the ranks must agree on, unless it is to a tensor.
-    its_case = case if codes == OK and ".flags=" not in case.label else Case("valid")
+    # A change that is allowed may be one that the ranks must agree on, unless it is to its memory.
+    its_case = (
+        case if codes == OK and not re.search("flags=|results=", case.label) else Case("valid")
+    )
     its_part = its_case, OK if codes == OK else {lib.DDP_ERROR_MISMATCH}
     # Work would report the mismatch only later.
     blocking = {} if codes == OK else {"work": NULL}

@@ -6,6 +6,7 @@ may have changed, but only if the call succeeded.
 
 import itertools
 import os
+import stat
 import threading
 
 import torch
@@ -24,6 +25,7 @@ from harness import (
     new_path,
     ok,
     outcome,
+    peer_thread,
     values,
 )
 
@@ -383,6 +385,101 @@ def _(c):
     ok(lib.Work_wait(work, 0))
     assert values(a.tensor[0]) == B
     assert a.work or a.sender[0] == 1
+
+
+def slices(c, *texts):
+    return c.new("DdpSlice[]", [[c.text(text), len(text)] for text in texts])
+
+
+def handed_over(c, handles):
+    return [contents(c.own(handle)).decode() for handle in handles]
+
+
+TEXTS = ["a", "bcd"]
+
+
+@call("PG_allgather_bytes", together=True)
+def _(c):
+    a = yield {"value": slices(c, TEXTS[c.rank]), "count": 2, "results": c.new("DdpBytes*[]", 2)}
+    assert handed_over(c, a.results) == TEXTS
+
+
+@call("PG_gather_bytes", together=True)
+def _(c):
+    count = 0 if c.rank else 2
+    results = c.new("DdpBytes*[]", 2) if count else NULL
+    a = yield {"value": slices(c, TEXTS[c.rank]), "count": count, "results": results}
+    assert c.rank or handed_over(c, a.results) == TEXTS
+
+
+@call("PG_broadcast_bytes", together=True)
+def _(c):
+    a = yield {"values": slices(c, *TEXTS), "count": 2, "results": c.new("DdpBytes*[]", 2)}
+    assert (c.rank == 0 and not a.results) or handed_over(c, a.results) == TEXTS
+
+
+@call("PG_scatter_bytes", together=True)
+def _(c):
+    a = yield {"values": NULL, "count": 0} if c.rank else {"values": slices(c, *TEXTS), "count": 2}
+    assert contents(a.result[0]).decode() == TEXTS[c.rank]
+
+
+@call("PG_send_bytes")
+def _(c):
+    results, tag = c.new("DdpBytes*[]", 2), next(TAGS)
+    receive = lib.PG_recv_bytes, c.groups[1], 2, 0, tag, NULL, NULL, results
+    peer = c.succeeds and peer_thread.submit(*receive)
+    yield {"values": slices(c, *TEXTS), "count": 2, "destination": 1, "tag": tag}
+    ok(peer.result())
+    assert handed_over(c, results) == TEXTS
+
+
+@call("PG_recv_bytes")
+def _(c):
+    tag = next(TAGS)
+    send = lib.PG_send_bytes, c.groups[1], slices(c, *TEXTS), 2, 0, tag, NULL
+    peer = c.succeeds and peer_thread.submit(*send)
+    a = yield {"count": 2, "source": 1, "tag": tag, "results": c.new("DdpBytes*[]", 2)}
+    ok(peer.result())
+    assert handed_over(c, a.results) == TEXTS
+    assert not a.sender or a.sender[0] == 1
+
+
+@call("ddpffi_shard_length")
+def _(c):
+    a = yield {"sample_count": 6, "rank": 1, "size": 2}
+    is_over = a.options and a.options.struct_size > 24 and a.options.start
+    assert a.length[0] == (0 if is_over else 3)
+
+
+@call("ddpffi_shard_indices")
+def _(c):
+    a = yield {"sample_count": 3, "size": 1, "length": 3, "indices": c.new("int64_t[]", 3)}
+    assert sorted(a.indices) == [0, 1, 2]
+
+
+@call("PG_completion_fd")
+def _(c):
+    assert stat.S_ISFIFO(os.fstat((yield {}).fd[0]).st_mode)
+
+
+@call("PG_watch_work")
+def _(c):
+    a = yield {"work": c.work()}
+    assert get("PG_collect_work", a.group) == a.work
+
+
+@call("PG_collect_work")
+def _(c):
+    work = c.work()
+    if c.succeeds:
+        ok(lib.PG_watch_work(c.group, work))
+    assert (yield {}).ended[0] == work
+
+
+@call("Work_wait_for")
+def _(c):
+    assert (yield {"work": c.work()}).completed[0] == 1
 
 
 @call("Work_wait")

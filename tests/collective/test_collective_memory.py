@@ -4,6 +4,8 @@ import array
 import ctypes
 import gc
 import mmap
+import sys
+import types
 import weakref
 
 import numpy as np
@@ -149,6 +151,67 @@ def test_read_only_memory_is_an_input_only(pool, backend):
                 group.broadcast(np.zeros(2, dtype))
 
     pool.run(call, ranks=2, backend=backend)
+
+
+class BrainArray(np.ndarray):
+    """Like JAX's bfloat16: its buffer cannot be had, and its capsule has no version."""
+
+    def __dlpack__(self, **options):
+        return torch.from_numpy(self.view(np.int64, np.ndarray)).bfloat16().__dlpack__()
+
+
+class Altered(Producer):
+    """Sets a 32-bit word of DLManagedTensorVersioned."""
+
+    def __init__(self, values, offset, word):
+        self.values, self.offset, self.word = values, offset, word
+
+    def __dlpack__(self, **options):
+        capsule = super().__dlpack__(**options)
+        pointer_of = ctypes.PyDLL(None).PyCapsule_GetPointer
+        pointer_of.restype = ctypes.c_void_p
+        address = pointer_of(ctypes.py_object(capsule), b"dltensor_versioned")
+        ctypes.c_uint32.from_address(address + self.offset).value = self.word
+        return capsule
+
+
+def test_dlpack_serves_where_the_buffer_protocol_fails_and_is_checked(pool):
+    def call(group):
+        brain = np.full(2, group.rank + 1).view("M8[s]", BrainArray)
+        group.all_gather_into_tensor(gathered := torch.zeros(4, dtype=torch.bfloat16), brain)
+        for unwritable in (brain, Altered(np.ones(2), offset=24, word=2)):
+            with pytest.raises(ddpffi.InvalidArgumentError, match="read-only"):
+                group.all_reduce(unwritable)
+        with pytest.raises(ddpffi.UnsupportedError, match=r"DLPack 2\.\d+ is not supported"):
+            group.all_reduce(Altered(np.ones(2), offset=0, word=2))
+        with pytest.raises(TypeError, match="not an unused DLPack capsule"):
+            group.all_reduce(types.SimpleNamespace(__dlpack__=lambda **_: 5))
+        return gathered.tolist()
+
+    assert pool.run(call, ranks=2) == [[1, 1, 2, 2]] * 2
+
+
+def test_no_call_keeps_a_hold_on_its_arguments(pool):
+    def call(group):
+        data, array, listed = bytearray(8), np.ones((4, 4))[::2], [torch.ones(1), torch.ones(1)]
+        everything = data, array, listed, *listed, group
+        before = [sys.getrefcount(each) for each in everything]
+        for _ in range(3):
+            group.all_reduce(data, timeout=30)
+            group.all_reduce(Producer(array), ddpffi.ReduceOp.PREMUL_SUM(0.5))
+            group.all_gather(listed, listed[group.rank])
+            with pytest.raises(TypeError):
+                group.all_reduce_coalesced([data, array, None], async_op=True)
+            with pytest.raises(ddpffi.MismatchError):
+                group.broadcast(array, group.rank)
+            work = group.all_reduce(data, async_op=True)
+            work.wait()
+            # Python refuses this while the buffer is lent.
+            data.append(0)
+        del work
+        return before == [sys.getrefcount(each) for each in everything]
+
+    assert pool.run(call, ranks=2) == [True, True]
 
 
 def test_pending_work_keeps_a_dropped_array_alive(pool, backend):

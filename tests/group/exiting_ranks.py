@@ -19,6 +19,7 @@ import numpy as np
 import torch
 
 import ddpffi
+from ddpffi._ffi.resource import after_closing
 from ddpffi._launch.environment import reserve_port
 from ddpffi.parallel import DistributedDataParallel
 
@@ -53,6 +54,18 @@ def work_that_cannot_end(group):
     group.isend(torch.ones(100_000), 1 - group.rank, tag=2)
     if group.rank == 0:
         group.all_reduce(torch.ones(4), async_op=True).get_future().then(lambda _: None)
+
+
+def slow_callback(group):
+    """It outlasts the group's patience, and the exit fails if it is cut short."""
+    if group.rank == 1:
+        group.barrier()
+        return group.send(torch.ones(1), 0)
+    returned = []
+    kept.append(group.irecv(torch.ones(1), 1))
+    kept[-1].get_future().then(lambda _: returned.append(time.sleep(1.5)))
+    after_closing.append(lambda: returned or os._exit(3))
+    group.barrier()
 
 
 def daemon_blocked(group):
@@ -97,6 +110,7 @@ SCENARIOS = {
         unclosed,
         work_in_flight,
         work_that_cannot_end,
+        slow_callback,
         daemon_blocked,
         daemon_busy,
         daemon_at_rendezvous,

@@ -1,10 +1,12 @@
 """Our stores and torch.distributed's on the same keys."""
 
 import os
+import pickle
 import time
 from datetime import timedelta
 
 import pytest
+import torch.distributed
 import torch.distributed as stock
 from store_support import LONG, PROMPT, Child, blocked_in_thread, reserved_port, stock_master
 
@@ -144,3 +146,26 @@ def test_a_killed_mixed_jobs_file_is_called_stale(tmp_path):
         job.receive()
     with pytest.raises(OSError, match="is stale"):
         ddpffi.FileStore(tmp_path / "store", 2)
+
+
+def test_a_timeout_is_torchs_store_error_too(threads):
+    with ddpffi.HashStore(timeout=0.01) as store:
+        waits = (
+            lambda: store.get("absent"),
+            lambda: store.wait(["absent"]),
+            lambda: ddpffi.ProcessGroup(store, 0, 2, timeout=0.05),
+        )
+        for wait in waits:
+            with pytest.raises(torch.distributed.DistStoreError) as caught:
+                wait()
+            copy = pickle.loads(pickle.dumps(caught.value))
+            assert isinstance(copy, ddpffi.TimeoutError)
+            assert type(copy) is type(caught.value)
+            assert (str(copy), copy.ranks) == (str(caught.value), caught.value.ranks)
+
+    def receive(group):
+        with pytest.raises(ddpffi.TimeoutError) as caught:
+            group.irecv(bytearray(1), timeout=0.05).wait(0.01)
+        return isinstance(caught.value, torch.distributed.DistStoreError)
+
+    assert threads(lambda group: group.rank or receive(group))[0] is False

@@ -268,3 +268,26 @@ def test_a_sparse_tensor_is_seen_too(pool):
         return watcher.seen, x.to_dense().tolist()
 
     assert pool.run(reduce, ranks=2) == [(["allreduce_"], [1, 1])] * 2
+
+
+def test_an_exception_that_nobody_took_is_not_raised_later(pool):
+    class Raising(TorchDispatchMode):
+        def __init__(self, exception):
+            super().__init__()
+            self.exception = exception
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func.namespace == "c10d":
+                raise self.exception
+            return func(*args, **(kwargs or {}))
+
+    def call(group):
+        ffi, lib = ddpffi.ffi, ddpffi.lib
+        with Raising(KeyError("stale")):
+            error = lib.PG_barrier(group.handle, ffi.NULL, ffi.NULL)
+        assert lib.Error_code(error) == lib.DDP_ERROR_CALLBACK
+        lib.Error_Free(error)
+        with Raising(IndexError("fresh")), pytest.raises(IndexError, match="fresh"):
+            group.barrier()
+
+    pool.run(call, ranks=1)

@@ -1,0 +1,25 @@
+// One rank's share of an epoch's samples.
+#pragma once
+
+#include <span>
+
+#include "ddpffi.h"
+
+namespace ddpffi {
+
+class Shard {
+ public:
+  Shard(int64_t sample_count, int64_t rank, int64_t size, const DdpShardOptions& options);
+
+  int64_t length() const;
+  // Takes length() of them.
+  void fill(std::span<int64_t> indices) const;
+
+ private:
+  int64_t sample_count_;
+  int64_t rank_;
+  int64_t size_;
+  DdpShardOptions options_;
+};
+
+}  // namespace ddpffi

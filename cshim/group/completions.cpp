@@ -1,0 +1,49 @@
+#include "group/completions.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <array>
+
+namespace ddpffi {
+
+int Completions::descriptor() {
+  const std::lock_guard lock(mutex_);
+  if (!readable_) {
+    const std::string action = "open a pipe for ended work";
+    std::array<int, 2> ends{};
+    if (pipe2(ends.data(), O_CLOEXEC | O_NONBLOCK) != 0) fail_errno(action);
+    writable_ = Fd(ends[1], action);
+    readable_ = Fd(ends[0], action);
+    if (!ended_.empty()) ring();
+  }
+  return readable_.get();
+}
+
+void Completions::watch(Work& work, DdpWork* handle) {
+  // The list's node is made now, since the callback must not throw.
+  work.on_completion([weak = weak_from_this(), node = std::list{handle}](const Error*) mutable {
+    const auto self = weak.lock();
+    if (!self) return;
+    const std::lock_guard lock(self->mutex_);
+    if (self->ended_.empty() && self->writable_) self->ring();
+    self->ended_.splice(self->ended_.end(), node);
+  });
+}
+
+DdpWork* Completions::collect() {
+  const std::lock_guard lock(mutex_);
+  if (ended_.empty()) return nullptr;
+  DdpWork* const handle = ended_.front();
+  ended_.pop_front();
+  if (char byte = 0; ended_.empty() && readable_) {
+    // It finds nothing if the loop has read the byte.
+    std::ignore = read(readable_.get(), &byte, 1);
+  }
+  return handle;
+}
+
+// The pipe is empty whenever the list is, so this cannot fail.
+void Completions::ring() const { std::ignore = write(writable_.get(), "", 1); }
+
+}  // namespace ddpffi

@@ -1,0 +1,115 @@
+/* A pending call: its work, and what the work borrows. */
+#include "_glue.h"
+
+typedef struct {
+  DdpWork* work;
+  Loan* loans;
+} Pending;
+
+static const char kPendingName[] = "ddpffi pending call";
+
+static void ignore_outcome(void* loans, const DdpError* error) {
+  (void)loans;
+  (void)error;
+}
+
+static void end_loans_on_any_thread(void* loans) {
+  if (!Py_IsInitialized()) return;
+  PyGILState_STATE gil = PyGILState_Ensure();
+  end_loans(loans);
+  PyGILState_Release(gil);
+}
+
+static Loan* take_loans(Pending* pending) {
+  Loan* loans = pending->loans;
+  pending->loans = NULL;
+  return loans;
+}
+
+/* Work goes on without its handle, and must not write to memory that has been freed. */
+static void let_go(DdpWork* work, Loan* loans) {
+  if (work != NULL && lends_memory(loans)) {
+    DdpError* error = Work_on_completion(work, ignore_outcome, loans, end_loans_on_any_thread);
+    if (Error_code(error) != DDP_ERROR_CLOSED) loans = NULL;
+    Error_Free(error);
+  }
+  if (work != NULL) Error_Free(Work_Free(work));
+  end_loans(loans);
+}
+
+/* In C, because a finalizer in Python would swallow a Ctrl-C that arrived while it ran. */
+static void destroy_pending(PyObject* capsule) {
+  Pending* pending = PyCapsule_GetPointer(capsule, kPendingName);
+  let_go(pending->work, pending->loans);
+  PyMem_Free(pending);
+}
+
+PyObject* new_pending(DdpWork* work, Loan* loans) {
+  Pending* pending = PyMem_Malloc(sizeof(Pending));
+  PyObject* capsule = NULL;
+  if (pending != NULL) {
+    *pending = (Pending){work, loans};
+    capsule = PyCapsule_New(pending, kPendingName, destroy_pending);
+  }
+  if (capsule != NULL) return capsule;
+  PyMem_Free(pending);
+  let_go(work, loans);
+  return PyErr_NoMemory();
+}
+
+static PyObject* adopt(PyObject* module, PyObject* args) {
+  (void)module;
+  unsigned long long work = 0;
+  PyObject* borrowed = NULL;
+  Loan* loans = NULL;
+  if (!PyArg_ParseTuple(args, "KO", &work, &borrowed)) return NULL;
+  if (borrow_space(&loans, 0, borrowed) == NULL) return NULL;
+  count_as_memory(loans);
+  return new_pending((DdpWork*)(uintptr_t)work, loans);
+}
+
+static PyObject* address_of(PyObject* module, PyObject* capsule) {
+  (void)module;
+  const Pending* pending = PyCapsule_GetPointer(capsule, kPendingName);
+  return pending == NULL ? NULL : PyLong_FromVoidPtr(pending->work);
+}
+
+static PyObject* close_pending(PyObject* module, PyObject* capsule) {
+  (void)module;
+  Pending* pending = PyCapsule_GetPointer(capsule, kPendingName);
+  if (pending == NULL) return NULL;
+  let_go(pending->work, take_loans(pending));
+  Py_RETURN_NONE;
+}
+
+/* (pending, timeout, running_out_is_an_error) -> whether the work has ended */
+static PyObject* wait_pending(PyObject* module, PyObject* const* args, Py_ssize_t count) {
+  (void)module;
+  (void)count;
+  Pending* pending = PyCapsule_GetPointer(args[0], kPendingName);
+  const int64_t timeout_ms = pending == NULL ? -1 : to_milliseconds(args[1]);
+  if (timeout_ms < 0) return NULL;
+  int32_t completed = 1;
+  PyObject* outer = enter_library();
+  PyThreadState* state = PyEval_SaveThread();
+  DdpError* error = args[2] == Py_True ? Work_wait(pending->work, timeout_ms)
+                                       : Work_wait_for(pending->work, timeout_ms, &completed);
+  PyEval_RestoreThread(state);
+  leave_library(outer, error);
+
+  if (error != NULL) {
+    completed = 0;
+    Error_Free(Work_is_completed(pending->work, &completed));
+  }
+  /* A bytearray cannot be resized while it is lent. */
+  if (completed) end_loans(take_loans(pending));
+  return error != NULL ? raise_error(error) : PyBool_FromLong(completed);
+}
+
+PyMethodDef pending_methods[] = {
+    {"adopt", adopt, METH_VARARGS, NULL},
+    {"address_of", address_of, METH_O, NULL},
+    {"close", close_pending, METH_O, NULL},
+    {"wait", (PyCFunction)(void (*)(void))wait_pending, METH_FASTCALL, NULL},
+    {NULL, NULL, 0, NULL},
+};
