@@ -61,7 +61,8 @@ class DistributedSampler(data.DistributedSampler[int]):
         length = result("int64_t", lib.ddpffi_shard_length, *shard)
         indices = ffi.new("int64_t[]", length)
         check(lib.ddpffi_shard_indices(*shard, length, indices))
-        return iter(ffi.unpack(indices, length))
+        unpacked: list[int] = ffi.unpack(indices, length)
+        return iter(unpacked)
 
     def _cut(self, start: int, size: int, rank: int) -> None:
         length = result("int64_t", lib.ddpffi_shard_length, *self._shard(start, size, rank))
