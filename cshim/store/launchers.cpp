@@ -54,11 +54,27 @@ std::array<Naming, 4> namings() {
        {Launcher::kSlurm, "SLURM_PROCID", step_or_job("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")}}};
 }
 
+// sbatch and salloc describe the tasks that were asked for, though only srun starts them. Slurm
+// gives their shells no step number, or one of a few that it reserves.
+void require_started_by_srun() {
+  constexpr int64_t kFirstReservedStep = 0xfffffff0;
+  const auto step = parse_integer(variable("SLURM_STEP_ID").value_or(""));
+  const bool is_step = step ? *step >= 0 && *step < kFirstReservedStep
+                            : variable("SLURM_STEP_NUM_TASKS") || !variable("SLURM_JOB_NAME");
+  if (is_step || !variable("SLURM_NTASKS")) return;
+  const int64_t tasks = number_variable("SLURM_NTASKS").value;
+  require(tasks <= 1, "this Slurm job has ", tasks,
+          " tasks, but the program was started once, without srun: put srun or ddpffi run "
+          "before the command");
+}
+
 // The variable that `field` picks, of the innermost launcher that gave this process a rank.
 Setting from_launcher(const char* Naming::* field) {
   const auto all = namings();
   for (const Naming& naming : all) {
-    if (variable(naming.rank) || variable(naming.*field)) return number_variable(naming.*field);
+    if (!variable(naming.rank) && !variable(naming.*field)) continue;
+    if (naming.launcher == Launcher::kSlurm) require_started_by_srun();
+    return number_variable(naming.*field);
   }
   fail(DDP_ERROR_INVALID_ARGUMENT, source_of(all.front().*field),
        " is not set: start the program with ddpffi run, torchrun, mpirun or srun, or pass the rank "

@@ -4,23 +4,19 @@ import argparse
 import os
 import shutil
 import sys
-from typing import Any
-from urllib.parse import urlsplit
 
-from ddpffi._cli.options import integer, seconds
-from ddpffi._launch.environment import usable_cores
-from ddpffi._launch.job import Job
+from ddpffi._cli import run_options
+from ddpffi._cli.run_options import UsageError
+from ddpffi._launch import numa
+from ddpffi._launch.job import Job, LocalRank
+from ddpffi._launch.logs import Logs
 from ddpffi._launch.nodes import Rendezvous
+from ddpffi._launch.output import say
 
-_LOOPBACK = "127.0.0.1"
 # torchrun's defaults. Only a job on several nodes needs a port that is known in advance.
 _MASTER_PORT = 29500
 _ENDPOINT_PORT = 29400
-_MOST_RANKS_PER_NODE = 1024
-
-
-class _UsageError(Exception):
-    """The options do not fit together."""
+_LEAST_HEARTBEAT_SECONDS = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,36 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     # An abbreviation could be taken from among the program's own arguments.
     parser.allow_abbrev = False
     parser.usage = "%(prog)s [options] PROGRAM [ARGUMENT ...]"
-    parser.epilog = "Options may be spelled with underscores too, as in --nproc_per_node."
-
-    def add(flag: str, *aliases: str, **settings: Any) -> None:
-        parser.add_argument(*aliases, flag, **settings)
-        if "-" in flag[2:]:
-            hidden = {**settings, "help": argparse.SUPPRESS, "default": argparse.SUPPRESS}
-            parser.add_argument(f"--{flag[2:].replace('-', '_')}", **hidden)
-
-    def option(flag: str, metavar: str, kind: Any, default: object, summary: str) -> None:
-        shown = "" if default is None else " (default: %(default)s)"
-        add(flag, metavar=metavar, type=kind, default=default, help=summary + shown)
-
-    option("--nproc-per-node", "N", _rank_count, 1, "ranks on this host; also cpu, gpu or auto")
-    option("--nnodes", "N", _node_count, 1, "hosts in the job")
-    option("--node-rank", "N", integer(0), None, "this host's number (default: order of arrival)")
-    option("--master-addr", "HOST", str, _LOOPBACK, "node 0's address")
-    port_summary = f"node 0's port (default: a free one, or {_MASTER_PORT} with several nodes)"
-    option("--master-port", "PORT", integer(0, 65535), None, port_summary)
-    option("--rdzv-endpoint", "HOST[:PORT]", _endpoint, None, "takes the place of the two above")
-    option("--rdzv-id", "ID", str, None, "the job's name, which all its nodes must give")
-    add("--rdzv-backend", choices=["static", "c10d"], help="accepted; both mean the same here")
-    add("--standalone", action="store_true", help="one host, on a free loopback port")
-    option("--max-restarts", "N", integer(0), 0, "how often to restart all ranks after a failure")
-    option("--monitor-interval", "SECONDS", seconds, 0.1, "time between looks at the ranks")
-    option("--join-timeout", "SECONDS", seconds, 600, "how long to wait for the other nodes")
-    option("--heartbeat-timeout", "SECONDS", seconds, 60, "silence after which a node is lost")
-    option("--role", "NAME", str, "default", "the ranks' ROLE_NAME")
-    add("--prefix-output", action="store_true", help="start each line of output with its rank")
-    add("--module", "-m", action="store_true", help="PROGRAM is a Python module")
-    add("--no-python", action="store_true", help="PROGRAM is any executable")
+    parser.epilog = (
+        "An option may be spelled with underscores, as in --nproc_per_node, or come from a "
+        "variable, as in PET_NPROC_PER_NODE."
+    )
+    run_options.declare(parser)
     parser.add_argument(
         "program",
         metavar="PROGRAM",
@@ -69,94 +40,133 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     """Run the job, and return the exit code of its first failure, or 0."""
     try:
-        command, rendezvous = _command(args), _rendezvous(args)
-    except _UsageError as error:
-        print(f"ddpffi run: error: {error}", file=sys.stderr)
-        return 2
-    return Job(command, rendezvous, args.role, args.monitor_interval, args.prefix_output).run()
-
-
-def _rank_count(text: str) -> int:
-    if text not in ("cpu", "gpu", "auto"):
-        try:
-            return integer(1, _MOST_RANKS_PER_NODE)(text)
-        except argparse.ArgumentTypeError as error:
-            raise argparse.ArgumentTypeError(f"{error}, nor cpu, gpu or auto") from None
-    if text == "cpu":
-        return usable_cores()
-    import torch  # It takes seconds, which other jobs need not wait.
-
-    gpus = torch.cuda.device_count()
-    if text == "gpu" and gpus == 0:
-        raise argparse.ArgumentTypeError("no GPU is available; use cpu, auto or a number")
-    return gpus or usable_cores()
-
-
-def _node_count(text: str) -> int:
-    counts = {integer(1, 65536)(part) for part in text.split(":", 1)}
-    if len(counts) > 1:
-        raise argparse.ArgumentTypeError(
-            f"{text} is a range. Elastic membership is torchrun's job, and ddpffi programs run "
-            "under torchrun unchanged"
+        run_options.complete(args)
+        job = Job(
+            command=_command(args),
+            local_ranks=_local_ranks(args),
+            rendezvous=_rendezvous(args),
+            logs=_logs(args),
+            role=args.role,
+            monitor_interval=args.monitor_interval,
+            shutdown_timeout=args.shutdown_timeout,
+            passed_signals=args.signals_to_handle or (),
         )
-    return counts.pop()
-
-
-def _endpoint(text: str) -> tuple[str, int | None] | None:
-    if not text:
-        return None
-    try:
-        parts = urlsplit(f"//{text}")
-        if parts.hostname and parts.netloc == text:
-            return parts.hostname, parts.port
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not HOST, HOST:PORT or [IPV6]:PORT")
+    except UsageError as error:
+        say(f"error: {error}")
+        return 2
+    if args.nnodes > 1 and "SLURM_PROCID" in os.environ and "SLURM_STEP_ID" not in os.environ:
+        say("waiting for the other nodes; a Slurm batch script needs srun to start their launchers")
+    return job.run()
 
 
 def _command(args: argparse.Namespace) -> list[str]:
     words: list[str] = args.program[1:] if args.program[:1] == ["--"] else args.program
     if not words:
-        raise _UsageError("name a program to run")
-    if args.no_python:
+        raise UsageError("name a program to run")
+    if args.no_python and not args.run_path:
         if args.module:
-            raise _UsageError("--module and --no-python exclude each other")
+            raise UsageError("--module and --no-python exclude each other")
         if shutil.which(words[0], os.F_OK) is None:
-            raise _UsageError(f"no such executable: {words[0]}")
+            raise UsageError(f"no such executable: {words[0]}")
         return words
     python = os.environ.get("PYTHON_EXEC") or sys.executable
-    if args.module:
+    if args.module and not args.run_path:
         return [python, "-m", *words]
     if not os.path.exists(words[0]):
-        raise _UsageError(f"no such script: {words[0]} (an executable needs --no-python)")
+        raise UsageError(f"no such script: {words[0]} (an executable needs --no-python)")
     return [python, "--", *words]
 
 
-def _rendezvous(args: argparse.Namespace) -> Rendezvous:
+def _local_ranks(args: argparse.Namespace) -> list[LocalRank]:
+    count = args.nproc_per_node
+    variables = [{"DDPFFI_REPLACE_GLOO": "1"} if args.replace_gloo else {} for _ in range(count)]
+    if args.virtual_local_rank:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        gpus = (
+            list(map(str, range(count))) if visible is None else visible.replace(",", " ").split()
+        )
+        if len(gpus) < count:
+            raise UsageError(
+                f"--virtual-local-rank needs {count} GPUs, but CUDA_VISIBLE_DEVICES is {visible!r}"
+            )
+        for own, gpu in zip(variables, gpus, strict=False):
+            own.update(LOCAL_RANK="0", CUDA_VISIBLE_DEVICES=gpu)
+    if not args.numa_binding:
+        return [LocalRank(own, None) for own in variables]
+    try:
+        return list(
+            map(LocalRank, variables, numa.Machine.this_one().bind(args.numa_binding, count))
+        )
+    except (OSError, ValueError) as error:
+        raise UsageError(f"--numa-binding {args.numa_binding}: {error}") from None
+
+
+def _logs(args: argparse.Namespace) -> Logs:
+    if args.log_dir not in (None, os.devnull) and os.path.isfile(args.log_dir):
+        raise UsageError(f"--log-dir is a file: {args.log_dir}")
+    return Logs(
+        args.log_dir,
+        args.redirects,
+        args.tee,
+        args.local_ranks_filter,
+        args.prefix_output,
+        args.log_line_prefix_template,
+    )
+
+
+def _address(args: argparse.Namespace) -> tuple[str, int]:
     several = args.nnodes > 1
-    host, port, default_port = args.master_addr, args.master_port, _MASTER_PORT
-    if args.rdzv_endpoint:
-        (host, port), default_port = args.rdzv_endpoint, _ENDPOINT_PORT
     if args.standalone:
         if several:
-            raise _UsageError(f"--standalone means one node, but --nnodes is {args.nnodes}")
-        host, port = _LOOPBACK, 0
+            raise UsageError(f"--standalone means one node, but --nnodes is {args.nnodes}")
+        return "127.0.0.1", 0
+    if args.rdzv_endpoint:
+        (host, port), default_port = args.rdzv_endpoint, _ENDPOINT_PORT
+    else:
+        try:
+            host = run_options.host(args.master_addr)
+        except argparse.ArgumentTypeError as error:
+            raise UsageError(f"--master-addr: {error}") from None
+        port, default_port = args.master_port, _MASTER_PORT
     if port is None:
         port = default_port if several else 0
     if several and port == 0:
-        raise _UsageError("several nodes need a port that they all know, not 0")
+        raise UsageError("several nodes need a port that they all know, not 0")
+    return host, port
+
+
+def _heartbeat_timeout(args: argparse.Namespace) -> float:
+    if args.heartbeat_timeout:
+        if args.heartbeat_timeout < _LEAST_HEARTBEAT_SECONDS:
+            raise UsageError(
+                "--heartbeat-timeout must be 10 or more: a node may pause to stop ranks"
+            )
+        return float(args.heartbeat_timeout)
+    # torchrun's settings can only lengthen it.
+    settings = args.rdzv_conf
+    silence = settings.get("keep_alive_interval", 5) * settings.get("keep_alive_max_attempt", 3)
+    return float(max(60, silence, settings.get("read_timeout", 0)))
+
+
+def _rendezvous(args: argparse.Namespace) -> Rendezvous:
+    host, port = _address(args)
     if args.node_rank is not None and args.node_rank >= args.nnodes:
-        raise _UsageError(f"--node-rank is {args.node_rank}, but --nnodes is only {args.nnodes}")
-    if args.heartbeat_timeout < 10:
-        raise _UsageError("--heartbeat-timeout must be 10 or more: a node may pause to stop ranks")
+        raise UsageError(f"--node-rank is {args.node_rank}, but --nnodes is only {args.nnodes}")
+    settings = args.rdzv_conf
+    node_rank = args.node_rank if args.nnodes > 1 else 0
+    if node_rank is None and settings.get("is_host"):
+        node_rank = 0
     return Rendezvous(
         host=host,
         port=port,
+        local_addr=args.local_addr,
+        may_host=settings.get("is_host", True),
         node_count=args.nnodes,
-        node_rank=args.node_rank if several else 0,
+        node_rank=node_rank,
         local_ranks=args.nproc_per_node,
         run_id=args.rdzv_id,
         max_restarts=args.max_restarts,
-        join_timeout=args.join_timeout,
-        heartbeat_timeout=args.heartbeat_timeout,
+        join_timeout=args.join_timeout
+        or settings.get("join_timeout", settings.get("timeout", 600)),
+        heartbeat_timeout=_heartbeat_timeout(args),
     )

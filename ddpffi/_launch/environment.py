@@ -4,24 +4,36 @@ import contextlib
 import math
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-_CGROUP = Path("/sys/fs/cgroup")
+
+def cpu_quota(root: Path = Path("/")) -> float:
+    """Return the cores' worth of time that this process's cgroup, and those above it, allow."""
+    quotas = [math.inf]
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return math.inf
+    for _, controllers, path in (line.split(":", 2) for line in memberships):
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        # Version 2 names no controllers. A container may see only the last part of the path.
+        mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
+        names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            with contextlib.suppress(OSError, ValueError):
+                words = " ".join((mount / group / name).read_text() for name in names).split()
+                quota, period = map(int, words)
+                quotas += [quota / period] if quota > 0 else []
+    return min(quotas)
 
 
 def usable_cores() -> int:
-    """Return how many cores this process may use, within its container's quota."""
-    cores = len(os.sched_getaffinity(0))
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join((_CGROUP / n).read_text() for n in names).split())
-        except (OSError, ValueError):
-            continue
-        if quota > 0:
-            cores = min(cores, math.ceil(quota / period))
-    return cores
+    """Return how many cores this process may use, within its cgroup's quota."""
+    return math.ceil(min(len(os.sched_getaffinity(0)), cpu_quota()))
 
 
 @contextlib.contextmanager
@@ -53,10 +65,11 @@ class Placement:
         first = sum(self.ranks_per_node[: self.node_rank])
         return range(first, first + self.ranks_per_node[self.node_rank])
 
-    def environment(self, rank: int) -> dict[str, str]:
-        """Return the variables to set for one of this host's ranks."""
+    def environment(self, rank: int, cpus: Collection[int] | None = None) -> dict[str, str]:
+        """Return the variables to set for one of this host's ranks, which may be bound to CPUs."""
         size = sum(self.ranks_per_node)
         threads = max(1, usable_cores() // len(self.ranks))
+        threads = min(threads, len(cpus)) if cpus else threads
         variables = {
             "RANK": rank,
             "WORLD_SIZE": size,
@@ -74,5 +87,6 @@ class Placement:
             "TORCHELASTIC_MAX_RESTARTS": self.max_restarts,
             "TORCHELASTIC_USE_AGENT_STORE": self.launcher_hosts_store,
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or threads,
+            "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
         }
         return {name: str(value) for name, value in variables.items()}

@@ -29,6 +29,8 @@ class Failure(NamedTuple):
     message: str
     exit_code: int
     restartable: bool = True
+    # If a launcher was told to stop: the signal for the ranks, which then get time to save.
+    stop_signal: int = 0
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Rendezvous:
 
     host: str
     port: int
+    local_addr: str | None
+    may_host: bool
     node_count: int
     node_rank: int | None
     local_ranks: int
@@ -86,18 +90,22 @@ class Nodes:
         """The port of node 0's store."""
         return self._store.port
 
-    def begin_attempt(self, attempt: int) -> int:
-        """Return the port at which an attempt's ranks meet."""
-        if attempt == 0:
-            return self.port
-        # Stock torch.distributed would read the addresses of dead ranks from a used store.
-        key = _key(attempt, "port")
+    def begin_attempt(self, attempt: int) -> tuple[str, int]:
+        """Return the host and port at which an attempt's ranks meet."""
+        job = self._rendezvous
+        key = _key(attempt, "meeting")
         if self._is_host:
-            if self._rank_store:
-                self._rank_store.close()
-            self._rank_store = self._host_store(0)
-            self._store.set(key, str(self._rank_store.port))
-        return int(self._store.get(key))
+            host, port = job.local_addr or job.host, self.port
+            # Stock torch.distributed would read the addresses of dead ranks from a used store.
+            if attempt > 0 or host != job.host:
+                if self._rank_store:
+                    self._rank_store.close()
+                self._rank_store = self._host_store(host, 0)
+                port = self._rank_store.port
+            self._store.set(key, json.dumps([job.local_addr, port]))
+        # Each node may know node 0 by another name.
+        named, port = json.loads(self._store.get(key))
+        return named or job.host, port
 
     def is_bystander(self, attempt: int, rank: int) -> bool:
         """Return whether a rank said that it failed because of a peer."""
@@ -129,14 +137,14 @@ class Nodes:
                 return failure._replace(restartable=False)
             time.sleep(_POLL_SECONDS)
 
-    def leave(self) -> None:
-        """Let the others read the outcome before node 0 takes the store away."""
+    def leave(self, grace: float) -> None:
+        """Let the others use up their `grace` and read the outcome before the store goes away."""
         with contextlib.suppress(errors.Error):
             self._store.add(_key("left", self.node_rank), 1)
             if self._is_host:
                 self._wait_until(
                     lambda: set(self._missing("left")) <= set(self._silent_nodes()),
-                    self._rendezvous.heartbeat_timeout,
+                    grace + self._rendezvous.heartbeat_timeout,
                 )
 
     def __enter__(self) -> "Nodes":
@@ -147,19 +155,21 @@ class Nodes:
             self._rank_store.close()
         self._store.close()
 
-    def _host_store(self, port: int) -> TCPStore:
-        job = self._rendezvous
-        return TCPStore(job.host, port, is_master=True, wait_for_workers=False)
+    @staticmethod
+    def _host_store(host: str, port: int) -> TCPStore:
+        try:
+            return TCPStore(host, port, is_master=True, wait_for_workers=False)
+        except errors.Error as error:
+            raise LaunchError(f"cannot listen at {host}:{port}: {error}") from None
 
     def _open_store(self) -> tuple[TCPStore, bool]:
         job = self._rendezvous
-        if job.node_rank == 0 or (job.node_rank is None and _is_local(job.host)):
-            try:
-                return self._host_store(job.port), True
-            except errors.SystemCallError as error:
-                # Of several launchers on the endpoint's host, the first to get the port is node 0.
-                if job.node_rank == 0:
-                    raise LaunchError(f"cannot listen at {job.host}:{job.port}: {error}") from None
+        if job.node_rank == 0:
+            return self._host_store(job.host, job.port), True
+        if job.node_rank is None and job.may_host and _is_local(job.host):
+            # Of several launchers on the endpoint's host, the first to get the port is node 0.
+            with contextlib.suppress(LaunchError):
+                return self._host_store(job.host, job.port), True
         try:
             return TCPStore(job.host, job.port, timeout=job.join_timeout), False
         except errors.Error as error:

@@ -1,11 +1,16 @@
 """Passing on the ranks' output in whole lines, so that it does not get mixed."""
 
+import contextlib
 import os
 import re
 import select
+import sys
 import threading
 import time
 from dataclasses import dataclass
+from typing import BinaryIO
+
+from ddpffi._launch.logs import Route
 
 # An unfinished line may be a prompt, or may never end.
 _HOLD_SECONDS = 1.0
@@ -16,11 +21,34 @@ _LAST_READS = 64
 _PIECE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 
 
-@dataclass
+def say(message: str) -> None:
+    """Write a line of the launcher's own."""
+    with contextlib.suppress(OSError):
+        sys.stderr.write(f"ddpffi run: {message}\n")
+        sys.stderr.flush()
+
+
+@dataclass(eq=False)
 class _Source:
     prefix: bytes
+    log: BinaryIO | None
     held: bytes = b""
     held_since: float = 0.0
+
+    def copy_to_log(self, received: bytes) -> None:
+        """An empty piece is the last. A log that cannot be written does not end the job."""
+        if self.log is None:
+            return
+        try:
+            self.log.write(received)
+            self.log.flush()
+        except OSError as error:
+            say(f"cannot write {self.log.name} any more: {error.strerror}")
+            received = b""
+        if not received:
+            with contextlib.suppress(OSError):
+                self.log.close()
+            self.log = None
 
 
 class Relay:
@@ -33,10 +61,11 @@ class Relay:
         self._finishing = False
         self._thread = threading.Thread(target=self._run, name="ddpffi-output", daemon=True)
 
-    def new_pipe(self, prefix: str) -> int:
+    def new_pipe(self, route: Route) -> int:
         """Return the end of a pipe for a rank to write to. The caller closes it."""
+        log = route.file.open("wb") if route.file else None
         read_end, write_end = os.pipe()
-        self._sources[read_end] = _Source(prefix.encode())
+        self._sources[read_end] = _Source(os.fsencode(route.prefix), log)
         return write_end
 
     def start(self) -> None:
@@ -76,12 +105,14 @@ class Relay:
         except OSError:
             pass  # Nobody reads any more. The closed pipes tell the ranks so, as in a pipeline.
         finally:
-            for pipe in self._sources:
+            for pipe, source in self._sources.items():
                 os.close(pipe)
+                source.copy_to_log(b"")
 
     def _read(self, pipe: int) -> bool:
         source = self._sources[pipe]
         received = os.read(pipe, 65536)
+        source.copy_to_log(received)
         whole = received.rfind(b"\n") + 1
         if whole:
             source.held += received[:whole]
@@ -116,40 +147,37 @@ class Relay:
 
 
 class Output:
-    """Gives each rank its standard output and error. A terminal is shared unless `prefixed`."""
+    """Gives each rank its standard output and error."""
 
-    def __init__(self, prefixed: bool) -> None:
-        self._prefixed = prefixed
-        self._relays = {fd: Relay(fd) for fd in (1, 2) if prefixed or not os.isatty(fd)}
-        # One pipe for both keeps a rank's messages in order.
-        self._merged = len(self._relays) == 2 and os.path.sameopenfile(1, 2)
-        if self._merged:
-            del self._relays[2]
+    def __init__(self) -> None:
+        # Where both lead to one place, one relay keeps their lines apart.
+        first = Relay(1)
+        self._relays = {1: first, 2: first if os.path.sameopenfile(1, 2) else Relay(2)}
 
-    @property
-    def environment(self) -> dict[str, str]:
-        """Variables for the ranks, so that a stopped one loses nothing that it printed."""
-        return {"PYTHONUNBUFFERED": "1"} if 1 in self._relays else {}
-
-    def open(self, rank: int) -> tuple[int, int]:
+    def open(self, stdout: Route, stderr: Route) -> tuple[int, int]:
         """Return the descriptors of a rank's output and error. The caller closes them."""
-        prefix = f"[rank {rank}] " if self._prefixed else ""
+        first = self._open(1, stdout)
+        # One pipe for both keeps a rank's messages in order.
+        if stdout == stderr and self._relays[1] is self._relays[2]:
+            return first, os.dup(first)
+        return first, self._open(2, stderr)
 
-        def open_one(fd: int) -> int:
-            return self._relays[fd].new_pipe(prefix) if fd in self._relays else os.dup(fd)
-
-        output = open_one(1)
-        return output, os.dup(output) if self._merged else open_one(2)
+    def _open(self, descriptor: int, route: Route) -> int:
+        if not route.shown:
+            return os.open(route.file or os.devnull, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        if os.isatty(descriptor) and not route.prefix and not route.file:
+            return os.dup(descriptor)
+        return self._relays[descriptor].new_pipe(route)
 
     def start(self) -> None:
         """Start passing on output, once every rank has been opened."""
-        for relay in self._relays.values():
+        for relay in set(self._relays.values()):
             relay.start()
 
     def __enter__(self) -> "Output":
         return self
 
     def __exit__(self, exception_type: object, *exception: object) -> None:
-        for relay in self._relays.values():
+        for relay in set(self._relays.values()):
             # A launcher that was told to stop does not wait for a reader that has stalled.
             relay.finish(timeout=2.0 if exception_type else None)

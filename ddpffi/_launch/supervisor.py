@@ -7,31 +7,43 @@ import math
 import mmap
 import multiprocessing
 import os
+import resource
 import secrets
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 GRACE_SECONDS = 5.0
-"""How long a rank has between SIGTERM and SIGKILL."""
+"""How long a rank has between SIGTERM and SIGKILL, after another has failed."""
 
 CAUSE_SECONDS = 5.0
 """How long to look for the cause after a rank failed only because it had lost a peer."""
 
 _POLL_SECONDS = 0.005
 _PR_SET_PDEATHSIG = 1
+# Some containers allow a billion, and some programs loop over all that are allowed.
+_MOST_OPEN_FILES = 1 << 20
 # Looked up now, because a child between fork and exec must not enter the dynamic loader.
 _prctl = ctypes.CDLL(None).prctl
 _marks: list[mmap.mmap] = []
 
 
-def become_rank(launcher: int) -> None:
+def raise_file_limit() -> None:
+    """Allow as many open files as the hard limit does: each group takes some for each peer."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_OPEN_FILES)), hard))
+
+
+def become_rank(launcher: int, cpus: Collection[int] | None = None) -> None:
     """Give this process a session of its own, and have the kernel kill it with `launcher`."""
     os.setsid()
+    if cpus:
+        os.sched_setaffinity(0, cpus)
     _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != launcher:
         os.kill(os.getpid(), signal.SIGKILL)
@@ -39,6 +51,7 @@ def become_rank(launcher: int) -> None:
 
 def _run_function(launcher: int, mark: str, function: Callable[..., object], *args: object) -> None:
     become_rank(launcher)
+    raise_file_limit()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.environ[mark] = "1"
     # /proc shows no variable that was set after exec, so the reaper knows forks by a mapping.
@@ -64,7 +77,9 @@ class Supervisor:
     The kernel kills a rank when the thread that started it ends.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, grace: float = GRACE_SECONDS) -> None:
+        self._grace = grace
+        self._kill_at: float | None = None
         self._mark = f"DDPFFI_JOB_{secrets.token_hex(8).upper()}"
         # Each rank's process id, and a function that returns its exit code once it has one.
         self._running: dict[int, tuple[int, Callable[[], int | None]]] = {}
@@ -84,7 +99,13 @@ class Supervisor:
         return bool(self._running or self._ended)
 
     def start_command(
-        self, rank: int, command: Sequence[str], env: Mapping[str, str], stdout: int, stderr: int
+        self,
+        rank: int,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        stdout: int,
+        stderr: int,
+        cpus: Collection[int] | None = None,
     ) -> None:
         """Run a program as a rank."""
         process = subprocess.Popen(
@@ -92,7 +113,7 @@ class Supervisor:
             env={**env, self._mark: "1"},
             stdout=stdout,
             stderr=stderr,
-            preexec_fn=functools.partial(become_rank, os.getpid()),
+            preexec_fn=functools.partial(become_rank, os.getpid(), cpus),
         )
         self._add(rank, process.pid, process.poll)
 
@@ -128,14 +149,38 @@ class Supervisor:
             self.wait(rank, math.inf)
         return self._ended[rank]
 
+    def signal_ranks(self, number: int) -> None:
+        """Send a signal to the ranks, and not to their children, which may not expect it."""
+        for pid, _ in list(self._running.values()):
+            with contextlib.suppress(OSError):
+                os.kill(pid, number)
+
+    def ask_to_stop(self, number: int, grace: float) -> None:
+        """Signal the ranks and their children, and start their grace, unless it has started."""
+        if self._kill_at is None:
+            self._kill_at = time.monotonic() + grace
+            self._signal_groups(number)
+
+    def is_in_grace(self) -> bool:
+        """Return whether a rank that was asked to stop still runs, and has time left."""
+        self._poll()
+        return bool(self._running) and time.monotonic() < (self._kill_at or 0)
+
+    def kill_all(self) -> None:
+        """Kill the ranks that still run."""
+        self._kill_at = 0.0
+        self._signal_groups(signal.SIGKILL)
+        self._wait_until(lambda: not self._running, GRACE_SECONDS)
+
     def __enter__(self) -> "Supervisor":
         return self
 
     def __exit__(self, *exception: object) -> None:
         try:
-            self._stop(signal.SIGTERM)
+            self.ask_to_stop(signal.SIGTERM, self._grace)
+            self._wait_until(lambda: not self.is_in_grace(), math.inf)
         finally:
-            self._stop(signal.SIGKILL)
+            self.kill_all()
             self._tell_reaper("end")
             self._reaper.communicate()
 
@@ -158,7 +203,7 @@ class Supervisor:
             time.sleep(_POLL_SECONDS)
             self._poll()
 
-    def _stop(self, number: signal.Signals) -> None:
+    def _signal_groups(self, number: int) -> None:
         self._poll()
         for pid, _ in self._running.values():
             with contextlib.suppress(OSError):
@@ -166,7 +211,6 @@ class Supervisor:
                 send = os.killpg if os.getpgid(pid) == pid else os.kill
                 send(pid, number)
                 send(pid, signal.SIGCONT)
-        self._wait_until(lambda: not self._running, GRACE_SECONDS)
 
     def _tell_reaper(self, line: str) -> None:
         assert self._reaper.stdin is not None

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pty
+import resource
 import signal
 import socket
 import subprocess
@@ -155,15 +156,78 @@ def test_the_first_failure_is_reported_and_stops_the_rest(tmp_path, ending, code
     assert run(*TWO, script, code=code) == ("working\ntold to stop\n", f"ddpffi run: {message}\n")
 
 
-def test_ranks_that_ignore_sigterm_are_killed_five_seconds_later(tmp_path):
-    with started(*TWO, write_script(tmp_path, STUBBORN_FAMILY), 600) as launcher:
+def test_ranks_that_ignore_sigterm_are_killed_after_the_shutdown_timeout(tmp_path):
+    script = write_script(tmp_path, STUBBORN_FAMILY)
+    with started(*TWO, "--shutdown-timeout", 1, script, 600) as launcher:
         pids = announced(tmp_path, *FAMILY)
         asked = time.monotonic()
         launcher.terminate()
         _, error = finish(launcher, 128 + signal.SIGTERM)
-    assert 5 <= time.monotonic() - asked < 60
+    assert 1 <= time.monotonic() - asked < 30
     assert error == "ddpffi run: got SIGTERM\n"
     assert not any(map(is_alive, pids))
+
+
+def test_a_preempted_rank_has_longer_to_save_than_after_a_failure(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(time.sleep(6.5) or print("saved")))
+        announce(sys.argv[1] + str(RANK))
+        if RANK == 1 and sys.argv[1] == "failed":
+            await_files("failed0")
+            os._exit(3)
+        time.sleep(600)
+        """,
+    )
+    with started(*TWO, script, "preempted") as preempted, started(*TWO, script, "failed") as failed:
+        announced(tmp_path, "preempted0", "preempted1")
+        preempted.terminate()
+        assert finish(preempted, 143)[0] == "saved\nsaved\n"
+        assert finish(failed, 3)[0] == ""
+
+
+def test_a_second_ctrl_c_ends_the_grace(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        signal.signal(signal.SIGTERM, lambda *_: announce("saving"))
+        announce(0)
+        time.sleep(600)
+        """,
+    )
+    with started(*RUN, "--shutdown-timeout", 600, script) as launcher:
+        for stage in (0, "saving"):
+            announced(tmp_path, stage)
+            launcher.send_signal(signal.SIGINT)
+        finish(launcher, 130)
+
+
+def test_user_signals_reach_the_ranks_and_end_the_job_only_if_named(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        child = subprocess.Popen(["sleep", "600"])
+        signal.signal(signal.SIGUSR1, lambda *_: announce(f"told{RANK}", child.pid))
+        signal.signal(signal.SIGUSR2, lambda *_: sys.exit(print("got SIGUSR2")))
+        announce(RANK)
+        time.sleep(600)
+        """,
+    )
+    with started(*TWO, "--signals-to-handle", "SIGTERM, usr2", script) as launcher:
+        ranks = announced(tmp_path, 0, 1)
+        launcher.send_signal(signal.SIGUSR1)
+        assert all(map(is_alive, ranks + announced(tmp_path, "told0", "told1")))
+        launcher.send_signal(signal.SIGUSR2)
+        assert finish(launcher, 140) == ("got SIGUSR2\n" * 2, "ddpffi run: got SIGUSR2\n")
+
+
+def test_ranks_may_open_as_many_files_as_the_hard_limit_allows():
+    output, _ = run(
+        *[*RUN, "--no-python", "sh", "-c", "ulimit -Sn"],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, 1000)),
+    )
+    assert output == "1000\n"
 
 
 def test_ctrl_c_stops_the_ranks(tmp_path):
@@ -267,9 +331,19 @@ def test_a_file_that_cannot_be_executed_is_named(tmp_path):
         ("--rdzv-endpoint localhost:port -m x", "is not HOST"),
         ("--monitor-interval nan -m x", "positive number of seconds"),
         ("--heartbeat-timeout 1 -m x", "10 or more"),
+        ("--master-addr a..b -m x", "--master-addr: 'a..b' is not a host's name"),
+        ("--master-addr= -m x", "--master-addr: '' is not"),
+        ("--nnodes 2 --master-addr localhost\r -m x", r"'localhost\r' is not"),
+        ("--rdzv-endpoint a..b:1 -m x", "is not HOST"),
+        ("--rdzv-backend etcd -m x", "use static or c10d"),
+        ("--rdzv-conf join_timeout=soon -m x", "join_timeout: 'soon' is not"),
+        ("--rdzv-conf protocol=https -m x", "'protocol' is not supported"),
+        ("--signals-to-handle SIGKILL -m x", "'SIGKILL' is not a signal that"),
+        ("--tee 4 -m x", "3 (both)"),
+        ("--redirects 0:1,2 -m x", "as in 0:1,1:3"),
     ],
 )
 def test_bad_options_are_refused(capsys, words, message):
     with pytest.raises(SystemExit, match="2"):
-        raise SystemExit(main(["run", *words.split()]))
+        raise SystemExit(main(["run", *filter(None, words.split(" "))]))
     assert message in capsys.readouterr().err

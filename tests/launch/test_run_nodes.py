@@ -78,6 +78,57 @@ def test_strangers_are_turned_away_and_a_stopped_launcher_ends_the_job(tmp_path,
     assert not any(map(is_alive, pids))
 
 
+@pytest.mark.parametrize("preempted", [[0], [1], [0, 1]], ids=str)
+def test_the_ranks_of_all_nodes_save_together_when_any_is_preempted(tmp_path, node, preempted):
+    script = write_script(
+        tmp_path,
+        """
+        def save(*_):
+            announce(f"saving{RANK}")
+            await_files("saving0", "saving1", "go")
+            time.sleep(0.3)
+            sys.exit(print("saved"))
+        signal.signal(signal.SIGTERM, save)
+        announce(RANK)
+        time.sleep(600)
+        """,
+    )
+    launchers = [node(number, "--max-restarts", 1, script) for number in (0, 1)]
+    announced(tmp_path, 0, 1)
+    for number in preempted:
+        launchers[number].terminate()
+        announced(tmp_path, "saving0", "saving1")
+    (tmp_path / "go.pid").touch()
+    assert [finish(launcher, 143)[0] for launcher in launchers] == ["saved\n"] * 2
+
+
+def test_pods_that_have_only_torchruns_variables_form_one_job(tmp_path):
+    script = write_script(tmp_path, SHOW_PLACE)
+    with reserved_port() as port, contextlib.ExitStack() as stack:
+        job = {"PET_NNODES": "2", "PET_NPROC_PER_NODE": "2", "PET_STANDALONE": ""}
+        job |= {"PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": str(port)}
+        first, second = (
+            stack.enter_context(started(*RUN, *flags, script, env=job | {"PET_NODE_RANK": number}))
+            for number, flags in [("0", []), ("1", ["--nproc-per-node", 1])]
+        )
+        assert places(first) == [[0, 3, 0, 2, 0], [1, 3, 1, 2, 0]]
+        assert places(second) == [[2, 3, 0, 1, 1]]
+
+
+def test_the_configured_host_is_node_0_and_the_ranks_meet_at_its_local_address(tmp_path, node):
+    script = write_script(
+        tmp_path,
+        """
+        import socket
+        socket.create_connection((os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"])).close()
+        print(RANK, os.environ["MASTER_ADDR"])
+        """,
+    )
+    guest = node(None, "--rdzv-conf", "is_host=false", "--local-addr", "127.0.0.3", script)
+    host = node(None, "--rdzv-conf", "is_host=1, timeout=99", "--local-addr", "127.0.0.2", script)
+    assert [finish(host)[0], finish(guest)[0]] == ["0 127.0.0.2\n", "1 127.0.0.2\n"]
+
+
 @pytest.mark.parametrize(("victim", "message"), [(0, "lost node 0"), (1, "node 1 has been silent")])
 def test_a_killed_launcher_ends_the_job(tmp_path, node, victim, message):
     script = write_script(tmp_path, IDLE)
@@ -90,4 +141,5 @@ def test_a_killed_launcher_ends_the_job(tmp_path, node, victim, message):
 
 @pytest.mark.parametrize(("number", "message"), [(0, "node 1 did not"), (1, "cannot reach node 0")])
 def test_a_node_that_never_comes_is_named(node, number, message):
-    assert message in finish(node(number, "--join-timeout", 0.2, "--no-python", "true"), 1)[1]
+    limit = [["--join-timeout", 0.2], ["--rdzv-conf", "join_timeout=0.2"]]
+    assert message in finish(node(number, *limit[number], "--no-python", "true"), 1)[1]

@@ -102,7 +102,7 @@ LAUNCHES = {
     "srun on one node": lambda rank, port: slurm(rank, NNODES=1),
     "srun with PMI": lambda rank, port: slurm(rank, NNODES=1) | {"PMI_RANK": rank, "PMI_SIZE": 2},
     "a step of a larger job": lambda rank, port: slurm(
-        rank, NTASKS=8, NNODES=4, STEP_NUM_TASKS=2, STEP_NUM_NODES=1, STEP_ID=3
+        rank, NTASKS=8, NNODES=4, STEP_NUM_TASKS=2, STEP_NUM_NODES=1, STEP_ID=3, JOB_NAME="a"
     ),
     "srun on two nodes": lambda rank, port: (
         slurm(rank, NNODES=2, JOB_NODELIST="127.0.0.[1-2]") | {"MASTER_PORT": port}
@@ -220,6 +220,8 @@ with ddpffi.ProcessGroup.from_env() as group:
         (open_mpi(0) | {"OMPI_COMM_WORLD_LOCAL_SIZE": 1}, "MASTER_ADDR is not set"),
         ({"PMI_RANK": 0}, "PMI_SIZE is not set"),
         ({"SLURM_PROCID": 0}, "SLURM_NTASKS is not set"),
+        (slurm(0, NNODES=1, JOB_NAME="batch"), "2 tasks, but .* without srun"),
+        (slurm(0, NNODES=1, JOB_NAME="shell", STEP_ID=0xFFFFFFFA), "without srun"),
         (slurm(0, NNODES=2), "SLURM_NODELIST is not set"),
         (slurm(0, NNODES=2, JOB_NODELIST="gpu[1-"), "SLURM_JOB_NODELIST is malformed"),
     ],
