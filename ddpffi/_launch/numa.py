@@ -7,6 +7,7 @@ are spread evenly over the nodes.
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 MODES = ("node", "socket", "exclusive", "core-complex")
 Cpus = frozenset[int]
@@ -22,7 +23,7 @@ def _read_cpus(path: Path) -> Cpus:
 def _gpu_addresses() -> list[str]:
     import torch
 
-    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    gpus: Iterable[Any] = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     return [
         f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0" for gpu in gpus
     ]
