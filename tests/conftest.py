@@ -28,7 +28,8 @@ def pool():
     """Four process ranks: `pool.run(fn, *args, ranks=2, backend=backend)`."""
     from ddpffi.testing import RankPool
 
-    with RankPool(4, preload=["hypothesis.stateful", "numpy", "pytest"]) as ranks:
+    preload = ["hypothesis.stateful", "numpy", "pytest"]
+    with RankPool(4, preload=preload, default_groups=False) as ranks:
         yield ranks
 
 

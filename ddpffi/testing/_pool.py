@@ -17,6 +17,7 @@ from ddpffi._launch.failure import RankFailure
 from ddpffi._launch.pickling import from_bytes
 from ddpffi._launch.supervisor import describe_exit
 from ddpffi.errors import RankFailedError
+from ddpffi.testing._skipping import blame_skipper
 from ddpffi.testing._workers import GroupKind, to_bytes
 
 _Result = TypeVar("_Result")
@@ -29,8 +30,9 @@ class RankPool:
     """Keeps `size` processes and their groups alive, so that a run takes milliseconds.
 
     `timeout` is the default limit of a run in seconds, and the timeout of the groups. The ranks
-    have the modules in `preload` imported, and `env` added to their environment. A pool serves one
-    thread at a time.
+    have the modules in `preload` imported, and `env` added to their environment. With
+    `default_groups`, `ddpffi.distributed` and torch.distributed are initialised in each run. A pool
+    serves one thread at a time.
     """
 
     def __init__(
@@ -40,6 +42,7 @@ class RankPool:
         timeout: float = 60,
         preload: Iterable[str] = (),
         env: Mapping[str, str] | None = None,
+        default_groups: bool = True,
     ) -> None:
         if size < 1:
             raise errors.InvalidArgumentError(f"a pool's size must be 1 or more, but is {size}")
@@ -56,7 +59,14 @@ class RankPool:
         # It supervises the ranks. It ends when the pool hangs up, and not with the calling thread.
         with theirs:
             self._server = subprocess.Popen(
-                [sys.executable, "-c", program, str(theirs.fileno()), *preload],
+                [
+                    sys.executable,
+                    "-c",
+                    program,
+                    str(theirs.fileno()),
+                    str(bool(default_groups)),
+                    *preload,
+                ],
                 stdin=subprocess.DEVNULL,
                 env={**os.environ, **defaults, **(env or {})},
                 pass_fds=[theirs.fileno()],
@@ -80,8 +90,9 @@ class RankPool:
         """Call `fn(group, *args)` on the first `ranks` ranks, or on all, and return their results.
 
         Arguments and results are copies, and `fn` may be a closure. A rank that raises or dies
-        gives `RankFailedError`, and one that outlasts `timeout` gives `TimeoutError`. The pool
-        stays usable whatever happens to the group or the processes.
+        gives `RankFailedError`, and one that outlasts `timeout` gives `TimeoutError`. One that
+        returns while the others are in a collective gives `MismatchError`. The pool stays usable
+        whatever happens to the group or the processes.
         """
         count = self.size if ranks is None else ranks
         if not 1 <= count <= self.size:
@@ -139,7 +150,7 @@ class RankPool:
         if kind in self._formed:
             self._formed.remove(kind)
             with contextlib.suppress(RankFailedError, errors.TimeoutError):
-                self._command(self._timeout, "probe", kind)
+                self._command(self._timeout, "probe", kind, self._new_path(), self._timeout)
                 return
         for rank in range(kind[0]):
             # An idle rank says nothing, unless it has died.
@@ -147,8 +158,10 @@ class RankPool:
                 self._end(rank)
             if rank not in self._ranks:
                 self._start(rank)
-        url = f"file://{self._folder.name}/{next(self._meetings)}"
-        self._command(self._timeout, "form", kind, url, self._timeout)
+        self._command(self._timeout, "form", kind, self._new_path(), self._timeout)
+
+    def _new_path(self) -> str:
+        return f"{self._folder.name}/{next(self._meetings)}"
 
     def _command(self, limit: float, name: str, kind: GroupKind, *arguments: object) -> list[Any]:
         pending = {self._ranks[rank]: rank for rank in range(kind[0])}
@@ -168,7 +181,7 @@ class RankPool:
         finally:
             for rank in pending.values():
                 self._end(rank)
-        _raise_first_cause({rank: r for rank, r in replies.items() if isinstance(r, RankFailure)})
+        _raise_first_cause(replies)
         if late := sorted(pending.values()):
             raise errors.TimeoutError(f"the ranks {late} did not end within {limit} s", late)
         return [replies[rank] for rank in range(kind[0])]
@@ -181,8 +194,9 @@ class RankPool:
             return RankFailure(describe_exit(code), exit_code=code)
 
 
-def _raise_first_cause(failures: Mapping[int, RankFailure]) -> None:
+def _raise_first_cause(replies: Mapping[int, object]) -> None:
     """Raise for the first rank that did more than lose a peer, if any failed."""
+    failures = {rank: r for rank, r in replies.items() if isinstance(r, RankFailure)}
     if failures:
         rank = min(failures, key=lambda rank: (failures[rank].is_bystander, rank))
         others = [
@@ -190,4 +204,6 @@ def _raise_first_cause(failures: Mapping[int, RankFailure]) -> None:
             for other, also in sorted(failures.items())
             if other != rank and not also.is_bystander
         ]
-        raise failures[rank].to_error(rank, *others)
+        raise blame_skipper(
+            failures[rank].to_error(rank, *others), replies.keys() - failures.keys()
+        )

@@ -11,6 +11,7 @@ from ddpffi._launch.bystander import is_bystander
 from ddpffi.errors import RankFailedError
 from ddpffi.process_group import ProcessGroup
 from ddpffi.store import HashStore, Store
+from ddpffi.testing._skipping import blame_skipper, refuse_a_turn
 
 _Result = TypeVar("_Result")
 
@@ -40,6 +41,7 @@ def run_in_threads(
             group = ProcessGroup(meeting, rank, ranks, backend, timeout, check=check)
             groups.append(group)
             results[rank] = fn(group, *args)
+            refuse_a_turn(group)
         except BaseException as error:
             raised[rank] = error
             if group is not None:
@@ -64,7 +66,9 @@ def run_in_threads(
                 group.close()
     if failed:
         rank = min(failed, key=lambda rank: (is_bystander(failed[rank]), rank))
-        raise RankFailedError(f"rank {rank} raised {failed[rank]!r}", rank) from failed[rank]
+        error = RankFailedError(f"rank {rank} raised {failed[rank]!r}", rank)
+        error.__cause__ = failed[rank]
+        raise blame_skipper(error, results)
     if late:
         raise errors.TimeoutError(f"the ranks {late} did not end within {timeout} s", late)
     return [results[rank] for rank in range(ranks)]

@@ -9,6 +9,7 @@ import pickle
 import socket
 import sys
 from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING
 
 import cloudpickle
 import torch
@@ -17,6 +18,10 @@ from ddpffi._launch.failure import RankFailure
 from ddpffi._launch.pickling import from_bytes
 from ddpffi._launch.supervisor import Supervisor
 from ddpffi.process_group import ProcessGroup
+from ddpffi.testing._skipping import refuse_a_turn
+
+if TYPE_CHECKING:
+    from ddpffi.testing._defaults import DefaultGroups
 
 # Rank count, backend and `check`.
 GroupKind = tuple[int, str, bool]
@@ -34,25 +39,36 @@ def to_bytes(value: object) -> bytes:
 class _Rank:
     """The commands of a rank. Each gives one reply: its result, or a `RankFailure`."""
 
-    def __init__(self, rank: int) -> None:
+    def __init__(self, rank: int, defaults: "DefaultGroups | None") -> None:
         self._rank = rank
+        self._defaults = defaults
         self._groups: dict[GroupKind, ProcessGroup] = {}
 
-    def form(self, kind: GroupKind, url: str, timeout: float) -> None:
+    def form(self, kind: GroupKind, path: str, timeout: float) -> None:
         if kind in self._groups:
             self._groups.pop(kind).close()
         size, backend, check = kind
         self._groups[kind] = ProcessGroup.from_url(
-            url, self._rank, size, backend, timeout, check=check
+            f"file://{path}", self._rank, size, backend, timeout, check=check
         )
+        self._lend(kind, path, timeout)
 
-    def probe(self, kind: GroupKind) -> None:
+    def probe(self, kind: GroupKind, path: str, timeout: float) -> None:
         self._groups[kind].barrier(timeout=_PROBE_SECONDS)
+        self._lend(kind, path, timeout)
+
+    def _lend(self, kind: GroupKind, path: str, timeout: float) -> None:
+        if self._defaults:
+            self._defaults.lend(self._groups[kind], kind[2], f"{path}-torch", timeout)
 
     def call(self, kind: GroupKind, path: list[str], pickled: bytes) -> bytes:
         sys.path[:] = path
         fn, args = from_bytes(pickled)
-        return to_bytes(fn(self._groups[kind], *args))
+        result = to_bytes(fn(self._groups[kind], *args))
+        refuse_a_turn(self._groups[kind])
+        if self._defaults:
+            self._defaults.refuse_a_turn()
+        return result
 
     def serve(self, pool: Connection) -> None:
         while True:
@@ -64,21 +80,25 @@ class _Rank:
                 # So that the peers do not wait for this rank.
                 with contextlib.suppress(Exception):
                     self._groups[kind].abort()
+                if self._defaults:
+                    self._defaults.abort()
             sys.stdout.flush()
             sys.stderr.flush()
             pool.send(reply)
 
 
-def _run_rank(rank: int, descriptor: int, control: socket.socket) -> None:
+def _run_rank(
+    rank: int, descriptor: int, control: socket.socket, defaults: "DefaultGroups | None"
+) -> None:
     control.close()
     faulthandler.enable()
     try:
-        _Rank(rank).serve(Connection(descriptor))
+        _Rank(rank, defaults).serve(Connection(descriptor))
     finally:
         os._exit(1)
 
 
-def _obey(control: socket.socket, supervisor: Supervisor) -> None:
+def _obey(control: socket.socket, supervisor: Supervisor, defaults: "DefaultGroups | None") -> None:
     control.send(b"0")
     while True:
         message, descriptors, *_ = socket.recv_fds(control, 32, 1)
@@ -86,7 +106,7 @@ def _obey(control: socket.socket, supervisor: Supervisor) -> None:
             return
         rank = int(message)
         if descriptors:
-            supervisor.start_function(rank, _run_rank, rank, descriptors[0], control)
+            supervisor.start_function(rank, _run_rank, rank, descriptors[0], control, defaults)
             os.close(descriptors[0])
         control.send(b"%d" % (0 if descriptors else supervisor.kill(rank)))
 
@@ -94,11 +114,17 @@ def _obey(control: socket.socket, supervisor: Supervisor) -> None:
 def serve() -> None:
     """Obey the pool until it hangs up: a rank with a socket is forked, and one without is ended."""
     control = socket.socket(fileno=int(sys.argv[1]))
-    for module in sys.argv[2:]:
+    defaults = None
+    if sys.argv[2] == "True":
+        # It registers the backend, which a pool without default groups must not.
+        from ddpffi.testing._defaults import DefaultGroups
+
+        defaults = DefaultGroups()
+    for module in sys.argv[3:]:
         importlib.import_module(module)
     try:
         with Supervisor() as supervisor:
-            _obey(control, supervisor)
+            _obey(control, supervisor, defaults)
     finally:
         # Unloading torch would take a second.
         os._exit(0)

@@ -1,5 +1,6 @@
 """The pool and the thread ranks of ddpffi.testing."""
 
+import importlib
 import os
 import signal
 import subprocess
@@ -56,6 +57,67 @@ def test_a_late_rank_is_named(run):
         run(lambda group: time.sleep(4 * group.rank), ranks=2, timeout=2)
     assert caught.value.ranks == (1,)
     assert run(total, ranks=2) == [3, 3]
+
+
+@pytest.mark.parametrize(("ranks", "skipping"), [(2, (0,)), (2, (1,)), (3, (0, 2))])
+def test_a_rank_that_skips_a_collective_is_named(run, backend, ranks, skipping):
+    with pytest.raises(ddpffi.MismatchError, match=f"^rank {skipping[0]} .*returned") as caught:
+        run(lambda group: group.rank in skipping or total(group), ranks=ranks, backend=backend)
+    assert caught.value.ranks == skipping
+    assert run(total, ranks=2, backend=backend) == [3, 3]
+
+
+@pytest.fixture(scope="module")
+def lending():
+    with RankPool(3) as pool:
+        yield pool
+
+
+def default_totals(group):
+    values = torch.tensor([group.rank + 1, group.rank + 1])
+    ddpffi.distributed.all_reduce(values[:1])
+    torch.distributed.all_reduce(values[1:])
+    return values.tolist()
+
+
+def test_code_under_test_finds_default_groups(lending, backend):
+    for ranks, expected in [(3, 6), (2, 3), (2, 3), (3, 6)]:
+        assert lending.run(default_totals, ranks=ranks, backend=backend) == [[expected] * 2] * ranks
+
+
+@pytest.mark.parametrize("name", ["ddpffi.distributed", "torch.distributed"])
+def test_default_groups_outlast_what_a_run_does(lending, name):
+    def run(action):
+        return lending.run(lambda group: action(importlib.import_module(name), group.rank))
+
+    with pytest.raises(ddpffi.MismatchError, match=r"^rank 1 returned") as caught:
+        run(lambda dist, rank: rank == 1 or dist.barrier())
+    assert caught.value.ranks == (1,)
+    assert lending.run(default_totals) == [[6, 6]] * 3
+    with pytest.raises(ddpffi.RankFailedError, match="ZeroDivisionError") as caught:
+        run(lambda dist, rank: 1 / (rank - 2) and dist.barrier())
+    assert caught.value.rank == 2
+    assert lending.run(default_totals) == [[6, 6]] * 3
+    run(lambda dist, rank: rank or dist.destroy_process_group())
+    assert lending.run(default_totals) == [[6, 6]] * 3
+
+    def descriptors_after_a_subgroup(dist, rank):
+        dist.new_group([0, 1, 2])
+        return len(os.listdir("/proc/self/fd"))
+
+    assert run(descriptors_after_a_subgroup) == run(descriptors_after_a_subgroup)
+
+
+@pytest.mark.parametrize("name", ["ddpffi.distributed", "torch.distributed"])
+def test_code_under_test_may_make_and_keep_its_own_default_group(lending, tmp_path, name):
+    def make(group):
+        url, reverse = f"file://{tmp_path}/store", 2 - group.rank
+        importlib.import_module(name).init_process_group("gloo", url, rank=reverse, world_size=3)
+
+    lending.run(make)
+    assert lending.run(lambda _: importlib.import_module(name).get_rank()) == [2, 1, 0]
+    lending.run(lambda _: importlib.import_module(name).destroy_process_group())
+    assert lending.run(default_totals) == [[6, 6]] * 3
 
 
 def test_ranks_and_groups_are_reused(pool):

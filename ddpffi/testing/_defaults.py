@@ -1,0 +1,97 @@
+"""The default groups that a pool's rank lends to the code under test."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as stock
+
+from ddpffi import _default_group, distributed, errors, torch_backend
+from ddpffi._default_group import world
+from ddpffi.process_group import ProcessGroup
+from ddpffi.reduce_op import ReduceOp
+
+# What a rank finds stock's default group to be. The ranks act on the greatest.
+_USABLE, _STALE, _FOREIGN = range(3)
+
+
+class DefaultGroups:
+    """`ddpffi.distributed` gets the run's group, and torch.distributed one of the same ranks.
+
+    Code that makes a default group of its own has both taken away, for as long as it keeps that.
+    """
+
+    def __init__(self) -> None:
+        self._ours: ProcessGroup | None = None
+        self._stock: Any = None
+        self._stock_count = 0
+        for public, private in (distributed, _default_group), (stock, stock.distributed_c10d):
+            initialise = self._after_withdrawing(public.init_process_group)
+            public.init_process_group = private.init_process_group = initialise  # type: ignore[attr-defined]
+
+    def lend(self, group: ProcessGroup, check: bool, path: str, timeout: float) -> None:
+        """Every rank calls before a run. `path` is a new file to meet in."""
+        state = torch.tensor(self._state_for(group))
+        group.all_reduce(state, ReduceOp.MAX)
+        if state == _USABLE:
+            self._stock.barrier().wait()
+            return
+        self._withdraw()
+        if state == _FOREIGN:
+            return
+        stock.init_process_group(
+            "ddpffi",
+            timeout=timedelta(seconds=timeout),
+            world_size=group.size,
+            rank=group.rank,
+            store=stock.FileStore(path, group.size),
+            pg_options=torch_backend.Options(backend=group.backend, check=check),
+        )
+        self._stock, self._stock_count = stock.group.WORLD, stock.get_pg_count()
+        self._ours = world.group = group
+
+    def refuse_a_turn(self) -> None:
+        """Fail the peers' next collective on stock's group, unless they do the same."""
+        if self._has_stock():
+            with contextlib.suppress(errors.Error):
+                self._stock.allreduce([torch.empty(1).expand(2)])
+
+    def abort(self) -> None:
+        if self._has_stock():
+            self._stock.abort()
+
+    def _has_stock(self) -> bool:
+        return self._stock is not None and stock.group.WORLD is self._stock
+
+    def _state_for(self, group: ProcessGroup) -> int:
+        if stock.is_initialized() and not self._has_stock():
+            return _FOREIGN
+        if world.initialized and world.group is not self._ours:
+            return _FOREIGN
+        # Subgroups would pile up from run to run.
+        has_subgroups = world.subgroups or stock.get_pg_count() != self._stock_count
+        return (
+            _USABLE if self._has_stock() and world.group is group and not has_subgroups else _STALE
+        )
+
+    def _withdraw(self) -> None:
+        if self._has_stock():
+            # Otherwise this would wait for a turn that was refused in a run that failed.
+            self.abort()
+            stock.destroy_process_group()
+        if self._ours is not None and world.group is self._ours:
+            world.group = None
+            while world.subgroups:
+                world.subgroups.pop().close()
+        self._ours = self._stock = None
+
+    def _after_withdrawing(self, function: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(function)
+        def call(*args: object, **kwargs: object) -> None:
+            self._withdraw()
+            function(*args, **kwargs)
+
+        return call
