@@ -141,6 +141,9 @@ if torch_rpath == ''
   torch_rpath = with_python ? '$ORIGIN/../torch/lib' : torch_dir / 'lib'
 endif
 
+# Last comes its own folder, for a program that ships it together with libtorch.
+torch_rpath = (torch_rpath + ':$ORIGIN').strip(':')
+
 libddpffi = shared_library(
   'ddpffi',
   dependencies: [torch, dependency('threads'), dependency('dl')],
@@ -161,6 +164,7 @@ libddpffi = shared_library(
 
 if not with_python
   install_headers(abi_header)
+  subdir('package')
   import('pkgconfig').generate(
     name: 'ddpffi',
     description: 'PyTorch\'s distributed layer behind a flat C ABI',

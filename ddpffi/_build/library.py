@@ -6,7 +6,7 @@ import platform
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from ddpffi._build.meson import locked_build, require_tools
@@ -139,18 +139,28 @@ def standalone_library(torch: Torch) -> Path:
         return library
     # One cached library serves every environment with this torch, so each gets its own neighbour.
     place = cache_folder() / f"linked-{digest(library, library.stat().st_mtime_ns, torch.folder)}"
+
+    def link(draft: Path) -> None:
+        (draft / "lib").mkdir()
+        (draft / "torch").symlink_to(torch.folder)
+        (draft / "lib/libddpffi.so").symlink_to(SONAME)
+        shutil.copy(library, draft / "lib")
+
+    return made_once(place, link) / "lib" / SONAME
+
+
+def made_once(place: Path, fill: Callable[[Path], None]) -> Path:
+    """Return a folder, which `fill` makes if it is not there. No process sees it half made."""
     if not os.path.isdir(place):
         with _writing_to(place):
             place.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=place.parent) as scratch:
                 draft = Path(scratch, "draft")
-                (draft / "lib").mkdir(parents=True)
-                (draft / "torch").symlink_to(torch.folder)
-                (draft / "lib/libddpffi.so").symlink_to(SONAME)
-                shutil.copy(library, draft / "lib")
+                draft.mkdir()
+                fill(draft)
                 try:
                     draft.rename(place)
                 except OSError:
                     if not place.is_dir():
                         raise
-    return place / "lib" / SONAME
+    return place

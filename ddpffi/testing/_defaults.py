@@ -47,7 +47,7 @@ class DefaultGroups:
             timeout=timedelta(seconds=timeout),
             world_size=group.size,
             rank=group.rank,
-            store=stock.FileStore(path, group.size),
+            store=stock.FileStore(path, group.size),  # type: ignore[attr-defined]
             pg_options=torch_backend.Options(backend=group.backend, check=check),
         )
         self._stock, self._stock_count = stock.group.WORLD, stock.get_pg_count()

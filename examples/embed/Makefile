@@ -12,13 +12,15 @@ need = @$(1) >/dev/null 2>&1 || { echo "the examples need $(2): apt install $(3)
 .PHONY: all toolchains
 .DELETE_ON_ERROR:
 
-all: $(addprefix $(OUT)/,train-cpp train-c train-go train-rust digits.bin)
+all: $(addprefix $(OUT)/,train-cpp train-c train-go train-rust node_modules digits.bin)
 
 toolchains:
 	$(call need,$(CC) --version,a C compiler,gcc)
 	$(call need,$(CXX) --version,a C++ compiler,g++)
 	$(call need,go version,Go,golang-go)
 	$(call need,rustc --version,Rust,rustc)
+	$(call need,node --version,Node,nodejs)
+	$(call need,npm --version,npm,npm)
 	$(call need,ruby --version,Ruby,ruby)
 	$(call need,ruby -e 'require "ffi"',Ruby's ffi gem,ruby-ffi)
 
@@ -39,6 +41,11 @@ $(OUT)/train-go: go/go.mod go/main.go go/ddpffi/ddpffi.go $(OUT)/flags
 
 $(OUT)/train-rust: rust/main.rs rust/ddpffi.rs $(OUT)/flags
 	MAKEFLAGS= rustc --edition 2021 -D warnings -O $< -o $@ $(addprefix -Clink-arg=,$(DDPFFI_LIBS))
+
+$(OUT)/node_modules: node/package.json | $(OUT)
+	cp $< $(OUT)
+	cd $(OUT) && npm install --no-audit --no-fund --no-package-lock --ignore-scripts
+	touch $@
 
 # Rewritten only when the flags change, so that the programs follow the library.
 FLAGS = $(DDPFFI_CFLAGS) $(DDPFFI_LIBS) $(TORCH_DIR)

@@ -9,6 +9,7 @@ shift
 
 case $language in
   c | cpp | go | rust) exec "${BUILT:-$here/../../build/embed}/train-$language" "$@" ;;
+  node) NODE_PATH=${BUILT:-$here/../../build/embed}/node_modules exec node "$here/node/train.js" "$@" ;;
   ruby) exec ruby "$here/ruby/train.rb" "$@" ;;
   python) exec "${PYTHON:-python3}" "$here/python/train_ddpffi.py" "$@" ;;
   ctypes) exec "${PYTHON:-python3}" -S "$here/python/train_ctypes.py" "$@" ;;

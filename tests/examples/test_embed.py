@@ -25,6 +25,7 @@ LANGUAGES = {
     "cpp": "C++",
     "ctypes": "ctypes",
     "go": "Go",
+    "node": "Node",
     "ruby": "Ruby",
     "rust": "Rust",
 }
@@ -112,7 +113,7 @@ def test_ranks_as_goroutines(env, tmp_path, backend):
 
 @pytest.mark.parametrize(
     ("languages", "backend"),
-    [("python,c,go,ruby", "shm"), ("rust,ruby,go,c,ctypes,python", "gloo")],
+    [("python,c,go,ruby", "shm"), ("rust,ruby,go,c,node,ctypes,python", "gloo")],
 )
 def test_a_mixed_job(env, tmp_path, languages, backend):
     languages = languages.split(",")
@@ -189,6 +190,50 @@ def test_a_blocked_ruby_rank_lets_threads_run_and_stops_at_ctrl_c(env):
         finish(peer)
 
 
+def run_node(env, script):
+    """Run two ranks, and return the lines that they printed."""
+    variables = env | {"NODE_PATH": f"{BUILT / 'node_modules'}:{EXAMPLES / 'node'}"}
+    command = "--nproc-per-node", 2, "--no-python", "node", "-e", script
+    return sorted(run(*RUN, *command, env=variables)[0].splitlines())
+
+
+def test_node_runs_its_timers_while_calls_are_pending(env):
+    script = """
+        require("ddpffi").Group.fromEnv().then(async (group) => {
+          let ticks = 0;
+          const timer = setInterval(() => ticks++, 10);
+          if (group.rank === 1) await new Promise((wake) => setTimeout(wake, 1000));
+          const sums = await Promise.all([1, 2, 3].map((n) => group.allReduce([n], "sum")));
+          const error = await group.allReduce(Array(group.rank + 1).fill(0), "sum").catch((e) => e);
+          clearInterval(timer);
+          console.log(`${sums} ${error.code} ${ticks > 3}`);
+          const unmatched = group.rank === 0 && group.broadcast([0], 1).catch((e) => e.ranks);
+          await group.close();
+          if (unmatched) console.log(`${(await unmatched).length} rank blamed`);
+        });
+    """
+    assert run_node(env, script) == ["1 rank blamed", "2,4,6 4 true", "2,4,6 4 true"]
+
+
+def test_node_may_free_a_group_whose_callback_waits_for_the_main_thread(env):
+    script = """
+        const koffi = require("koffi"), lib = koffi.load(process.env.DDPFFI_LIBRARY);
+        const call = (name, types, ...given) => {
+          if (lib.func(`void *${name}(${types})`)(...given)) throw new Error(name);
+        };
+        const Callback = koffi.pointer(koffi.proto("void Callback(void *, void *)"));
+        const group = [null], work = [null], alive = setInterval(() => {}, 1000);
+        call("PG_NewFromEnv", "void *, _Out_ void **", null, group);
+        if (process.env.RANK === "1") require("child_process").execFileSync("sleep", ["0.5"]);
+        call("PG_barrier", "void *, void *, _Out_ void **", group[0], null, work);
+        const ended = koffi.register(() => (console.log("ended"), clearInterval(alive)), Callback);
+        call("Work_on_completion", "void *, Callback *, str, str", work[0], ended, null, null);
+        call("Work_wait", "void *, int64_t", work[0], 0);
+        call("PG_Free", "void *", group[0]);
+    """
+    assert run_node(env, script) == ["ended", "ended"]
+
+
 def test_go_and_its_wrapper_pass_vet_and_gofmt(env):
     flags = {"CGO_CFLAGS": config("--cflags"), "CGO_ENABLED": "1"}
     run("go", "vet", "./...", cwd=EXAMPLES / "go", env=flags)
@@ -197,10 +242,17 @@ def test_go_and_its_wrapper_pass_vet_and_gofmt(env):
 
 @pytest.mark.parametrize(
     ("command", "package"),
-    [("cc", "gcc"), ("g++", "g++"), ("go", "golang-go"), ("rustc", "rustc"), ("ruby", "ruby")],
+    [
+        ("cc", "gcc"),
+        ("g++", "g++"),
+        ("go", "golang-go"),
+        ("rustc", "rustc"),
+        ("node", "nodejs"),
+        ("ruby", "ruby"),
+    ],
 )
 def test_make_embed_names_a_missing_toolchain(tmp_path, command, package):
-    for tool in {"make", "find", "cc", "g++", "go", "rustc", "ruby"} - {command}:
+    for tool in {"make", "find", "cc", "g++", "go", "rustc", "node", "npm", "ruby"} - {command}:
         (tmp_path / tool).symlink_to(shutil.which(tool))
     variables = {"PATH": str(tmp_path), "CC": None, "CXX": None, "MAKEFLAGS": None}
     _, error = run("make", "-C", ROOT, "embed", f"VENV={tmp_path}/venv", env=variables, code=2)

@@ -5,7 +5,15 @@ import sys
 import zipfile
 
 import pytest
-from installing import ROOT, TORCH, Environment, build_wheel, machine_paths_in, run
+from installing import (
+    ROOT,
+    TORCH,
+    Environment,
+    build_wheel,
+    machine_paths_in,
+    run,
+    run_through_cmake,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
@@ -83,6 +91,19 @@ def test_first_use_after_pip_install_builds_once(environment, tmp_path):
     assert not (environment.site / "torch").exists()
     assert "ddpffi: building" not in run_job(environment, tmp_path, DDPFFI_NO_BUILD=1).stderr
     run_c_program(tmp_path, environment.ddpffi("config", "--cflags", "--libs").stdout)
+    cmake_dir = environment.ddpffi("config", "--cmake-dir").stdout.strip()
+    output = run_through_cmake(C_PROGRAM, tmp_path / "cmake", f"-Dddpffi_DIR={cmake_dir}")
+    assert output == "no Python here\n"
+
+    # A program that ships with all its libraries in one folder.
+    shipped = tmp_path / "shipped"
+    shipped.mkdir()
+    shutil.copy(environment.ddpffi("config", "--library").stdout.strip(), shipped)
+    for companion in (TORCH.folder / "lib").iterdir():
+        (shipped / companion.name).symlink_to(companion)
+    flags = environment.ddpffi("config", "--cflags").stdout
+    run_c_program(shipped, f"{flags} libddpffi.so.1 -Wl,-rpath,$ORIGIN")
+    assert f"{shipped}/libtorch_cpu.so" in run("ldd", shipped / "program").stdout
 
 
 def test_without_isolation_the_library_comes_built(environment, tmp_path, build_folder):
@@ -137,6 +158,8 @@ def test_the_library_alone(tmp_path, build_folder):
     run("meson", "install", "-C", build_folder)
     assert {str(file.relative_to(prefix)) for file in prefix.rglob("*.*")} == {
         "include/ddpffi.h",
+        "lib/cmake/ddpffi/ddpffi-config.cmake",
+        "lib/cmake/ddpffi/ddpffi-config-version.cmake",
         "lib/libddpffi.so",
         "lib/libddpffi.so.1",
         "lib/pkgconfig/ddpffi.pc",
@@ -146,3 +169,6 @@ def test_the_library_alone(tmp_path, build_folder):
     flags = run(*ask, PKG_CONFIG_PATH=prefix / "lib/pkgconfig").stdout
     assert "torch" not in flags
     run_c_program(tmp_path, f"{flags} -Wl,-rpath,{prefix}/lib")
+    moved = prefix.rename(tmp_path / "moved prefix")
+    output = run_through_cmake(C_PROGRAM, tmp_path / "cmake", f"-DCMAKE_PREFIX_PATH={moved}")
+    assert output == "no Python here\n"

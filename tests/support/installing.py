@@ -42,6 +42,22 @@ def machine_paths_in(wheel):
         ]
 
 
+def run_through_cmake(source, folder, *options, version=""):
+    """Build a C program against ddpffi::ddpffi, run it, and return what it printed."""
+    folder.mkdir(exist_ok=True)
+    (folder / "program.c").write_text(source)
+    (folder / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.19)\n"
+        "project(program C)\n"
+        f"find_package(ddpffi {version} REQUIRED)\n"
+        "add_executable(program program.c)\n"
+        "target_link_libraries(program PRIVATE ddpffi::ddpffi)\n"
+    )
+    run("cmake", "-S", folder, "-B", folder / "build", *options)
+    run("cmake", "--build", folder / "build")
+    return run(folder / "build/program").stdout
+
+
 class Environment:
     """A new virtual environment. It borrows this one's packages, but not ddpffi."""
 
