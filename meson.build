@@ -21,7 +21,8 @@ with_python = get_option('python')
 python = import('python').find_installation(pure: false)
 
 torch_dir = get_option('torch_dir')
-if with_python and not get_option('library')
+without_torch = get_option('torch').disabled()
+if without_torch or (with_python and not get_option('library'))
   torch_dir = ''
 elif torch_dir == ''
   find_torch = 'import importlib.util as u; s = u.find_spec("torch"); print(s and s.origin or "")'
@@ -29,10 +30,11 @@ elif torch_dir == ''
   if torch_init != ''
     torch_dir = fs.parent(torch_init)
   elif not with_python
-    error('no torch found: pass -Dtorch_dir=<the folder that holds include/ and lib/>')
+    error('no torch found: pass -Dtorch_dir=<the folder that holds include/ and lib/>, or -Dtorch=disabled')
   endif
 endif
-with_library = torch_dir != ''
+with_torch = torch_dir != ''
+with_library = with_torch or (without_torch and not with_python)
 
 abi_header = files('cshim/include/ddpffi.h')
 abi_include = include_directories('cshim/include')

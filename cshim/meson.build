@@ -1,6 +1,7 @@
 # The files of a unit are compiled as one, so a file-local name must be unique in its unit.
 units = {
   'stores': files(
+    'base/cpu_quota.cpp',
     'base/error.cpp',
     'base/fd.cpp',
     'base/process.cpp',
@@ -24,14 +25,19 @@ units = {
     'store/table_backend.cpp',
     'store/tcp_store.cpp',
   ),
-  'transports': files(
+  'control': files(
+    'control/agreement.cpp',
     'control/connect.cpp',
     'control/health.cpp',
-    'control/link.cpp',
     'control/mesh.cpp',
+    'control/roster.cpp',
     'control/store_meeting.cpp',
+    'control/team.cpp',
+    'control/topology.cpp',
     'control/watch.cpp',
-    'transport/network/gloo_transport.cpp',
+  ),
+  'transports': files(
+    'transport/network/network.cpp',
     'transport/shm/bell.cpp',
     'transport/shm/board.cpp',
     'transport/shm/engine.cpp',
@@ -40,17 +46,21 @@ units = {
     'transport/shm/reductions.cpp',
     'transport/shm/shared_memory.cpp',
     'transport/transport.cpp',
+    'transport/two_level/moves.cpp',
+    'transport/two_level/reductions.cpp',
+    'transport/two_level/two_level.cpp',
   ),
   'groups': files(
-    'collective/operations.cpp',
+    'collective/operation.cpp',
     'collective/request.cpp',
+    'collective/runner.cpp',
+    'collective/validator.cpp',
     'group/completions.cpp',
     'group/formation.cpp',
     'group/gpu.cpp',
     'group/group.cpp',
     'group/lane.cpp',
     'group/mailbox.cpp',
-    'group/stock.cpp',
     'group/values.cpp',
     'group/work.cpp',
     'tensor/dtype.cpp',
@@ -85,12 +95,20 @@ units = {
   ),
 }
 
-subdir('torch')
+if with_torch
+  subdir('torch')
+else
+  units += {'absent': files('torch/absent.cpp', 'torch/gpu_absent.cpp')}
+  torch = []
+  with_cuda = false
+  library_tag = 'none'
+endif
 
 includes = [include_directories('.'), abi_include]
 compile_args = [
   '-include',
   'abi/visibility.h',
+  '-Werror=switch',
   '-DDDPFFI_VERSION="@0@"'.format(meson.project_version()),
 ]
 
@@ -137,7 +155,7 @@ version_script = custom_target(
 )
 
 torch_rpath = get_option('torch_rpath')
-if torch_rpath == ''
+if torch_rpath == '' and with_torch
   torch_rpath = with_python ? '$ORIGIN/../torch/lib' : torch_dir / 'lib'
 endif
 
@@ -165,6 +183,6 @@ if not with_python
     name: 'ddpffi',
     description: 'PyTorch\'s distributed layer behind a flat C ABI',
     libraries: ['-L${libdir}', '-lddpffi'],
-    variables: {'torch_dir': torch_dir},
+    variables: with_torch ? {'torch_dir': torch_dir} : {},
   )
 endif

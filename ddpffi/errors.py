@@ -5,9 +5,15 @@ from collections.abc import Iterable
 
 
 class Error(RuntimeError):
-    """Base of all ddpffi errors. `code` is the C ABI's; `ranks` are the ranks at fault."""
+    """Base of all ddpffi errors. `code` is the C ABI's; `ranks` are the ranks at fault.
+
+    `operation` is the call that met it, if any did. `is_bystander` says that this rank did nothing
+    wrong, and only suffers from another's fault.
+    """
 
     code: int = 0
+    operation: str = ""
+    is_bystander: bool = False
 
     def __init__(self, message: str = "", ranks: Iterable[int] = ()) -> None:
         super().__init__(message)
@@ -66,6 +72,8 @@ class SystemCallError(Error, OSError):
     """The operating system refused something: a port, a file, memory."""
 
     code = 9
+    # Hides OSError's own, which pickling would lose.
+    errno: int | None = None
 
 
 class CallbackError(Error):

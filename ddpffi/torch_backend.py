@@ -51,12 +51,14 @@ def _create_backend(settings: Any, given: object) -> Any:
     return carrier._get_backend(torch.device("cpu"))
 
 
-def _raise_error(code: int, message: str, ranks: list[int]) -> None:
-    raise make_error(code, message, ranks)
+def _raise_error(*fields: Any) -> None:
+    raise make_error(*fields)
 
 
 # The library calls this operator to fail, so that stock calls raise our exceptions and Ctrl-C's.
-_operators.define("raise_error(int code, str message, int[] ranks) -> ()")  # type: ignore[no-untyped-call]
+_operators.define(  # type: ignore[no-untyped-call]
+    "raise_error(int code, str message, int[] ranks, str call, bool bystander, int errno) -> ()"
+)
 _operators.impl("raise_error", _raise_error, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
 atexit.register(lambda: check(lib.ddpffi_drain_torch_backends()))
 register()

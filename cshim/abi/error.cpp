@@ -43,6 +43,18 @@ int64_t Error_rank(const DdpError* error, int64_t index) {
       error, -1, [&](const Error& e) { return e.ranks().at(static_cast<size_t>(index)); });
 }
 
+int32_t Error_errno(const DdpError* error) {
+  return read_error(error, 0, [](const Error& e) { return e.fields().error_number; });
+}
+
+const char* Error_operation(const DdpError* error) {
+  return read_error(error, "", [](const Error& e) { return e.fields().operation.c_str(); });
+}
+
+int32_t Error_is_bystander(const DdpError* error) {
+  return read_error(error, 0, [](const Error& e) { return e.fields().is_bystander ? 1 : 0; });
+}
+
 void Error_Free(DdpError* error) {
   if (error == nullptr) return;
   try {

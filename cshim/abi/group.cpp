@@ -115,6 +115,18 @@ DdpError* PG_size(DdpGroup* group, int64_t* size) {
   return guard([&] { required(size, "size") = lookup(group)->size(); });
 }
 
+DdpError* PG_local_rank(DdpGroup* group, int64_t* rank) {
+  return guard([&] {
+    const auto found = lookup(group);
+    const Ranks& host = found->own_host();
+    required(rank, "rank") = std::ranges::find(host, found->rank()) - host.begin();
+  });
+}
+
+DdpError* PG_local_size(DdpGroup* group, int64_t* size) {
+  return guard([&] { required(size, "size") = std::ssize(lookup(group)->own_host()); });
+}
+
 DdpError* PG_backend(DdpGroup* group, const char** backend) {
   return guard([&] { required(backend, "backend") = lookup(group)->backend(); });
 }

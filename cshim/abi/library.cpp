@@ -1,7 +1,6 @@
 #include "abi/boundary.h"
 #include "base/waiting.h"
 #include "base/warning.h"
-#include "group/gpu.h"
 #include "tensor/kernels.h"
 
 using namespace ddpffi;
@@ -19,7 +18,7 @@ DdpError* ddpffi_info(const char* name, const char** value) {
          {std::pair<const char*, const char*>{"version", DDPFFI_VERSION},
           {"torch_version", built_torch_release()},
           {"vector_level", vector_level()},
-          {"backends", cuda_is_built() ? "shm,gloo,nccl" : "shm,gloo"}}) {
+          {"backends", built_backends()}}) {
       if (wanted == known) {
         result = fact;
         return;

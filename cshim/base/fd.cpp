@@ -1,6 +1,8 @@
 #include "base/fd.h"
 
 #include <fcntl.h>
+#include <sys/eventfd.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <unordered_set>
@@ -23,9 +25,19 @@ struct OpenDescriptors {
   }
 };
 
+std::string describe_descriptor_limit() {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  return concat("the limit on open files (ulimit -n) is ", limit.rlim_cur);
+}
+
 }  // namespace
 
 Fd::Fd(int descriptor, const std::string& action) : descriptor_(descriptor) {
+  if (descriptor < 0 && errno == EMFILE) {
+    throw system_error(EMFILE, {"cannot ", action, ": ", describe_errno(EMFILE), "; ",
+                                describe_descriptor_limit()});
+  }
   if (descriptor < 0) fail_errno(action);
   ProcessWide<OpenDescriptors>::lock()->all.insert(descriptor);
 }
@@ -35,6 +47,18 @@ Fd::~Fd() {
   auto descriptors = ProcessWide<OpenDescriptors>::lock();
   descriptors->all.erase(descriptor_);
   close(descriptor_);
+}
+
+void require_spare_descriptors(int64_t count, const char* user) {
+  std::vector<Fd> spare;
+  while (std::ssize(spare) < count) {
+    const int descriptor = eventfd(0, EFD_CLOEXEC);
+    if (descriptor < 0 && errno == EMFILE) {
+      throw system_error(EMFILE, {user, " needs ", count, " more file descriptors, but only ",
+                                  spare.size(), " are left: ", describe_descriptor_limit()});
+    }
+    spare.emplace_back(descriptor, "open a file descriptor");
+  }
 }
 
 }  // namespace ddpffi

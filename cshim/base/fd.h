@@ -1,6 +1,7 @@
 // An owned file descriptor that a forked child does not keep open.
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <utility>
 
@@ -25,5 +26,8 @@ class Fd {
  private:
   int descriptor_ = -1;
 };
+
+// Throws, with the limit and the need, unless `count` more descriptors can be opened.
+void require_spare_descriptors(int64_t count, const char* user);
 
 }  // namespace ddpffi

@@ -1,8 +1,12 @@
 #include "base/process.h"
 
+#include <sys/resource.h>
+
 #include <atomic>
 #include <csignal>
 #include <random>
+
+#include "base/error.h"
 
 namespace ddpffi {
 namespace {
@@ -30,17 +34,38 @@ class SignalsBlocked {
   sigset_t before_{};
 };
 
+std::string describe_limit(int resource) {
+  rlimit limit{};
+  getrlimit(resource, &limit);
+  if (limit.rlim_cur == RLIM_INFINITY) return "unlimited";
+  return concat(resource == RLIMIT_AS ? limit.rlim_cur / 1024 : limit.rlim_cur);
+}
+
+sigset_t only_sigpipe() {
+  sigset_t set;
+  sigemptyset(&set);
+  sigaddset(&set, SIGPIPE);
+  return set;
+}
+
 }  // namespace
 
 uint64_t fork_generation() { return generation.load(std::memory_order_relaxed); }
 
 std::thread start_library_thread(const char* name, std::function<void()> body) {
   const SignalsBlocked blocked;
-  return std::thread([name, body = std::move(body)] {
-    is_library_thread = true;
-    pthread_setname_np(pthread_self(), name);
-    body();
-  });
+  try {
+    return std::thread([name, body = std::move(body)] {
+      is_library_thread = true;
+      pthread_setname_np(pthread_self(), name);
+      body();
+    });
+  } catch (const std::system_error& error) {
+    throw system_error(error.code().value(),
+                       {"cannot start a thread: ", error.code().message(),
+                        "; the limit on processes (ulimit -u) is ", describe_limit(RLIMIT_NPROC),
+                        ", and on memory (ulimit -v) ", describe_limit(RLIMIT_AS)});
+  }
 }
 
 bool on_library_thread() { return is_library_thread; }
@@ -51,6 +76,21 @@ void finish_thread(std::thread& thread) {
   } else if (thread.joinable()) {
     thread.join();
   }
+}
+
+NoSigpipe::NoSigpipe() {
+  const sigset_t sigpipe = only_sigpipe();
+  sigset_t before;
+  pthread_sigmask(SIG_BLOCK, &sigpipe, &before);
+  was_blocked_ = sigismember(&before, SIGPIPE) != 0;
+}
+
+NoSigpipe::~NoSigpipe() {
+  if (was_blocked_) return;
+  const sigset_t sigpipe = only_sigpipe();
+  const timespec at_once{};
+  sigtimedwait(&sigpipe, nullptr, &at_once);
+  pthread_sigmask(SIG_UNBLOCK, &sigpipe, nullptr);
 }
 
 std::string random_token() {

@@ -21,6 +21,18 @@ bool on_library_thread();
 // Joins `thread`, or detaches it if it is the calling one.
 void finish_thread(std::thread& thread);
 
+// While this lasts, the thread can write to a closed socket without raising SIGPIPE.
+class NoSigpipe {
+ public:
+  NoSigpipe();
+  NoSigpipe(const NoSigpipe&) = delete;
+  NoSigpipe& operator=(const NoSigpipe&) = delete;
+  ~NoSigpipe();
+
+ private:
+  bool was_blocked_;
+};
+
 // Unguessable hexadecimal text.
 std::string random_token();
 

@@ -1,7 +1,6 @@
 #include "base/waiting.h"
 
 #include <algorithm>
-#include <mutex>
 
 #include "base/error.h"
 #include "base/process.h"
@@ -16,6 +15,19 @@ using CheckSlot = ProcessWide<std::shared_ptr<InterruptCheck>>;
 Millis timeout_or(int64_t timeout_ms, Millis fallback) {
   require(timeout_ms >= 0, "a timeout cannot be negative, but is ", timeout_ms, " ms");
   return timeout_ms == 0 ? fallback : std::min(Millis(timeout_ms), kForever);
+}
+
+Millis seconds_from_environment(const char* name, Millis fallback) {
+  const char* value = getenv(name);
+  std::istringstream text(value != nullptr ? value : "");
+  if ((text >> std::ws).eof()) return fallback;
+  double seconds = 0;
+  if (!(text >> seconds) || !(text >> std::ws).eof() || seconds < 0) {
+    fail(DDP_ERROR_INVALID_ARGUMENT, name, " must be a number of seconds, but is ",
+         quote(text.str()));
+  }
+  return std::chrono::ceil<Millis>(
+      std::min<std::chrono::duration<double>>(std::chrono::duration<double>(seconds), kForever));
 }
 
 std::string describe(Millis duration) {

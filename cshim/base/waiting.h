@@ -20,6 +20,8 @@ inline constexpr Millis kPollInterval{100};
 
 // A timeout from the ABI: 0 means `fallback`, and a negative one is refused.
 Millis timeout_or(int64_t timeout_ms, Millis fallback);
+// A variable that holds a number of seconds, or `fallback` if it is unset or blank.
+Millis seconds_from_environment(const char* name, Millis fallback);
 // "2.5 s"
 std::string describe(Millis duration);
 

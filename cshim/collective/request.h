@@ -1,35 +1,21 @@
 // One call on a group, as data: what it is, whether it is valid, and how to tell it from another.
 #pragma once
 
+#include <array>
 #include <vector>
 
+#include "collective/operation.h"
 #include "tensor/tensor.h"
 #include "transport/transport.h"
 
 namespace ddpffi {
 
-enum class Op : uint8_t {
-  kBarrier,
-  kAllReduce,
-  kAllReduceCoalesced,
-  kBroadcast,
-  kBroadcastCoalesced,
-  kReduce,
-  kAllGather,
-  kAllGatherIntoTensor,
-  kGather,
-  kScatter,
-  kReduceScatter,
-  kReduceScatterTensor,
-  kAllToAll,
-  kAllToAllSingle,
-  kSend,
-  kRecv,
-};
+// By DdpReduceOp.
+inline constexpr std::array kReduceOpNames = {"SUM",  "AVG", "PRODUCT", "MIN",       "MAX",
+                                              "BAND", "BOR", "BXOR",    "PREMUL_SUM"};
 
 // "all_reduce"
-const char* op_name(Op op);
-constexpr bool is_point_to_point(Op op) { return op == Op::kSend || op == Op::kRecv; }
+inline const char* op_name(Op op) { return operation(op).name; }
 
 struct StreamMarks;
 
@@ -69,8 +55,8 @@ struct Request {
   bool has_private_tag = false;
 
   const char* name() const { return label != nullptr ? label : op_name(op); }
-  bool reduces() const;
-  bool has_root() const;
+  bool reduces() const { return operation(op).reduces; }
+  bool has_root() const { return operation(op).has_root; }
   // Whether this rank's call writes `outputs[index]`.
   bool writes(size_t index, int64_t rank) const;
   // The first tensor, or null.

@@ -1,248 +1,396 @@
 #include "control/mesh.h"
 
-#include <poll.h>
+#include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
-#include <numeric>
-#include <system_error>
+#include <array>
+#include <cstring>
 
 #include "base/process.h"
 #include "base/wire.h"
-#include "control/watch.h"
+#include "net/socket.h"
 
 namespace ddpffi {
+namespace {
 
-Mesh::Mesh(int64_t rank, int64_t size, std::vector<std::unique_ptr<Link>> links)
+struct FrameHeader {
+  uint64_t id;
+  uint32_t size;
+  uint16_t topic;
+  uint16_t has_attachment;
+};
+
+std::string greeting(const Card& to, int64_t from) {
+  return Writer().text(to.secret).number(from).bytes();
+}
+
+std::string describe_fate(int error_number, const SocketAddress& address) {
+  const bool refused = error_number == ECONNREFUSED;
+  if (error_number == 0 || error_number == ECONNRESET || error_number == EPIPE ||
+      (refused && address.family() == AF_UNIX)) {
+    return "died, or exited without closing the group";
+  }
+  return concat(refused ? "has exited, or " : "", "cannot be reached at ", address.host(), " (",
+                describe_errno(error_number), ')');
+}
+
+// A failed attempt to connect shows in whichever call comes first.
+int cause_of_end(const Channel& channel) {
+  const int reading = channel.ending().value_or(0);
+  return reading != 0 ? reading : channel.send_error();
+}
+
+}  // namespace
+
+Mesh::Mesh(int64_t rank, Topology topology, Fd unix_listener, Fd tcp_listener)
     : rank_(rank),
-      size_(size),
-      links_(std::move(links)),
-      link_ended_(links_.size()),
-      wakeup_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "make an eventfd") {
-  for (int64_t peer = 0; peer < size; ++peer) {
-    if (peer != rank) others_.push_back(peer);
+      topology_(std::move(topology)),
+      epoll_(epoll_create1(EPOLL_CLOEXEC), "watch the links"),
+      wakeup_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "watch the links"),
+      tcp_listener_(std::move(tcp_listener)) {
+  for (int64_t other = 0; other < topology_.size(); ++other) {
+    if (other != rank && topology_.share_host(other, rank)) ++unlinked_locals_;
   }
-  if (links_.size() > 1) thread_ = start_library_thread("ddpffi-mesh", [this] { serve(); });
+  if (unlinked_locals_ > 0) unix_listener_ = std::move(unix_listener);
+  watch(EPOLL_CTL_ADD, wakeup_, Source::kWakeup, 0, false);
+  for (const Fd* listener : {&unix_listener_, &tcp_listener_}) {
+    if (*listener) watch(EPOLL_CTL_ADD, *listener, Source::kListener, 0, false);
+  }
 }
 
-void Mesh::listen(Listener listener) {
-  listener_ = std::move(listener);
-  listening_ = true;
+void Mesh::attach(uint64_t id, User& user) {
+  const std::lock_guard users_lock(users_mutex_);
+  if (topology_.size() > 1 && !stopping_ && !thread_.joinable()) {
+    thread_ = start_library_thread("ddpffi-mesh", [self = shared_from_this()] { self->serve(); });
+  }
+  users_[id] = &user;
+  std::map<int64_t, std::string> fates;
+  for (const std::lock_guard lock(mutex_); const auto& [rank, peer] : peers_) {
+    if (peer.fate) fates[rank] = *peer.fate;
+  }
+  for (const auto& [rank, fate] : fates) user.on_link_end(rank, fate);
 }
 
-void Mesh::stop() {
-  if (stopping_.exchange(true)) return;
-  wake_thread();
+void Mesh::detach(uint64_t id) {
+  std::unique_lock lock(users_mutex_);
+  if (users_.erase(id) == 0 || !users_.empty() || stopping_.exchange(true)) return;
+  lock.unlock();
+  wake();
   finish_thread(thread_);
-  Deadline deadline(Millis(200));
-  for (const auto& link : links_) {
-    while (link && link->flush() && !deadline.expired()) std::this_thread::sleep_for(Millis(1));
-  }
 }
 
-void Mesh::wake_thread() { eventfd_write(wakeup_.get(), 1); }
+Mesh::Peer& Mesh::want(int64_t peer, Millis patience) {
+  const auto [place, is_new] = peers_.try_emplace(peer);
+  if (is_new) {
+    place->second.dial_at = Clock::now() + (peer < rank_ ? Millis(0) : patience);
+    // First, since the outbox may fill before there is a socket.
+    if (peer < rank_) place->second.link.outbox() = greeting(topology_.card(peer), rank_);
+    undialed_.insert(peer);
+    wake();
+  }
+  return place->second;
+}
+
+void Mesh::expect(const Ranks& peers) {
+  // For shared memory, and for a caller or two.
+  int64_t needed = 4;
+  const std::lock_guard lock(mutex_);
+  for (const int64_t peer : peers) {
+    if (!peers_.contains(peer)) needed += topology_.share_host(peer, rank_) ? 2 : 1;
+  }
+  require_spare_descriptors(needed, "linking the ranks");
+  // A knock is wasted on a peer that is only slow, as many are when many share a host's cores.
+  for (const int64_t peer : peers) want(peer, Millis(300 + 20 * std::ssize(peers)));
+}
+
+void Mesh::reach(int64_t peer) {
+  const std::lock_guard lock(mutex_);
+  want(peer, Millis(0));
+}
+
+bool Mesh::knows(int64_t peer) {
+  const std::lock_guard lock(mutex_);
+  return peers_.contains(peer);
+}
+
+bool Mesh::is_linked(int64_t peer) {
+  const std::lock_guard lock(mutex_);
+  return peers_.contains(peer) && peers_.at(peer).link.socket();
+}
+
+uint64_t Mesh::send(int64_t rank, uint64_t id, Topic topic, std::string_view body, int attachment) {
+  require(body.size() <= UINT32_MAX, "a message between ranks cannot hold 4 GiB");
+  const FrameHeader header{id, static_cast<uint32_t>(body.size()), static_cast<uint16_t>(topic),
+                           attachment >= 0};
+  const std::lock_guard lock(mutex_);
+  Peer& peer = want(rank, Millis(0));
+  if (peer.fate) return 0;
+  if (attachment >= 0) peer.link.attach(attachment);
+  peer.link.outbox().append(reinterpret_cast<const char*>(&header), sizeof header).append(body);
+  if (!peer.link_is_backed_up) flush(rank, peer);
+  return peer.link.unsent() == 0 ? 0 : peer.link.flushed() + peer.link.unsent();
+}
+
+bool Mesh::has_sent(int64_t rank, uint64_t mark) {
+  if (mark == 0) return true;
+  const std::lock_guard lock(mutex_);
+  const Peer& peer = want(rank, Millis(0));
+  return peer.fate || peer.link.flushed() >= mark;
+}
+
+void Mesh::wake() { eventfd_write(wakeup_.get(), 1); }
+
+void Mesh::flush(int64_t rank, Peer& peer) {
+  if (!peer.link.socket()) return;
+  peer.link.flush();
+  const bool backed_up = peer.link.unsent() > 0;
+  if (std::exchange(peer.link_is_backed_up, backed_up) == backed_up) return;
+  watch(EPOLL_CTL_MOD, peer.link.socket(), Source::kLink, rank, backed_up);
+}
+
+void Mesh::watch(int operation, const Fd& descriptor, Source source, int64_t number, bool writing) {
+  epoll_event event{writing ? EPOLLIN | EPOLLOUT : EPOLLIN,
+                    {.u64 = static_cast<uint64_t>(number) << 8 | static_cast<uint8_t>(source)}};
+  if (epoll_ctl(epoll_.get(), operation, descriptor.get(), &event) != 0) fail_errno("watch a link");
+}
+
+// Closing is not enough while a forked child has the descriptor.
+void Mesh::unwatch(const Fd& descriptor) {
+  if (descriptor) epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, descriptor.get(), nullptr);
+}
 
 void Mesh::serve() {
-  std::vector<pollfd> watched;
   while (!stopping_) {
     try {
-      watched.assign(1, {wakeup_.get(), POLLIN, 0});
-      for (const int64_t peer : others_) {
-        Link& link = *links_[peer];
-        const bool open = !link_ended_[peer];
-        const auto events = static_cast<int16_t>(open && link.flush() ? POLLIN | POLLOUT : POLLIN);
-        watched.push_back({open ? link.socket() : -1, events, 0});
-        watched.push_back({open ? link.process() : -1, POLLIN, 0});
-      }
-      poll(watched.data(), watched.size(), kPollInterval.count());
-      eventfd_t wakeups = 0;
-      if (watched[0].revents != 0) eventfd_read(wakeup_.get(), &wakeups);
-      for (size_t i = 0; i < others_.size(); ++i) {
-        const bool process_ended = watched[2 * i + 2].revents != 0;
-        if (watched[2 * i + 1].revents != 0 || process_ended) read_link(others_[i], process_ended);
-      }
-      if (listening_) listener_.on_tick();
+      turn();
     } catch (...) {
-      fail(current_error());
+      tell_users([error = current_error()](User& user) { user.on_mesh_error(error); });
       std::this_thread::sleep_for(kPollInterval);
     }
   }
+  close_links();
 }
 
-void Mesh::read_link(int64_t peer, bool process_ended) {
-  std::vector<Message> messages;
-  const bool open = links_[peer]->receive(messages);
-  for (Message& message : messages) deliver(peer, std::move(message));
-  if (open && !process_ended) return;
-  link_ended_[peer] = true;
-  const int reason = links_[peer]->end_errno();
-  const std::string fate =
-      reason == 0 || reason == ECONNRESET
-          ? "died, or exited without closing the group"
-          : concat("cannot be reached (", std::generic_category().message(reason), ")");
-  record_departure(peer, Departure::kDied,
-                   Error(DDP_ERROR_PEER_LOST, concat("rank ", peer, " ", fate), {peer}));
-}
-
-void Mesh::deliver(int64_t peer, Message message) {
-  if (message.topic == Topic::kRollCall) {
-    send(peer, Topic::kPresent, Writer().number(steps_).bytes());
-  } else if (message.topic == Topic::kFarewell) {
-    Reader reader(message.body);
-    const auto how = static_cast<Departure>(reader.number());
-    record_departure(peer, how, reader.error());
-  } else if (!listening_ || !listener_.on_message(peer, message)) {
-    const std::lock_guard lock(mutex_);
-    queue(peer, message.topic).push_back(std::move(message));
-    changed_.notify_all();
-  }
-}
-
-std::deque<Message>& Mesh::queue(int64_t peer, Topic topic) { return queues_[{peer, topic}]; }
-
-void Mesh::send(int64_t peer, Topic topic, std::string_view body, int attachment) {
-  if (links_.at(peer)->send(topic, body, attachment)) wake_thread();
-}
-
-std::vector<Message> Mesh::receive(const Ranks& peers, Topic topic, Watch& watch) {
-  const auto has_message = [&](int64_t peer) { return !queue(peer, topic).empty(); };
-  std::unique_lock lock(mutex_);
-  while (!std::ranges::all_of(peers, has_message)) {
-    lock.unlock();
-    watch.check(Watch::kNeedsMissing, [&] {
-      const std::lock_guard inner(mutex_);
-      Ranks missing = peers;
-      std::erase_if(missing, has_message);
-      return missing;
-    });
-    lock.lock();
-    if (!std::ranges::all_of(peers, has_message)) changed_.wait_for(lock, watch.next_sleep());
-  }
-  std::vector<Message> messages;
-  for (const int64_t peer : peers) {
-    messages.push_back(std::move(queue(peer, topic).front()));
-    queue(peer, topic).pop_front();
-  }
-  return messages;
-}
-
-Message Mesh::receive_any(Topic topic, Watch& watch) {
-  const auto has_message = [&](int64_t peer) { return !queue(peer, topic).empty(); };
-  for (;;) {
-    std::unique_lock lock(mutex_);
-    if (changed_.wait_for(lock, watch.next_sleep(),
-                          [&] { return std::ranges::any_of(others_, has_message); })) {
-      const int64_t peer = *std::ranges::find_if(others_, has_message);
-      lock.unlock();
-      return std::move(receive({peer}, topic, watch)[0]);
+void Mesh::turn() {
+  dial_those_due();
+  std::array<epoll_event, 64> events;  // Filled by epoll_wait.
+  const auto until_tick = std::chrono::ceil<Millis>(next_tick_ - Clock::now());
+  const int count = epoll_wait(epoll_.get(), events.data(), events.size(),
+                               static_cast<int>(std::max(until_tick, Millis(0)).count()));
+  for (int i = 0; i < count; ++i) {
+    const auto rank = static_cast<int64_t>(events[i].data.u64 >> 8);
+    const auto source = static_cast<Source>(events[i].data.u64 & 0xff);
+    if (source != Source::kLink || events[i].events != EPOLLIN) next_tick_ = {};
+    eventfd_t wakeups = 0;
+    switch (source) {
+      case Source::kWakeup:
+        eventfd_read(wakeup_.get(), &wakeups);
+        break;
+      case Source::kListener:
+      case Source::kCaller:
+        hear_callers();
+        break;
+      case Source::kKnock:
+        hear_knock(rank);
+        break;
+      case Source::kLink:
+      case Source::kProcess:
+        read_link(rank, source == Source::kProcess);
+        break;
     }
-    lock.unlock();
-    watch.check(Watch::kKnowsNothing, [&] { return others_; });
   }
+  if (Clock::now() < next_tick_) return;
+  next_tick_ = Clock::now() + kPollInterval;
+  tell_users([](User& user) { user.on_tick(); });
 }
 
-std::vector<std::string> Mesh::all_gather(const Ranks& members, Topic topic,
-                                          const std::string& mine, Watch& watch) {
-  Ranks peers = members;
-  std::erase(peers, rank_);
-  for (const int64_t peer : peers) send(peer, topic, mine);
-  std::vector<Message> messages = receive(peers, topic, watch);
-  std::vector<std::string> texts;
-  texts.reserve(members.size());
-  auto next = messages.begin();
-  for (const int64_t member : members) texts.push_back(member == rank_ ? mine : (next++)->body);
-  return texts;
+Mesh::Peer& Mesh::peer_of(int64_t rank) {
+  const std::lock_guard lock(mutex_);
+  return want(rank, Millis(0));
 }
 
-std::vector<std::string> Mesh::all_gather(const std::string& mine, Watch& watch) {
-  Ranks everyone(size_);
-  std::iota(everyone.begin(), everyone.end(), 0);
-  return all_gather(everyone, Topic::kCall, mine, watch);
-}
-
-Ranks Mesh::roll_call() {
-  if (links_.empty()) return {};
+void Mesh::dial_those_due() {
   std::unique_lock lock(mutex_);
-  std::vector<size_t> earlier_answers(size_);
-  for (const int64_t peer : others_) {
-    earlier_answers[peer] = queue(peer, Topic::kPresent).size();
-    send(peer, Topic::kRollCall, {});
+  const Ranks undialed(undialed_.begin(), undialed_.end());
+  lock.unlock();
+  for (const int64_t rank : undialed) {
+    Peer& peer = peer_of(rank);
+    const Card& card = topology_.card(rank);
+    const Card& mine = topology_.card(rank_);
+    if (!std::exchange(peer.looked_for_process, true) && !peer.fate && !card.pid_space.empty() &&
+        card.pid_space == mine.pid_space && card.pid != mine.pid) {
+      const auto descriptor = static_cast<int>(syscall(SYS_pidfd_open, card.pid, 0));
+      if (descriptor >= 0 || errno == EMFILE) {
+        peer.process = Fd(descriptor, "watch a process");
+        watch(EPOLL_CTL_ADD, peer.process, Source::kProcess, rank, false);
+      } else if (errno == ESRCH) {
+        read_link(rank, true);
+      }
+    }
+    const bool is_settled = peer.fate || peer.link.socket();
+    if (!is_settled && Clock::now() < peer.dial_at) continue;
+    lock.lock();
+    undialed_.erase(rank);
+    lock.unlock();
+    if (!is_settled) dial(rank, peer);
   }
-  const auto is_silent = [&](int64_t peer) {
-    return queue(peer, Topic::kPresent).size() == earlier_answers[peer];
-  };
-  const auto present = [&] {
-    Ranks peers = others_;
-    std::erase_if(peers, [gone = health_.gone()](int64_t peer) { return gone.contains(peer); });
-    return peers;
-  };
-  changed_.wait_for(lock, Millis(250), [&] { return std::ranges::none_of(present(), is_silent); });
-  Ranks late = present();
-  std::erase_if(late, [&](int64_t peer) {
-    return !is_silent(peer) && Reader(queue(peer, Topic::kPresent).back().body).number() >= steps_;
-  });
-  return late;
 }
 
-void Mesh::set_global_ranks(Ranks ranks) {
+void Mesh::dial(int64_t rank, Peer& peer) {
+  Fd socket = start_connecting(topology_.address_of(rank, rank_));
+  if (!socket) {
+    const int error_number = errno;
+    // A host's ranks stop listening once they have made their links.
+    hear_callers();
+    if (!peer.link.socket()) end_link(rank, error_number);
+  } else if (rank < rank_) {
+    set_link(rank, std::move(socket));
+  } else {
+    peer.knock.set_socket(std::move(socket));
+    peer.knock.outbox() = greeting(topology_.card(rank), rank_);
+    watch(EPOLL_CTL_ADD, peer.knock.socket(), Source::kKnock, rank, true);
+  }
+}
+
+void Mesh::hear_callers() {
+  for (const Fd* listener : {&unix_listener_, &tcp_listener_}) {
+    while (Fd socket = *listener ? accept_from(*listener) : Fd()) {
+      const int number = socket.get();
+      watch(EPOLL_CTL_ADD, socket, Source::kCaller, 0, false);
+      if (hear(callers_[number] = {std::move(socket), {}, Clock::now()})) callers_.erase(number);
+    }
+  }
+  for (auto place = callers_.begin(); place != callers_.end();) {
+    place = hear(place->second) ? callers_.erase(place) : std::next(place);
+  }
+}
+
+// Returns whether we are done with the caller, as a peer or as a stranger.
+bool Mesh::hear(Caller& caller) {
+  constexpr std::chrono::minutes kPatience{1};
+  const Card& mine = topology_.card(rank_);
+  const size_t full_size = greeting(mine, 0).size();
+  std::string part(full_size - caller.greeting.size(), '\0');
+  const ssize_t got = recv(caller.socket.get(), part.data(), part.size(), 0);
+  const bool is_open = got > 0 || (got < 0 && (errno == EAGAIN || errno == EINTR));
+  if (got > 0) caller.greeting.append(part, 0, got);
+  const bool is_whole = caller.greeting.size() == full_size;
+  if (is_open && !is_whole && Clock::now() - caller.since < kPatience) return false;
+
+  unwatch(caller.socket);
+  const int64_t rank = is_whole ? Reader(caller.greeting.substr(full_size - 8)).number() : -1;
+  if (rank < 0 || rank >= topology_.size() || rank == rank_) return true;
+  if (caller.greeting != greeting(mine, rank)) return true;
+  Peer& peer = peer_of(rank);
+  if (peer.fate) return true;
+  if (rank > rank_ && !peer.link.socket()) {
+    set_link(rank, std::move(caller.socket));
+  } else if (rank < rank_ && !peer.knock.socket()) {
+    // Held until the other end has its link, since closing it says that none will come.
+    peer.knock.set_socket(std::move(caller.socket));
+    watch(EPOLL_CTL_ADD, peer.knock.socket(), Source::kKnock, rank, false);
+  }
+  return true;
+}
+
+void Mesh::set_link(int64_t rank, Fd socket) {
+  Peer& peer = peer_of(rank);
+  if (rank > rank_) {
+    unwatch(peer.knock.socket());
+    peer.knock = Channel();
+  }
   const std::lock_guard lock(mutex_);
-  global_ranks_ = std::move(ranks);
+  watch(EPOLL_CTL_ADD, socket, Source::kLink, rank, false);
+  peer.link.set_socket(std::move(socket));
+  flush(rank, peer);
+  if (topology_.share_host(rank, rank_) && --unlinked_locals_ == 0) {
+    unwatch(unix_listener_);
+    unix_listener_ = Fd();
+  }
+  next_tick_ = {};
 }
 
-Error Mesh::with_global_ranks(const Error& error) {
-  constexpr std::string_view kOpening = " (in the whole job: ";
-  Ranks global = error.ranks();
+void Mesh::hear_knock(int64_t rank) {
+  Peer& peer = peer_of(rank);
+  if (!peer.knock.socket()) return;
+  peer.knock.flush();
+  watch(EPOLL_CTL_MOD, peer.knock.socket(), Source::kKnock, rank, peer.knock.unsent() > 0);
+  peer.knock.receive();
+  if (!peer.knock.ending()) return;
+  const int error_number = cause_of_end(peer.knock);
+  unwatch(peer.knock.socket());
+  peer.knock = Channel();
+  if (rank < rank_) return;
+  hear_callers();
+  if (!peer.link.socket()) end_link(rank, error_number);
+}
+
+void Mesh::read_link(int64_t rank, bool process_ended) {
+  Peer& peer = peer_of(rank);
+  if (process_ended) hear_callers();
+  if (peer.fate) return;
+  Channel& link = peer.link;
+  if (const std::lock_guard lock(mutex_); peer.link_is_backed_up) flush(rank, peer);
+  while (link.socket() && link.receive() && process_ended) {
+  }
+  for (FrameHeader header{}; link.unread().size() >= sizeof header;) {
+    std::memcpy(&header, link.unread().data(), sizeof header);
+    if (link.unread().size() - sizeof header < header.size) break;
+    Message message{static_cast<Topic>(header.topic),
+                    std::string(link.unread().substr(sizeof header, header.size)),
+                    header.has_attachment != 0 ? link.take_attachment() : Fd()};
+    link.consume(sizeof header + header.size);
+    const std::lock_guard lock(users_mutex_);
+    if (users_.contains(header.id)) users_.at(header.id)->on_message(rank, std::move(message));
+  }
+  if (!link.ending() && !process_ended) return;
+  std::unique_lock lock(mutex_);
+  const int error_number = process_ended ? 0 : cause_of_end(link);
+  lock.unlock();
+  end_link(rank, error_number);
+}
+
+void Mesh::end_link(int64_t rank, int error_number) {
+  Peer& peer = peer_of(rank);
+  const std::string fate = describe_fate(error_number, topology_.address_of(rank, rank_));
+  for (const Fd* descriptor :
+       {&peer.link.socket(), &peer.knock.socket(), &std::as_const(peer.process)}) {
+    unwatch(*descriptor);
+  }
+  std::unique_lock lock(mutex_);
+  peer = Peer();
+  peer.fate = fate;
+  lock.unlock();
+  tell_users([&](User& user) { user.on_link_end(rank, fate); });
+}
+
+void Mesh::tell_users(const std::function<void(User&)>& tell) {
+  const std::lock_guard lock(users_mutex_);
+  for (auto place = users_.begin(); place != users_.end();) {
+    const auto [id, user] = *place;
+    tell(*user);
+    place = users_.upper_bound(id);
+  }
+}
+
+// A call returns only once its messages have left, so this waits for nothing but farewells. A peer
+// that misses one says that this rank died.
+void Mesh::close_links() {
+  Deadline patience(2 * kPollInterval);
   const std::lock_guard lock(mutex_);
-  for (int64_t& rank : global) {
-    if (rank < std::ssize(global_ranks_)) rank = global_ranks_[rank];
+  for (auto& [rank, peer] : peers_) {
+    for (peer.link.flush(); peer.link.socket() && peer.link.unsent() > 0 && !patience.expired();
+         peer.link.flush()) {
+      std::this_thread::sleep_for(Millis(1));
+    }
+    peer = Peer();
   }
-  // A peer may have added them already.
-  if (global == error.ranks() || std::string_view(error.what()).find(kOpening) != kOpening.npos) {
-    return error;
-  }
-  return {error.code(), concat(error.what(), kOpening, name_ranks(global).str(), ')'),
-          error.ranks()};
-}
-
-Error Mesh::fail(const Error& failure) {
-  const Error error = with_global_ranks(failure);
-  const Error cause = cause_for_peers(error, rank_);
-  if (health_.record_failure(cause)) {
-    say_farewell(Departure::kFailed, cause);
-    // The thread that met a local cause reports it as it is, as Ctrl-C must be.
-    return error;
-  }
-  return error.code() == DDP_ERROR_INTERRUPTED ? error : health_.failure().value_or(error);
-}
-
-void Mesh::leave() {
-  if (!health_.record_failure(Error(DDP_ERROR_CLOSED, "the process group is closed"))) return;
-  // A peer may hear that we left before it hears of the loss that made us leave.
-  const GonePeers gone = health_.gone();
-  say_farewell(Departure::kLeft, gone.any_lost()
-                                     ? gone.blame()
-                                     : Error(DDP_ERROR_PEER_LOST,
-                                             concat("rank ", rank_, " left the group"), {rank_}));
-}
-
-void Mesh::say_farewell(Departure how, const Error& cause) {
-  const Writer farewell = Writer().number(static_cast<int64_t>(how)).error(cause);
-  if (!links_.empty()) {
-    for (const int64_t peer : others_) send(peer, Topic::kFarewell, farewell.bytes());
-  }
-  announce_trouble();
-}
-
-void Mesh::record_departure(int64_t peer, Departure how, const Error& cause) {
-  health_.record_departure(peer, how, cause);
-  announce_trouble();
-}
-
-void Mesh::announce_trouble() {
-  if (listening_ && !stopping_) listener_.on_trouble();
-  wake_thread();
-  const std::lock_guard lock(mutex_);
-  changed_.notify_all();
+  callers_.clear();
+  unix_listener_ = Fd();
+  tcp_listener_ = Fd();
 }
 
 }  // namespace ddpffi

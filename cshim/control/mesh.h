@@ -1,99 +1,127 @@
-// A link from every rank to every other, for control messages. It is how a group learns that a rank
-// died, which one is late, and why another gave up. Tensors travel over a Transport instead.
+// This rank's links to the others of its job, which a group shares with all its subgroups.
+//
+// A link is made when someone first wants it, and always by the higher rank, so that a pair never
+// has two. The lower rank knocks: it connects only to ask for that, and to learn if nobody is
+// there.
 #pragma once
 
-#include <array>
-#include <condition_variable>
-#include <functional>
+#include <atomic>
+#include <map>
+#include <mutex>
+#include <set>
 #include <thread>
 
-#include "control/health.h"
-#include "control/link.h"
+#include "base/error.h"
+#include "base/waiting.h"
+#include "control/message.h"
+#include "control/topology.h"
+#include "net/channel.h"
 
 namespace ddpffi {
 
-class Watch;
-
-class Mesh {
+class Mesh : public std::enable_shared_from_this<Mesh> {
  public:
-  struct Listener {
-    // These two run on the mesh's thread. Returns whether it took the message.
-    std::function<bool(int64_t peer, const Message&)> on_message;
-    // Several times a second, and after every departure or failure.
-    std::function<void()> on_tick;
-    // On the thread that saw a departure or a failure. Must be quick.
-    std::function<void()> on_trouble;
+  // A group. It is called on the mesh's thread, with none of the locks that sending takes.
+  class User {
+   public:
+    virtual void on_message(int64_t peer, Message message) = 0;
+    // After the peer's last message. `fate` completes "rank 2 ...".
+    virtual void on_link_end(int64_t peer, const std::string& fate) = 0;
+    // Several times a second, after wake(), and when a link has been made or has caught up.
+    virtual void on_tick() = 0;
+    virtual void on_mesh_error(const Error& error) = 0;
+
+   protected:
+    ~User() = default;
   };
 
-  // `links` is indexed by rank, with none for `rank`. Beside stock ranks it is empty.
-  Mesh(int64_t rank, int64_t size, std::vector<std::unique_ptr<Link>> links);
-  Mesh(const Mesh&) = delete;
-  Mesh& operator=(const Mesh&) = delete;
-  ~Mesh() { stop(); }
+  // Either listener may be empty.
+  Mesh(int64_t rank, Topology topology, Fd unix_listener, Fd tcp_listener);
 
-  int64_t rank() const { return rank_; }
-  int64_t size() const { return size_; }
-  const Ranks& others() const { return others_; }
-  const Health& health() const { return health_; }
+  const Topology& topology() const { return topology_; }
 
-  // At most once. What the listener refers to must last until stop().
-  void listen(Listener listener);
-  // Ends the thread, once what was sent has been written.
-  void stop();
+  // Messages go to the user with their sender's `id`, and are dropped if there is none. It hears
+  // of the links that have ended already.
+  void attach(uint64_t id, User& user);
+  // No call to the user is running after this. The last to go closes the links.
+  void detach(uint64_t id);
 
-  void send(int64_t peer, Topic topic, std::string_view body, int attachment = -1);
-  // Waits for the next message on `topic` from each of `peers`.
-  std::vector<Message> receive(const Ranks& peers, Topic topic, Watch& watch);
-  // Waits for the next message on `topic` from anyone.
-  Message receive_any(Topic topic, Watch& watch);
-  // Every one of `members` calls, and gets all their texts in that order.
-  std::vector<std::string> all_gather(const Ranks& members, Topic topic, const std::string& mine,
-                                      Watch& watch);
-  std::vector<std::string> all_gather(const std::string& mine, Watch& watch);
+  // Asks for links that these peers are about to ask for too. Refuses if descriptors would run out.
+  void expect(const Ranks& peers);
+  void reach(int64_t peer);
+  // Whether the link has been asked for, by either end; and whether it has been made.
+  bool knows(int64_t peer);
+  bool is_linked(int64_t peer);
 
-  // At the start and at the end of each collective, for the roll call.
-  void count_step() { steps_.store(steps_ + 1, std::memory_order_relaxed); }
-  // The peers that have started or ended fewer collectives than we have, or that do not answer.
-  // Those that have gone are left out.
-  Ranks roll_call();
-
-  // For a subgroup, whose failures then give these numbers as well.
-  void set_global_ranks(Ranks ranks);
-  // Fails the group for good, and tells the peers why. Returns the group's first failure.
-  Error fail(const Error& error);
-  // Ends the group in good order, and tells the peers so.
-  void leave();
+  // Never blocks, and a dead peer is no error. Returns a mark for has_sent, which may be 0.
+  uint64_t send(int64_t peer, uint64_t id, Topic topic, std::string_view body, int attachment);
+  // Whether that message has left this process, so that the process may exit.
+  bool has_sent(int64_t peer, uint64_t mark);
+  void wake();
 
  private:
-  Error with_global_ranks(const Error& error);
+  enum class Source : uint8_t { kWakeup, kListener, kCaller, kLink, kKnock, kProcess };
+
+  struct Peer {
+    Channel link;
+    Channel knock;
+    // A pidfd tells of a death even if some child of the dead rank holds its socket open.
+    Fd process;
+    bool looked_for_process = false;
+    bool link_is_backed_up = false;
+    Clock::time_point dial_at;
+    std::optional<std::string> fate;
+  };
+  // A connection that has yet to say who made it.
+  struct Caller {
+    Fd socket;
+    std::string greeting;
+    Clock::time_point since;
+  };
+
+  // With `mutex_` held.
+  Peer& want(int64_t peer, Millis patience);
+  void flush(int64_t rank, Peer& peer);
+  void watch(int operation, const Fd& descriptor, Source source, int64_t number, bool writing);
+  void unwatch(const Fd& descriptor);
+
+  // On the mesh's thread.
   void serve();
-  void read_link(int64_t peer, bool process_ended);
-  void deliver(int64_t peer, Message message);
-  void record_departure(int64_t peer, Departure how, const Error& cause);
-  void say_farewell(Departure how, const Error& cause);
-  void announce_trouble();
-  void wake_thread();
-  std::deque<Message>& queue(int64_t peer, Topic topic);
+  void turn();
+  Peer& peer_of(int64_t rank);
+  void dial_those_due();
+  void dial(int64_t rank, Peer& peer);
+  void hear_callers();
+  bool hear(Caller& caller);
+  void set_link(int64_t rank, Fd socket);
+  void hear_knock(int64_t rank);
+  void read_link(int64_t rank, bool process_ended);
+  void end_link(int64_t rank, int error_number);
+  void tell_users(const std::function<void(User&)>& tell);
+  void close_links();
 
   const int64_t rank_;
-  const int64_t size_;
-  Ranks others_;
-  Health health_;
-  std::atomic<int64_t> steps_{0};
-
-  std::vector<std::unique_ptr<Link>> links_;
-  std::vector<bool> link_ended_;
-  Fd wakeup_;
+  const Topology topology_;
+  const Fd epoll_;
+  const Fd wakeup_;
   std::atomic<bool> stopping_{false};
   std::thread thread_;
 
-  Listener listener_;
-  std::atomic<bool> listening_{false};
+  // Only the mesh's thread uses these.
+  Fd unix_listener_;
+  Fd tcp_listener_;
+  int64_t unlinked_locals_ = 0;
+  std::map<int, Caller> callers_;
+  Clock::time_point next_tick_;
 
+  // Held during calls to users, which may detach.
+  std::recursive_mutex users_mutex_;
+  std::map<uint64_t, User*> users_;
+
+  // For the map, and for each peer's sockets, outbox and fate.
   std::mutex mutex_;
-  Ranks global_ranks_;
-  std::condition_variable changed_;
-  std::map<std::pair<int64_t, Topic>, std::deque<Message>> queues_;
+  std::map<int64_t, Peer> peers_;
+  std::set<int64_t> undialed_;
 };
 
 }  // namespace ddpffi

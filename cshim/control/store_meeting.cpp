@@ -6,13 +6,11 @@
 #include "base/process.h"
 #include "base/wire.h"
 #include "control/connect.h"
-#include "control/watch.h"
 
 namespace ddpffi {
 namespace {
 
 constexpr const char* kNameKey = "ddpffi/meeting";
-constexpr const char* kWhat = "forming the process group";
 
 }  // namespace
 
@@ -69,7 +67,7 @@ std::vector<std::string> StoreMeeting::collect(const std::string& mine) {
     }
     throw_if_given_up();
     require_not_displaced(kNameKey, name_);
-    if (deadline_.expired()) throw timeout_error(kWhat, deadline_.timeout(), absent_ranks());
+    if (deadline_.expired()) throw timeout_error(kForming, deadline_.timeout(), absent_ranks());
     pause();
   }
   Writer list;
@@ -91,7 +89,7 @@ void StoreMeeting::require_one_size(const std::vector<int64_t>& sizes) const {
 // What an earlier process left was there before we wrote, so a later writer is a live twin.
 void StoreMeeting::require_not_displaced(const std::string& key, const std::string& mine) const {
   if (store_.try_get(key).value_or(mine) == mine) return;
-  throw Error(DDP_ERROR_MISMATCH, concat("two processes came to the group as rank ", rank_),
+  throw Error(DDP_ERROR_MISMATCH, {"two processes came to the group as ", name_rank(rank_)},
               {rank_});
 }
 
@@ -120,7 +118,7 @@ std::vector<std::string> StoreMeeting::answer(const std::string& mine) {
       if (late.empty() || name_.empty() || over_before_answer_) late.insert(late.begin(), 0);
       // The others cannot be told why, so our answer stays, or they would blame us too.
       if (name_.empty() || over_before_answer_) published_.clear();
-      throw timeout_error(kWhat, deadline_.timeout(), late);
+      throw timeout_error(kForming, deadline_.timeout(), late);
     }
   }
 }

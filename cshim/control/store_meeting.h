@@ -19,8 +19,6 @@ class StoreMeeting {
   StoreMeeting(const Store& store, int64_t rank, int64_t size, Deadline& deadline);
 
   std::vector<std::string> all_gather(const std::string& mine);
-  // Throws the cause if a rank has given up.
-  void throw_if_given_up() const;
 
   // One of these two ends the meeting, and removes this rank's keys. For the first, all ranks must
   // have left all_gather. The second returns the first cause that any rank met.
@@ -30,6 +28,7 @@ class StoreMeeting {
  private:
   std::vector<std::string> collect(const std::string& mine);
   std::vector<std::string> answer(const std::string& mine);
+  void throw_if_given_up() const;
   void require_one_size(const std::vector<int64_t>& sizes) const;
   void require_not_displaced(const std::string& key, const std::string& mine) const;
   Ranks absent_ranks() const;

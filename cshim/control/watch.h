@@ -3,41 +3,56 @@
 
 #include <functional>
 
-#include "control/mesh.h"
+#include "control/health.h"
 
 namespace ddpffi {
 
+class Team;
+
 class Watch {
  public:
-  // What the waiter knows.
+  // A collective is a step of every rank's. A transfer concerns two, beside any collective.
+  enum Scope : uint8_t { kCollective, kTransfer };
+  // Whose departure makes the wait vain. A rank may exit as soon as its own call has returned, so
+  // that is not always everyone's.
   enum Need : uint8_t {
-    // `missing` is exact, and no peer can finish the call before we do.
-    kNeedsMissingOrAny,
-    // `missing` is exact, but the others may have finished the call.
-    kNeedsMissing,
-    // No peer can finish the call before we do, but who holds it up is unknown.
-    kNeedsEveryone,
-    // `missing` is who would be late, but even they may have finished the call.
-    kSuspectsMissing,
-    kKnowsNothing,
+    kMissing,
+    // No member of the team can finish the call before this wait is over.
+    kWholeTeam,
+    // Data is on its way over a network: any member that has not said that it is done.
+    kData,
+    // Some other wait will notice.
+    kNobody,
   };
+  using Missing = std::function<Ranks()>;
 
   // `what` names the call in messages.
-  Watch(Mesh& mesh, const char* what, Millis timeout)
-      : mesh_(mesh), what_(what), deadline_(timeout) {}
+  Watch(const Team& group, const char* what, Millis timeout, Scope scope = kCollective)
+      : group_(group), what_(what), scope_(scope), deadline_(timeout) {}
 
-  // Throws if the host interrupts, the group has failed, a departure dooms the wait, or time is up.
-  // `missing` gives the ranks still waited for, and none once the wait is over.
-  void check(Need need, const std::function<Ranks()>& missing);
+  // Throws if the host interrupts or the group has failed.
+  void look_around() const;
+  // Also if a departure makes the wait vain, or time is up. `missing` gives the ranks of `team`
+  // that are still waited for, and none once the wait is over.
+  void check(const Team& team, Need need, const Missing& missing);
   Millis next_sleep() { return deadline_.next_sleep(); }
 
-  Mesh& mesh() const { return mesh_; }
+  // All the group's ranks.
+  const Team& group() const { return group_; }
   const char* what() const { return what_; }
+  Scope scope() const { return scope_; }
+  Millis timeout() const { return deadline_.timeout(); }
 
  private:
-  Mesh& mesh_;
+  bool is_vain(const GonePeers& gone, const Team& team, Need need, const Ranks& waited_for);
+  [[noreturn]] void time_out(Need need, const Ranks& waited_for) const;
+
+  const Team& group_;
   const char* what_;
+  Scope scope_;
   Deadline deadline_;
+  // The roll call that a loss made us start.
+  int64_t question_ = 0;
 };
 
 // "all_reduce timed out after 5 s waiting for rank 2"

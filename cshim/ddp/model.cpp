@@ -4,8 +4,8 @@
 
 #include "base/hash.h"
 #include "base/wire.h"
-#include "collective/operations.h"
-#include "control/connect.h"
+#include "collective/runner.h"
+#include "control/agreement.h"
 
 namespace ddpffi {
 namespace {

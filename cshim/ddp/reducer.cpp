@@ -2,7 +2,7 @@
 
 #include "base/process.h"
 #include "base/scope_exit.h"
-#include "control/connect.h"
+#include "control/agreement.h"
 #include "group/formation.h"
 
 namespace ddpffi {

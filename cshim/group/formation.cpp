@@ -1,23 +1,20 @@
 #include "group/formation.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cstdlib>
-#include <numeric>
 #include <set>
 
 #include "base/process.h"
 #include "base/wire.h"
 #include "control/connect.h"
-#include "control/store_meeting.h"
 #include "group/stock.h"
-#include "store/environment.h"
-#include "transport/shm/engine.h"
+#include "torch/compat/torch_release.h"
+#include "transport/two_level/two_level.h"
 
 namespace ddpffi {
 namespace {
 
-// Every rank holds a socket or two for every other.
+// Every rank reads a card from every other when they meet.
 constexpr int64_t kMostRanks = 1 << 14;
 
 struct OpenGroups {
@@ -46,67 +43,43 @@ std::string terms_of(const GroupOptions& options) {
   return concat("backend ", options.backend, options.check ? "" : ", no checks");
 }
 
-std::string terms_of(int64_t size, const GroupOptions& options) {
-  return concat(size, " ranks, ", terms_of(options));
-}
-
-std::unique_ptr<Transport> choose_transport(const JoinedMesh& connection,
-                                            const GroupOptions& options, Watch& watch) {
+std::unique_ptr<Transport> choose_transport(const Team& team, const GroupOptions& options,
+                                            Watch& watch) {
+  const auto hosts = std::ssize(team.hosts());
   if (options.backend != "gloo") {
-    std::string why_not = connection.why_not_local;
-    if (why_not.empty()) {
-      if (auto engine = ShmEngine::create(watch, why_not)) return engine;
+    Text why_not = team.roster().topology().why_apart(team.global_ranks());
+    if (hosts == 1) {
+      if (auto engine = ShmEngine::create(team, watch, why_not)) return engine;
     }
     if (options.backend == "shm") {
       fail(DDP_ERROR_UNSUPPORTED, "the shm backend cannot be used: ", why_not);
     }
+    if (hosts > 1 && hosts < team.size()) {
+      if (auto two_levels = TwoLevelTransport::create(team, watch)) return two_levels;
+    }
   }
-  return std::make_unique<GlooTransport>(
-      Gloo::connect(connection.mesh, options.timeout, connection.address, options.check),
-      options.check);
+  return std::make_unique<NetworkTransport>(team, watch, options.check);
 }
 
-std::shared_ptr<Group> complete(const JoinedMesh& connection, const GroupOptions& options,
-                                Ranks global_ranks) {
-  Watch watch(*connection.mesh, "forming the process group", options.timeout);
+std::shared_ptr<Group> form_on(const Team& team, const GroupOptions& options,
+                               const Store* stock_store = nullptr) {
+  Watch watch(team, kForming, options.timeout);
+  // Outlasts a failure, since closing it would tell the peers that we left in good order.
   std::shared_ptr<Group> group;
   try {
-    group = std::make_shared<Group>(connection.mesh, choose_transport(connection, options, watch),
-                                    options, connection.address, std::move(global_ranks));
-    // Nobody sends to a rank that is not listening yet, or leaves one that still needs the store.
-    require_enough_gpus(connection.mesh->all_gather(gpu_choices(options), watch));
+    if (stock_store != nullptr) {
+      group = std::make_shared<Group>(join_stock_ranks(team, watch, *stock_store), options);
+    } else {
+      await_links(team, watch);
+      group = std::make_shared<Group>(choose_transport(team, options, watch), options);
+      // Nobody sends to a rank that is not listening yet, or leaves one that still needs the store.
+      require_enough_gpus(team.all_gather(gpu_choices(options), watch));
+    }
   } catch (...) {
-    throw connection.mesh->fail(current_error());
+    throw team.roster().fail(current_error().during(kForming));
   }
-  connection.mesh->set_global_ranks(group->global_ranks());
+  team.roster().end_call();
   return close_at_exit(group);
-}
-
-Ranks all_ranks(int64_t size) {
-  Ranks ranks(size);
-  std::iota(ranks.begin(), ranks.end(), 0);
-  return ranks;
-}
-
-// Turns the ranks that a subgroup's error names into its parent's.
-Error renumber(const Error& error, const Ranks& members) {
-  const auto in_parent = [&](int64_t rank) {
-    return rank < std::ssize(members) ? members[rank] : rank;
-  };
-  constexpr std::string_view kWord = "rank ";
-  std::string message;
-  std::string_view rest = error.what();
-  for (size_t found = 0; (found = rest.find(kWord)) != std::string_view::npos;) {
-    message += rest.substr(0, found + kWord.size());
-    rest.remove_prefix(found + kWord.size());
-    uint32_t rank = 0;
-    const char* end = std::from_chars(rest.data(), rest.data() + rest.size(), rank).ptr;
-    if (end != rest.data()) message += concat(in_parent(rank));
-    rest.remove_prefix(end - rest.data());
-  }
-  Ranks ranks = error.ranks();
-  std::ranges::transform(ranks, ranks.begin(), in_parent);
-  return {error.code(), message.append(rest), ranks};
 }
 
 // `choose_members` gives this rank's fellow members in order, or none.
@@ -114,45 +87,24 @@ std::shared_ptr<Group> form_among(Group& parent, const std::string& description,
                                   const GroupOptions& options,
                                   const std::function<Ranks(Watch&)>& choose_members) {
   Ranks members;
-  JoinedMesh connection;
-  const auto connect_members = [&](Transport&, Call& call) {
-    members = choose_members(call.watch);
-    const auto self = std::ranges::find(members, parent.rank());
-    if (self == members.end()) return;
-    // The parent fails with the first cause, and its ranks are the ones that the caller knows.
-    const auto all_gather = [&](const std::string& mine) {
-      try {
-        return call.watch.mesh().all_gather(members, Topic::kSplit, mine, call.watch);
-      } catch (...) {
-        throw parent.fail(current_error());
-      }
-    };
-    const auto blame_losses = [&] {
-      const Health& health = call.watch.mesh().health();
-      health.throw_if_failed();
-      if (const GonePeers gone = health.gone(); gone.doom(members)) throw parent.fail(gone.blame());
-    };
-    const auto give_up = [&](const Error& error) {
-      // A member that closed its connection has said why on the parent's links.
-      if (error.code() == DDP_ERROR_PEER_LOST) {
-        if (const auto cause = await_cause(call.watch.mesh().health())) return parent.fail(*cause);
-      }
-      return parent.fail(renumber(error, members));
-    };
-    Deadline deadline(options.timeout);
-    connection = connect_ranks(
-        {self - members.begin(), std::ssize(members), terms_of(std::ssize(members), options),
-         parent.address(), all_gather, blame_losses, give_up},
-        deadline);
-  };
-  parent.run_custom("forming a subgroup", description, connect_members);
-  if (!connection.mesh) return nullptr;
-  Ranks global_ranks = members;
-  for (int64_t& member : global_ranks) member = parent.global_ranks()[member];
+  std::shared_ptr<Roster> roster;
   try {
-    return complete(connection, options, global_ranks);
+    parent.run_custom("forming a subgroup", description, [&](Transport&, Call& call) {
+      members = choose_members(call.watch);
+      roster = parent.team().roster().make_subgroup(members);
+      // A rank drops the messages of a group that it does not know yet. After two rounds, all know
+      // it, and knew it before any could give up.
+      for (int round = 0; round < 2; ++round) agree(parent.team(), call.watch, call.signature);
+    });
   } catch (const Error& error) {
-    throw renumber(error, members);
+    if (roster) roster->fail(Error(DDP_ERROR_INTERNAL, error.what()));
+    throw;
+  }
+  if (!roster) return nullptr;
+  try {
+    return form_on(Team(roster), options);
+  } catch (const Error& error) {
+    throw error.renumbered(members);
   }
 }
 
@@ -175,6 +127,7 @@ GroupOptions check_options(const DdpGroupOptions& given, const GroupOptions& def
   require(given.device_type >= 0 && given.device_type <= DDP_DEVICE_CUDA, "unknown device type ",
           given.device_type);
   if (given.device_type == DDP_DEVICE_CUDA) options.cuda_device = given.device_id;
+  if (backend == "gloo" || options.join_stock) require_torch("the gloo backend");
   if (backend == "nccl") require_gpu("the nccl backend");
   if (options.cuda_device) require_gpu("a group that is bound to a GPU", options.cuda_device);
   return options;
@@ -185,34 +138,13 @@ std::shared_ptr<Group> form_group(const std::shared_ptr<Store>& store, int64_t r
   require(size >= 1 && size <= kMostRanks, "a group's size must be from 1 to ", kMostRanks,
           ", but is ", size);
   require(rank >= 0 && rank < size, "the rank must be from 0 to ", size - 1, ", but is ", rank);
-  const auto view = std::make_shared<Store>(store->with_timeout(options.timeout));
+  const Store view = store->with_timeout(options.timeout);
   if (options.join_stock) {
-    const auto mesh = std::make_shared<Mesh>(rank, size, std::vector<std::unique_ptr<Link>>());
-    try {
-      auto transport =
-          std::make_unique<StockTransport>(Gloo::join_stock(mesh, options.timeout, *view));
-      return close_at_exit(
-          std::make_shared<Group>(mesh, std::move(transport), options, "", all_ranks(size)));
-    } catch (...) {
-      throw mesh->fail(current_error());
-    }
+    return form_on(Team(std::make_shared<Roster>(nullptr, 0, all_ranks(size), rank)), options,
+                   &view);
   }
-
-  Deadline deadline(options.timeout);
-  const std::string address_hint = view->local_address().value_or("");
-  StoreMeeting meeting(*view, rank, size, deadline);
-  const JoinedMesh connection =
-      connect_ranks({rank, size, terms_of(size, options), address_hint,
-                     [&](const std::string& mine) { return meeting.all_gather(mine); },
-                     [&] { meeting.throw_if_given_up(); },
-                     [&](const Error& error) { return meeting.give_up(error); }},
-                    deadline);
-  try {
-    meeting.finish();
-  } catch (...) {
-    throw connection.mesh->fail(current_error());
-  }
-  return complete(connection, options, all_ranks(size));
+  const std::string terms = concat(size, " ranks, ", terms_of(options));
+  return form_on(connect_ranks(view, rank, size, terms, options.timeout), options);
 }
 
 std::shared_ptr<Group> form_group_at(const std::string& url, int64_t rank, int64_t size,
@@ -226,30 +158,20 @@ void decline_group(const std::function<MeetingPoint(Millis)>& find_meeting,
                    const std::string& reason) {
   // Long enough for ranks that were started together, and short for an error message.
   constexpr Millis kPatience{2000};
-  const auto unless_interrupted = [](const Error& error) {
-    if (error.code() == DDP_ERROR_INTERRUPTED) throw error;
-  };
   try {
     const auto [store, rank, size] = find_meeting(kPatience);
     if (size < 2 || size > kMostRanks || rank < 0 || rank >= size) return;
-    Deadline deadline(kPatience);
-    StoreMeeting meeting(store->with_timeout(kPatience), rank, size, deadline);
-    const std::string terms = describe_refusal(reason);
-    try {
-      meeting.all_gather(Writer().text(terms).text(random_token()).bytes());
-    } catch (const Error& error) {
-      unless_interrupted(error);
-    }
-    meeting.give_up({DDP_ERROR_MISMATCH, concat("rank ", rank, " asked for ", terms), {rank}});
+    decline_meeting(*store, rank, size, reason, kPatience);
   } catch (const Error& error) {
-    unless_interrupted(error);
+    if (error.code() == DDP_ERROR_INTERRUPTED) throw;
   }
 }
 
 std::shared_ptr<Group> split_group(Group& parent, int64_t color, int64_t key,
                                    const GroupOptions& options) {
   const auto choose_members = [&](Watch& watch) {
-    const auto choices = watch.mesh().all_gather(Writer().number(color).number(key).bytes(), watch);
+    const auto choices =
+        parent.team().all_gather(Writer().number(color).number(key).bytes(), watch);
     std::set<std::pair<int64_t, int64_t>> by_key;
     for (int64_t rank = 0; rank < parent.size() && color >= 0; ++rank) {
       Reader choice(choices[rank]);

@@ -41,7 +41,6 @@ class GpuBackend {
 };
 
 // Touches no GPU, so that a job on the CPU never does. Null in a CPU build.
-std::unique_ptr<GpuBackend> make_gpu_backend(const std::shared_ptr<Mesh>& mesh,
-                                             const GroupOptions& options);
+std::unique_ptr<GpuBackend> make_gpu_backend(const Team& team, const GroupOptions& options);
 
 }  // namespace ddpffi

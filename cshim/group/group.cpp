@@ -1,45 +1,27 @@
 #include "group/group.h"
 
-#include "collective/operations.h"
-#include "control/connect.h"
+#include "collective/runner.h"
 #include "group/stock.h"
 
 namespace ddpffi {
-namespace {
 
-constexpr std::string_view kRefusalPrefix = "something invalid (";
-
-// Says what each rank called. Those that refused their call are at fault, if any did.
-Error mismatch_error(const std::vector<std::string>& calls) {
-  const Error error = disagreement_error("the ranks' calls do not match", "called", calls);
-  Ranks refusing;
-  for (int64_t rank = 0; rank < std::ssize(calls); ++rank) {
-    if (calls[rank].starts_with(kRefusalPrefix)) refusing.push_back(rank);
-  }
-  return refusing.empty() ? error : Error(error.code(), error.what(), refusing);
-}
-
-}  // namespace
-
-std::string describe_refusal(const std::string& reason) {
-  return concat(kRefusalPrefix, reason, ')');
-}
-
-Group::Group(std::shared_ptr<Mesh> mesh, std::unique_ptr<Transport> transport, GroupOptions options,
-             std::string address, Ranks global_ranks)
-    : mesh_(std::move(mesh)),
-      transport_(std::move(transport)),
+Group::Group(std::unique_ptr<Transport> transport, GroupOptions options)
+    : transport_(std::move(transport)),
       options_(std::move(options)),
-      address_(std::move(address)),
-      global_ranks_(std::move(global_ranks)),
-      mailbox_(options_.join_stock
-                   ? make_stock_mailbox(*mesh_, static_cast<StockTransport&>(*transport_).gloo())
-                   : make_mailbox(*mesh_, *transport_, notifier_)) {
-  mesh_->listen({
+      mailbox_(options_.join_stock ? make_stock_mailbox(*transport_)
+                                   : make_mailbox(*transport_, notifier_)) {
+  roster_.listen({
       [this](int64_t peer, const Message& message) { return mailbox_->on_message(peer, message); },
       [this] { mailbox_->on_tick(); },
       [this] { on_trouble(); },
   });
+}
+
+const Ranks& Group::own_host() const {
+  if (options_.join_stock) {
+    ddpffi::fail(DDP_ERROR_UNSUPPORTED, "stock torch.distributed ranks do not say where they are");
+  }
+  return team_.own_host();
 }
 
 void Group::require_not_reentered() const {
@@ -56,50 +38,48 @@ void Group::prepare(Request& request) {
       require_gpu("a CUDA tensor");
       gpu_->prepare(request);
     }
-    if (options_.join_stock) StockTransport::require_supported(request);
-  } catch (const Error& error) {
+    if (options_.join_stock) require_stock_support(request);
+  } catch (...) {
+    const Error error = current_error().during(request.name());
     refuse(request, error.what());
-    throw;
+    throw Error(error);
   }
   if (request.timeout == Millis(0)) request.timeout = options_.timeout;
 }
 
 // Only a mismatch leaves the group usable: after anything else the ranks may be out of step.
-template <class Body, class Describe>
-void Group::take_turn(uint64_t ticket, Call& call, const Body& body, const Describe& describe) {
-  std::vector<std::string> differing_calls;
+template <class Body, class MakeClaim>
+void Group::take_turn(uint64_t ticket, Call& call, const Body& body, const MakeClaim& make_claim) {
+  std::optional<Error> mismatch;
   try {
     const Turns::Turn turn(turns_, ticket, call.watch);
     try {
-      mesh_->health().throw_if_failed();
-      mesh_->count_step();
+      roster_.begin_call();
       try {
         body();
         transport_->finish(call);
-        mesh_->count_step();
-        return;
       } catch (const Disagreement&) {
-        differing_calls = mesh_->all_gather(describe(), call.watch);
-        mesh_->count_step();
+        mismatch = explain_disagreement(team_, call.watch, make_claim());
       }
+      roster_.end_call();
     } catch (...) {
       // Before the turn passes on, so that the next call does not start.
-      throw fail(current_error());
+      throw fail(current_error().during(call.watch.what()));
     }
   } catch (const Error& error) {
-    throw mesh_->health().failure() ? error : fail(error);
+    throw(team_.health().failure() ? error : fail(error)).during(call.watch.what());
   }
-  throw mismatch_error(differing_calls);
+  if (mismatch) throw mismatch->during(call.watch.what());
 }
 
 void Group::execute(uint64_t ticket, const Request& request) {
-  Watch watch(*mesh_, request.name(), request.timeout);
+  Watch watch(team_, request.name(), request.timeout);
   Call call{watch, signature_of(request, rank(), size()), request.agreed};
   const auto carry_out = [&] {
     if (request.marks) return gpu_->run(*transport_, call, request);
     run_collective(*transport_, call, request);
   };
-  take_turn(ticket, call, carry_out, [&] { return describe(request); });
+  take_turn(ticket, call, carry_out, [&] { return Claim{describe(request)}; });
 }
 
 int64_t Group::run(Request& request) {
@@ -126,7 +106,7 @@ std::shared_ptr<Work> Group::start(Request request) {
   for (Tensor& tensor : request.inputs) keep_alive(tensor);
   if (is_point_to_point(request.op)) return start_transfer(std::move(request));
 
-  mesh_->health().throw_if_failed();
+  team_.health().throw_if_failed();
   const auto shared = std::make_shared<Request>(std::move(request));
   auto work = std::make_shared<Work>(notifier_, shared);
   const auto job = [this, request = shared.get(), work](uint64_t ticket) {
@@ -171,31 +151,29 @@ bool Group::refuse(const Request& request, const std::string& reason) {
     refuse(reason);
     return true;
   }
-  const bool has_peer = std::ranges::count(mesh_->others(), request.root) > 0 ||
+  const bool has_peer = std::ranges::count(team_.others(), request.root) > 0 ||
                         (request.op == Op::kRecv && request.root == DDP_ANY_SOURCE);
   if (!has_peer || request.tag < 0 || request.tag > INT32_MAX) return false;
   mailbox_->refuse(request.op, request.root, request.tag,
                    concat("rank ", rank(), "'s ", op_name(request.op), " with tag ", request.tag,
-                          " was ", describe_refusal(reason)));
+                          " was ", Claim::refusal(reason).text));
   return true;
 }
 
 void Group::refuse(const std::string& reason) {
   ++refusal_count_;
-  if (!transport_->compares_calls() || mesh_->health().failure()) return;
-  const std::string description = describe_refusal(reason);
+  if (!transport_->compares_calls() || team_.health().failure()) return;
+  const Claim claim = Claim::refusal(reason);
   const auto set_unheard = [this](const std::string& text) {
     const std::lock_guard lock(mutex_);
     unheard_refusal_ = text;
   };
-  set_unheard(description);
-  enqueue([this, description, set_unheard](uint64_t ticket) {
-    Watch watch(*mesh_, "a call that this rank refused", options_.timeout);
+  set_unheard(claim.text);
+  enqueue([this, claim, set_unheard](uint64_t ticket) {
+    Watch watch(team_, "a call that this rank refused", options_.timeout);
     Call call{watch, {}};
     try {
-      take_turn(
-          ticket, call, [&] { transport_->barrier(call); },
-          [&] { return std::string(description); });
+      take_turn(ticket, call, [&] { transport_->barrier(call); }, [&] { return Claim(claim); });
     } catch (...) {
       // The caller has had its error, and the next call meets any failure of the group.
       set_unheard("");
@@ -210,13 +188,13 @@ void Group::run_custom(const char* name, const std::string& description,
     ddpffi::fail(DDP_ERROR_UNSUPPORTED, name,
                  " is not possible beside stock torch.distributed ranks");
   }
-  Watch watch(*mesh_, name, options_.timeout);
+  Watch watch(team_, name, options_.timeout);
   Call call{watch, signature_of(description)};
   const auto compare_and_run = [&] {
     transport_->barrier(call);
     body(*transport_, call);
   };
-  take_turn(turns_.take_ticket(), call, compare_and_run, [&] { return description; });
+  take_turn(turns_.take_ticket(), call, compare_and_run, [&] { return Claim{description}; });
 }
 
 std::shared_ptr<std::byte> Group::allocate_shared(const std::string& description, size_t size) {
@@ -229,7 +207,7 @@ std::shared_ptr<std::byte> Group::allocate_shared(const std::string& description
 }
 
 void Group::abort() {
-  fail(Error(DDP_ERROR_ABORTED, concat("rank ", rank(), " aborted the group"), {rank()}));
+  fail(Error(DDP_ERROR_ABORTED, {name_rank(rank()), " aborted the group"}, {rank()}));
 }
 
 void Group::share_failure_with(const std::shared_ptr<Group>& other) {
@@ -241,7 +219,7 @@ void Group::share_failure_with(const std::shared_ptr<Group>& other) {
 void Group::on_trouble() {
   transport_->on_trouble();
   turns_.wake();
-  const std::optional<Error> failure = mesh_->health().failure();
+  const std::optional<Error> failure = team_.health().failure();
   if (!failure || failure->code() == DDP_ERROR_CLOSED) return;
   mailbox_->on_failure();
   std::unique_lock lock(mutex_);
@@ -256,23 +234,17 @@ void Group::close() {
   if (closed_.exchange(true)) return;
   const auto idle = [&] { return turns_.idle() && mailbox_->idle(); };
   for (Deadline grace(Millis(1000)); !idle() && !grace.expired();) {
-    if (mesh_->health().failure() || turns_.held_by_this_thread()) break;
+    if (team_.health().failure() || turns_.held_by_this_thread()) break;
     std::this_thread::sleep_for(Millis(1));
   }
   if (idle()) {
-    // Unless calls end together, peers may still be reading what closing Gloo would cut off.
-    for (Deadline grace(Millis(1000)); !transport_->compares_calls() && !grace.expired();) {
-      const Health& health = mesh_->health();
-      if (health.failure() || health.gone().any_lost() || mesh_->roll_call().empty()) break;
-      std::this_thread::sleep_for(Millis(2));
-    }
-    mesh_->leave();
+    roster_.leave();
   } else {
     std::unique_lock lock(mutex_);
     const std::string state =
         unheard_refusal_.empty() ? "with a call pending" : "after it called " + unheard_refusal_;
     lock.unlock();
-    fail(Error(DDP_ERROR_ABORTED, concat("rank ", rank(), " closed the group ", state), {rank()}));
+    fail(Error(DDP_ERROR_ABORTED, {name_rank(rank()), " closed the group ", state}, {rank()}));
   }
   worker_.stop();
   Deadline patience(Millis(2000));
@@ -282,7 +254,7 @@ void Group::close() {
   }
   mailbox_->stop();
   if (gpu_) gpu_->close();
-  mesh_->stop();
+  roster_.stop();
   // A callback may be waiting for this very thread, as Node's do.
   notifier_->stop_unless_stuck(Millis(1000));
 }

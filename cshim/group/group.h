@@ -21,25 +21,21 @@ struct GroupOptions {
   std::optional<int32_t> cuda_device;
 };
 
-// How peers are told of a call that was refused. The launcher knows a bystander by these words.
-std::string describe_refusal(const std::string& reason);
-
 class Group : public std::enable_shared_from_this<Group> {
  public:
-  // Use the functions of formation.h. `global_ranks` has an entry for each rank.
-  Group(std::shared_ptr<Mesh> mesh, std::unique_ptr<Transport> transport, GroupOptions options,
-        std::string address, Ranks global_ranks);
+  // Use the functions of formation.h.
+  Group(std::unique_ptr<Transport> transport, GroupOptions options);
   Group(const Group&) = delete;
   Group& operator=(const Group&) = delete;
   ~Group() { close(); }
 
-  int64_t rank() const { return mesh_->rank(); }
-  int64_t size() const { return mesh_->size(); }
+  int64_t rank() const { return team_.rank(); }
+  int64_t size() const { return team_.size(); }
+  const Team& team() const { return team_; }
   const char* backend() const { return options_.backend == "nccl" ? "nccl" : transport_->name(); }
   const GroupOptions& options() const { return options_; }
-  // Where this rank's network transport listens.
-  const std::string& address() const { return address_; }
-  const Ranks& global_ranks() const { return global_ranks_; }
+  const Ranks& own_host() const;
+  const Ranks& global_ranks() const { return roster_.global_ranks(); }
   Completions& completions() { return *completions_; }
 
   // Blocks. Returns a receive's sender.
@@ -60,7 +56,7 @@ class Group : public std::enable_shared_from_this<Group> {
   std::shared_ptr<std::byte> allocate_shared(const std::string& description, size_t size);
 
   // Fails the group for good, here and on the peers. Returns its first failure.
-  Error fail(const Error& error) { return mesh_->fail(error); }
+  Error fail(const Error& error) { return roster_.fail(error); }
   void abort();
   // Makes `other` fail when this group does.
   void share_failure_with(const std::shared_ptr<Group>& other);
@@ -77,18 +73,17 @@ class Group : public std::enable_shared_from_this<Group> {
   void prepare(Request& request);
   void require_not_reentered() const;
   void execute(uint64_t ticket, const Request& request);
-  template <class Body, class Describe>
-  void take_turn(uint64_t ticket, Call& call, const Body& body, const Describe& describe);
+  template <class Body, class MakeClaim>
+  void take_turn(uint64_t ticket, Call& call, const Body& body, const MakeClaim& make_claim);
   std::shared_ptr<Work> start_transfer(Request request);
   void enqueue(std::function<void(uint64_t ticket)> job);
   void on_trouble();
 
-  const std::shared_ptr<Mesh> mesh_;
   const std::unique_ptr<Transport> transport_;
   const GroupOptions options_;
-  const std::string address_;
-  const Ranks global_ranks_;
-  const std::unique_ptr<GpuBackend> gpu_ = make_gpu_backend(mesh_, options_);
+  const Team& team_ = transport_->team();
+  Roster& roster_ = team_.roster();
+  const std::unique_ptr<GpuBackend> gpu_ = make_gpu_backend(team_, options_);
 
   Turns turns_;
   std::recursive_mutex enqueuing_;

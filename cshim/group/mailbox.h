@@ -19,7 +19,7 @@ class Mailbox {
   // After the group has failed or left: finishes what is pending.
   virtual void stop() = 0;
 
-  // As in Mesh::Listener.
+  // As in Roster::Listener.
   virtual bool on_message(int64_t /*peer*/, const Message& /*message*/) { return false; }
   virtual void on_tick() {}
   // On the thread that saw the group fail.
@@ -28,7 +28,6 @@ class Mailbox {
 
 // A sender offers its message over the mesh, and small ones travel inside the offer. A large one
 // moves over the transport once its receive is posted, so nothing large is ever buffered.
-std::unique_ptr<Mailbox> make_mailbox(Mesh& mesh, Transport& transport,
-                                      std::shared_ptr<SerialQueue> notifier);
+std::unique_ptr<Mailbox> make_mailbox(Transport& transport, std::shared_ptr<SerialQueue> notifier);
 
 }  // namespace ddpffi

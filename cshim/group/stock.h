@@ -2,30 +2,17 @@
 #pragma once
 
 #include "group/mailbox.h"
-#include "transport/network/gloo_transport.h"
+#include "store/store.h"
 
 namespace ddpffi {
 
-class StockTransport final : public GlooTransport {
- public:
-  explicit StockTransport(std::unique_ptr<Gloo> gloo) : GlooTransport(std::move(gloo), false) {}
+// Defined in torch/:
 
-  // Refuses a valid request that stock ranks have no counterpart to.
-  static void require_supported(const Request& request);
-
-  void reduce_scatter(Call& call, Bytes output, BytesList inputs,
-                      const Reduction& reduction) override;
-  void gather(Call& call, BytesList outputs, Bytes input, int64_t root) override {
-    gloo().gather(call.watch, outputs, input, root);
-  }
-  void scatter(Call& call, Bytes output, BytesList inputs, int64_t root) override {
-    gloo().scatter(call.watch, output, inputs, root);
-  }
-
- private:
-  bool gloo_reduces(const Reduction& /*reduction*/) const override { return true; }
-};
-
-std::unique_ptr<Mailbox> make_stock_mailbox(Mesh& mesh, Gloo& gloo);
+// Every rank calls, or does as stock does to make its default group.
+std::unique_ptr<Transport> join_stock_ranks(const Team& team, Watch& watch, const Store& store);
+// `transport` came from join_stock_ranks.
+std::unique_ptr<Mailbox> make_stock_mailbox(Transport& transport);
+// Refuses a valid request that stock ranks have no counterpart to.
+void require_stock_support(const Request& request);
 
 }  // namespace ddpffi

@@ -7,7 +7,7 @@
 #include <thread>
 #include <utility>
 
-#include "control/watch.h"
+#include "control/team.h"
 
 namespace ddpffi {
 
@@ -65,8 +65,8 @@ class Turns {
   void wait_for(uint64_t ticket, Watch& watch) {
     const Waiter waiter(*this);
     while (serving_ != ticket) {
-      watch.check(Watch::kKnowsNothing,
-                  [&] { return serving_ == ticket ? Ranks() : watch.mesh().others(); });
+      watch.check(watch.group(), Watch::kNobody,
+                  [&] { return serving_ == ticket ? Ranks() : watch.group().others(); });
       std::unique_lock lock(mutex_);
       if (serving_ != ticket) changed_.wait_for(lock, watch.next_sleep());
     }

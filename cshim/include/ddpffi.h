@@ -69,6 +69,12 @@ const char* Error_message(const DdpError* error);
 /* The ranks at fault, ascending, numbered within the group. Error_rank is -1 out of range. */
 int64_t Error_rank_count(const DdpError* error);
 int64_t Error_rank(const DdpError* error, int64_t index);
+/* The errno behind DDP_ERROR_SYSTEM, or 0. Since version 2, as are the next two. */
+int32_t Error_errno(const DdpError* error);
+/* The call that met the error, such as "all_reduce", or "". Lent until Error_Free. */
+const char* Error_operation(const DdpError* error);
+/* Nonzero if this rank did nothing wrong, and only suffers from another rank's fault. */
+int32_t Error_is_bystander(const DdpError* error);
 /* Ignores anything that is not a live error. */
 void Error_Free(DdpError* error);
 
@@ -80,7 +86,8 @@ int32_t ddpffi_abi_version(void);
  * needs torch makes this check by itself. */
 DdpError* ddpffi_check_torch(void);
 /* One fact about the library, as text that lasts as long as the process. `name` is "version",
- * "torch_version" (the one built for), "vector_level" or "backends" (separated by commas). */
+ * "torch_version" (the one built for, or "none"), "vector_level" or "backends" (separated by
+ * commas). */
 DdpError* ddpffi_info(const char* name, const char** value);
 
 /* Returns nonzero to end the wait that called it with DDP_ERROR_INTERRUPTED. */
@@ -286,6 +293,10 @@ DdpError* PG_abort(DdpGroup* group);
 
 DdpError* PG_rank(DdpGroup* group, int64_t* rank);
 DdpError* PG_size(DdpGroup* group, int64_t* size);
+/* This rank's number among the group's ranks on its host, and their count. A host is the ranks that
+ * can share memory. Unsupported beside stock ranks. Since version 2. */
+DdpError* PG_local_rank(DdpGroup* group, int64_t* rank);
+DdpError* PG_local_size(DdpGroup* group, int64_t* size);
 /* "shm", "gloo" or "nccl", as text that lasts as long as the process. */
 DdpError* PG_backend(DdpGroup* group, const char** backend);
 /* The number that `rank` has in the group that the first split started from. */

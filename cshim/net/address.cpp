@@ -2,16 +2,27 @@
 
 #include <netdb.h>
 #include <netinet/in.h>
+#include <strings.h>
 #include <sys/un.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
-#include <memory>
+#include <future>
 
 #include "base/error.h"
+#include "base/process.h"
+#include "base/waiting.h"
 
 namespace ddpffi {
+namespace {
 
+struct Lookup {
+  std::vector<SocketAddress> addresses;
+  int status = 0;
+};
+
+// It blocks beyond interruption unless `flags` has AI_NUMERICHOST.
 Lookup look_up(const std::string& host, int64_t port, int flags) {
   addrinfo hints{};
   hints.ai_socktype = SOCK_STREAM;
@@ -27,6 +38,8 @@ Lookup look_up(const std::string& host, int64_t port, int flags) {
   return lookup;
 }
 
+}  // namespace
+
 SocketAddress::SocketAddress(const sockaddr* address, socklen_t size) : size_(size) {
   std::memcpy(&storage_, address, size);
 }
@@ -35,6 +48,11 @@ std::optional<SocketAddress> SocketAddress::numeric(const std::string& host, int
   const Lookup lookup = look_up(host, port, AI_NUMERICHOST);
   if (lookup.addresses.empty()) return std::nullopt;
   return lookup.addresses.front();
+}
+
+SocketAddress SocketAddress::literal(const std::string& host, int64_t port) {
+  if (const auto address = numeric(host, port)) return *address;
+  fail(DDP_ERROR_SYSTEM, quote(host), " is not a network address");
 }
 
 SocketAddress SocketAddress::abstract(const std::string& name) {
@@ -77,6 +95,41 @@ std::string SocketAddress::text() const {
 bool SocketAddress::is_loopback() const { return host().starts_with("127.") || host() == "::1"; }
 
 bool SocketAddress::is_wildcard() const { return host() == "0.0.0.0" || host() == "::"; }
+
+std::string bare_host(const std::string& host) {
+  const bool bracketed = host.starts_with('[') && host.ends_with(']');
+  std::string bare = bracketed ? host.substr(1, host.size() - 2) : host;
+  const bool is_name =
+      !bracketed && !bare.empty() && bare.size() <= 255 &&
+      std::ranges::all_of(bare, [](unsigned char letter) {
+        return std::isalnum(letter) != 0 || letter == '.' || letter == '-' || letter == '_';
+      });
+  require(is_name || SocketAddress::numeric(bare, 0), quote(host),
+          " is not a host name or an IP address");
+  return bare;
+}
+
+std::vector<SocketAddress> resolve(const std::string& host, int64_t port, const GivesUp& gives_up,
+                                   std::string& problem) {
+  if (const auto address = SocketAddress::numeric(host, port)) return {*address};
+  if (strcasecmp(host.c_str(), "localhost") == 0) {
+    return {SocketAddress::literal("127.0.0.1", port), SocketAddress::literal("::1", port)};
+  }
+  // getaddrinfo cannot be interrupted, so it gets a thread that we can walk away from.
+  const auto task = std::make_shared<std::packaged_task<Lookup()>>(
+      [host, port] { return look_up(host, port, 0); });
+  std::future<Lookup> answer = task->get_future();
+  start_library_thread("ddpffi-lookup", [task] { (*task)(); }).detach();
+  while (answer.wait_for(kPollInterval) != std::future_status::ready) {
+    if (gives_up()) {
+      problem = "looking up the name got no answer";
+      return {};
+    }
+  }
+  Lookup lookup = answer.get();
+  if (lookup.status != 0) problem = gai_strerror(lookup.status);
+  return std::move(lookup.addresses);
+}
 
 std::string host_and_port(const std::string& host, int64_t port) {
   return host.find(':') == std::string::npos ? concat(host, ':', port)

@@ -4,6 +4,7 @@
 #include <sys/socket.h>
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -16,6 +17,8 @@ class SocketAddress {
  public:
   // An IPv4 or IPv6 address, or nothing if `host` is a name.
   static std::optional<SocketAddress> numeric(const std::string& host, int64_t port);
+  // The same for a host that must be an address.
+  static SocketAddress literal(const std::string& host, int64_t port);
   // A Unix socket with no file, which goes when its process does.
   static SocketAddress abstract(const std::string& name);
   static SocketAddress bound_to(const Fd& socket);
@@ -39,14 +42,15 @@ class SocketAddress {
   socklen_t size_;
 };
 
-struct Lookup {
-  std::vector<SocketAddress> addresses;
-  int status = 0;
-};
+// Asked about ten times a second during a wait. It may throw.
+using GivesUp = std::function<bool()>;
 
-// getaddrinfo, which blocks beyond interruption unless `flags` has AI_NUMERICHOST.
-Lookup look_up(const std::string& host, int64_t port, int flags);
+// Looks up only what is neither numeric nor "localhost". If it finds nothing, `problem` says why.
+std::vector<SocketAddress> resolve(const std::string& host, int64_t port, const GivesUp& gives_up,
+                                   std::string& problem);
 
+// "::1" for "[::1]". Refuses what cannot be a host.
+std::string bare_host(const std::string& host);
 std::string host_and_port(const std::string& host, int64_t port);
 
 }  // namespace ddpffi

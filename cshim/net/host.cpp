@@ -3,7 +3,6 @@
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -12,48 +11,9 @@
 #include <fstream>
 
 #include "base/error.h"
-#include "base/process.h"
-#include "net/address.h"
 
 namespace ddpffi {
 namespace {
-
-SocketAddress socket_address(const Endpoint& endpoint, bool is_unix) {
-  if (is_unix) return SocketAddress::abstract(endpoint.address);
-  if (const auto address = SocketAddress::numeric(endpoint.address, endpoint.port)) return *address;
-  fail(DDP_ERROR_SYSTEM, "'", endpoint.address, "' is not a network address");
-}
-
-Fd open_socket(const SocketAddress& address, int type) {
-  return {socket(address.family(), type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), "open a socket"};
-}
-
-// A host that vanishes sends nothing, so only probes notice it: after about half a minute.
-void tune_tcp(const Fd& socket) {
-  const auto set = [&](int level, int option, int value) {
-    setsockopt(socket.get(), level, option, &value, sizeof value);
-  };
-  set(IPPROTO_TCP, TCP_NODELAY, 1);
-  set(SOL_SOCKET, SO_KEEPALIVE, 1);
-  set(IPPROTO_TCP, TCP_KEEPIDLE, 10);
-  set(IPPROTO_TCP, TCP_KEEPINTVL, 5);
-  set(IPPROTO_TCP, TCP_USER_TIMEOUT, 30'000);
-}
-
-bool is_same_user(const Fd& socket) {
-  ucred peer{};
-  socklen_t size = sizeof peer;
-  return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
-         peer.uid == geteuid();
-}
-
-Fd bind_and_listen(const SocketAddress& address, const std::string& name) {
-  Fd socket = open_socket(address, SOCK_STREAM);
-  if (bind(socket.get(), address.get(), address.size()) != 0 || listen(socket.get(), 4096) != 0) {
-    fail_errno("listen on " + name);
-  }
-  return socket;
-}
 
 struct Interface {
   std::string name;
@@ -90,6 +50,10 @@ ino_t namespace_inode(const char* path) {
   return stat(path, &status) == 0 ? status.st_ino : 0;
 }
 
+bool reaches_other_hosts(const std::string& host) {
+  return !host.empty() && !SocketAddress::literal(host, 0).is_loopback();
+}
+
 }  // namespace
 
 std::string network_identity() {
@@ -105,13 +69,27 @@ std::string pid_space_identity() {
   return inode == 0 ? "" : concat(network_identity(), ' ', inode);
 }
 
-bool is_loopback(const std::string& address) {
-  return address.starts_with("127.") || address.starts_with("::ffff:127.") || address == "::1";
+SocketAddress every_interface(int64_t port) {
+  const int probe = socket(AF_INET6, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  if (probe >= 0) close(probe);
+  return SocketAddress::literal(probe >= 0 ? "::" : "0.0.0.0", port);
+}
+
+// Connecting a datagram socket picks a route and sends nothing.
+std::optional<std::string> source_host_toward(const std::vector<SocketAddress>& destinations) {
+  for (const SocketAddress& destination : destinations) {
+    const int created = socket(destination.family(), SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    if (created < 0) continue;
+    const Fd probe(created, "open a socket");
+    if (connect(probe.get(), destination.get(), destination.size()) == 0) {
+      return SocketAddress::bound_to(probe).host();
+    }
+  }
+  return std::nullopt;
 }
 
 std::string reachable_address(const std::string& own_hint,
                               const std::vector<std::string>& peer_hints) {
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): we never change the environment
   if (const char* names = getenv("GLOO_SOCKET_IFNAME"); names != nullptr && *names != '\0') {
     const std::string name(names, std::strcspn(names, ","));
     for (const Interface& interface : interfaces()) {
@@ -120,56 +98,15 @@ std::string reachable_address(const std::string& own_hint,
     fail(DDP_ERROR_INVALID_ARGUMENT, "GLOO_SOCKET_IFNAME names '", name,
          "', which is no interface with an address");
   }
-  if (!own_hint.empty() && !is_loopback(own_hint)) return own_hint;
+  if (reaches_other_hosts(own_hint)) return own_hint;
   for (const std::string& hint : peer_hints) {
-    if (hint.empty() || is_loopback(hint)) continue;
-    // Connecting a datagram socket picks a route and sends nothing.
-    const SocketAddress peer = socket_address({hint, 9}, false);
-    const Fd probe = open_socket(peer, SOCK_DGRAM);
-    if (connect(probe.get(), peer.get(), peer.size()) == 0) {
-      return SocketAddress::bound_to(probe).host();
-    }
+    if (!reaches_other_hosts(hint)) continue;
+    if (const auto host = source_host_toward({SocketAddress::literal(hint, 9)})) return *host;
   }
   for (const Interface& interface : interfaces()) {
-    if (!is_loopback(interface.address)) return interface.address;
+    if (reaches_other_hosts(interface.address)) return interface.address;
   }
   fail(DDP_ERROR_SYSTEM, "the ranks are on several hosts, but this one has no network address");
-}
-
-Listening listen_unix() {
-  const Endpoint endpoint{"ddpffi-" + random_token(), 0};
-  return {bind_and_listen(socket_address(endpoint, true), "a Unix socket"), endpoint};
-}
-
-Listening listen_tcp(const std::string& address) {
-  Fd socket = bind_and_listen(socket_address({address, 0}, false), address);
-  const SocketAddress bound = SocketAddress::bound_to(socket);
-  return {std::move(socket), {bound.host(), bound.port()}};
-}
-
-Fd start_connecting(const Endpoint& endpoint) {
-  const bool is_unix = endpoint.port == 0;
-  const SocketAddress address = socket_address(endpoint, is_unix);
-  Fd socket = open_socket(address, SOCK_STREAM);
-  if (!is_unix) tune_tcp(socket);
-  if (connect(socket.get(), address.get(), address.size()) != 0 && errno != EINPROGRESS) {
-    fail_errno("connect to it");
-  }
-  if (is_unix && !is_same_user(socket)) fail(DDP_ERROR_SYSTEM, "another user has its socket");
-  return socket;
-}
-
-Fd accept_connection(const Listening& listening) {
-  const int accepted =
-      accept4(listening.socket.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK);
-  if (accepted < 0 && (errno == EAGAIN || errno == EINTR || errno == ECONNABORTED)) return {};
-  Fd socket(accepted, "accept a connection");
-  if (listening.endpoint.port != 0) {
-    tune_tcp(socket);
-  } else if (!is_same_user(socket)) {
-    return {};
-  }
-  return socket;
 }
 
 }  // namespace ddpffi

@@ -1,26 +1,19 @@
 #include "net/socket.h"
 
-#include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
-#include <strings.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstring>
-#include <future>
+#include <limits>
 
 #include "base/error.h"
 
-namespace ddpffi::tcp {
+namespace ddpffi {
 namespace {
 
 constexpr int kStream = SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC;
-
-SocketAddress literal(const char* host, int64_t port) {
-  return look_up(host, port, AI_NUMERICHOST).addresses.at(0);
-}
 
 template <class Value>
 void set_option(const Fd& socket, int level, int name, Value value) {
@@ -35,77 +28,36 @@ Value socket_option(const Fd& socket, int name) {
   return value;
 }
 
-// 0, or the errno that the attempt ended with.
-int finish_connecting(const Fd& socket, Millis patience, StoreCall& call) {
-  const Clock::time_point asked = Clock::now();
-  while (!await_socket(socket, POLLOUT, kPollInterval)) {
-    call.look_around();
-    if (call.overdue(asked) || Clock::now() - asked > patience) return ETIMEDOUT;
-  }
-  return socket_option<int>(socket, SO_ERROR);
+// How long a host may be silent before it counts as gone.
+int host_timeout_ms() {
+  constexpr const char* kName = "DDPFFI_HOST_TIMEOUT";
+  const Millis timeout = seconds_from_environment(kName, std::chrono::seconds(30));
+  require(timeout >= std::chrono::seconds(1) && timeout <= std::chrono::hours(24), kName,
+          " must be from 1 to 86400 seconds");
+  return static_cast<int>(timeout.count());
+}
+
+// A host that vanishes sends nothing. Probes notice that on an idle connection, and the user
+// timeout on one with data that it has not acknowledged.
+void tune_tcp(const Fd& socket) {
+  const int timeout_ms = host_timeout_ms();
+  set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+  set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, std::max(1, timeout_ms / 3000));
+  set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, std::max(1, timeout_ms / 6000));
+  set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, timeout_ms);
+}
+
+bool is_same_user(const Fd& socket) {
+  return socket_option<ucred>(socket, SO_PEERCRED).uid == geteuid();
 }
 
 }  // namespace
 
-std::string bare_host(const std::string& host) {
-  const bool bracketed = host.starts_with('[') && host.ends_with(']');
-  std::string bare = bracketed ? host.substr(1, host.size() - 2) : host;
-  const bool is_name =
-      !bracketed && !bare.empty() && bare.size() <= 255 &&
-      std::ranges::all_of(bare, [](unsigned char letter) {
-        return std::isalnum(letter) != 0 || letter == '.' || letter == '-' || letter == '_';
-      });
-  require(is_name || SocketAddress::numeric(bare, 0), quote(host),
-          " is not a host name or an IP address");
-  return bare;
-}
-
-std::vector<SocketAddress> resolve(const std::string& host, int64_t port, StoreCall& call,
-                                   std::string& problem) {
-  if (const auto address = SocketAddress::numeric(host, port)) return {*address};
-  if (strcasecmp(host.c_str(), "localhost") == 0) {
-    return {literal("127.0.0.1", port), literal("::1", port)};
-  }
-  // getaddrinfo cannot be interrupted, so it gets a thread that we can walk away from.
-  const auto task = std::make_shared<std::packaged_task<Lookup()>>(
-      [host, port] { return look_up(host, port, 0); });
-  std::future<Lookup> answer = task->get_future();
-  start_library_thread("ddpffi-lookup", [task] { (*task)(); }).detach();
-  const Clock::time_point asked = Clock::now();
-  while (answer.wait_for(kPollInterval) != std::future_status::ready) {
-    call.look_around();
-    if (call.overdue(asked)) {
-      problem = "looking up the name got no answer";
-      return {};
-    }
-  }
-  Lookup lookup = answer.get();
-  if (lookup.status != 0) problem = gai_strerror(lookup.status);
-  return std::move(lookup.addresses);
-}
-
-SocketAddress every_interface(int64_t port) {
-  const int probe = socket(AF_INET6, kStream, 0);
-  if (probe >= 0) close(probe);
-  return literal(probe >= 0 ? "::" : "0.0.0.0", port);
-}
-
-std::optional<std::string> source_host_toward(const std::string& host, int64_t port,
-                                              StoreCall& call) {
-  std::string problem;
-  for (const SocketAddress& destination : resolve(host, port, call, problem)) {
-    const int created = socket(destination.family(), SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    if (created < 0) continue;
-    const Fd probe(created, "open a socket");
-    if (connect(probe.get(), destination.get(), destination.size()) == 0) {
-      return SocketAddress::bound_to(probe).host();
-    }
-  }
-  return std::nullopt;
-}
-
-Fd listen_at(const SocketAddress& address) {
-  const std::string action = "listen on " + address.text() + " for the store";
+Fd listen_at(const SocketAddress& address, const std::string& purpose) {
+  // A bad setting is refused here, where there is still a caller to tell.
+  host_timeout_ms();
+  const std::string action = "listen on " + address.text() + purpose;
   Fd listener(socket(address.family(), kStream, 0), action);
   set_option(listener, SOL_SOCKET, SO_REUSEADDR, 1);
   if (address.family() == AF_INET6) set_option(listener, IPPROTO_IPV6, IPV6_V6ONLY, 0);
@@ -116,41 +68,53 @@ Fd listen_at(const SocketAddress& address) {
   return listener;
 }
 
-Fd try_connect(const SocketAddress& address, Millis patience, StoreCall& call,
-               std::string& problem) {
-  const int created = socket(address.family(), kStream, 0);
-  if (created < 0 && errno == EAFNOSUPPORT) {
-    problem = std::generic_category().message(errno);
+Fd accept_from(const Fd& listener) {
+  // accept() fails for want of a descriptor even when nobody is waiting.
+  if (!await_socket(listener, POLLIN, Millis(0))) return {};
+  const int accepted = accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
+  if (accepted < 0 && (errno == EAGAIN || errno == EINTR || errno == ECONNABORTED)) return {};
+  Fd socket(accepted, "accept a connection");
+  if (socket_option<int>(socket, SO_DOMAIN) != AF_UNIX) {
+    tune_tcp(socket);
+  } else if (!is_same_user(socket)) {
     return {};
   }
-  Fd connection(created, "open a socket to the store");
-  // The port that we are given may be the one that the server is about to ask for.
+  return socket;
+}
+
+Fd start_connecting(const SocketAddress& address) {
+  const std::string action = "open a socket to " + address.text();
+  const int created = socket(address.family(), kStream, 0);
+  if (created < 0 && errno == EAFNOSUPPORT) return {};
+  Fd connection(created, action);
+  const bool is_unix = address.family() == AF_UNIX;
+  if (!is_unix) tune_tcp(connection);
+  // The port that we are given may be the one that a server is about to ask for.
   set_option(connection, SOL_SOCKET, SO_REUSEADDR, 1);
   int status = connect(connection.get(), address.get(), address.size()) == 0 ? 0 : errno;
-  if (status == EINPROGRESS) status = finish_connecting(connection, patience, call);
-  // With no server there yet, TCP then connects the socket to itself.
+  if (status == 0 && is_unix && !is_same_user(connection)) status = EACCES;
+  if (status == 0 || status == EINPROGRESS) return connection;
+  connection = Fd();
+  errno = status;
+  return {};
+}
+
+Fd try_connect(const SocketAddress& address, const GivesUp& gives_up, std::string& problem) {
+  Fd connection = start_connecting(address);
+  int status = connection ? 0 : errno;
+  while (status == 0 && !await_socket(connection, POLLOUT, kPollInterval)) {
+    if (gives_up()) status = ETIMEDOUT;
+  }
+  if (status == 0) status = socket_option<int>(connection, SO_ERROR);
+  // With no server there yet, TCP may connect the socket to itself.
   if (status == 0 && address.family() != AF_UNIX &&
       SocketAddress::bound_to(connection).text() == address.text()) {
     set_option(connection, SOL_SOCKET, SO_LINGER, linger{1, 0});
     status = ECONNREFUSED;
   }
-  if (status == 0 && !admit_peer(connection)) status = EACCES;
   if (status == 0) return connection;
-  problem = std::generic_category().message(status);
+  problem = describe_errno(status);
   return {};
-}
-
-bool admit_peer(const Fd& socket) {
-  if (socket_option<int>(socket, SO_DOMAIN) == AF_UNIX) {
-    return socket_option<ucred>(socket, SO_PEERCRED).uid == geteuid();
-  }
-  set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
-  // A host that vanishes sends nothing. These seconds and probes notice within a minute.
-  set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
-  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, 30);
-  set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, 5);
-  set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, 6);
-  return true;
 }
 
 bool await_socket(const Fd& socket, int events, Millis longest) {
@@ -158,4 +122,4 @@ bool await_socket(const Fd& socket, int events, Millis longest) {
   return poll(&watched, 1, static_cast<int>(longest.count())) > 0;
 }
 
-}  // namespace ddpffi::tcp
+}  // namespace ddpffi

@@ -1,31 +1,22 @@
-// Where a store's server is: hosts, listening and connecting.
+// Stream sockets, for stores and links alike. None of them blocks.
 #pragma once
 
+#include "base/waiting.h"
 #include "net/address.h"
-#include "store/backend.h"
 
-namespace ddpffi::tcp {
+namespace ddpffi {
 
-// "::1" for "[::1]". Refuses what cannot be a host.
-std::string bare_host(const std::string& host);
+// `purpose` completes "cannot listen on <address>".
+Fd listen_at(const SocketAddress& address, const std::string& purpose = "");
+// Empty if nobody is waiting, or if it was another user at a Unix socket.
+Fd accept_from(const Fd& listener);
 
-// Looks up only what is neither numeric nor "localhost". If it finds nothing, `problem` says why.
-std::vector<SocketAddress> resolve(const std::string& host, int64_t port, StoreCall& call,
-                                   std::string& problem);
-// The wildcard address, for IPv6 and IPv4 together where the machine has both.
-SocketAddress every_interface(int64_t port);
-// The address that this machine would send from. Sends nothing.
-std::optional<std::string> source_host_toward(const std::string& host, int64_t port,
-                                              StoreCall& call);
+// The socket is connected once it is writable. Empty, with errno set, if that cannot happen.
+Fd start_connecting(const SocketAddress& address);
+// Gives no socket, and says why in `problem`, if nobody accepts.
+Fd try_connect(const SocketAddress& address, const GivesUp& gives_up, std::string& problem);
 
-// These sockets do not block.
-Fd listen_at(const SocketAddress& address);
-// Gives no socket, and says why in `problem`, if nobody accepts within `patience`.
-Fd try_connect(const SocketAddress& address, Millis patience, StoreCall& call,
-               std::string& problem);
-// Readies a new connection. False for another user's process on a Unix socket.
-bool admit_peer(const Fd& socket);
 // Whether one of poll()'s `events`, or an error, came within `longest`.
 bool await_socket(const Fd& socket, int events, Millis longest);
 
-}  // namespace ddpffi::tcp
+}  // namespace ddpffi

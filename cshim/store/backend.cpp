@@ -17,6 +17,13 @@ bool StoreCall::overdue(Clock::time_point asked) {
   return expired() && Clock::now() - asked >= moment;
 }
 
+std::function<bool()> StoreCall::patience(Millis longest) {
+  return [this, longest, asked = Clock::now()] {
+    look_around();
+    return overdue(asked) || Clock::now() - asked > longest;
+  };
+}
+
 void StoreCall::look_around() const {
   poll_interrupt();
   if (closed_ != nullptr && *closed_)

@@ -26,6 +26,9 @@ class StoreCall {
   // a short timeout still finds a key that is there.
   bool overdue(Clock::time_point asked);
 
+  // For one answer: looks around, and gives up when it is overdue or has taken `longest`.
+  std::function<bool()> patience(Millis longest = kForever);
+
   // Throws if the store was closed or the host interrupts. Hold no lock.
   void look_around() const;
   // Sleeps, a little longer each time up to `longest`, and looks around.

@@ -7,6 +7,11 @@ namespace {
 
 constexpr std::string_view kNonce = "ddp!";
 
+std::string describe_ending(const Channel& channel) {
+  const int reason = channel.ending().value_or(0);
+  return reason == 0 ? "it closed the connection" : describe_errno(reason);
+}
+
 }  // namespace
 
 QueryBatch& QueryBatch::ask(wire::Query query) {
@@ -41,7 +46,7 @@ Connection::Connection(Fd socket, ServerName server)
 std::unique_ptr<Connection> Connection::open(const SocketAddress& address, const ServerName& server,
                                              Millis patience, StoreCall& call,
                                              std::string& problem) {
-  Fd socket = try_connect(address, patience, call, problem);
+  Fd socket = try_connect(address, call.patience(patience), problem);
   if (!socket) return nullptr;
   auto connection = std::make_unique<Connection>(std::move(socket), server);
   Values echo;
@@ -50,7 +55,7 @@ std::unique_ptr<Connection> Connection::open(const SocketAddress& address, const
         QueryBatch().ask(wire::Query::kValidate).number(wire::kMagic).ping(), call);
   } catch (const Error& error) {
     if (error.code() != DDP_ERROR_PEER_LOST) throw;
-    problem = connection->channel_.ending();
+    problem = describe_ending(connection->channel_);
     return nullptr;
   }
   if (echo.front() != kNonce) {
@@ -86,10 +91,10 @@ std::optional<Values> Connection::complete(QueryBatch& request, StoreCall& call,
       }
       if (!sent->awaited_.empty()) pump(slice);
       if (sent->awaited_.empty()) return std::move(sent->answers_);
-      if (!channel_.ending().empty()) {
+      if (channel_.ending()) {
         unanswered_.clear();
-        throw Error(DDP_ERROR_PEER_LOST, concat("lost ", server_.text, ": ", channel_.ending()),
-                    server_.ranks);
+        throw Error(DDP_ERROR_PEER_LOST,
+                    concat("lost ", server_.text, ": ", describe_ending(channel_)), server_.ranks);
       }
     }
     call.look_around();
@@ -100,7 +105,7 @@ std::optional<Values> Connection::complete(QueryBatch& request, StoreCall& call,
 void Connection::pump(Millis longest) {
   channel_.flush();
   await_socket(channel_.socket(), POLLIN | (channel_.unsent() > 0 ? POLLOUT : 0), longest);
-  if (!channel_.ending().empty()) return;
+  if (channel_.ending()) return;
   channel_.receive();
   while (!unanswered_.empty() && read_field(*unanswered_.front())) {
     if (unanswered_.front()->awaited_.empty()) unanswered_.pop_front();

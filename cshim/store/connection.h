@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "net/channel.h"
 #include "net/socket.h"
+#include "store/backend.h"
 #include "store/wire.h"
 
 namespace ddpffi::tcp {

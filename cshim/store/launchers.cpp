@@ -6,7 +6,7 @@
 #include <array>
 #include <cstdlib>
 
-#include "base/error.h"
+#include "store/backend.h"
 
 namespace ddpffi {
 namespace {
@@ -140,7 +140,7 @@ uint64_t fingerprint(const std::string& text) {
 
 std::string host_from(const std::string& text, const char* name) {
   try {
-    return tcp::bare_host(text);
+    return bare_host(text);
   } catch (const Error& error) {
     fail(DDP_ERROR_INVALID_ARGUMENT, source_of(name), " is malformed: ", error.what());
   }

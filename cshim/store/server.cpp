@@ -8,6 +8,8 @@
 #include <condition_variable>
 
 #include "base/error.h"
+#include "base/process.h"
+#include "net/socket.h"
 #include "store/service.h"
 
 namespace ddpffi::tcp {
@@ -58,8 +60,8 @@ class EventLoop {
 
   void accept_client() {
     try {
-      Fd socket(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC), "accept");
-      if (!admit_peer(socket)) return;
+      Fd socket = accept_from(listener_);
+      if (!socket) return;
       watch(EPOLL_CTL_ADD, socket, EPOLLIN);
       const int descriptor = socket.get();
       clients_.try_emplace(descriptor, std::move(socket));
@@ -81,7 +83,7 @@ class EventLoop {
         flush(client);
         more = more && !client.backed_up;
       }
-      stays = client.channel.ending().empty();
+      stays = !client.channel.ending();
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): hanging up is the refusal.
     }
     for (Client* woken : service_.take_woken()) {
@@ -115,7 +117,7 @@ class Server {
  public:
   // It starts with one lease.
   static std::shared_ptr<Server> start(const SocketAddress& address, Tenancy tenancy) {
-    auto server = std::make_shared<Server>(listen_at(address), tenancy);
+    auto server = std::make_shared<Server>(listen_at(address, " for the store"), tenancy);
     server->thread_ = start_library_thread("ddpffi-store", [server] { server->run(); });
     return server;
   }

@@ -1,7 +1,9 @@
 // Hosting a store: a thread that serves our clients and stock ones.
 #pragma once
 
-#include "net/socket.h"
+#include <memory>
+
+#include "net/address.h"
 
 namespace ddpffi::tcp {
 

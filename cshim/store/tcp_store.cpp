@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "net/host.h"
 #include "store/connection.h"
 
 namespace ddpffi {
@@ -32,7 +33,7 @@ SocketAddress listening_address(const TcpOptions& options, StoreCall& call) {
   }
   const std::string host = bare_host(options.bind_address.value_or(options.host));
   std::string problem;
-  const std::vector<SocketAddress> found = resolve(host, options.port, call, problem);
+  const std::vector<SocketAddress> found = resolve(host, options.port, call.patience(), problem);
   if (found.empty()) fail(DDP_ERROR_SYSTEM, "cannot find the address ", host, ": ", problem);
   return found.front();
 }
@@ -134,7 +135,8 @@ class TcpBackend final : public StoreBackend {
 
   std::optional<std::string> local_address(StoreCall& call) override {
     if (!lease_ || !lease_->address().is_wildcard()) return main_->local_host();
-    return source_host_toward(options_.host, options_.port, call);
+    std::string problem;
+    return source_host_toward(resolve(options_.host, options_.port, call.patience(), problem));
   }
 
  private:
@@ -148,9 +150,9 @@ class TcpBackend final : public StoreBackend {
 
   std::vector<SocketAddress> candidates(StoreCall& call, std::string& problem) const {
     if (!options_.socket_name.empty()) return {SocketAddress::abstract(options_.socket_name)};
-    if (!lease_) return resolve(options_.host, options_.port, call, problem);
+    if (!lease_) return resolve(options_.host, options_.port, call.patience(), problem);
     if (!lease_->address().is_wildcard()) return {lease_->address()};
-    return resolve("localhost", options_.port, call, problem);
+    return resolve("localhost", options_.port, call.patience(), problem);
   }
 
   // The server, and its name, may come into being after its clients do.

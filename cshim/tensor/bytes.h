@@ -31,6 +31,11 @@ class Scratch {
   explicit Scratch(size_t size) : memory_(new std::byte[size]), size_(size) {}
 
   Bytes bytes() const { return {memory_.get(), size_}; }
+  // So many bytes, for one use after another. It keeps no values.
+  Bytes at_least(size_t size) {
+    if (size > size_) *this = Scratch(size);
+    return bytes().first(size);
+  }
   explicit operator bool() const { return memory_ != nullptr; }
 
  private:

@@ -299,6 +299,20 @@ inline PairKernel find_float_pair_kernel(Dtype dtype, bool averages) {
   });
 }
 
+inline void widen_all(Dtype half, float* to, const std::byte* from, size_t count) {
+  if (half == DDP_BFLOAT16) {
+    return widen_block<Bfloat16>(to, reinterpret_cast<const Bfloat16::Stored*>(from), count);
+  }
+  widen_block<Float16>(to, reinterpret_cast<const Float16::Stored*>(from), count);
+}
+
+inline void narrow_all(Dtype half, std::byte* to, const float* from, size_t count) {
+  if (half == DDP_BFLOAT16) {
+    return narrow_block<Bfloat16>(reinterpret_cast<Bfloat16::Stored*>(to), from, count);
+  }
+  narrow_block<Float16>(reinterpret_cast<Float16::Stored*>(to), from, count);
+}
+
 template <bool kStreams>
 void copy_run(std::byte* to, const std::byte* from) {
 #if defined(__AVX512F__)
@@ -330,8 +344,8 @@ void copy_ahead(std::byte* to, const std::byte* from, size_t bytes) {
   if (offset < bytes) std::memcpy(to + offset, from + offset, bytes - offset);
 }
 
-constexpr VectorKernels kThisBuild{find_float_kernel, find_float_pair_kernel, copy_ahead<false>,
-                                   copy_ahead<true>};
+constexpr VectorKernels kThisBuild{find_float_kernel, find_float_pair_kernel, widen_all,
+                                   narrow_all,        copy_ahead<false>,      copy_ahead<true>};
 
 }  // namespace
 }  // namespace ddpffi

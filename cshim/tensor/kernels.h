@@ -40,6 +40,10 @@ using PairKernel = void (*)(const PairPass& pass, size_t bytes);
 // Only for sums and means of floats; otherwise null. It gives the same bits as find_kernel's.
 PairKernel find_pair_kernel(const Reduction& reduction);
 
+// Between float32 and `half`, which is float16 or bfloat16. The two do not overlap.
+void widen_halves(Dtype half, float* to, const std::byte* from, size_t count);
+void narrow_to_halves(Dtype half, std::byte* to, const float* from, size_t count);
+
 // For one part after another of a long copy: it starts to fetch the next part. Stores that go past
 // the cache need a fence before another thread may rely on them.
 using CopyKernel = void (*)(std::byte* to, const std::byte* from, size_t bytes);

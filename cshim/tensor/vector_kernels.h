@@ -8,6 +8,8 @@ namespace ddpffi {
 struct VectorKernels {
   ReduceKernel (*find_float_kernel)(Dtype dtype, DdpReduceOp op);
   PairKernel (*find_float_pair_kernel)(Dtype dtype, bool averages);
+  decltype(&widen_halves) widen;
+  decltype(&narrow_to_halves) narrow;
   CopyKernel copy;
   CopyKernel stream;
 };

@@ -4,8 +4,8 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
-#include "base/error.h"
-#include "net/socket.h"
+#include "net/host.h"
+#include "store/backend.h"
 
 namespace ddpffi {
 namespace {
@@ -88,7 +88,8 @@ class FromC10d final : public StoreBackend {
     }
     const auto* tcp = dynamic_cast<c10d::TCPStore*>(root.get());
     if (tcp == nullptr) return std::nullopt;
-    return tcp::source_host_toward(tcp->getHost(), tcp->getPort(), call);
+    std::string problem;
+    return source_host_toward(resolve(tcp->getHost(), tcp->getPort(), call.patience(), problem));
   }
 
  private:

@@ -17,7 +17,7 @@ void empty_gpu_cache() { require_gpu("cuda_empty_cache"); }
 
 std::string gpu_choices(const GroupOptions& /*options*/) { return ""; }
 
-std::unique_ptr<GpuBackend> make_gpu_backend(const std::shared_ptr<Mesh>& /*mesh*/,
+std::unique_ptr<GpuBackend> make_gpu_backend(const Team& /*team*/,
                                              const GroupOptions& /*options*/) {
   return nullptr;
 }

@@ -77,8 +77,15 @@ class BackendCall {
       case Op::kReduceScatter:
       case Op::kReduceScatterTensor:
         return reduce_scatter();
-      default:
+      case Op::kGather:
+      case Op::kScatter:
+      case Op::kAllToAll:
+      case Op::kAllToAllSingle:
         return exchange(read(inputs_), sizes_by_rank(inputs_, request_.input_splits));
+      case Op::kBarrier:
+      case Op::kSend:
+      case Op::kRecv:
+        fail(DDP_ERROR_INTERNAL, request_.name(), " does not run on NCCL");
     }
   }
 

@@ -8,7 +8,7 @@
 #include <map>
 
 #include "base/process.h"
-#include "collective/operations.h"
+#include "collective/runner.h"
 #include "group/gpu.h"
 #include "torch/aten.h"
 #include "torch/compat/nccl_backend.h"
@@ -46,7 +46,7 @@ void poll_until(Watch& watch, const std::function<bool()>& is_done) {
     const Clock::time_point now = Clock::now();
     if (now - checked > Millis(10)) {
       checked = now;
-      watch.check(Watch::kKnowsNothing, [&] { return Ranks{watch.mesh().rank()}; });
+      watch.check(watch.group(), Watch::kNobody, [&] { return Ranks{watch.group().rank()}; });
     }
     if (now - start < Millis(1)) {
       std::this_thread::yield();
@@ -92,8 +92,7 @@ class OnStreams {
 
 class CudaBackend final : public GpuBackend {
  public:
-  CudaBackend(std::shared_ptr<Mesh> mesh, const GroupOptions& options)
-      : mesh_(std::move(mesh)), options_(options) {}
+  CudaBackend(Team team, const GroupOptions& options) : team_(std::move(team)), options_(options) {}
 
   void prepare(Request& request) override {
     auto marks = std::make_shared<StreamMarks>();
@@ -119,18 +118,18 @@ class CudaBackend final : public GpuBackend {
     wait_for_callers_streams(call.watch, request);
     if (uses_nccl(options_) && suits_nccl(request)) return run_on_nccl(transport, call, request);
     OnStreams(streams_for(request)).run([&] {
-      const HostCopy copy(request, mesh_->rank());
+      const HostCopy copy(request, team_.rank());
       run_collective(transport, call, copy.request());
       copy.write_back();
     });
   }
 
   std::function<void()> move_to_host(Request& request) override {
-    Watch watch(*mesh_, request.name(), request.timeout);
+    Watch watch(team_, request.name(), request.timeout, Watch::kTransfer);
     wait_for_callers_streams(watch, request);
     const std::vector<c10::Stream> streams = streams_for(request);
     std::shared_ptr<HostCopy> copy;
-    OnStreams(streams).run([&] { copy = std::make_shared<HostCopy>(request, mesh_->rank()); });
+    OnStreams(streams).run([&] { copy = std::make_shared<HostCopy>(request, team_.rank()); });
     request = copy->request();
     return [streams, copy] { OnStreams(streams).run([&] { copy->write_back(); }); };
   }
@@ -170,17 +169,17 @@ class CudaBackend final : public GpuBackend {
 
   // On the bound GPU, or else that of the first call's tensor.
   c10::intrusive_ptr<NcclBackend> connect(Watch& watch, const Request& request) {
-    mesh_->health().throw_if_failed();
+    team_.health().throw_if_failed();
     if (nccl_) return nccl_;
     const int32_t id = options_.cuda_device.value_or(request.any_tensor()->device_id);
-    require_enough_gpus(mesh_->all_gather(uuid_of(id), watch));
+    require_enough_gpus(team_.all_gather(uuid_of(id), watch));
     const auto settings = NcclBackend::Options::create(true);
     // Our own waits must time out first.
     settings->timeout = options_.timeout + std::chrono::minutes(1);
-    settings->group_name = "ddpffi-" + mesh_->all_gather(random_token(), watch)[0];
-    nccl_ = c10::make_intrusive<NcclBackend>(
-        c10::make_intrusive<MeshSetupStore>(mesh_, options_.timeout),
-        static_cast<int>(mesh_->rank()), static_cast<int>(mesh_->size()), settings);
+    settings->group_name = "ddpffi-" + team_.all_gather(random_token(), watch)[0];
+    nccl_ = c10::make_intrusive<NcclBackend>(c10::make_intrusive<LinkedSetupStore>(team_, watch),
+                                             static_cast<int>(team_.rank()),
+                                             static_cast<int>(team_.size()), settings);
     keep_watchdog_out(*nccl_);
     auto nccl = nccl_;
     nccl->setBoundDeviceId(gpu(id));
@@ -212,7 +211,7 @@ class CudaBackend final : public GpuBackend {
     transport.barrier(call);
   }
 
-  const std::shared_ptr<Mesh> mesh_;
+  const Team team_;
   const GroupOptions options_;
 
   std::mutex streams_mutex_;
@@ -264,9 +263,8 @@ std::string gpu_choices(const GroupOptions& options) {
   return all;
 }
 
-std::unique_ptr<GpuBackend> make_gpu_backend(const std::shared_ptr<Mesh>& mesh,
-                                             const GroupOptions& options) {
-  return std::make_unique<CudaBackend>(mesh, options);
+std::unique_ptr<GpuBackend> make_gpu_backend(const Team& team, const GroupOptions& options) {
+  return std::make_unique<CudaBackend>(team, options);
 }
 
 }  // namespace ddpffi

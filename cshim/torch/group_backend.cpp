@@ -21,7 +21,10 @@ Millis timeout_from_c10d(Millis timeout, Millis fallback) {
   const auto op = c10::Dispatcher::singleton().findSchema({"ddpffi::raise_error", ""});
   if (op && !on_library_thread()) {
     const c10::impl::ForceDispatchKeyGuard without_modes({}, {});
-    torch::jit::Stack stack{int64_t{error.code()}, error.what(), error.ranks()};
+    const ErrorFields& fields = error.fields();
+    torch::jit::Stack stack{int64_t{fields.code}, error.what(),
+                            fields.ranks,         fields.operation,
+                            fields.is_bystander,  int64_t{fields.error_number}};
     op->callBoxed(stack);
   }
   throw error;

@@ -60,8 +60,11 @@ units += {
     'compat/torch_release.cpp',
     'dispatch.cpp',
     'gloo.cpp',
+    'gloo_link.cpp',
     'gloo_threads.cpp',
     'group_backend.cpp',
+    'stock.cpp',
+    'stock_transport.cpp',
   ),
   'torch_tensors': files('aten.cpp', 'autograd.cpp', 'model_tensor.cpp', 'sparse.cpp'),
 }

@@ -4,7 +4,7 @@
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
 #include "base/wire.h"
-#include "control/watch.h"
+#include "control/team.h"
 #include "store/store.h"
 
 namespace ddpffi {
@@ -23,7 +23,7 @@ class SetupStore : public c10d::HashStore {
   }
   void wait(const Keys& keys) override { wait(keys, timeout_); }
   void wait(const Keys& keys, const Millis& /*timeout*/) override {
-    Watch watch(*mesh_, "connecting the backend", timeout_);
+    Watch watch(group_, "connecting the backend", timeout_, scope_);
     for (const std::string& key : keys) {
       while (!check({key})) fetch(key, watch);
     }
@@ -36,8 +36,10 @@ class SetupStore : public c10d::HashStore {
   bool hasExtendedApi() const override { return false; }
 
  protected:
-  SetupStore(std::shared_ptr<Mesh> mesh, Millis timeout) : mesh_(std::move(mesh)) {
-    timeout_ = timeout;
+  // The watch's own wait runs out first.
+  SetupStore(Team team, const Watch& watch)
+      : team_(std::move(team)), group_(watch.group()), scope_(watch.scope()) {
+    timeout_ = watch.timeout() + std::chrono::seconds(5);
   }
 
   virtual void publish(const std::string& key, const std::string& value) = 0;
@@ -48,22 +50,26 @@ class SetupStore : public c10d::HashStore {
     HashStore::set(key, Value(value.begin(), value.end()));
   }
 
-  std::shared_ptr<Mesh> mesh_;
+  const Team team_;
+  const Team group_;
+  const Watch::Scope scope_;
 };
 
 // Sends every key to all peers, so the group needs nothing more of the store that it met through.
-class MeshSetupStore final : public SetupStore {
+class LinkedSetupStore final : public SetupStore {
  public:
-  MeshSetupStore(std::shared_ptr<Mesh> mesh, Millis timeout)
-      : SetupStore(std::move(mesh), timeout) {}
+  LinkedSetupStore(Team team, const Watch& watch) : SetupStore(std::move(team), watch) {}
 
  private:
+  Topic topic() const { return scope_ == Watch::kCollective ? Topic::kStore : Topic::kPairStore; }
   void publish(const std::string& key, const std::string& value) override {
     const Writer entry = Writer().text(key).text(value);
-    for (const int64_t peer : mesh_->others()) mesh_->send(peer, Topic::kStore, entry.bytes());
+    for (const int64_t peer : team_.in_group(team_.others())) {
+      team_.roster().relay(peer, topic(), entry.bytes());
+    }
   }
   void fetch(const std::string& /*key*/, Watch& watch) override {
-    const Message message = mesh_->receive_any(Topic::kStore, watch);
+    const Message message = team_.receive_any(topic(), watch);
     Reader entry(message.body);
     const std::string key = entry.text();
     remember(key, entry.text());
@@ -74,8 +80,8 @@ class MeshSetupStore final : public SetupStore {
 // when it made the store itself, which we cannot know, so this writes and reads both.
 class StockSetupStore final : public SetupStore {
  public:
-  StockSetupStore(std::shared_ptr<Mesh> mesh, Millis timeout, const ddpffi::Store& store)
-      : SetupStore(std::move(mesh), timeout),
+  StockSetupStore(Team team, const Watch& watch, const ddpffi::Store& store)
+      : SetupStore(std::move(team), watch),
         places_{store.with_prefix("default_pg/0//cpu/"), store.with_prefix("0//cpu/")} {}
 
  private:
@@ -86,7 +92,7 @@ class StockSetupStore final : public SetupStore {
     for (const ddpffi::Store& place : places_) {
       if (const auto value = place.try_get(key)) return remember(key, *value);
     }
-    watch.check(Watch::kKnowsNothing, [&] { return mesh_->others(); });
+    watch.check(team_, Watch::kNobody, [&] { return team_.others(); });
     std::this_thread::sleep_for(Millis(5));
   }
 

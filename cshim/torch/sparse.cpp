@@ -8,7 +8,7 @@
 #include <map>
 
 #include "base/wire.h"
-#include "collective/operations.h"
+#include "collective/runner.h"
 #include "torch/aten.h"
 
 namespace ddpffi {

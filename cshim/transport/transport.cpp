@@ -1,21 +1,60 @@
 #include "transport/transport.h"
 
-#include <cstring>
+#include "transport/pieces.h"
 
 namespace ddpffi {
 
+void Transport::all_gather(Call& call, BytesList outputs, Bytes input) {
+  all_to_all(call, outputs, std::vector<Bytes>(outputs.size(), input));
+}
+
 void Transport::gather(Call& call, BytesList outputs, Bytes input, int64_t root) {
-  const std::vector<Bytes> nothing(call.watch.mesh().size());
+  const std::vector<Bytes> nothing(team_.size());
   std::vector<Bytes> inputs = nothing;
   inputs[root] = input;
   all_to_all(call, outputs.empty() ? nothing : outputs, inputs);
 }
 
 void Transport::scatter(Call& call, Bytes output, BytesList inputs, int64_t root) {
-  const std::vector<Bytes> nothing(call.watch.mesh().size());
+  const std::vector<Bytes> nothing(team_.size());
   std::vector<Bytes> outputs = nothing;
   outputs[root] = output;
   all_to_all(call, outputs, inputs.empty() ? nothing : inputs);
+}
+
+// Each window of the inputs has left before that of the output is written.
+void Transport::reduce_scatter(Call& call, Bytes output, BytesList inputs,
+                               const Reduction& reduction) {
+  constexpr size_t kMostReceived = 8 << 20;
+  const size_t step = align_up(kMostReceived / inputs.size());
+  std::vector<Bytes> sent(inputs.size());
+  std::vector<const std::byte*> sources(inputs.size());
+  size_t offset = 0;
+  do {
+    const Bytes mine = window(output, offset, step);
+    std::vector<Bytes> parts =
+        equal_parts(received_.at_least(mine.size() * inputs.size()), team_.size());
+    std::ranges::transform(inputs, sent.begin(),
+                           [&](Bytes all) { return window(all, offset, step); });
+    parts[team_.rank()] = sent[team_.rank()];
+    all_to_all(call, parts, sent);
+    std::ranges::transform(parts, sources.begin(), &Bytes::data);
+    find_kernel(reduction.dtype, reduction.op)(mine.data(), sources, mine.size(), reduction);
+    offset += step;
+  } while (offset < largest(inputs));
+}
+
+void Transport::all_reduce(Call& call, Bytes data, const Reduction& reduction) {
+  const std::vector<Bytes> shares = shares_of(data, team_.size());
+  reduce_scatter(call, shares[team_.rank()], shares, reduction);
+  all_gather(call, shares, shares[team_.rank()]);
+}
+
+void Transport::reduce(Call& call, Bytes data, int64_t root, const Reduction& reduction) {
+  const std::vector<Bytes> shares = shares_of(data, team_.size());
+  const Scratch mine(shares[team_.rank()].size());
+  reduce_scatter(call, mine.bytes(), shares, reduction);
+  gather(call, team_.rank() == root ? BytesList(shares) : BytesList(), mine.bytes(), root);
 }
 
 }  // namespace ddpffi

@@ -1,39 +1,11 @@
-// Moves and reduces dense CPU memory between the ranks of a mesh.
+// Moves and reduces dense CPU memory between the ranks of a team.
 #pragma once
 
-#include "control/watch.h"
+#include "control/agreement.h"
 #include "tensor/bytes.h"
 #include "tensor/kernels.h"
 
 namespace ddpffi {
-
-// Sixteen bytes that show whether the ranks made the same call.
-struct Signature {
-  // The hash of a call that its rank refused, which agrees with nothing.
-  static constexpr uint64_t kRefused = 0;
-
-  // Of what must be equal on all ranks.
-  uint64_t hash = kRefused;
-  // Of what must match in pairs: a sender adds the hash of a part's shape, and its receiver
-  // subtracts it. Over all ranks it sums to zero.
-  uint64_t balance = 0;
-};
-
-// Thrown on every rank alike, before any output is written. The transport stays usable.
-struct Disagreement : std::exception {};
-
-// `signature_of(rank)` gives each rank's.
-template <class SignatureOf>
-void require_agreement(int64_t size, const SignatureOf& signature_of) {
-  const uint64_t hash = signature_of(0).hash;
-  uint64_t balance = 0;
-  for (int64_t rank = 0; rank < size; ++rank) {
-    const Signature signature = signature_of(rank);
-    if (signature.hash != hash) throw Disagreement();
-    balance += signature.balance;
-  }
-  if (hash == Signature::kRefused || balance != 0) throw Disagreement();
-}
 
 // One collective, which may take several operations of the transport.
 struct Call {
@@ -46,27 +18,33 @@ struct Call {
 };
 
 // One collective runs at a time. An output overlaps no input, but for a rank's own part, which may
-// be exactly in place. Nothing is read or written after an operation has returned or thrown.
+// be exactly in place. Nothing is read or written after an operation has returned or thrown, and
+// nothing is written if it throws Disagreement.
 class Transport {
  public:
+  explicit Transport(Team team) : team_(std::move(team)) {}
   virtual ~Transport() = default;
 
+  const Team& team() const { return team_; }
   virtual const char* name() const = 0;
   // Whether differing signatures are noticed.
-  virtual bool compares_calls() const = 0;
+  virtual bool compares_calls() const { return true; }
 
   virtual void barrier(Call& call) = 0;
   virtual void broadcast(Call& call, Bytes data, int64_t root) = 0;
-  virtual void all_reduce(Call& call, Bytes data, const Reduction& reduction) = 0;
-  // Writes on the root only.
-  virtual void reduce(Call& call, Bytes data, int64_t root, const Reduction& reduction) = 0;
-  virtual void reduce_scatter(Call& call, Bytes output, BytesList inputs,
-                              const Reduction& reduction) = 0;
-  virtual void all_gather(Call& call, BytesList outputs, Bytes input) = 0;
   virtual void all_to_all(Call& call, BytesList outputs, BytesList inputs) = 0;
+
+  // Unless a transport knows better, these are made of all_to_all, and reduce in rank order.
+  virtual void all_gather(Call& call, BytesList outputs, Bytes input);
   // The lists are empty except on the root.
   virtual void gather(Call& call, BytesList outputs, Bytes input, int64_t root);
   virtual void scatter(Call& call, Bytes output, BytesList inputs, int64_t root);
+  virtual void reduce_scatter(Call& call, Bytes output, BytesList inputs,
+                              const Reduction& reduction);
+  virtual void all_reduce(Call& call, Bytes data, const Reduction& reduction);
+  // Writes on the root only.
+  virtual void reduce(Call& call, Bytes data, int64_t root, const Reduction& reduction);
+
   // After a collective's last operation.
   virtual void finish(Call& /*call*/) {}
 
@@ -80,6 +58,10 @@ class Transport {
 
   // From any thread: the group's health has changed, so waits should look at it now.
   virtual void on_trouble() = 0;
+
+ private:
+  const Team team_;
+  Scratch received_;
 };
 
 }  // namespace ddpffi

@@ -29,17 +29,33 @@ def address_of(pointer: CData) -> int:
     return int(ffi.cast("uintptr_t", pointer))
 
 
-def make_error(code: int, message: str, ranks: list[int], address: int = 0) -> BaseException:
+def make_error(
+    code: int,
+    message: str,
+    ranks: list[int],
+    operation: str,
+    is_bystander: bool,
+    errno: int,
+    address: int = 0,
+) -> BaseException:
     """Return the exception for an error: the one that Python code raised, if that is its cause."""
     cause: BaseException | None = quick.cause_of(address, code)
-    return _CLASSES.get(code, errors.InternalError)(message, ranks) if cause is None else cause
+    if cause is not None:
+        return cause
+    error = _CLASSES.get(code, errors.InternalError)(message, ranks)
+    error.operation, error.is_bystander = operation, is_bystander
+    if isinstance(error, errors.SystemCallError) and errno:
+        error.errno = errno
+    return error
 
 
 def read_error(error: CData) -> BaseException:
     """Return the exception for a `DdpError*`, without freeing it."""
     message = ffi.string(lib.Error_message(error)).decode(errors="replace")
     ranks = [lib.Error_rank(error, index) for index in range(lib.Error_rank_count(error))]
-    return make_error(lib.Error_code(error), message, ranks, address_of(error))
+    operation = ffi.string(lib.Error_operation(error)).decode()
+    fields = operation, bool(lib.Error_is_bystander(error)), lib.Error_errno(error)
+    return make_error(lib.Error_code(error), message, ranks, *fields, address_of(error))
 
 
 def check(error: CData) -> None:

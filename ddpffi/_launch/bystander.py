@@ -12,17 +12,13 @@ import ddpffi
 from ddpffi import errors
 
 NOTE_VARIABLE = "DDPFFI_BYSTANDER_NOTE"
-# The library's words for a call that a peer refused.
-_REFUSAL = "something invalid ("
 
 
 def is_bystander(error: BaseException | None) -> bool:
     """Return whether an exception, or one that led to it, is the effect of another rank's fault."""
     seen = set()
     while error is not None and id(error) not in seen:
-        if isinstance(error, errors.PeerLostError | errors.AbortedError):
-            return True
-        if isinstance(error, errors.MismatchError) and _REFUSAL in str(error):
+        if isinstance(error, errors.Error) and error.is_bystander:
             return True
         seen.add(id(error))
         error = error.__cause__ or error.__context__

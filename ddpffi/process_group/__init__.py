@@ -163,6 +163,16 @@ class ProcessGroup(Resource):
         return int(result("int64_t", lib.PG_size, self._handle))
 
     @property
+    def local_rank(self) -> int:
+        """This rank's number among the group's ranks on its host, under any launcher."""
+        return int(result("int64_t", lib.PG_local_rank, self._handle))
+
+    @property
+    def local_size(self) -> int:
+        """The number of the group's ranks on this host."""
+        return int(result("int64_t", lib.PG_local_size, self._handle))
+
+    @property
     def backend(self) -> str:
         """The backend that was chosen: "shm", "gloo" or "nccl"."""
         return str(ffi.string(result("const char*", lib.PG_backend, self._handle)).decode())

@@ -4,13 +4,10 @@ import os
 import re
 import subprocess
 import sys
-import sysconfig
-from pathlib import Path
 
 import pytest
+from building import ROOT, build, build_tool
 from launching import reserved_port, run
-
-ROOT = Path(__file__).resolve().parents[2]
 
 
 def config(option):
@@ -41,19 +38,9 @@ def test_each_call_gives_an_error_or_the_right_result():
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_each_call_is_clean_under_address_sanitizer(tmp_path):
-    # The folder stays, so that another run compiles only what changed.
-    build = ROOT / "build/sanitized"
-    path = {"PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])}
     options = ["-Db_sanitize=address", "-Doptimization=0", "-Dcuda=disabled", "-Dlibdir=lib"]
-    # Many sources as one file read torch's headers once, which is several times as fast.
-    options += ["-Dunity=on", "-Dunity_size=40"]
     places = [f"-Dtorch_dir={config('--torch-dir')}", f"--prefix={tmp_path}"]
-    for command in (
-        ["meson", "setup", "--reconfigure", build, ROOT, *options, *places],
-        ["ninja", "-C", build, f"-j{min(len(os.sched_getaffinity(0)), 8)}"],
-        ["meson", "install", "-C", build],
-    ):
-        subprocess.run(command, env=os.environ | path, check=True)
+    build_tool("meson", "install", "-C", build("sanitized", *options, *places))
     library = tmp_path / "lib/libddpffi.so.1"
     assert "__asan_report_load" in run("nm", "--dynamic", library)[0]
 

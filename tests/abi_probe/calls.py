@@ -69,9 +69,12 @@ def check_functions_that_cannot_fail(wrong_handles):
     for handle in (NULL, live, *wrong_handles):
         error = ffi.cast("DdpError*", handle)
         assert (lib.Error_rank_count(error), lib.Error_rank(error, 0)) == (0, -1)
+        assert (lib.Error_errno(error), lib.Error_is_bystander(error)) == (0, 0)
+        assert ffi.string(lib.Error_operation(error)) == b""
         wrong = lib.DDP_ERROR_INVALID_ARGUMENT, "not a live error handle"
         assert outcome(error) == (wrong if handle else (lib.DDP_OK, "no error"))
     accessors = "New", "code", "message", "rank_count", "rank", "Free"
+    accessors += "errno", "operation", "is_bystander"
     return {"ddpffi_abi_version", *(f"Error_{name}" for name in accessors)}
 
 
@@ -263,6 +266,16 @@ def _(c):
 
 
 @call("PG_size")
+def _(c):
+    assert (yield {}).size[0] == 2
+
+
+@call("PG_local_rank")
+def _(c):
+    assert (yield {"group": c.groups[1]}).rank[0] == 1
+
+
+@call("PG_local_size")
 def _(c):
     assert (yield {}).size[0] == 2
 

@@ -5,41 +5,13 @@ import itertools
 
 import pytest
 import torch
-from collective_cases import MOVING, REDUCING, Case, check, perform
+from collective_cases import MOVING, REDUCING, Case, cases, check, every_reduction, perform
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ddpffi
 from ddpffi import ReduceOp
-from ddpffi.testing import DTYPES, Layout, RankPool, is_reducible, random_tensor, strategies
-
-REDUCTIONS = [(dtype, op) for dtype in DTYPES for op in ReduceOp if is_reducible(dtype, op)]
-
-
-def tuples(elements, most):
-    return st.lists(elements, min_size=1, max_size=most).map(tuple)
-
-
-@st.composite
-def cases(draw, name):
-    op = draw(strategies.reduce_ops()) if name in REDUCING else None
-    dtype = draw(strategies.dtypes(op))
-    whole = not (dtype.is_floating_point or dtype.is_complex)
-    factors = st.integers(-300, 300).map(lambda number: number / (1 if whole else 70))
-    return Case(
-        name,
-        dtype,
-        draw(strategies.shapes(3)),
-        op or ReduceOp.SUM,
-        root=draw(st.integers(0, 3)),
-        seed=draw(st.integers(0, 400)),
-        special=draw(st.booleans()),
-        layouts=draw(tuples(strategies.layouts(numpy=True), 3)),
-        rows=draw(st.none() | tuples(st.integers(0, 5), 4)),
-        factors=draw(tuples(factors, 4)) if op is ReduceOp.PREMUL_SUM else (1,),
-        count=draw(st.integers(1, 3)),
-        async_op=draw(st.booleans()),
-    )
+from ddpffi.testing import DTYPES, Layout, RankPool, is_reducible, random_tensor
 
 
 @pytest.mark.parametrize("name", REDUCING + MOVING)
@@ -49,11 +21,6 @@ def test_any_call_gives_what_torch_does(pool, name, data, ranks, compared):
     case = data.draw(cases(name))
     check(pool.run, [case], ranks=ranks, backend="shm")
     check(pool.run, [case], ranks=ranks, backend="gloo", check=compared)
-
-
-def every_reduction(name="all_reduce"):
-    # Two of the kernels' blocks, and a tail that no vector width divides.
-    return [Case(name, dtype, (1061,), op, special=True) for dtype, op in REDUCTIONS]
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])

@@ -2,44 +2,27 @@
 
 import contextlib
 import json
-import os
-import shutil
-import subprocess
 import sys
 import time
 
 import pytest
 import torch
 from launching import RUN, announced, finish, started, write_script
-
-ADDRESSES = ["10.77.0.1", "10.77.0.2"]
-CABLE = "cable"
-IP = shutil.which("ip", path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
+from topologies import hosts_or_skip
 
 
 class Hosts:
     def __init__(self, cleanup):
         self._cleanup = cleanup
-        self._names = [f"ddpffi-test-{os.getpid()}-{host}" for host in (0, 1)]
-        for name in self._names:
-            if IP is None or subprocess.run([IP, "netns", "add", name], check=False).returncode:
-                pytest.skip("needs iproute2 and the privilege to make network namespaces")
-            cleanup.callback(subprocess.run, [IP, "netns", "delete", name], check=True)
-        self.ip(0, f"link add {CABLE} type veth peer name {CABLE} netns {self._names[1]}")
-        for host, address in enumerate(ADDRESSES):
-            self.ip(host, f"address add {address}/24 dev {CABLE}")
-            self.ip(host, f"link set {CABLE} up")
-            self.ip(host, "link set lo up")
-
-    def ip(self, host, words):
-        subprocess.run([IP, "-n", self._names[host], *words.split()], check=True)
+        self.first, self.second = self._both = cleanup.enter_context(hosts_or_skip(2))
 
     def start(self, host, *command, **settings):
-        inside = [IP, "netns", "exec", self._names[host]]
-        return self._cleanup.enter_context(started(*inside, *command, **settings))
+        return self._cleanup.enter_context(
+            started(*self._both[host].launcher, *command, **settings)
+        )
 
     def launch(self, host, *words):
-        flags = ["--nnodes", 2, "--node-rank", host, "--master-addr", ADDRESSES[0]]
+        flags = ["--nnodes", 2, "--node-rank", host, "--master-addr", self.first.address]
         return self.start(host, *RUN, *flags, *words)
 
 
@@ -114,7 +97,7 @@ def test_slurm_tasks_meet_by_node_list_and_a_cut_link_names_the_other_rank(tmp_p
         for host in (0, 1)
     ]
     announced(tmp_path, 0, 1)
-    hosts.ip(1, f"link set {CABLE} down")
+    hosts.second.unplug()
     cut = time.monotonic()
     for rank, task in enumerate(tasks):
         backend, ranks, message = json.loads(finish(task)[0])
@@ -128,6 +111,6 @@ def test_a_cut_link_ends_both_launchers(tmp_path, hosts):
     script = write_script(tmp_path, "announce(RANK); time.sleep(600)")
     first, second = (hosts.launch(host, "--heartbeat-timeout", 10, script) for host in (0, 1))
     announced(tmp_path, 0, 1)
-    hosts.ip(1, f"link set {CABLE} down")
+    hosts.second.unplug()
     assert "node 1 has been silent for 10 s" in finish(first, 1)[1]
-    assert f"lost node 0 at {ADDRESSES[0]}" in finish(second, 1)[1]
+    assert f"lost node 0 at {hosts.first.address}" in finish(second, 1)[1]

@@ -7,7 +7,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include "abi/handles.h"
-#include "collective/operations.h"
+#include "collective/runner.h"
 #include "group/formation.h"
 #include "torch/aten.h"
 #include "torch/gpu_collectives.h"
@@ -86,7 +86,12 @@ class Example {
         add(request.inputs, c10::sum_integers(request.input_splits));
         add(request.outputs, c10::sum_integers(request.output_splits));
         break;
-      default:
+      case Op::kBarrier:
+      case Op::kAllReduce:
+      case Op::kBroadcast:
+      case Op::kReduce:
+      case Op::kSend:
+      case Op::kRecv:
         add(request.outputs, 4);
         if (of.irregular && of.op != Op::kReduce) add(request.outputs, 4);
     }

@@ -22,16 +22,17 @@ std::map<ino_t, Mapping> mappings;
 // NOLINTBEGIN(*-reserved-identifier): the linker's names
 extern "C" {
 
-void* __real_mmap(void* address, size_t size, int protection, int flags, int file, off_t offset);
+void* __real_mmap64(void* address, size_t size, int protection, int flags, int file, off_t offset);
 int __real_munmap(void* address, size_t size);
 
-void* __wrap_mmap(void* address, size_t size, int protection, int flags, int file, off_t offset) {
+void* __wrap_mmap64(void* address, size_t size, int protection, int flags, int file, off_t offset) {
   struct stat status{};
-  if (fstat(file, &status) != 0) return __real_mmap(address, size, protection, flags, file, offset);
+  if (fstat(file, &status) != 0)
+    return __real_mmap64(address, size, protection, flags, file, offset);
   const std::lock_guard lock(mutex);
   Mapping& mapping = mappings[status.st_ino];
   if (mapping.users++ == 0) {
-    mapping.address = __real_mmap(address, size, protection, flags, file, offset);
+    mapping.address = __real_mmap64(address, size, protection, flags, file, offset);
   }
   return mapping.address;
 }

@@ -3,7 +3,7 @@
 #include <dlfcn.h>
 #include <torch/version.h>
 
-#include "base/error.h"
+#include "group/gpu.h"
 
 namespace ddpffi {
 namespace {
@@ -20,6 +20,10 @@ std::string loaded_torch_release() {
 }  // namespace
 
 const char* built_torch_release() { return TORCH_VERSION; }
+
+const char* built_backends() { return cuda_is_built() ? "shm,gloo,nccl" : "shm,gloo"; }
+
+void require_torch(const char* /*user*/) {}
 
 void require_matching_torch() {
   static const bool matches = loaded_torch_release() == built_torch_release();

@@ -4,43 +4,60 @@
 #include <bit>
 #include <cstring>
 
+#include "base/cpu_quota.h"
+#include "base/wire.h"
+
 namespace ddpffi {
 namespace {
 
-// A launcher may have bound each rank to a core of its own, so count the cores of all together.
-bool ranks_outnumber_cores(Watch& watch) {
+// A launcher may have bound each rank to a core of its own, or put each under a quota of its own,
+// so count what all have together.
+bool ranks_outnumber_cores(const Team& team, Watch& watch) {
   cpu_set_t cores{};
   if (sched_getaffinity(0, sizeof cores, &cores) != 0) std::memset(&cores, 0xff, sizeof cores);
-  const std::string mine(reinterpret_cast<const char*>(&cores), sizeof cores);
-  for (const std::string& text : watch.mesh().all_gather(mine, watch)) {
+  Writer mine;
+  mine.text({reinterpret_cast<const char*>(&cores), sizeof cores});
+  for (const CpuQuota& quota : cpu_quotas()) mine.number(quota.cgroup).number(quota.millicores);
+  std::map<int64_t, int64_t> ranks_under;
+  for (const std::string& text : team.all_gather(mine.bytes(), watch)) {
+    Reader in(text);
     cpu_set_t theirs{};
-    text.copy(reinterpret_cast<char*>(&theirs), sizeof theirs);
+    in.text().copy(reinterpret_cast<char*>(&theirs), sizeof theirs);
     CPU_OR(&cores, &cores, &theirs);
+    while (!in.at_end()) {
+      const int64_t sharing = ++ranks_under[in.number()];
+      if (1000 * sharing > in.number()) return true;
+    }
   }
-  return watch.mesh().size() > CPU_COUNT(&cores);
+  return team.size() > CPU_COUNT(&cores);
 }
 
 }  // namespace
 
-std::unique_ptr<Board> Board::create(Watch& watch, std::string& why_not) {
-  const int64_t size = watch.mesh().size();
-  if (size > kMostRanks) {
-    why_not = concat("it serves at most ", kMostRanks, " ranks");
+std::unique_ptr<Board> Board::create(const Team& team, Watch& watch, Text& why_not) {
+  if (team.size() > kMostRanks) {
+    why_not = {"it serves at most ", kMostRanks, " ranks"};
     return nullptr;
   }
-  const size_t part_size = sizeof(Control) + 3 * kBufferSize + ring_size(size) * size;
-  auto memory = SharedMemory::share(watch, part_size, why_not);
+  const size_t part_size = sizeof(Control) + 3 * kBufferSize + ring_size(team.size()) * team.size();
+  const size_t in_use = offsetof(Control, rings) + team.size() * sizeof(Ring);
+  auto memory = SharedMemory::share(team, watch, part_size, in_use, why_not);
   if (!memory) return nullptr;
-  return std::make_unique<Board>(std::move(memory), watch.mesh().rank(), size,
-                                 ranks_outnumber_cores(watch));
+  return std::make_unique<Board>(team, std::move(memory), ranks_outnumber_cores(team, watch));
 }
 
-Board::Board(std::shared_ptr<SharedMemory> memory, int64_t rank, int64_t size, bool crowded)
-    : memory_(std::move(memory)),
-      rank_(rank),
-      size_(size),
+Board::Board(Team team, std::shared_ptr<SharedMemory> memory, bool crowded)
+    : team_(std::move(team)),
+      memory_(std::move(memory)),
+      rank_(team_.rank()),
+      size_(team_.size()),
       crowded_(crowded),
-      box_size_(kBufferSize / size / kLinePair * kLinePair) {}
+      box_size_(kBufferSize / size_ / kLinePair * kLinePair) {}
+
+void Board::commit() {
+  SharedMemory::commit({buffer(rank_, 0), 3 * kBufferSize});
+  is_committed_ = true;
+}
 
 size_t Board::ring_size(int64_t ranks) {
   return std::min<size_t>(256 << 10, std::bit_floor<size_t>((2 << 20) / ranks));
@@ -52,10 +69,11 @@ Bytes Board::ring_buffer(int64_t sender, int64_t receiver) {
 }
 
 void Board::first_round(Call& call) {
-  call.watch.mesh().health().throw_if_troubled();
   next_note().signature = call.signature;
   round(call.watch);
-  require_agreement(size_, [&](int64_t rank) { return note(rank).signature; });
+  Tally tally(note(0).signature);
+  for (int64_t rank = 1; rank < size_; ++rank) tally.add(Tally(note(rank).signature));
+  tally.require_agreement();
 }
 
 void Board::round(Watch& watch) {
@@ -70,8 +88,8 @@ void Board::round(Watch& watch) {
     return first_missing == size_;
   };
   bell().wait(crowded_, watch, all_have_come, [&] {
-    watch.check(Watch::kNeedsMissingOrAny, [&] {
-      Ranks missing = watch.mesh().others();
+    watch.check(team_, Watch::kWholeTeam, [&] {
+      Ranks missing = team_.others();
       std::erase_if(missing, has_come);
       return missing;
     });

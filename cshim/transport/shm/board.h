@@ -38,17 +38,17 @@ class Board {
   };
 
   // Every rank calls. Null on all, with the reason, if memory cannot be shared.
-  static std::unique_ptr<Board> create(Watch& watch, std::string& why_not);
-  Board(std::shared_ptr<SharedMemory> memory, int64_t rank, int64_t size, bool crowded);
+  static std::unique_ptr<Board> create(const Team& team, Watch& watch, Text& why_not);
+  Board(Team team, std::shared_ptr<SharedMemory> memory, bool crowded);
 
   // Whether ranks outnumber the cores that they may use. The same on all ranks.
   bool crowded() const { return crowded_; }
 
   // What this rank fills for the next round.
   Note& next_note() { return slot(rank_, round_ + 1).note; }
-  std::byte* next_buffer() { return buffer(rank_, round_ + 1); }
+  std::byte* next_buffer() { return committed().buffer(rank_, round_ + 1); }
   // The same memory as inbox(peer), so read each part of that first.
-  std::byte* outbox(int64_t peer) { return box(rank_, peer, round_ + 1); }
+  std::byte* outbox(int64_t peer) { return committed().box(rank_, peer, round_ + 1); }
   size_t box_size() const { return box_size_; }
   // A collective's first round, which also compares the signatures.
   void first_round(Call& call);
@@ -83,6 +83,14 @@ class Board {
 
   static size_t ring_size(int64_t ranks);
 
+  // Many subgroups are never used, so the buffers and boxes take memory only when they first are.
+  Board& committed() {
+    if (!is_committed_) [[unlikely]]
+      commit();
+    return *this;
+  }
+  void commit();
+
   Control& control(int64_t rank) { return *reinterpret_cast<Control*>(memory_->part(rank)); }
   Slot& slot(int64_t rank, uint64_t round) { return control(rank).slots[round % 2]; }
   std::byte* buffer(int64_t rank, uint64_t round) {
@@ -94,11 +102,13 @@ class Board {
     return memory_->part(owner) + sizeof(Control) + 2 * kBufferSize + other * box_size_;
   }
 
+  const Team team_;
   std::shared_ptr<SharedMemory> memory_;
   const int64_t rank_;
   const int64_t size_;
   const bool crowded_;
   const size_t box_size_;
+  bool is_committed_ = false;
   uint64_t round_ = 0;
 };
 

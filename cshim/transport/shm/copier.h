@@ -1,7 +1,8 @@
 // A collective's copies into staging memory and out of it.
 #pragma once
 
-#include "transport/shm/pieces.h"
+#include "tensor/kernels.h"
+#include "transport/pieces.h"
 
 #ifdef __SSE2__
 #include <emmintrin.h>

@@ -14,12 +14,11 @@ namespace ddpffi {
 class ShmEngine final : public Transport {
  public:
   // Every rank calls. Null on all, with the reason, if memory cannot be shared.
-  static std::unique_ptr<ShmEngine> create(Watch& watch, std::string& why_not);
-  ShmEngine(std::unique_ptr<Board> board, std::unique_ptr<PeerMemory> peer_memory,
-            const Mesh& mesh);
+  static std::unique_ptr<ShmEngine> create(const Team& team, Watch& watch, Text& why_not);
+  ShmEngine(const Team& team, std::unique_ptr<Board> board,
+            std::unique_ptr<PeerMemory> peer_memory);
 
   const char* name() const override { return "shm"; }
-  bool compares_calls() const override { return true; }
 
   void barrier(Call& call) override { board_->first_round(call); }
   void broadcast(Call& call, Bytes data, int64_t root) override;
@@ -81,7 +80,6 @@ class ShmEngine final : public Transport {
 
   std::unique_ptr<Board> board_;
   std::unique_ptr<PeerMemory> peer_memory_;
-  const Health& health_;
   const Ranks& peers_;
   const int64_t rank_;
   const int64_t size_;

@@ -26,7 +26,7 @@ bool is_wanted() {
 
 }  // namespace
 
-std::unique_ptr<PeerMemory> PeerMemory::probe(Watch& watch) {
+std::unique_ptr<PeerMemory> PeerMemory::probe(const Team& team, Watch& watch) {
   const std::string pid_space = is_wanted() ? pid_space_identity() : "";
   const std::string sample = random_token();
   Writer mine;
@@ -35,7 +35,7 @@ std::unique_ptr<PeerMemory> PeerMemory::probe(Watch& watch) {
 
   auto memory = std::make_unique<PeerMemory>();
   bool works = !pid_space.empty();
-  for (int64_t rank = 0; const std::string& text : watch.mesh().all_gather(mine.bytes(), watch)) {
+  for (int64_t rank = 0; const std::string& text : team.all_gather(mine.bytes(), watch)) {
     Reader theirs(text);
     works = theirs.text() == pid_space && works;
     memory->process_ids_.push_back(theirs.number());
@@ -45,7 +45,7 @@ std::unique_ptr<PeerMemory> PeerMemory::probe(Watch& watch) {
             memory->read(std::as_writable_bytes(std::span(found)), rank++, theirs.number()) &&
             found == expected;
   }
-  const auto verdicts = watch.mesh().all_gather(works ? "yes" : "no", watch);
+  const auto verdicts = team.all_gather(works ? "yes" : "no", watch);
   return std::ranges::count(verdicts, "no") == 0 ? std::move(memory) : nullptr;
 }
 

@@ -3,8 +3,8 @@
 
 #include <cstring>
 
+#include "transport/pieces.h"
 #include "transport/shm/engine.h"
-#include "transport/shm/pieces.h"
 
 namespace ddpffi {
 
@@ -25,7 +25,7 @@ inline bool ShmEngine::first_staged_round(Call& call) {
 
 inline void ShmEngine::later_round(Call& call, size_t index) {
   // A long call may never wait long enough to look around otherwise.
-  if (index % 64 == 0) call.watch.check(Watch::kKnowsNothing, [] { return Ranks(); });
+  if (index % 64 == 0) call.watch.look_around();
   board_->round(call.watch);
 }
 

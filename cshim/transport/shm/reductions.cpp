@@ -173,7 +173,7 @@ bool ShmEngine::reduce_in_place(Call& call, Bytes data, uint64_t number, const S
     if (board_->any_failed()) {
       board_->bell().wait(
           true, call.watch, [] { return false; },
-          [&] { call.watch.check(Watch::kNeedsEveryone, [&] { return peers_; }); });
+          [&] { call.watch.check(team(), Watch::kWholeTeam, [&] { return peers_; }); });
     }
     if (done >= mine.size()) break;
     const Bytes block = window(mine, done, kBlock);

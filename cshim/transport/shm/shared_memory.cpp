@@ -6,6 +6,8 @@
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
+#include "transport/pieces.h"
+
 namespace ddpffi {
 namespace {
 
@@ -26,45 +28,57 @@ Fd create_file(size_t part_size, int64_t parts) {
   return file;
 }
 
-// Now, so that running out is an error here and not a SIGBUS later; and by the rank that will write
-// it, so that it lies near that rank's core.
-void allocate_part(const Fd& file, size_t part_size, int64_t rank) {
-  const auto size = static_cast<off_t>(part_size);
-  while (fallocate(file.get(), 0, size * rank, size) != 0 && errno != EOPNOTSUPP) {
+// By the rank that will write it, so that it lies near that rank's core.
+void allocate_range(const Fd& file, size_t start, size_t size) {
+  while (size > 0 &&
+         fallocate(file.get(), 0, static_cast<off_t>(start), static_cast<off_t>(size)) != 0 &&
+         errno != EOPNOTSUPP) {
     if (errno != EINTR) fail_errno("allocate shared memory");
   }
 }
 
+size_t page_size() { return static_cast<size_t>(sysconf(_SC_PAGESIZE)); }
+
 }  // namespace
 
-std::shared_ptr<SharedMemory> SharedMemory::share(Watch& watch, size_t part_size,
-                                                  std::string& why_not) {
-  Mesh& mesh = watch.mesh();
-  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
-  part_size = (std::max<size_t>(part_size, 1) + page - 1) / page * page;
-
+std::shared_ptr<SharedMemory> SharedMemory::share(const Team& team, Watch& watch, size_t part_size,
+                                                  size_t committed, Text& why_not) {
+  part_size = divide_up(std::max<size_t>(part_size, 1), page_size()) * page_size();
   Fd file;
   std::shared_ptr<SharedMemory> memory;
   std::string problem;
-  if (mesh.rank() != 0) file = std::move(mesh.receive({0}, Topic::kCall, watch)[0].attachment);
+  if (team.rank() != 0) file = std::move(team.receive({0}, Topic::kCall, watch)[0].attachment);
   try {
-    if (mesh.rank() == 0) file = create_file(part_size, mesh.size());
-    if (!file) fail(DDP_ERROR_SYSTEM, "it received no memory from rank 0");
-    allocate_part(file, part_size, mesh.rank());
-    memory = std::make_shared<SharedMemory>(file, part_size, mesh.size());
+    if (team.rank() == 0) file = create_file(part_size, team.size());
+    if (!file) fail(DDP_ERROR_SYSTEM, "it received no memory from its host's first rank");
+    allocate_range(file, part_size * team.rank(), committed);
+    memory = std::make_shared<SharedMemory>(file, part_size, team.size());
   } catch (const Error& error) {
-    problem = concat("on rank ", mesh.rank(), ", ", error.what());
+    // The network would need even more descriptors.
+    if (error.fields().error_number == EMFILE) throw;
+    problem = error.what();
   }
-  if (mesh.rank() == 0) {
-    for (const int64_t peer : mesh.others()) mesh.send(peer, Topic::kCall, {}, file.get());
+  if (team.rank() == 0) {
+    for (const int64_t peer : team.others()) team.send(peer, Topic::kCall, {}, watch, file.get());
   }
-  for (const std::string& reported : mesh.all_gather(problem, watch)) {
+  for (int64_t rank = 0; const std::string& reported : team.all_gather(problem, watch)) {
     if (!reported.empty()) {
-      why_not = reported;
+      why_not = {"on ", name_rank(team.in_group(rank)), ", ", reported};
       return nullptr;
     }
+    ++rank;
   }
   return memory;
+}
+
+// Kernels before 5.14 do not know the advice, and back each page when it is touched.
+void SharedMemory::commit(Bytes bytes) {
+  constexpr int kPopulateForWriting = 23;
+  const size_t before = reinterpret_cast<uintptr_t>(bytes.data()) % page_size();
+  if (madvise(bytes.data() - before, before + bytes.size(), kPopulateForWriting) != 0 &&
+      (errno == ENOMEM || errno == EFAULT)) {
+    throw system_error(ENOMEM, {"out of memory for ", bytes.size(), " bytes of shared buffers"});
+  }
 }
 
 SharedMemory::SharedMemory(const Fd& file, size_t part_size, int64_t parts)

@@ -4,15 +4,19 @@
 #include <memory>
 #include <string>
 
-#include "control/watch.h"
+#include "control/team.h"
+#include "tensor/bytes.h"
 
 namespace ddpffi {
 
 class SharedMemory {
  public:
-  // Every rank calls. Each gets the whole, of `part_size` zeroed bytes a rank. If any rank cannot,
-  // all get null, and the reason in `why_not`.
-  static std::shared_ptr<SharedMemory> share(Watch& watch, size_t part_size, std::string& why_not);
+  // Every rank calls. Each gets the whole, of `part_size` zeroed bytes a rank, of which the first
+  // `committed` are backed by memory at once. If any rank cannot, all get null, and the reason.
+  static std::shared_ptr<SharedMemory> share(const Team& team, Watch& watch, size_t part_size,
+                                             size_t committed, Text& why_not);
+  // Backs more of it, so that running out is an error here and not a SIGBUS later.
+  static void commit(Bytes bytes);
 
   SharedMemory(const Fd& file, size_t part_size, int64_t parts);
   SharedMemory(const SharedMemory&) = delete;

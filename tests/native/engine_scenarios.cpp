@@ -1,29 +1,14 @@
-// Runs the shm engine with ranks as threads, for the sanitizers.
-// Usage: shm_engine SCENARIO RANKS CORES
-#include <algorithm>
-#include <barrier>
-#include <cstdio>
-#include <cstring>
-#include <string_view>
-
+// The shm engine by itself.
 #include "control/connect.h"
-#include "tensor/vector_kernels.h"
+#include "scenarios.h"
 #include "transport/shm/engine.h"
 
 namespace ddpffi {
-
-#ifdef __x86_64__
-// Never called: the test sets DDPFFI_VECTOR_LEVEL=baseline, which spares it two more builds.
-const VectorKernels kAvx2Kernels{};
-const VectorKernels kAvx512Kernels{};
-#endif
-
 namespace {
 
 // Exactly as large as asked, so that AddressSanitizer sees a byte too many.
 using Values = std::vector<uint32_t>;
 
-constexpr Millis kTimeout{120'000};
 constexpr Signature kSignature{1, 0};
 const Reduction kSum{DDP_UINT32, DDP_SUM, 1, {}};
 // Floats have kernels of their own. Small whole numbers read as floats are subnormal, and so have
@@ -40,29 +25,25 @@ std::vector<Bytes> bytes_of(std::vector<Values>& list) {
   return parts;
 }
 
-void expect(bool condition, const char* what, size_t count = 0) {
-  if (!condition) fail(DDP_ERROR_INTERNAL, "wrong result of ", what, " for ", count, " elements");
-}
-
 class Rank {
  public:
-  explicit Rank(const Introduction& introduction)
-      : rank_(introduction.rank), size_(introduction.size) {
-    Deadline deadline(kTimeout);
-    mesh_ = connect_ranks(introduction, deadline).mesh;
-    Watch watch(*mesh_, "meeting", kTimeout);
-    std::string why_not;
-    engine_ = ShmEngine::create(watch, why_not);
+  explicit Rank(const Seat& seat)
+      : rank_(seat.rank),
+        size_(seat.size),
+        team_(connect_ranks(*seat.store, rank_, size_, "", kTestTimeout)) {
+    Watch watch(team_, "meeting", kTestTimeout);
+    Text why_not;
+    engine_ = ShmEngine::create(team_, watch, why_not);
     require(engine_ != nullptr, why_not);
-    mesh_->listen(
+    team_.roster().listen(
         {[](int64_t, const Message&) { return false; }, [] {}, [this] { engine_->on_trouble(); }});
-    mesh_->all_gather("", watch);
+    team_.all_gather("", watch);
   }
   Rank(const Rank&) = delete;
   Rank& operator=(const Rank&) = delete;
   ~Rank() {
-    mesh_->leave();
-    mesh_->stop();
+    team_.roster().leave();
+    team_.roster().stop();
   }
 
   // No barrier between the calls: a rank that runs ahead must not harm one that is still reading.
@@ -75,7 +56,7 @@ class Rank {
 
   void in_place() {
     constexpr size_t kCount = 20'001;
-    Watch watch(*mesh_, "allocating", kTimeout);
+    Watch watch(team_, "allocating", kTestTimeout);
     const auto memory = engine_->allocate(watch, (kCount + size_) * sizeof(uint32_t));
     for (int turn = 0; turn < 8; ++turn) {
       Values own = values(rank_, turn, kCount);
@@ -94,7 +75,7 @@ class Rank {
   void streams() {
     const auto stream = [&](bool sending) {
       const int64_t peer = (rank_ + (sending ? 1 : size_ - 1)) % size_;
-      Watch watch(*mesh_, "a transfer", kTimeout);
+      Watch watch(team_, "a transfer", kTestTimeout, Watch::kTransfer);
       for (const size_t count : {1, 70'001, 3, 150'001}) {
         Values data = sending ? values(rank_, 0, count) : Values(count);
         sending ? engine_->send(watch, peer, bytes_of(data))
@@ -110,7 +91,7 @@ class Rank {
   void mismatch() {
     for (const size_t count : {4, 50'001}) {
       Values data = values(rank_, 0, count);
-      Watch watch(*mesh_, "a differing call", kTimeout);
+      Watch watch(team_, "a differing call", kTestTimeout);
       Call call{watch, {rank_ == 0 ? uint64_t{3} : uint64_t{5}, 0}};
       try {
         engine_->all_reduce(call, bytes_of(data), kSum);
@@ -126,7 +107,7 @@ class Rank {
     try {
       if (rank_ == 0) {
         reductions(5001);
-        throw mesh_->fail(Error(DDP_ERROR_ABORTED, "rank 0 gave up", {0}));
+        throw team_.roster().fail(Error(DDP_ERROR_ABORTED, "rank 0 gave up", {0}));
       }
       for (;;) reductions(5001);
     } catch (const Error& error) {
@@ -159,7 +140,7 @@ class Rank {
   }
 
   void run(const std::function<void(Call&)>& body) {
-    Watch watch(*mesh_, "a collective", kTimeout);
+    Watch watch(team_, "a collective", kTestTimeout);
     Call call{watch, kSignature};
     body(call);
   }
@@ -203,58 +184,25 @@ class Rank {
 
   const int64_t rank_;
   const int64_t size_;
-  std::shared_ptr<Mesh> mesh_;
+  const Team team_;
   std::unique_ptr<ShmEngine> engine_;
 };
 
-// A rank that throws ends the process with its message.
-void run_ranks(void (Rank::*scenario)(), int64_t size) {
-  std::barrier everyone(size);
-  std::vector<std::string> texts(size);
-  std::vector<std::jthread> threads;
-  threads.reserve(size);
-  for (int64_t rank = 0; rank < size; ++rank) {
-    threads.emplace_back([&, rank] {
-      Introduction introduction;
-      introduction.rank = rank;
-      introduction.size = size;
-      introduction.all_gather = [&](const std::string& mine) {
-        texts[rank] = mine;
-        everyone.arrive_and_wait();
-        std::vector<std::string> all = texts;
-        everyone.arrive_and_wait();
-        return all;
-      };
-      Rank self(introduction);
-      (self.*scenario)();
-      everyone.arrive_and_wait();
-    });
-  }
+template <void (Rank::*kScenario)()>
+void play(const Seat& seat) {
+  Rank self(seat);
+  (self.*kScenario)();
+  seat.everyone.arrive_and_wait();
 }
 
 }  // namespace
+
+Scenarios engine_scenarios() {
+  return {{"collectives", play<&Rank::collectives>},
+          {"in_place", play<&Rank::in_place>},
+          {"streams", play<&Rank::streams>},
+          {"mismatch", play<&Rank::mismatch>},
+          {"abort", play<&Rank::abort>}};
+}
+
 }  // namespace ddpffi
-
-namespace {
-int pretended_cores = 0;
-}
-
-// NOLINTNEXTLINE(*-reserved-identifier): the linker's name
-extern "C" int __wrap_sched_getaffinity(pid_t /*process*/, size_t size, cpu_set_t* cores) {
-  CPU_ZERO_S(size, cores);
-  for (int core = 0; core < pretended_cores; ++core) CPU_SET_S(core, size, cores);
-  return 0;
-}
-
-int main(int count, char** arguments) {
-  using ddpffi::Rank;
-  const std::map<std::string_view, void (Rank::*)()> scenarios{{"collectives", &Rank::collectives},
-                                                               {"in_place", &Rank::in_place},
-                                                               {"streams", &Rank::streams},
-                                                               {"mismatch", &Rank::mismatch},
-                                                               {"abort", &Rank::abort}};
-  if (count != 4) return 2;
-  pretended_cores = std::stoi(arguments[3]);
-  ddpffi::run_ranks(scenarios.at(arguments[1]), std::stoll(arguments[2]));
-  std::puts("passed");
-}

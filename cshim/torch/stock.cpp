@@ -4,8 +4,8 @@
 #include <list>
 
 #include "base/process.h"
-#include "collective/operations.h"
 #include "tensor/layout.h"
+#include "torch/stock_transport.h"
 
 namespace ddpffi {
 namespace {
@@ -33,15 +33,21 @@ bool stock_reduces(Dtype dtype, int32_t op) {
 // Gloo's transfers can only be waited for, so each gets a thread.
 class StockMailbox final : public Mailbox {
  public:
-  StockMailbox(Mesh& mesh, Gloo& gloo) : mesh_(mesh), gloo_(gloo) {}
+  explicit StockMailbox(GlooLink& gloo) : gloo_(gloo) {}
 
   void post(std::shared_ptr<const Request> request, std::shared_ptr<Work> work) override {
     const bool sending = request->op == Op::kSend;
     Dense dense(*request->any_tensor(), sending ? Dense::kValues : Dense::kAnything);
     const std::lock_guard lock(mutex_);
-    mesh_.health().throw_if_failed();
+    roster_.health().throw_if_failed();
     pending_.remove_if([](Pending& old) { return old.ended && (old.waiter.join(), true); });
-    auto transfer = gloo_.post(sending, request->root, request->tag, dense.bytes());
+    c10::intrusive_ptr<c10d::Work> transfer;
+    try {
+      const NoSigpipe no_sigpipe;
+      transfer = gloo_.post(sending, request->root, request->tag, dense.bytes());
+    } catch (...) {
+      throw gloo_.explain(current_error());
+    }
     Pending& pending = pending_.emplace_back(std::move(request), std::move(work), std::move(dense),
                                              std::move(transfer));
     pending.waiter = start_library_thread("ddpffi-p2p", [this, &pending] { wait_for(pending); });
@@ -65,7 +71,7 @@ class StockMailbox final : public Mailbox {
     // First, so that Gloo is no longer writing to a buffer when its wait ends.
     gloo_.sever();
     const std::lock_guard lock(mutex_);
-    for (Pending& pending : pending_) pending.transfer->cancel();
+    for (Pending& pending : pending_) pending.transfer->abort();
   }
 
  private:
@@ -73,7 +79,7 @@ class StockMailbox final : public Mailbox {
     std::shared_ptr<const Request> request;
     std::shared_ptr<Work> work;
     Dense dense;
-    std::unique_ptr<Gloo::Transfer> transfer;
+    c10::intrusive_ptr<c10d::Work> transfer;
     std::thread waiter{};
     std::atomic<bool> ended{false};
   };
@@ -85,28 +91,31 @@ class StockMailbox final : public Mailbox {
     std::optional<Error> error;
     int64_t sender = -1;
     try {
-      sender = pending.transfer->wait(request.timeout);
-      if (request.op == Op::kRecv) pending.dense.write_back();
+      if (!pending.transfer->wait(request.timeout)) fail(DDP_ERROR_ABORTED, "it was cancelled");
+      if (request.op == Op::kRecv) {
+        sender = pending.transfer->sourceRank();
+        pending.dense.write_back();
+      }
     } catch (...) {
       const Ranks peer = request.root == DDP_ANY_SOURCE ? Ranks() : Ranks{request.root};
       error =
-          mesh_.fail(deadline.expired() ? timeout_error(request.name(), request.timeout, peer)
-                                        : Error(DDP_ERROR_PEER_LOST,
-                                                concat("Gloo failed: ", current_error().what())));
+          roster_.fail(deadline.expired() ? timeout_error(request.name(), request.timeout, peer)
+                                          : Error(DDP_ERROR_PEER_LOST,
+                                                  concat("Gloo failed: ", current_error().what())));
     }
     pending.work->finish(error, sender);
     pending.ended = true;
   }
 
-  Mesh& mesh_;
-  Gloo& gloo_;
+  GlooLink& gloo_;
+  Roster& roster_ = gloo_.team().roster();
   std::recursive_mutex mutex_;
   std::list<Pending> pending_;
 };
 
 }  // namespace
 
-void StockTransport::require_supported(const Request& request) {
+void require_stock_support(const Request& request) {
   const auto refuse = [&](const char* what) {
     fail(DDP_ERROR_UNSUPPORTED, describe(request), ": ", what,
          " not possible beside stock torch.distributed ranks");
@@ -129,27 +138,12 @@ void StockTransport::require_supported(const Request& request) {
   }
 }
 
-// Stock all-reduces a copy of each tensor that it was given, and keeps its own part.
-void StockTransport::reduce_scatter(Call& call, Bytes output, BytesList inputs,
-                                    const Reduction& reduction) {
-  const int64_t rank = call.watch.mesh().rank();
-  if (call.single_tensor) {
-    const Scratch copy(output.size() * inputs.size());
-    copy_bytes(copy.bytes(), inputs[0].data());
-    all_reduce(call, copy.bytes(), reduction);
-    copy_bytes(output, copy.bytes().data() + rank * output.size());
-    return;
-  }
-  for (int64_t part = 0; part < std::ssize(inputs); ++part) {
-    const Scratch copy(inputs[part].size());
-    copy_bytes(copy.bytes(), inputs[part].data());
-    all_reduce(call, copy.bytes(), reduction);
-    if (part == rank) copy_bytes(output, copy.bytes().data());
-  }
+std::unique_ptr<Transport> join_stock_ranks(const Team& team, Watch& watch, const Store& store) {
+  return std::make_unique<StockTransport>(team, watch, store);
 }
 
-std::unique_ptr<Mailbox> make_stock_mailbox(Mesh& mesh, Gloo& gloo) {
-  return std::make_unique<StockMailbox>(mesh, gloo);
+std::unique_ptr<Mailbox> make_stock_mailbox(Transport& transport) {
+  return std::make_unique<StockMailbox>(static_cast<StockTransport&>(transport).link());
 }
 
 }  // namespace ddpffi

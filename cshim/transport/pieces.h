@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "transport/transport.h"
+#include "tensor/bytes.h"
 
 namespace ddpffi {
 
@@ -11,6 +11,7 @@ namespace ddpffi {
 inline constexpr size_t kAlignment = 64;
 
 inline size_t divide_up(size_t size, size_t by) { return (size + by - 1) / by; }
+inline size_t align_up(size_t size) { return divide_up(size, kAlignment) * kAlignment; }
 
 // The part of `data` that starts at `offset`; empty past its end.
 inline Bytes window(Bytes data, size_t offset, size_t size) {
@@ -22,6 +23,12 @@ inline Bytes window(Bytes data, size_t offset, size_t size) {
 inline Bytes share_of(Bytes data, int64_t rank, int64_t ranks) {
   const size_t size = divide_up(data.size(), kAlignment * ranks) * kAlignment;
   return window(data, size * rank, size);
+}
+
+inline std::vector<Bytes> shares_of(Bytes data, int64_t ranks) {
+  std::vector<Bytes> shares(ranks);
+  for (int64_t rank = 0; rank < ranks; ++rank) shares[rank] = share_of(data, rank, ranks);
+  return shares;
 }
 
 inline size_t largest(BytesList list) { return std::ranges::max(list, {}, &Bytes::size).size(); }

@@ -4,9 +4,19 @@ import zlib
 from dataclasses import dataclass
 
 import torch
+from hypothesis import strategies as st
 
 from ddpffi import ReduceOp
-from ddpffi.testing import Guarded, Layout, assert_reduced, assert_same, random_tensor
+from ddpffi.testing import (
+    DTYPES,
+    Guarded,
+    Layout,
+    assert_reduced,
+    assert_same,
+    is_reducible,
+    random_tensor,
+    strategies,
+)
 
 
 @dataclass(frozen=True)
@@ -176,6 +186,40 @@ REDUCING = ["all_reduce", "all_reduce_coalesced", "reduce"]
 REDUCING += ["reduce_scatter", "reduce_scatter_tensor"]
 MOVING = ["broadcast", "broadcast_coalesced", "all_gather", "all_gather_into_tensor", "gather"]
 MOVING += ["scatter", "all_to_all", "all_to_all_single", "send_and_recv"]
+
+
+REDUCTIONS = [(dtype, op) for dtype in DTYPES for op in ReduceOp if is_reducible(dtype, op)]
+
+
+def tuples(elements, most):
+    return st.lists(elements, min_size=1, max_size=most).map(tuple)
+
+
+@st.composite
+def cases(draw, name):
+    op = draw(strategies.reduce_ops()) if name in REDUCING else None
+    dtype = draw(strategies.dtypes(op))
+    whole = not (dtype.is_floating_point or dtype.is_complex)
+    factors = st.integers(-300, 300).map(lambda number: number / (1 if whole else 70))
+    return Case(
+        name,
+        dtype,
+        draw(strategies.shapes(3)),
+        op or ReduceOp.SUM,
+        root=draw(st.integers(0, 3)),
+        seed=draw(st.integers(0, 400)),
+        special=draw(st.booleans()),
+        layouts=draw(tuples(strategies.layouts(numpy=True), 3)),
+        rows=draw(st.none() | tuples(st.integers(0, 5), 4)),
+        factors=draw(tuples(factors, 4)) if op is ReduceOp.PREMUL_SUM else (1,),
+        count=draw(st.integers(1, 3)),
+        async_op=draw(st.booleans()),
+    )
+
+
+def every_reduction(name="all_reduce"):
+    # Two of the kernels' blocks, and a tail that no vector width divides.
+    return [Case(name, dtype, (1061,), op, special=True) for dtype, op in REDUCTIONS]
 
 
 def perform(group, cases):

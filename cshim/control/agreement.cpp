@@ -1,0 +1,79 @@
+#include "control/agreement.h"
+
+#include <cstring>
+
+#include "base/wire.h"
+
+namespace ddpffi {
+namespace {
+
+// A tally travels after the cargo, which so keeps its alignment.
+void push_tally(std::string& bytes, const Tally& tally) {
+  bytes.append(reinterpret_cast<const char*>(&tally), sizeof tally);
+}
+
+Tally pop_tally(std::string& bytes) {
+  Tally tally;
+  std::memcpy(&tally, &bytes.at(bytes.size() - sizeof tally), sizeof tally);
+  bytes.resize(bytes.size() - sizeof tally);
+  return tally;
+}
+
+void merge_tallies(std::string& earlier, std::string_view later) {
+  Tally tally = pop_tally(earlier);
+  tally.add(pop_tally(earlier += later));
+  push_tally(earlier, tally);
+}
+
+}  // namespace
+
+std::string agree(const Team& team, Watch& watch, Signature signature, std::string cargo) {
+  push_tally(cargo, Tally(signature));
+  std::string all = team.combine(std::move(cargo), merge_tallies, watch);
+  pop_tally(all).require_agreement();
+  return all;
+}
+
+Error disagreement_error(const std::string& opening, const char* verb,
+                         const std::vector<std::string>& texts) {
+  std::vector<Ranks> factions;
+  std::map<std::string_view, size_t> faction_of;
+  for (int64_t rank = 0; rank < std::ssize(texts); ++rank) {
+    const auto [faction, is_new] = faction_of.try_emplace(texts[rank], factions.size());
+    (is_new ? factions.emplace_back() : factions[faction->second]).push_back(rank);
+  }
+  const Ranks& largest = *std::ranges::max_element(factions, {}, &Ranks::size);
+  Text text(opening, ':');
+  Ranks at_fault;
+  for (const Ranks& ranks : factions) {
+    text.add(Text(&ranks == factions.data() ? " " : "; ", name_ranks(ranks), ' ', verb, ' ',
+                  texts[ranks[0]]));
+    if (&ranks != &largest) at_fault.insert(at_fault.end(), ranks.begin(), ranks.end());
+  }
+  return {DDP_ERROR_MISMATCH, text, at_fault};
+}
+
+Error disagreement_error(const std::string& opening, const char* verb,
+                         const std::vector<Claim>& claims, int64_t rank) {
+  std::vector<std::string> texts;
+  Ranks refusing;
+  for (const Claim& claim : claims) {
+    if (claim.is_refusal) refusing.push_back(std::ssize(texts));
+    texts.push_back(claim.text);
+  }
+  Error error = disagreement_error(opening, verb, texts);
+  if (refusing.empty()) return error;
+  return Error(error.code(), error.text(), refusing).as_bystander(!claims[rank].is_refusal);
+}
+
+Error explain_disagreement(const Team& team, Watch& watch, const Claim& mine) {
+  std::vector<Claim> claims;
+  const Writer packed = Writer().text(mine.text).number(mine.is_refusal ? 1 : 0);
+  for (const std::string& bytes : team.all_gather(packed.bytes(), watch)) {
+    Reader in(bytes);
+    claims.push_back({in.text(), in.number() != 0});
+  }
+  return disagreement_error("the ranks' calls do not match", "called", claims, team.rank());
+}
+
+}  // namespace ddpffi

@@ -1,0 +1,31 @@
+// What ranks tell each other over links. Tensors travel over a Transport instead.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "base/fd.h"
+
+namespace ddpffi {
+
+enum class Topic : uint8_t {
+  kCall,       // Steps that all ranks take in the same order.
+  kStore,      // Keys for Gloo's and NCCL's own set-up.
+  kPairStore,  // The same for a Gloo between two ranks, which may be set up at any time.
+  kOffer,      // A send has been posted.
+  kAccept,     // The receive of a large message has been posted.
+  kReceived,   // A small or unfitting message has been dealt with.
+  kDelivered,  // A large message has arrived.
+  kRollCall,
+  kPresent,
+  kDeparture,
+  kRelayed,  // Holds another message, on its way through the hosts' leaders.
+};
+
+struct Message {
+  Topic topic{};
+  std::string body;
+  Fd attachment{};
+};
+
+}  // namespace ddpffi

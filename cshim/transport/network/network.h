@@ -1,0 +1,50 @@
+// Collectives between ranks that share no memory. Small payloads ride with the agreement, and the
+// rest goes straight from rank to rank over Gloo.
+#pragma once
+
+#include "transport/network/gloo.h"
+
+namespace ddpffi {
+
+class NetworkTransport final : public Transport {
+ public:
+  // Every rank of `team` calls.
+  NetworkTransport(const Team& team, Watch& watch, bool check)
+      : Transport(team), gloo_(Gloo::connect(team, watch)), check_(check) {}
+
+  const char* name() const override { return "gloo"; }
+  bool compares_calls() const override { return check_; }
+
+  void barrier(Call& call) override { ride(call, {}, 0); }
+  void broadcast(Call& call, Bytes data, int64_t root) override;
+  void all_to_all(Call& call, BytesList outputs, BytesList inputs) override;
+  void all_gather(Call& call, BytesList outputs, Bytes input) override;
+  void reduce_scatter(Call& call, Bytes output, BytesList inputs,
+                      const Reduction& reduction) override;
+  void all_reduce(Call& call, Bytes data, const Reduction& reduction) override;
+  void reduce(Call& call, Bytes data, int64_t root, const Reduction& reduction) override;
+  void finish(Call& call) override;
+
+  void send(Watch& watch, int64_t peer, Bytes data) override {
+    gloo_->exchange(watch, {}, {{peer, data}});
+  }
+  void receive(Watch& watch, int64_t peer, Bytes data) override {
+    gloo_->exchange(watch, {{peer, data}}, {});
+  }
+  void on_trouble() override { gloo_->wake(); }
+
+  // Whether so many bytes, of all ranks together, are few enough to ride.
+  bool rides(size_t total) const;
+
+ private:
+  std::string ride(Call& call, Bytes cargo, size_t total);
+  void reduce_riding(Call& call, Bytes output, Bytes input, size_t offset,
+                     const Reduction& reduction);
+  void exchange(Call& call, Parcels receives, Parcels sends);
+
+  const std::unique_ptr<Gloo> gloo_;
+  const bool check_;
+  bool used_gloo_ = false;
+};
+
+}  // namespace ddpffi

@@ -1,0 +1,45 @@
+// Runs the library without torch, with ranks as threads, for the sanitizers.
+// Usage: threaded_ranks SCENARIO RANKS CORES
+#include <sched.h>
+
+#include <cstdio>
+#include <thread>
+
+#include "scenarios.h"
+#include "store/tcp_store.h"
+
+namespace {
+int pretended_cores = 0;
+}
+
+// NOLINTNEXTLINE(*-reserved-identifier): the linker's name
+extern "C" int __wrap_sched_getaffinity(pid_t /*process*/, size_t size, cpu_set_t* cores) {
+  CPU_ZERO_S(size, cores);
+  for (int core = 0; core < pretended_cores; ++core) CPU_SET_S(core, size, cores);
+  return 0;
+}
+
+// NOLINTNEXTLINE(bugprone-exception-escape): a rank that throws ends the process with its message
+int main(int count, char** arguments) {
+  using namespace ddpffi;
+  if (count != 4) return 2;
+  Scenarios scenarios = engine_scenarios();
+  scenarios.merge(group_scenarios());
+  const int64_t size = std::stoll(arguments[2]);
+  pretended_cores = std::stoi(arguments[3]);
+
+  TcpOptions options;
+  options.host = "127.0.0.1";
+  options.hosting.emplace();
+  const std::shared_ptr<Store> server = open_tcp_store(options);
+  options.hosting.reset();
+  options.port = server->port().value_or(0);
+  std::barrier everyone(size);
+  std::vector<std::jthread> threads(size);
+  for (int64_t rank = 0; rank < size; ++rank) {
+    threads[rank] = std::jthread(
+        [&, rank] { scenarios.at(arguments[1])({rank, size, open_tcp_store(options), everyone}); });
+  }
+  threads.clear();
+  std::puts("passed");
+}
