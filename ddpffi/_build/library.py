@@ -9,13 +9,14 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from ddpffi._build.meson import locked_build, require_tools
+from ddpffi._build.meson import locked_build, purpose, require_tools
 from ddpffi._build.sources import IN_CHECKOUT, PACKAGE, ROOT, digest, source_digest
 from ddpffi._build.torch_install import BuildError, Torch, find_cuda_headers
 
 SONAME = "libddpffi.so.1"
 # An installed library finds libtorch as a neighbour in site-packages, so it holds no path.
 _NEIGHBOURING_TORCH = "../torch/lib"
+_NO_TORCH = "without-torch"
 
 
 def cache_folder() -> Path:
@@ -30,11 +31,12 @@ def cache_folder() -> Path:
     return Path(caches, "ddpffi")
 
 
-def _require_permission(torch: Torch, asked: bool) -> None:
+def _require_permission(torch: Torch | None, asked: bool) -> None:
     if not asked and os.environ.get("DDPFFI_NO_BUILD", "0") not in ("", "0"):
+        place, flag = (f" ({torch.folder})", "") if torch else ("", " --without-torch")
         raise BuildError(
-            f"ddpffi has no library for torch {torch.release} ({torch.folder}), and "
-            "DDPFFI_NO_BUILD forbids building one now: run `ddpffi build` first"
+            f"ddpffi has no library {purpose(torch)}{place}, and "
+            f"DDPFFI_NO_BUILD forbids building one now: run `ddpffi build{flag}` first"
         )
     require_tools(torch)
 
@@ -96,16 +98,19 @@ def _existing_library(tag: str) -> Path | None:
     return cached if os.path.isfile(cached) else None
 
 
-def _build_into_cache(torch: Torch, tag: str) -> Path:
+def _build_into_cache(torch: Torch | None, tag: str) -> Path:
     entry = _cache_entry(tag)
     folder = entry / "build"
     with _writing_to(entry), locked_build(folder, torch) as build:
         if not (entry / SONAME).is_file():
-            build.start(f"building libddpffi for torch {torch.release} in {entry} (once; minutes)")
-            build.set_up([f"-Dtorch_rpath=$ORIGIN/{_NEIGHBOURING_TORCH}"])
+            build.start(f"building libddpffi {purpose(torch)} in {entry} (once; minutes)")
+            build.set_up([f"-Dtorch_rpath=$ORIGIN/{_NEIGHBOURING_TORCH}"] if torch else [])
             build.compile()
             with open(folder / "cshim" / SONAME, "rb") as library:
                 os.fsync(library.fileno())
+            if torch is None:
+                # Programs link to it where it lies.
+                (entry / "libddpffi.so").write_text(f"INPUT({SONAME})\n", encoding="utf-8")
             (folder / "cshim" / SONAME).replace(entry / SONAME)
             shutil.rmtree(folder, ignore_errors=True)
     return entry / SONAME
@@ -129,6 +134,14 @@ def find_library(torch: Torch, *, asked: bool = False, options: Sequence[str] = 
             return found
         raise
     return _build_into_cache(torch, wanted)
+
+
+def library_without_torch(*, asked: bool = False) -> Path:
+    """Return the library that needs no torch, which is for programs in other languages."""
+    if found := _existing_library(_NO_TORCH):
+        return found
+    _require_permission(None, asked)
+    return _build_into_cache(None, _NO_TORCH)
 
 
 def standalone_library(torch: Torch) -> Path:

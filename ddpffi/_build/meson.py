@@ -38,9 +38,14 @@ def _job_count() -> int:
     return max(1, min(len(os.sched_getaffinity(0)), memory // _BYTES_PER_JOB, 16))
 
 
-def require_tools(torch: Torch) -> None:
+def purpose(torch: Torch | None) -> str:
+    """Return "for torch 2.13.0", or "without torch"."""
+    return f"for torch {torch.release}" if torch else "without torch"
+
+
+def require_tools(torch: Torch | None) -> None:
     """Refuse to start a build that lacks its tools."""
-    need = f"ddpffi must build its library for torch {torch.release}, but"
+    need = f"ddpffi must build its library {purpose(torch)}, but"
     chosen = shlex.split(os.environ.get("CXX", ""))[:1]
     if not any(
         shutil.which(name, path=_search_path()) for name in chosen or ("c++", "g++", "clang++")
@@ -57,7 +62,7 @@ def require_tools(torch: Torch) -> None:
 class Build:
     """A meson build folder whose lock this process holds."""
 
-    def __init__(self, folder: Path, torch: Torch, lock: int, asked_at: float) -> None:
+    def __init__(self, folder: Path, torch: Torch | None, lock: int, asked_at: float) -> None:
         self._folder = folder
         self._torch = torch
         self._lock = lock
@@ -77,8 +82,8 @@ class Build:
     def set_up(self, options: Sequence[str]) -> None:
         """Start the folder afresh."""
         shutil.rmtree(self._folder, ignore_errors=True)
-        torch_dir = f"-Dtorch_dir={self._torch.folder}"
-        self._run([*_MESON, "setup", str(self._folder), str(ROOT), torch_dir, *options])
+        torch = f"-Dtorch_dir={self._torch.folder}" if self._torch else "-Dtorch=disabled"
+        self._run([*_MESON, "setup", str(self._folder), str(ROOT), torch, *options])
 
     def configure(self, options: Sequence[str]) -> None:
         """Change options, which then stay."""
@@ -120,16 +125,16 @@ class Build:
         first = next((i for i, line in enumerate(lines) if line.startswith("FAILED:")), None)
         shown = lines[-_LOG_LINES_SHOWN:] if first is None else lines[first:][:_LOG_LINES_SHOWN]
         advice = "It needs a C++20 compiler, such as g++ 12; CXX chooses one."
-        if self._torch.series > NEWEST_RELEASE:
+        if self._torch and self._torch.series > NEWEST_RELEASE:
             advice = "The newest torch that this ddpffi supports is {}.{}.".format(*NEWEST_RELEASE)
-        elif self._torch.cuda_major:
+        elif self._torch and self._torch.cuda_major:
             advice += " DDPFFI_NO_CUDA=1 leaves CUDA out."
-        heading = f"ddpffi could not build its library for torch {self._torch.release}. {advice}"
+        heading = f"ddpffi could not build its library {purpose(self._torch)}. {advice}"
         return "\n".join([heading, *(line[:400] for line in shown), f"The whole log: {self._log}"])
 
 
 @contextlib.contextmanager
-def locked_build(folder: Path, torch: Torch) -> Iterator[Build]:
+def locked_build(folder: Path, torch: Torch | None) -> Iterator[Build]:
     """Wait for a build folder. The kernel holds the lock, so a killed build leaves none."""
     asked_at = time.time()
     folder.parent.mkdir(parents=True, exist_ok=True)

@@ -3,7 +3,7 @@
 import argparse
 import shlex
 
-from ddpffi._build.library import standalone_library
+from ddpffi._build.library import library_without_torch, standalone_library
 from ddpffi._build.package_files import package_folder
 from ddpffi._build.sources import INCLUDE
 from ddpffi._build.torch_install import installed_torch
@@ -25,6 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="the folder with ddpffi.pc, for PKG_CONFIG_PATH",
     )
+    parser.add_argument(
+        "--without-torch", action="store_true", help="answer for the library that needs no torch"
+    )
     parser.set_defaults(refuse=parser.error)
 
 
@@ -36,16 +39,19 @@ def main(args: argparse.Namespace) -> int:
             "give at least one of --cflags, --libs, --library, --torch-dir, --cmake-dir and "
             "--pkg-config-dir"
         )
-    flags = [f"-I{INCLUDE}"] if args.cflags else []
+    if args.torch_dir and args.without_torch:
+        args.refuse("--torch-dir cannot be combined with --without-torch")
+    flags, paths = [f"-I{INCLUDE}"] if args.cflags else [], []
+    if args.libs or args.library or folders:
+        torch = None if args.without_torch else installed_torch()
+        library = standalone_library(torch) if torch else library_without_torch()
     if args.libs:
-        folder = standalone_library(installed_torch()).parent
-        flags += [f"-L{folder}", f"-Wl,-rpath,{folder}", "-lddpffi"]
-    if flags:
-        print(shlex.join(flags))
+        flags += [f"-L{library.parent}", f"-Wl,-rpath,{library.parent}", "-lddpffi"]
     if args.library:
-        print(standalone_library(installed_torch()))
+        paths.append(library)
     if args.torch_dir:
-        print(installed_torch().folder)
-    for _ in range(folders):
-        print(package_folder(standalone_library(installed_torch()), installed_torch()))
+        paths.append(installed_torch().folder)
+    if folders:
+        paths += [package_folder(library, torch)] * folders
+    print(*([shlex.join(flags)] if flags else []), *paths, sep="\n")
     return 0
