@@ -59,12 +59,16 @@ units = {
     'tensor/tensor.cpp',
   ),
   'ddp': files(
+    'ddp/arrivals.cpp',
     'ddp/bucket.cpp',
     'ddp/comm_hook.cpp',
     'ddp/model.cpp',
     'ddp/overlap.cpp',
+    'ddp/plain_model_tensor.cpp',
     'ddp/reducer.cpp',
+    'ddp/replicas.cpp',
     'ddp/shard.cpp',
+    'ddp/sync.cpp',
   ),
   'abi': files(
     'abi/backend.cpp',

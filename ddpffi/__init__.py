@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from ddpffi.errors import SystemCallError as SystemCallError
     from ddpffi.errors import TimeoutError as TimeoutError
     from ddpffi.errors import UnsupportedError as UnsupportedError
+    from ddpffi.parallel import ArrayDataParallel as ArrayDataParallel
     from ddpffi.parallel import DistributedDataParallel as DistributedDataParallel
     from ddpffi.process_group import ProcessGroup as ProcessGroup
     from ddpffi.reduce_op import ReduceOp as ReduceOp
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
 # Each public name and its module, as above. A name that equals its module is that module.
 _EXPORTS = {
     "AbortedError": "errors",
+    "ArrayDataParallel": "parallel",
     "CallbackError": "errors",
     "ClosedError": "errors",
     "DistributedDataParallel": "parallel",

@@ -16,6 +16,7 @@ extern "Python" void py_release(void*);
 extern "Python" void py_warn_of_divergence(const char*);
 extern "Python" void py_work_done(void*, const DdpError*);
 extern "Python" int32_t py_ddp_failed(void*, const DdpError*);
+extern "Python" DdpError* py_presync_hook(void*);
 extern "Python" DdpError* py_comm_hook(void*, DdpGradBucket*, DdpWork**);
 """
 

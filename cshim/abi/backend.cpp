@@ -14,3 +14,11 @@ DdpError* ddpffi_attach_torch_backend(const char* group_name, const DdpGroupOpti
 }
 
 DdpError* ddpffi_drain_torch_backends(void) { return guard_without_torch(Lane::drain_all); }
+
+DdpError* Store_NewFromTorch(const char* group_name, DdpStore** store) {
+  return guard([&] {
+    DdpStore*& result = required(store, "store");
+    result =
+        new_handle<DdpStore>(store_of_torch_group(std::string(text(group_name, "group_name"))));
+  });
+}

@@ -7,14 +7,23 @@ using namespace ddpffi::abi;
 
 namespace {
 
+std::shared_ptr<ModelTensor> read_model_tensor(const DdpTensor& descriptor) {
+  if (descriptor.kind != DDP_TENSOR_MEMORY) return torch_model_tensor(torch_tensor_of(descriptor));
+  return std::make_shared<PlainModelTensor>(borrow_tensor(descriptor, Access::kWrite));
+}
+
 Reducer::NamedTensors read_named(const DdpNamedTensor* tensors, int64_t count, const char* role,
                                  bool may_forget) {
+  const int32_t cache_flag = std::string_view(role) == "buffers" ? DDP_BUFFER_IS_CACHE : 0;
   Reducer::NamedTensors named;
   for (const DdpNamedTensor& each : list(tensors, count, role)) {
-    const bool forgets = may_forget && each.tensor.data == nullptr;
-    require(each.tensor.flags != DDP_TENSOR_READ_ONLY, "one of the ", role, " is read-only");
-    named.push_back({std::string(text(each.name, "a tensor's name")),
-                     forgets ? nullptr : torch_model_tensor(torch_tensor_of(each.tensor))});
+    DdpTensor descriptor = each.tensor;
+    descriptor.flags &= ~cache_flag;
+    require(descriptor.flags != DDP_TENSOR_READ_ONLY, "one of the ", role, " is read-only");
+    named.push_back(
+        {std::string(text(each.name, "a tensor's name")),
+         may_forget && descriptor.data == nullptr ? nullptr : read_model_tensor(descriptor),
+         (each.tensor.flags & cache_flag) != 0});
   }
   return named;
 }
@@ -25,6 +34,11 @@ ReducerOptions check_reducer_options(const DdpReducerOptions& given) {
   if (given.bucket_cap_bytes > 0) options.bucket_cap_bytes = given.bucket_cap_bytes;
   options.broadcast_buffers = given.skip_buffer_broadcast == 0;
   options.broadcast_at_start = given.skip_init_broadcast == 0;
+  options.meet_at_first_sync = given.meet_at_first_sync != 0;
+  require(
+      given.on_divergence >= DDP_DIVERGENCE_DEFAULT && given.on_divergence <= DDP_DIVERGENCE_IGNORE,
+      "unknown choice for on_divergence: ", given.on_divergence);
+  options.on_divergence = static_cast<DdpOnDivergence>(given.on_divergence);
   return options;
 }
 
@@ -48,13 +62,21 @@ DdpError* DDP_New(DdpGroup* group, const DdpNamedTensor* parameters, int64_t par
   return guard([&] {
     const auto found = lookup(group);
     DdpReducerOptions given{};
-    const auto [named_parameters, named_buffers, checked] = or_refuse(*found, [&] {
-      required(reducer, "reducer");
+    const auto read = [&] {
       given = read_options(options);
+      required(reducer, "reducer");
       return std::tuple(read_named(parameters, parameter_count, "parameters", false),
                         read_named(buffers, buffer_count, "buffers", false),
                         check_reducer_options(given));
-    });
+    };
+    const auto [named_parameters, named_buffers, checked] = [&] {
+      try {
+        return read();
+      } catch (...) {
+        if (given.meet_at_first_sync == 0) found->refuse(current_error().what());
+        throw;
+      }
+    }();
     const auto created = Reducer::create(found, named_parameters, named_buffers, checked);
     const auto host = std::make_shared<HostCallback<DdpFailureCallback>>(
         given.on_failure, given.user_data, given.release);
@@ -86,6 +108,53 @@ DdpError* DDP_sync(DdpReducer* reducer) {
 
 DdpError* DDP_join(DdpReducer* reducer, int32_t divide_by_active) {
   return guard([&] { lookup(reducer)->join(divide_by_active != 0); });
+}
+
+DdpError* DDP_join_step(DdpReducer* reducer, int32_t divide_by_active) {
+  return guard([&] { lookup(reducer)->join_step(divide_by_active != 0); });
+}
+
+DdpError* DDP_set_group(DdpReducer* reducer, DdpGroup* group) {
+  return guard([&] {
+    const auto found = lookup(group);
+    or_refuse(*found, [&] { return lookup(reducer); })->set_group(found);
+  });
+}
+
+DdpError* DDP_gradient_count(DdpReducer* reducer, int64_t* count) {
+  return guard([&] { required(count, "count") = lookup(reducer)->gradient_count(); });
+}
+
+DdpError* DDP_register_presync_hook(DdpReducer* reducer, DdpPresyncHook hook, void* user_data,
+                                    DdpRelease release) {
+  return guard([&] {
+    const auto found = lookup(reducer);
+    const auto host = std::make_shared<HostCallback<DdpPresyncHook>>(hook, user_data, release);
+    if (hook == nullptr) return found->set_presync_hook(nullptr);
+    found->set_presync_hook([host] {
+      if (DdpError* error = (*host)()) throw Error(*take(error));
+    });
+  });
+}
+
+DdpError* DDP_set_gradient(DdpReducer* reducer, const char* name, const DdpTensor* gradient) {
+  return guard([&] {
+    const auto found = lookup(reducer);
+    const DdpTensor& described = required(gradient, "gradient");
+    require(described.kind == DDP_TENSOR_MEMORY, "the gradient must be plain memory");
+    found->set_gradient(std::string(text(name, "name")), borrow_tensor(described, Access::kWrite));
+  });
+}
+
+DdpError* DDP_mark_ready(DdpReducer* reducer, const char* name) {
+  return guard([&] { lookup(reducer)->mark_ready(std::string(text(name, "name"))); });
+}
+
+DdpError* DDP_has_gradient(DdpReducer* reducer, const char* name, int32_t* has_gradient) {
+  return guard([&] {
+    int32_t& result = required(has_gradient, "has_gradient");
+    result = lookup(reducer)->has_gradient(std::string(text(name, "name"))) ? 1 : 0;
+  });
 }
 
 DdpError* DDP_register_builtin_comm_hook(DdpReducer* reducer, int32_t hook) {

@@ -100,7 +100,7 @@ DdpError* PG_NewSubgroup(DdpGroup* parent, const int64_t* ranks, int64_t count,
 }
 
 DdpError* PG_Free(DdpGroup* group) {
-  return guard([&] { take(group)->remove_user(); });
+  return guard([&] { take(group)->disown(); });
 }
 
 DdpError* PG_abort(DdpGroup* group) {

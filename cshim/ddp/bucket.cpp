@@ -11,10 +11,13 @@ constexpr int64_t kSmallestAlone = 1 << 20;
 }  // namespace
 
 std::vector<std::unique_ptr<Bucket>> Bucket::lay_out(const ModelTensors& parameters,
+                                                     const std::vector<size_t>& order,
                                                      int64_t cap_bytes, bool shares_memory) {
   std::vector<std::unique_ptr<Bucket>> buckets;
   std::vector<Bucket*> open;
-  for (size_t index = parameters.size(); index-- > 0;) {
+  std::vector<size_t> places(parameters.size());
+  for (size_t place = 0; const size_t index : order) {
+    places[index] = place++;
     const ModelTensor& parameter = *parameters[index];
     if (!parameter.trained) continue;
     const ModelTensor::Form form = parameter.form();
@@ -37,9 +40,10 @@ std::vector<std::unique_ptr<Bucket>> Bucket::lay_out(const ModelTensors& paramet
     }
     bucket->add_slot(index, count);
   }
-  // A bucket is full when the gradient of its earliest parameter has come.
-  std::ranges::sort(buckets, std::greater(),
-                    [](const auto& bucket) { return bucket->slots_.back().parameter_index; });
+  std::ranges::sort(buckets, {}, [&](const auto& bucket) {
+    return places[bucket->slots_.back().parameter_index];
+  });
+  for (int64_t index = 0; const auto& bucket : buckets) bucket->index_ = index++;
   return buckets;
 }
 

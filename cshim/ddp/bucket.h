@@ -24,12 +24,18 @@ class Bucket {
     std::weak_ptr<std::byte> window{};
   };
 
-  // In the order in which backward is likely to fill them.
+  // In the order in which they fill, if gradients arrive in `order`, a list of indices.
   static std::vector<std::unique_ptr<Bucket>> lay_out(const ModelTensors& parameters,
+                                                      const std::vector<size_t>& order,
                                                       int64_t cap_bytes, bool shares_memory);
   Bucket(Dtype dtype, std::optional<int32_t> gpu) : dtype_(dtype), gpu_(gpu) {}
 
   const std::vector<Slot>& slots() const { return slots_; }
+  int64_t index() const { return index_; }
+  // An event in the profiler, with the bucket's index and its size in bytes.
+  std::shared_ptr<void> record(const char* name) const {
+    return record_event(name, {index_, count_ * static_cast<int64_t>(element_size())});
+  }
   bool on_gpu() const { return gpu_.has_value(); }
   // Links slots and parameters both ways. A bucket is of no use while unbound, but for spare().
   void bind(const ModelTensors& parameters);
@@ -60,6 +66,7 @@ class Bucket {
   std::optional<int32_t> gpu_;
   std::vector<Slot> slots_;
   int64_t count_ = 0;
+  int64_t index_ = 0;
 
   bool stands_alone_ = false;
   bool looked_for_home_ = false;

@@ -4,6 +4,7 @@
 #include <functional>
 #include <mutex>
 #include <optional>
+#include <utility>
 
 #include "tensor/tensor.h"
 
@@ -11,6 +12,14 @@ namespace ddpffi {
 
 class Bucket;
 class ModelTensor;
+
+enum class Arrival : uint8_t {
+  // The parameter has a gradient now, and must still have it at the sync.
+  kGradient,
+  kPerhapsGradient,
+  // One will come before this backward ends, with no further word.
+  kAnnounced
+};
 
 // The reducer, as a runtime sees it.
 class GradientListener {
@@ -20,8 +29,8 @@ class GradientListener {
 
   // Owns nothing in a forked child, which shares the buckets' memory and must leave it alone.
   virtual std::unique_lock<std::recursive_mutex> lock() = 0;
-  // Under that lock, when something has been added to a gradient. Returns whether a sync is due.
-  virtual bool on_gradient(ModelTensor& parameter) = 0;
+  // Under that lock, when backward has reached a parameter. Returns whether a sync is due.
+  virtual bool on_gradient(ModelTensor& parameter, Arrival arrival) = 0;
   // Returns whether the later listeners of this backward should still finish.
   virtual bool finish_backward() = 0;
   // In place of that, if backward raised. From any thread, so it must not block.
@@ -62,9 +71,11 @@ class ModelTensor {
 
   // The rest is for parameters. This throws for a tensor that cannot be one.
   virtual void check_as_parameter(const std::string& given_name) const = 0;
-  virtual void report_to(std::weak_ptr<GradientListener> listener) = 0;
+  virtual void report_to(const std::weak_ptr<GradientListener>& /*listener*/) {}
   // Starts a sync. Unless the rank has joined, the gradient can be written to afterwards.
   virtual uint8_t prepare_gradient(bool joined) = 0;
+  // After one that went well.
+  virtual void end_sync() {}
   virtual GradientVersion gradient_version() const = 0;
   // Nothing if it is missing or sparse.
   virtual std::optional<Tensor> gradient(Access access) const = 0;
@@ -84,6 +95,17 @@ class ModelTensor {
   bool trained = false;
   Bucket* bucket = nullptr;
   size_t slot = 0;
+  // The largest of its elements that has been sampled.
+  double magnitude = 0;
+  struct {
+    // By the clock of Arrivals.
+    int64_t latest = 0;
+    int64_t latest_gradient = 0;
+    int count = 0;
+    // A parameter inside two reentrant checkpoints gets two gradients, and an unused one none.
+    int expected = 0;
+    int shortfalls = 0;
+  } arrivals;
 };
 
 // Defined in torch/:
@@ -91,5 +113,7 @@ class ModelTensor {
 std::shared_ptr<ModelTensor> torch_model_tensor(c10::TensorImpl* impl);
 // Runs `body` with autograd recording nothing, and outside inference mode.
 void without_autograd(const std::function<void()>& body);
+// An event in torch's profiler, which lasts until the result has gone. Null if none is recording.
+std::shared_ptr<void> record_event(const char* name, std::initializer_list<int64_t> facts = {});
 
 }  // namespace ddpffi

@@ -1,5 +1,6 @@
 #include "ddp/model.h"
 
+#include <map>
 #include <unordered_set>
 
 #include "base/hash.h"
@@ -47,14 +48,44 @@ void collapse_expanded(Tensor& tensor) {
   }
 }
 
+std::vector<std::string> gather_descriptions(Group& group, const char* description,
+                                             const Writer& mine) {
+  std::vector<std::string> all;
+  group.run_custom("comparing DDP models", description, [&](Transport& transport, Call& call) {
+    all = all_gather_bytes(transport, call, mine.bytes());
+  });
+  return all;
+}
+
+// In the order of their names, since ranks may have made them in any order.
+ModelTensors common_tensors(Group& group, const ModelTensors& tensors) {
+  std::map<std::string, std::pair<std::shared_ptr<ModelTensor>, int64_t>> holders;
+  Writer mine;
+  for (const auto& each : tensors) {
+    const std::string description = concat(each->name, ' ', form_of(*each));
+    holders[description] = {each, 0};
+    mine.text(description);
+  }
+  for (const std::string& theirs :
+       gather_descriptions(group, "DistributedDataParallel's comparison of caches", mine)) {
+    for (Reader reader(theirs); !reader.at_end();) ++holders[reader.text()].second;
+  }
+  ModelTensors common;
+  for (const auto& [description, held] : holders) {
+    if (held.second == group.size()) common.push_back(held.first);
+  }
+  return common;
+}
+
 }  // namespace
 
 std::shared_ptr<ModelTensor> TensorsByName::bind(const NamedTensor& named) {
+  auto place = by_name_.find(named.name);
+  if (!named.tensor && place == by_name_.end()) return nullptr;
   changed_ = true;
   all_.clear();
-  auto place = by_name_.find(named.name);
   if (!named.tensor) {
-    if (place != by_name_.end()) entries_.erase(by_name_.extract(place).mapped());
+    entries_.erase(by_name_.extract(place).mapped());
     return nullptr;
   }
   std::weak_ptr<ModelTensor>& known = by_tensor_[named.tensor->identity()];
@@ -66,6 +97,20 @@ std::shared_ptr<ModelTensor> TensorsByName::bind(const NamedTensor& named) {
     place->second->second = record;
   }
   return record;
+}
+
+ModelTensor* TensorsByName::find(const std::string& name) {
+  const auto place = by_name_.find(name);
+  if (place == by_name_.end()) return nullptr;
+  ModelTensor& record = *place->second->second;
+  if (record.name.empty()) record.name = name;
+  return &record;
+}
+
+bool TensorsByName::shares_any_with(TensorsByName& other) {
+  all();
+  return std::ranges::any_of(
+      other.all(), [&](const auto& each) { return by_tensor_.contains(each->identity()); });
 }
 
 const ModelTensors& TensorsByName::all() {
@@ -102,6 +147,19 @@ uint64_t Model::parameters_hash() { return hash_of(parameters); }
 
 uint64_t Model::buffers_hash() { return hash_of(buffers); }
 
+uint64_t Model::caches_hash() { return hash_of(caches); }
+
+void Model::bind_buffer(const NamedTensor& buffer) {
+  (buffer.is_cache ? buffers : caches).bind({buffer.name, nullptr});
+  (buffer.is_cache ? caches : buffers).bind(buffer);
+}
+
+void Model::broadcast_buffers(Group& group, int64_t root, const char* label, bool caches_alike) {
+  broadcast_tensors(group, buffers.all(), root, label);
+  broadcast_tensors(group, caches_alike ? caches.all() : common_tensors(group, caches.all()), root,
+                    label);
+}
+
 void Model::compare_across(Group& group, bool with_buffers, const std::string& settings) {
   parameters_hash();
   Writer mine;
@@ -112,11 +170,8 @@ void Model::compare_across(Group& group, bool with_buffers, const std::string& s
   for (const auto& [name, form] : with_buffers ? buffers.describe() : Descriptions()) {
     mine.text(concat("the buffer ", name, " (", form, ')'));
   }
-  std::vector<std::string> all;
-  group.run_custom("comparing DDP models", "DistributedDataParallel's comparison of the models",
-                   [&](Transport& transport, Call& call) {
-                     all = all_gather_bytes(transport, call, mine.bytes());
-                   });
+  const std::vector<std::string> all =
+      gather_descriptions(group, "DistributedDataParallel's comparison of the models", mine);
 
   std::vector<Reader> readers(all.begin(), all.end());
   while (!std::ranges::all_of(readers, &Reader::at_end)) {

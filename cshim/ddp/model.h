@@ -15,12 +15,17 @@ struct NamedTensor {
   std::string name;
   // Null to forget the name.
   std::shared_ptr<ModelTensor> tensor;
+  // See DDP_BUFFER_IS_CACHE.
+  bool is_cache = false;
 };
 
 class TensorsByName {
  public:
   // Returns the tensor's record, or null if the name was forgotten.
   std::shared_ptr<ModelTensor> bind(const NamedTensor& named);
+  // Null if there is none.
+  ModelTensor* find(const std::string& name);
+  bool shares_any_with(TensorsByName& other);
   // Each tensor once, in the order in which their names were first bound.
   const ModelTensors& all();
   // Of the names, and of which of them share a tensor.
@@ -43,11 +48,16 @@ struct Model {
   // Equal on two ranks if describe() is. Also notes which parameters have been unfrozen.
   uint64_t parameters_hash();
   uint64_t buffers_hash();
+  uint64_t caches_hash();
+  void bind_buffer(const NamedTensor& buffer);
   // Every rank calls. Throws on all of them, naming the first tensor that differs, if any does.
   void compare_across(Group& group, bool with_buffers, const std::string& settings);
+  // Every rank calls. Of the caches, only those that all ranks have in one form are sent.
+  void broadcast_buffers(Group& group, int64_t root, const char* label, bool caches_alike = false);
 
   TensorsByName parameters;
   TensorsByName buffers;
+  TensorsByName caches;
 };
 
 // Every rank calls. Does not count as a change for autograd, which may have saved a buffer for a

@@ -1,6 +1,7 @@
 // Reduces buckets while backward is still running, where waiting on a network makes that pay.
 #pragma once
 
+#include "ddp/arrivals.h"
 #include "ddp/comm_hook.h"
 
 namespace ddpffi {
@@ -10,7 +11,10 @@ namespace ddpffi {
 // backward raises, the bucket is merely stale and is reduced again.
 class Overlap {
  public:
-  explicit Overlap(std::shared_ptr<Group> group) : group_(std::move(group)) {}
+  // Once `spoiled` is set, what has been launched no longer counts, and nothing more is before
+  // catch_up(). The next plan clears it.
+  Overlap(std::shared_ptr<Group> group, const Arrivals& arrivals, std::atomic<bool>& spoiled)
+      : group_(std::move(group)), arrivals_(arrivals), spoiled_(spoiled) {}
   Overlap(const Overlap&) = delete;
   Overlap& operator=(const Overlap&) = delete;
   ~Overlap();
@@ -21,9 +25,7 @@ class Overlap {
   bool planned_with(DdpBuiltinHook hook) const { return hook == hook_; }
   size_t launched() const { return flights_.size(); }
 
-  void on_gradient(const ModelTensor& parameter);
-  // What has been launched no longer counts, and nothing more is before catch_up().
-  void spoil() { spoiled_ = true; }
+  void launch_full_buckets();
   // Whether a launched bucket's gradients have changed since.
   bool is_stale(size_t flight) const;
 
@@ -32,11 +34,6 @@ class Overlap {
   std::vector<Bucket*> catch_up(size_t count, bool with_gradients);
 
  private:
-  struct Arrivals {
-    int in_this_backward = 0;
-    // A parameter inside two reentrant checkpoints gets two gradients, and an unused one none.
-    int most_ever = 0;
-  };
   // With the gradient's count of arrivals.
   using Version = std::pair<ModelTensor::GradientVersion, int>;
   struct Flight {
@@ -45,15 +42,15 @@ class Overlap {
   };
 
   std::vector<Version> versions_of(const Bucket& bucket) const;
-  bool is_full(const Bucket& bucket);
+  bool is_full(const Bucket& bucket) const;
   void launch(bool with_gradients);
 
   std::shared_ptr<Group> group_;
+  const Arrivals& arrivals_;
+  std::atomic<bool>& spoiled_;
   DdpBuiltinHook hook_ = DDP_HOOK_ALLREDUCE;
   std::vector<Bucket*> plan_;
   std::vector<Flight> flights_;
-  std::unordered_map<const ModelTensor*, Arrivals> arrivals_;
-  std::atomic<bool> spoiled_{false};
 };
 
 }  // namespace ddpffi

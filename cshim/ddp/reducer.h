@@ -1,7 +1,10 @@
-// Averages a model's gradients across a group at the end of every backward.
+// Averages a model's gradients across a group at the end of every backward. reducer.cpp has what
+// happens between syncs, and sync.cpp one sync.
 #pragma once
 
 #include "ddp/overlap.h"
+#include "ddp/plain_model_tensor.h"
+#include "ddp/replicas.h"
 
 namespace ddpffi {
 
@@ -9,6 +12,8 @@ struct ReducerOptions {
   int64_t bucket_cap_bytes = 25 << 20;
   bool broadcast_buffers = true;
   bool broadcast_at_start = true;
+  bool meet_at_first_sync = false;
+  DdpOnDivergence on_divergence = DDP_DIVERGENCE_DEFAULT;
 };
 
 class Reducer final : public GradientListener, public std::enable_shared_from_this<Reducer> {
@@ -22,57 +27,93 @@ class Reducer final : public GradientListener, public std::enable_shared_from_th
                                          const NamedTensors& parameters,
                                          const NamedTensors& buffers,
                                          const ReducerOptions& options);
-  Reducer(std::shared_ptr<Group> group, const ReducerOptions& options);
+  explicit Reducer(const ReducerOptions& options);
   ~Reducer() override;
 
   void set_failure_callback(FailureCallback callback) { on_failure_ = std::move(callback); }
+  void set_group(const std::shared_ptr<Group>& group);
   void rebind(const NamedTensors& parameters, const NamedTensors& buffers);
   void set_sync_enabled(bool enabled) { sync_enabled_ = enabled; }
+  void set_hook(DdpBuiltinHook builtin, HostHook host = nullptr);
+  void set_presync_hook(std::function<void()> hook);
+  int64_t gradient_count() const { return gradient_count_; }
+
+  void set_gradient(const std::string& name, const Tensor& gradient);
+  void mark_ready(const std::string& name);
+  bool has_gradient(const std::string& name);
+
   void sync();
   void join(bool divide_by_active);
-  void set_hook(DdpBuiltinHook builtin, HostHook host = nullptr);
+  void join_step(bool divide_by_active);
 
  private:
   struct Report;
   struct Agreement;
+  // A rank that has joined adds zeros. One that listens also takes the mean.
+  enum class Role : uint8_t { kTraining, kJoined, kListening };
 
   std::unique_lock<std::recursive_mutex> lock() override;
-  bool on_gradient(ModelTensor& parameter) override;
+  bool on_gradient(ModelTensor& parameter, Arrival arrival) override;
   bool finish_backward() override;
   void abandon_backward() override;
 
-  bool is_on_shm() const { return std::string_view(group_->backend()) == "shm"; }
+  std::unique_lock<std::recursive_mutex> lock_between_syncs();
+  PlainModelTensor& plain_parameter(const std::string& name);
   std::string settings() const;
+  void meet(const std::shared_ptr<Group>& group, bool broadcasts);
+  void move_to(std::shared_ptr<Group> group);
+  void take_over_from_others();
+  bool is_on_shm() const { return std::string_view(group_->backend()) == "shm"; }
   void unbind_buckets();
-  void bind_buckets(uint64_t parameters_hash);
-  Agreement agree(bool joined, bool divide_by_active);
-  bool synchronize(bool joined, bool divide_by_active);
-  void reduce_buckets(const Agreement& agreement, bool joined);
-  void run_hook(Bucket& bucket, const Tensor& flat, const Agreement& agreement, int64_t index,
-                bool is_last);
-  void reduce_sparse(const Agreement& agreement, bool joined);
+  void bind_buckets();
+  void lay_out_buckets(uint64_t parameters_hash, const std::vector<size_t>& order);
 
-  const std::shared_ptr<Group> group_;
+  bool averages() const { return !host_hook_ && builtin_hook_ != DDP_HOOK_NOOP; }
+  bool checks_replicas() const;
+  bool synchronize(Role role, bool divide_by_active);
+  Report make_report(Agreement& agreement, bool divide_by_active);
+  void require_same_model(const Report& mine, const std::vector<Report>& reports);
+  void check_replicas(const std::vector<Report>& reports, bool joined);
+  Agreement agree(Role role, bool divide_by_active);
+  bool update_layout(const Agreement& agreement);
+  void reduce_buckets(const Agreement& agreement);
+  void run_hook(Bucket& bucket, const Tensor& flat, const Agreement& agreement, bool is_last);
+  void reduce_sparse(const Agreement& agreement);
+
   const ReducerOptions options_;
   const uint64_t fork_generation_;
   FailureCallback on_failure_;
   std::atomic<bool> sync_enabled_{true};
+  std::atomic<int64_t> gradient_count_{0};
+  // See Overlap. Any thread may be the one to notice that a backward has raised.
+  std::atomic<bool> overlap_spoiled_{false};
 
   // Recursive, because a hook may call back.
   std::recursive_mutex mutex_;
   bool synchronizing_ = false;
-  // Tells the models on one group apart.
-  uint64_t identity_ = 0;
+  bool in_presync_hook_ = false;
   Model model_;
+  Arrivals arrivals_;
+  DdpBuiltinHook builtin_hook_ = DDP_HOOK_ALLREDUCE;
+  std::shared_ptr<HostHook> host_hook_;
+  std::function<void()> presync_hook_;
+
+  // The rest starts afresh in each group. This is null once another reducer has taken over.
+  std::shared_ptr<Group> group_;
+  // Tells the models on one group apart. 0 until the ranks have met.
+  uint64_t identity_ = 0;
+  int64_t sync_count_ = 0;
+  // The lowest rank that trained in the last step.
+  int64_t leader_ = 0;
+  ReplicaCheck replicas_;
+  bool has_parted_ = false;
+  std::string untold_warning_;
   std::vector<std::unique_ptr<Bucket>> buckets_;
   // The parameters' hash when the buckets were laid out.
   uint64_t layout_hash_ = 0;
+  bool follows_arrivals_ = false;
   bool bound_ = false;
   std::unique_ptr<Overlap> overlap_;
-  DdpBuiltinHook builtin_hook_ = DDP_HOOK_ALLREDUCE;
-  std::shared_ptr<HostHook> host_hook_;
-  // The lowest rank that trained in the last step.
-  int64_t leader_ = 0;
 };
 
 }  // namespace ddpffi

@@ -80,6 +80,7 @@ void Group::take_turn(uint64_t ticket, Call& call, const Body& body, const Descr
         return;
       } catch (const Disagreement&) {
         differing_calls = mesh_->all_gather(describe(), call.watch);
+        ++mismatch_count_;
         mesh_->count_step();
       }
     } catch (...) {

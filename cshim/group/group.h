@@ -51,6 +51,7 @@ class Group : public std::enable_shared_from_this<Group> {
   bool refuse(const Request& request, const std::string& reason);
   // Of collectives, so far.
   uint64_t refusal_count() const { return refusal_count_; }
+  uint64_t mismatch_count() const { return mismatch_count_; }
 
   // A blocking collective that is no Request. `body` runs once all ranks have turned out to give
   // the same `description`, unless calls are not compared.
@@ -71,6 +72,13 @@ class Group : public std::enable_shared_from_this<Group> {
   void remove_user() {
     if (--users_ == 0) close();
   }
+  // remove_user() for the user that the group started with.
+  void disown() {
+    disowned_ = true;
+    remove_user();
+  }
+  // Whether it has failed, or lives on only for later users.
+  bool is_spent() const { return disowned_ || mesh_->health().failure(); }
   void close();
 
  private:
@@ -97,7 +105,9 @@ class Group : public std::enable_shared_from_this<Group> {
   const std::shared_ptr<Completions> completions_ = std::make_shared<Completions>();
   std::unique_ptr<Mailbox> mailbox_;
   std::atomic<uint64_t> refusal_count_{0};
+  std::atomic<uint64_t> mismatch_count_{0};
   std::atomic<int> users_{1};
+  std::atomic<bool> disowned_{false};
   std::atomic<bool> closed_{false};
 
   std::mutex mutex_;

@@ -202,6 +202,9 @@ DdpError* Store_NewFile(const char* path, int64_t world_size, const DdpStoreOpti
 DdpError* Store_NewHash(const DdpStoreOptions* options, DdpStore** store);
 /* The keys of `parent` that start with `prefix` and a slash. */
 DdpError* Store_NewPrefix(const char* prefix, DdpStore* parent, DdpStore** store);
+/* The store of the c10d::ProcessGroup that is registered under `group_name`. A group that meets in
+ * a prefix of it can have the same ranks. Since version 2. */
+DdpError* Store_NewFromTorch(const char* group_name, DdpStore** store);
 DdpError* Store_Free(DdpStore* store);
 
 DdpError* Store_set(DdpStore* store, const char* key, const void* value, int64_t size);
@@ -492,11 +495,25 @@ DdpError* ddpffi_shard_indices(int64_t sample_count, int64_t rank, int64_t size,
 
 /* ---- Data-parallel training ------------------------------------------------------------------ */
 
-/* `tensor` is a torch tensor. One tensor may stand under several names. */
+/* `tensor` is a torch tensor, which may stand under several names. Since version 2 it may be plain
+ * CPU memory, which is borrowed until its name is bound again or the reducer is freed. */
 typedef struct DdpNamedTensor {
   const char* name;
   DdpTensor tensor;
 } DdpNamedTensor;
+
+/* For the `flags` of a buffer that each rank may resize or drop on its own. It is broadcast only
+ * while all ranks have it with one dtype and shape. Since version 2. */
+enum DdpBufferFlag { DDP_BUFFER_IS_CACHE = 0x100 };
+
+/* Each sync compares a few elements of every parameter across the ranks. This is what all of them
+ * do if those differ by more than rounding. Since version 2. */
+enum DdpOnDivergence {
+  DDP_DIVERGENCE_DEFAULT = 0, /* WARN, but IGNORE under the no-op hook or a hook of the host's. */
+  DDP_DIVERGENCE_WARN = 1,    /* One DDP_WARNING_DIVERGENCE. */
+  DDP_DIVERGENCE_RAISE = 2,   /* DDP_ERROR_MISMATCH, with the gradients still local. */
+  DDP_DIVERGENCE_IGNORE = 3
+};
 
 /* Told of a failure inside backward, on the thread that runs it; `error` is lent for the call.
  * Returns nonzero if the host will report it. Otherwise backward throws a C++ exception. */
@@ -510,17 +527,24 @@ typedef struct DdpReducerOptions {
   DdpFailureCallback on_failure;
   void* user_data;
   DdpRelease release;
+  /* The rest is since version 2. */
+  int32_t on_divergence; /* DdpOnDivergence */
+  /* Nonzero makes DDP_New send nothing, so that a rank may call it alone. The first sync compares
+   * the models instead, and no starting values are broadcast. */
+  int32_t meet_at_first_sync;
 } DdpReducerOptions;
 
 /* Every rank calls. Compares the models, broadcasts rank 0's values, and hooks the parameters. From
  * then on each backward that reaches one ends by averaging the gradients and broadcasting the
- * buffers, as a collective of `group`. Forward never communicates. */
+ * buffers, as a collective of `group`. Forward never communicates. An older reducer of any of these
+ * torch tensors is closed if its group has failed or been freed. */
 DdpError* DDP_New(DdpGroup* group, const DdpNamedTensor* parameters, int64_t parameter_count,
                   const DdpNamedTensor* buffers, int64_t buffer_count,
                   const DdpReducerOptions* options, DdpReducer** reducer);
 /* Removes the hooks. The model and its gradients stay usable. */
 DdpError* DDP_Free(DdpReducer* reducer);
-/* Replaces or adds the named tensors, and forgets names whose `data` is NULL. Sends nothing. */
+/* Replaces or adds the named tensors, and forgets names whose `data` is NULL. Sends nothing. A
+ * host must call it when it replaces a parameter: the new one is not synced until then. */
 DdpError* DDP_rebind(DdpReducer* reducer, const DdpNamedTensor* parameters, int64_t parameter_count,
                      const DdpNamedTensor* buffers, int64_t buffer_count);
 /* While disabled, backward only accumulates. The next sync averages the total. */
@@ -532,6 +556,37 @@ DdpError* DDP_sync(DdpReducer* reducer);
  * joined, and then takes the parameters and buffers of the last to join. The mean is over all
  * ranks, or with `divide_by_active` (the same everywhere) over those still training. */
 DdpError* DDP_join(DdpReducer* reducer, int32_t divide_by_active);
+/* Adds zeros to one sync as DDP_join does, but receives the mean, for a rank that has other calls
+ * to make between the syncs. DDP_join still ends it all. Since version 2. */
+DdpError* DDP_join_step(DdpReducer* reducer, int32_t divide_by_active);
+/* Moves to `group`, which may have another size, whatever state the old group is in. Every rank of
+ * `group` calls this or DDP_New: it compares and broadcasts as that does, with the options given
+ * then. Hooks stay. After a mismatch the reducer is still on its old group. Since version 2. */
+DdpError* DDP_set_group(DdpReducer* reducer, DdpGroup* group);
+/* How often a gradient has arrived, with syncing enabled or not. If a backward leaves it unchanged,
+ * it reached none of the tensors that the reducer knows: see DDP_rebind. Since version 2. */
+DdpError* DDP_gradient_count(DdpReducer* reducer, int64_t* count);
+
+/* Runs before each sync of a rank that has not joined, and may call DDP_rebind. If it returns an
+ * error, the sync fails with that and sends nothing; PG_refuse would tell the peers. */
+typedef DdpError* (*DdpPresyncHook)(void* user_data);
+/* In place of any earlier one; NULL removes it. Since version 2. */
+DdpError* DDP_register_presync_hook(DdpReducer* reducer, DdpPresyncHook hook, void* user_data,
+                                    DdpRelease release);
+
+/* These three are for parameters in plain memory, whose backward is the host's own. It marks each
+ * gradient as it is finished, and then calls DDP_sync, which leaves the means in their place. One
+ * that is not marked counts as zeros, and is left alone if no rank marked it. Since version 2. */
+
+/* Says where a gradient lies, as is needed for every parameter before it is marked or synced. The
+ * memory has the parameter's dtype and shape. It is borrowed as the parameter's is, or until this
+ * is called again, but touched only during calls. It starts unmarked. */
+DdpError* DDP_set_gradient(DdpReducer* reducer, const char* name, const DdpTensor* gradient);
+/* Does not block, but may start to send a copy, so mark a gradient again if it changes. The mark
+ * lasts until a sync succeeds. Marks made while syncing is disabled send nothing. */
+DdpError* DDP_mark_ready(DdpReducer* reducer, const char* name);
+/* Whether it is marked, or the last sync wrote to it. */
+DdpError* DDP_has_gradient(DdpReducer* reducer, const char* name, int32_t* has_gradient);
 
 enum DdpBuiltinHook {
   DDP_HOOK_ALLREDUCE = 0,

@@ -8,4 +8,8 @@ namespace ddpffi {
 // See ddpffi_attach_torch_backend.
 void attach_backend(const std::string& group_name, const GroupOptions& options);
 
+class Store;
+// See Store_NewFromTorch.
+std::shared_ptr<Store> store_of_torch_group(const std::string& group_name);
+
 }  // namespace ddpffi

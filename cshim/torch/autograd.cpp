@@ -6,24 +6,33 @@
 
 #include <map>
 
+#include "base/error.h"
 #include "base/process.h"
+#include "base/warning.h"
 
 namespace ddpffi {
 
 namespace autograd = torch::autograd;
 using autograd::variable_list;
+using torch::dynamo::autograd::CompiledNodeArgs;
+using torch::dynamo::autograd::SwapSavedVariables;
 
 // Torch forgets a parameter's accumulator node, hooks and all, when the parameter changes dtype or
 // device, and a frozen one has none. So sentries on the tensor itself hook whichever node is
 // running. Each of Python's two kinds of tensor hook evicts one of them.
 struct GradientHook::State : std::enable_shared_from_this<State> {
-  State(at::Tensor parameter, Callback callback)
-      : parameter(std::move(parameter)), callback(std::move(callback)) {}
+  State(at::Tensor parameter, Callback callback, std::function<void()> announce)
+      : parameter(std::move(parameter)),
+        callback(std::move(callback)),
+        announce(std::move(announce)) {}
 
   void hook_accumulator();
+  void before_compiled_backward();
 
   const at::Tensor parameter;
   const Callback callback;
+  const std::function<void()> announce;
+  int announced_backward = -1;
   // The parameter itself holds it only weakly.
   decltype(autograd::impl::grad_accumulator(parameter)) accumulator;
   uintptr_t accumulator_key = 0;
@@ -41,20 +50,31 @@ struct Sentry final : autograd::FunctionPreHook, autograd::PostAccumulateGradHoo
   void operator()(const at::Tensor& /*parameter*/) override {
     if (const auto live = state.lock()) live->hook_accumulator();
   }
+  void compiled_args(CompiledNodeArgs& /*args*/) const override {
+    if (const auto live = state.lock()) live->before_compiled_backward();
+  }
+  void apply_with_saved(at::Tensor& /*parameter*/, SwapSavedVariables& /*saved*/) override {}
 
   std::weak_ptr<GradientHook::State> state;
 };
 
 struct AfterNode final : autograd::FunctionPostHook {
-  explicit AfterNode(std::function<void(const variable_list&)> action)
-      : action(std::move(action)) {}
+  explicit AfterNode(std::function<void(const variable_list&)> action,
+                     std::weak_ptr<GradientHook::State> state = {})
+      : action(std::move(action)), state(std::move(state)) {}
 
   variable_list operator()(const variable_list& outputs, const variable_list& inputs) override {
     action(inputs);
     return outputs;
   }
 
+  void compiled_args(CompiledNodeArgs& /*args*/) const override {
+    if (const auto live = state.lock()) live->before_compiled_backward();
+  }
+
   std::function<void(const variable_list&)> action;
+  // If the node is a parameter's accumulator.
+  std::weak_ptr<GradientHook::State> state;
 };
 
 auto belongs_to(const GradientHook::State* state) {
@@ -65,13 +85,20 @@ auto belongs_to(const GradientHook::State* state) {
 }
 
 // The finishers that one run of the engine has gathered. The engine's callback owns this, so it is
-// destroyed unfinished if backward raises.
+// destroyed unfinished if backward raises. Compiled autograd drops its callbacks without running
+// them, so there its destruction is the end of backward.
 class Backward {
  public:
-  Backward() = default;
+  explicit Backward(bool is_compiled) : is_compiled_(is_compiled) {}
   Backward(const Backward&) = delete;
   Backward& operator=(const Backward&) = delete;
   ~Backward() {
+    try {
+      if (is_compiled_ && std::uncaught_exceptions() == exceptions_at_start_) finish();
+    } catch (...) {
+      warn(DDP_WARNING_DIVERGENCE,
+           concat("the gradients were not averaged: ", current_error().what()));
+    }
     while (const auto finisher = take_next()) finisher->abandon_backward();
   }
 
@@ -91,12 +118,16 @@ class Backward {
       }));
       return;
     }
-    while (const auto finisher = backward->take_next()) {
+    backward->finish();
+  }
+
+ private:
+  void finish() {
+    while (const auto finisher = take_next()) {
       if (!finisher->finish_backward()) return;
     }
   }
 
- private:
   std::shared_ptr<GradientListener> take_next() {
     const std::lock_guard lock(mutex_);
     while (!finishers_.empty()) {
@@ -105,6 +136,8 @@ class Backward {
     return nullptr;
   }
 
+  const bool is_compiled_;
+  const int exceptions_at_start_ = std::uncaught_exceptions();
   std::mutex mutex_;
   std::map<uint64_t, std::weak_ptr<GradientListener>> finishers_;
 };
@@ -118,15 +151,29 @@ void GradientHook::State::hook_accumulator() {
   auto current = autograd::impl::grad_accumulator(parameter);
   if (!current || current == accumulator) return;
   accumulator = std::move(current);
-  accumulator_key = accumulator->add_post_hook(
-      std::make_unique<AfterNode>([weak = weak_from_this()](const variable_list& inputs) {
+  accumulator_key = accumulator->add_post_hook(std::make_unique<AfterNode>(
+      [weak = weak_from_this()](const variable_list& inputs) {
         if (const auto live = weak.lock())
           live->callback(inputs.empty() ? at::Tensor() : inputs[0]);
-      }));
+      },
+      weak_from_this()));
 }
 
-GradientHook::GradientHook(const at::Tensor& parameter, Callback callback)
-    : state_(std::make_shared<State>(parameter, std::move(callback))) {
+void GradientHook::State::before_compiled_backward() {
+  hook_accumulator();
+  const int current = autograd::get_current_graph_task_id();
+  if (std::exchange(announced_backward, current) == current && current != -1) return;
+  // autograd.grad and backward(inputs=...) list the nodes that they run.
+  if (const auto* plan = autograd::get_current_graph_task_exec_info(); plan && !plan->empty()) {
+    const auto entry = plan->find(accumulator.get());
+    if (entry == plan->end() || !entry->second.needed_) return;
+  }
+  announce();
+}
+
+GradientHook::GradientHook(const at::Tensor& parameter, Callback callback,
+                           std::function<void()> announce)
+    : state_(std::make_shared<State>(parameter, std::move(callback), std::move(announce))) {
   autograd::impl::materialize_autograd_meta(parameter);
   renew();
 }
@@ -149,8 +196,10 @@ GradientHook::~GradientHook() {
   if (state_->accumulator) state_->accumulator->del_post_hook(state_->accumulator_key);
 }
 
-void finish_at_end_of_backward(const std::shared_ptr<GradientListener>& finisher) {
+void finish_at_end_of_backward(const std::shared_ptr<GradientListener>& finisher,
+                               bool is_compiled) {
   const int current = autograd::get_current_graph_task_id();
+  if (current == -1) fail(DDP_ERROR_UNSUPPORTED, "this torch's compiled autograd cannot be synced");
   if (std::exchange(finisher->last_backward, current) == current) return;
   std::shared_ptr<Backward> backward;
   {
@@ -159,7 +208,7 @@ void finish_at_end_of_backward(const std::shared_ptr<GradientListener>& finisher
     std::weak_ptr<Backward>& known = (*running)[current];
     backward = known.lock();
     if (!backward) {
-      known = backward = std::make_shared<Backward>();
+      known = backward = std::make_shared<Backward>(is_compiled);
       autograd::Engine::get_default_engine().queue_callback(
           [backward] { Backward::end(backward); });
     }

@@ -13,7 +13,8 @@ class GradientHook {
  public:
   using Callback = std::function<void(const at::Tensor& incoming)>;
 
-  GradientHook(const at::Tensor& parameter, Callback callback);
+  // Compiled autograd runs no C++ hook. Before it starts, `announce` is called instead.
+  GradientHook(const at::Tensor& parameter, Callback callback, std::function<void()> announce);
   GradientHook(const GradientHook&) = delete;
   GradientHook& operator=(const GradientHook&) = delete;
   ~GradientHook();
@@ -29,6 +30,7 @@ class GradientHook {
 
 // From a hook, under the listener's lock. It finishes when the outermost backward has computed all
 // gradients. Asking twice in one backward is asking once.
-void finish_at_end_of_backward(const std::shared_ptr<GradientListener>& finisher);
+void finish_at_end_of_backward(const std::shared_ptr<GradientListener>& finisher,
+                               bool is_compiled = false);
 
 }  // namespace ddpffi

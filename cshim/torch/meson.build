@@ -62,6 +62,7 @@ units += {
     'gloo.cpp',
     'gloo_threads.cpp',
     'group_backend.cpp',
+    'group_store.cpp',
   ),
   'torch_tensors': files('aten.cpp', 'autograd.cpp', 'model_tensor.cpp', 'sparse.cpp'),
 }

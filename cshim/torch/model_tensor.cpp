@@ -1,7 +1,9 @@
 // A torch parameter or buffer, as the reducer sees it.
+#include <ATen/core/ivalue.h>
 #include <ATen/ops/_sparse_coo_tensor_with_dims.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/zeros.h>
+#include <ATen/record_function.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 
@@ -26,11 +28,7 @@ class TorchTensor final : public ModelTensor, public std::enable_shared_from_thi
   Tensor value(Access access) const override { return borrow_tensor(tensor_, access); }
 
   Form form() const override {
-    if (!is_strided(tensor_) || tensor_.is_nested() || tensor_.is_quantized() ||
-        tensor_.unsafeGetTensorImpl()->is_python_dispatch() ||
-        !(tensor_.is_cpu() || tensor_.is_cuda())) {
-      return {};
-    }
+    if (!has_plain_memory()) return {};
     return {true,
             tensor_.requires_grad(),
             dtype_of(tensor_.scalar_type()),
@@ -43,20 +41,23 @@ class TorchTensor final : public ModelTensor, public std::enable_shared_from_thi
 
   void check_as_parameter(const std::string& given_name) const override {
     require(tensor_.is_leaf(), "the parameter ", given_name, " is not a leaf tensor");
-    if (!form().has_plain_memory) {
-      fail(DDP_ERROR_UNSUPPORTED, "the parameter ", given_name,
-           " is not a plain, dense CPU or CUDA tensor");
-    }
+    require_plain_if_trained(given_name);
   }
 
-  void report_to(std::weak_ptr<GradientListener> listener) override {
-    listener_ = std::move(listener);
-    hook_ = std::make_unique<GradientHook>(tensor_, [weak = weak_from_this()](auto& incoming) {
-      if (const auto self = weak.lock()) self->on_arrival(incoming);
-    });
+  void report_to(const std::weak_ptr<GradientListener>& listener) override {
+    listener_ = listener;
+    hook_ = std::make_unique<GradientHook>(
+        tensor_,
+        [weak = weak_from_this()](auto& incoming) {
+          if (const auto self = weak.lock()) self->on_arrival(&incoming);
+        },
+        [weak = weak_from_this()] {
+          if (const auto self = weak.lock()) self->on_arrival(nullptr);
+        });
   }
 
   uint8_t prepare_gradient(bool joined) override {
+    require_plain_if_trained(name);
     hook_->renew();
     if (joined) return kNone;
     give_gradient_own_memory();
@@ -105,19 +106,40 @@ class TorchTensor final : public ModelTensor, public std::enable_shared_from_thi
   }
 
  private:
-  // Autograd has added `incoming` to the gradient.
-  void on_arrival(const at::Tensor& incoming) {
+  bool has_plain_memory() const {
+    return is_strided(tensor_) && !tensor_.is_nested() && !tensor_.is_quantized() &&
+           !tensor_.unsafeGetTensorImpl()->is_python_dispatch() &&
+           (tensor_.is_cpu() || tensor_.is_cuda());
+  }
+
+  void require_plain_if_trained(const std::string& given_name) const {
+    if (tensor_.requires_grad() && !has_plain_memory()) {
+      fail(DDP_ERROR_UNSUPPORTED, "the parameter ", given_name,
+           " is not a plain, dense CPU or CUDA tensor, so it must be frozen");
+    }
+  }
+
+  // Autograd has added `incoming` to the gradient. If that is null, compiled autograd is about to.
+  void on_arrival(const at::Tensor* incoming) {
     const auto listener = listener_.lock();
     if (!listener) return;
     const auto lock = listener->lock();
     if (!lock) return;
     const at::Tensor& gradient = tensor_.grad();
-    if (gradient.has_storage() && incoming.has_storage() && gradient.is_alias_of(incoming)) {
-      taken_over_ = gradient.storage().getWeakStorageImpl();
+    Arrival arrival = Arrival::kAnnounced;
+    if (incoming == nullptr) {
+      made_unseen_ = made_unseen_ || !gradient.defined();
+    } else {
+      arrival = incoming->defined() && tensor_.requires_grad() ? Arrival::kGradient
+                                                               : Arrival::kPerhapsGradient;
+      if (gradient.has_storage() && incoming->has_storage() && gradient.is_alias_of(*incoming)) {
+        taken_over_ = gradient.storage().getWeakStorageImpl();
+      }
     }
-    incoming_ = &incoming;
+    incoming_ = incoming;
     const ScopeExit arrived([&] { incoming_ = nullptr; });
-    if (listener->on_gradient(*this)) finish_at_end_of_backward(listener);
+    if (listener->on_gradient(*this, arrival))
+      finish_at_end_of_backward(listener, incoming == nullptr);
   }
 
   // Autograd may give several gradients, or an input's, one memory, and a gradient of zeros none.
@@ -125,11 +147,13 @@ class TorchTensor final : public ModelTensor, public std::enable_shared_from_thi
   void give_gradient_own_memory() {
     at::Tensor& gradient = tensor_.mutable_grad();
     const auto taken = std::exchange(taken_over_, std::nullopt);
+    const bool made_unseen = std::exchange(made_unseen_, false);
     if (!gradient.has_storage()) return;
+    const bool is_taken = made_unseen || (taken && gradient.storage().unsafeGetStorageImpl() ==
+                                                       taken->_unsafe_get_target());
     if (gradient._is_zerotensor()) {
       gradient = at::zeros(gradient.sizes(), gradient.options());
-    } else if (taken && gradient.storage().use_count() > 1 &&
-               gradient.storage().unsafeGetStorageImpl() == taken->_unsafe_get_target()) {
+    } else if (is_taken && gradient.storage().use_count() > 1) {
       gradient.set_data(gradient.detach().clone());
     }
   }
@@ -140,6 +164,8 @@ class TorchTensor final : public ModelTensor, public std::enable_shared_from_thi
   const at::Tensor* incoming_ = nullptr;
   // Memory that autograd made the gradient's without copying it.
   std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> taken_over_;
+  // Compiled autograd made the gradient, so it may be such memory.
+  bool made_unseen_ = false;
 };
 
 }  // namespace
@@ -152,6 +178,15 @@ void without_autograd(const std::function<void()>& body) {
   const c10::InferenceMode ordinary_tensors(false);
   const c10::AutoGradMode no_grad(false);
   body();
+}
+
+std::shared_ptr<void> record_event(const char* name, std::initializer_list<int64_t> facts) {
+  auto callbacks = at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE);
+  if (!callbacks) return nullptr;
+  auto event = std::make_shared<at::RecordFunction>(std::move(*callbacks));
+  const std::vector<c10::IValue> inputs(facts.begin(), facts.end());
+  event->before(name, c10::ArrayRef<const c10::IValue>(inputs.data(), inputs.size()));
+  return event;
 }
 
 }  // namespace ddpffi

@@ -95,12 +95,41 @@ static DdpError* glue_watch_signals(unsigned long thread) {
 }
 
 static void py_warn_of_divergence(const char* message);
+static int32_t py_ddp_failed(void* user_data, const DdpError* error);
+
+/* An exception class, for where the library cannot throw: at the end of a compiled backward. */
+static _Thread_local PyObject* postponed;
+
+static void glue_postpone(uintptr_t exception_class) {
+  PyGILState_STATE gil = PyGILState_Ensure();
+  Py_XDECREF(postponed);
+  postponed = Py_NewRef((PyObject*)exception_class);
+  PyGILState_Release(gil);
+}
+
+/* The thread's next bytecode raises it, so that must no longer be the callback's own. */
+static void raise_postponed(void) {
+  if (postponed == NULL) return;
+  PyGILState_STATE gil = PyGILState_Ensure();
+  PyThreadState_SetAsyncExc(PyThread_get_thread_ident(), postponed);
+  Py_CLEAR(postponed);
+  PyGILState_Release(gil);
+}
+
+static int32_t report_failed_backward(void* user_data, const DdpError* error) {
+  int32_t reported = py_ddp_failed(user_data, error);
+  raise_postponed();
+  return reported;
+}
+
+static DdpFailureCallback glue_failure_callback(void) { return report_failed_backward; }
 
 /* Other warnings may come while a stuck thread holds Python's lock, so they do not wait for it. */
 static void route_warning(void* unused, int32_t kind, const char* message) {
   (void)unused;
   if (kind == DDP_WARNING_DIVERGENCE) {
     py_warn_of_divergence(message);
+    raise_postponed();
   } else {
     fprintf(stderr, "ddpffi: %s\n", message);
   }
@@ -108,4 +137,32 @@ static void route_warning(void* unused, int32_t kind, const char* message) {
 
 static DdpError* glue_route_warnings(void) {
   return ddpffi_set_warning_handler(route_warning, NULL, NULL);
+}
+
+static DdpError* py_presync_hook(void* gate);
+
+static DdpError* pass_gate_if_open(void* gate) {
+  PyGILState_STATE gil = PyGILState_Ensure();
+  PyObject* is_open = PyObject_GetAttrString(gate, "is_open");
+  int passes = is_open != Py_False;
+  if (is_open == NULL) PyErr_Clear();
+  Py_XDECREF(is_open);
+  PyGILState_Release(gil);
+  return passes ? py_presync_hook(gate) : NULL;
+}
+
+static void release_gate(void* gate) {
+  PyGILState_STATE gil = PyGILState_Ensure();
+  Py_DECREF((PyObject*)gate);
+  PyGILState_Release(gil);
+}
+
+/* Takes the id() of a PresyncGate. */
+static DdpError* glue_register_gate(DdpReducer* reducer, uintptr_t gate) {
+  DdpError* error =
+      DDP_register_presync_hook(reducer, pass_gate_if_open, (void*)gate, release_gate);
+  PyGILState_STATE gil = PyGILState_Ensure();
+  if (error == NULL) Py_INCREF((PyObject*)gate);
+  PyGILState_Release(gil);
+  return error;
 }

@@ -57,7 +57,7 @@ def _watch_signals() -> None:
     _require(lib.glue_watch_signals(threading.main_thread().ident))
 
 
-def _warn_of_divergence(message: Any) -> None:
+def forward_divergence(message: Any) -> None:
     # Only a program that has a reducer needs that module, which imports torch.
     reducer = importlib.import_module("ddpffi.parallel._reducer")
     reducer.warn_of_divergence(ffi.string(message).decode(errors="replace"))
@@ -76,7 +76,7 @@ lib: Any = _module.lib
 quick: Any = _import_extension("ddpffi._calls")
 
 _require(lib.ddpffi_check_torch())
-ffi.def_extern(name="py_warn_of_divergence")(_warn_of_divergence)
+ffi.def_extern(name="py_warn_of_divergence")(forward_divergence)
 _require(lib.glue_route_warnings())
 _watch_signals()
 os.register_at_fork(after_in_child=_watch_signals)

@@ -1,22 +1,31 @@
 """Data-parallel training: a model whose gradients are averaged across the ranks."""
 
-import math
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from torch.distributed.algorithms.join import Join, JoinHook, _JoinConfig
 from torch.utils._pytree import tree_map_only
 
-from ddpffi._default_group import world
 from ddpffi._ffi.arguments import Arguments
 from ddpffi._ffi.calls import CData
-from ddpffi._ffi.native import lib
-from ddpffi.errors import InvalidArgumentError, UnsupportedError
+from ddpffi._ffi.native import ffi, lib
+from ddpffi.errors import ClosedError, InvalidArgumentError, UnsupportedError
+from ddpffi.parallel import _groups
+from ddpffi.parallel._arrays import ArrayDataParallel
+from ddpffi.parallel._join import ListeningJoinHook
 from ddpffi.parallel._model_watch import ModelWatch, refuse_sync_batch_norm
-from ddpffi.parallel._reducer import CommHook, Reducer
+from ddpffi.parallel._reducer import CommHook, OnDivergence, PresyncGate, Reducer, reducer_options
 from ddpffi.process_group import ProcessGroup
+
+__all__ = ["ArrayDataParallel", "DistributedDataParallel"]
+
+# What ties a wrapper to its process, and so is left out of a copy.
+_TIES = ("_reducer", "_watch", "_gate", "_group", "_join_config", "process_group", "device_mesh")
 
 
 def _check_module(module: nn.Module) -> None:
@@ -26,6 +35,17 @@ def _check_module(module: nn.Module) -> None:
     for name, parameter in module.named_parameters():
         if isinstance(parameter, nn.UninitializedParameter):
             raise InvalidArgumentError(f"the parameter {name} is lazy: run a forward pass first")
+        if hasattr(parameter, "_in_backward_optimizers"):
+            raise UnsupportedError(
+                f"the parameter {name} has an optimizer in backward, which would step before its "
+                "gradient is averaged: step after backward"
+            )
+
+
+def _refuse_given(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise UnsupportedError(f"stock DDP's argument {name} is not supported")
 
 
 def _input_device(
@@ -51,16 +71,21 @@ def _input_device(
     return device
 
 
-class DistributedDataParallel(nn.Module):
+class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     """Averages `module`'s gradients across `process_group` at the end of every backward.
 
-    Every rank constructs it, and gets rank 0's parameters and buffers unless `init_sync` is false.
-    With `broadcast_buffers`, or its newer name `forward_sync_buffers`, each sync also copies rank
-    0's buffers. Of a `bucket_cap_mb_list`, the largest is the cap. Forward never communicates.
-    Inputs are moved to the one device in `device_ids`, if there is one.
+    The group may be ddpffi's or stock torch.distributed's, or come from a `device_mesh`. Every rank
+    constructs this, and gets rank 0's parameters and buffers unless `init_sync` is false. With
+    `broadcast_buffers`, or its newer name `forward_sync_buffers`, each sync also copies rank 0's
+    buffers. Of a `bucket_cap_mb_list`, the largest is the cap. Forward never communicates. Inputs
+    are moved to the one device in `device_ids`, if there is one.
 
-    The other arguments are stock DDP's. They are accepted so that scripts port, and change
-    nothing: unused parameters, for one, always work.
+    `on_divergence` says what happens when the ranks' parameters turn out to differ: "warn", "raise"
+    or "ignore". The default is to warn, except under the no-op hook or a hook of yours.
+
+    The other arguments are stock DDP's. Three are refused, from `delay_all_reduce_named_params` to
+    `mixed_precision`. The rest change nothing: unused parameters, for one, always work. This is a
+    subclass of stock's so that frameworks know it, but it runs none of stock's machinery.
     """
 
     def __init__(
@@ -71,69 +96,160 @@ class DistributedDataParallel(nn.Module):
         dim: int = 0,
         broadcast_buffers: bool | None = True,
         init_sync: bool = True,
-        process_group: ProcessGroup | None = None,
+        process_group: Any = None,
         bucket_cap_mb: float | None = None,
         find_unused_parameters: bool = False,
         check_reduction: bool = False,
         gradient_as_bucket_view: bool = False,
         static_graph: bool = False,
-        *,
+        delay_all_reduce_named_params: object = None,
+        param_to_hook_all_reduce: object = None,
+        mixed_precision: object = None,
+        device_mesh: Any = None,
         skip_all_reduce_unused_params: bool = False,
         bucket_cap_mb_list: Sequence[float] | None = None,
         batched_grad_copy: bool = False,
         forward_sync_buffers: bool | None = None,
+        *,
+        on_divergence: OnDivergence = None,
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         if forward_sync_buffers is not None:
             broadcast_buffers = forward_sync_buffers
         broadcast_buffers = broadcast_buffers is None or broadcast_buffers
         if bucket_cap_mb_list:
             bucket_cap_mb = max(bucket_cap_mb_list)
-        group = world.default() if process_group is None else process_group
-        if not isinstance(group, ProcessGroup):
-            raise TypeError(f"expected a ddpffi process group, not {type(group).__qualname__}")
+        chosen = _groups.choose_group(process_group, device_mesh)
+        group = _groups.native_group(chosen)
         with Arguments(group):
+            _refuse_given(
+                delay_all_reduce_named_params=delay_all_reduce_named_params,
+                param_to_hook_all_reduce=param_to_hook_all_reduce,
+                mixed_precision=mixed_precision,
+            )
             _check_module(module)
             self._device = _input_device(module, device_ids)
-            if bucket_cap_mb is not None and not bucket_cap_mb >= 0:
-                raise InvalidArgumentError(f"bucket_cap_mb cannot be {bucket_cap_mb}")
-            cap = 0 if bucket_cap_mb is None else math.ceil(min(bucket_cap_mb * 2**20, 2**62)) or 1
-        self.module = module
-        self.process_group = group
-        self.device_ids = list(device_ids) if device_ids else None
-        self.broadcast_buffers = broadcast_buffers
-        self.output_device = output_device
+            self._options = reducer_options(
+                bucket_cap_mb, broadcast_buffers, init_sync, on_divergence
+            )
+            self.parameters_to_ignore = set(
+                getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+            )
+        self.module: nn.Module = module
+        self.device_ids = list(device_ids) if device_ids else None  # type: ignore[arg-type]
+        self.output_device = output_device  # type: ignore[assignment]
+        self.dim = dim
+        self.bucket_bytes_cap = self._options["bucket_cap_bytes"] or 25 * 2**20
         self.find_unused_parameters = find_unused_parameters
         self.gradient_as_bucket_view = gradient_as_bucket_view
         self.static_graph = static_graph
+        self.skip_all_reduce_unused_params = skip_all_reduce_unused_params
+        self.batched_grad_copy = batched_grad_copy
+        self.require_forward_param_sync = True
+        self.mixed_precision = self.logger = None
+        self._broadcasts_buffers = bool(broadcast_buffers)
         self._syncs = True
-        self._watch = ModelWatch(module)
-        self._reducer = Reducer(
-            group,
-            *self._watch.tensors.values(),
-            bucket_cap_bytes=cap,
-            skip_buffer_broadcast=not broadcast_buffers,
-            skip_init_broadcast=not init_sync,
-        )
-        self._watch.start(self._reducer.rebind)
+        self._is_closed = False
+        self._start_detached()
+        self.device_mesh = device_mesh
+        self._attach(chosen, group)
+
+    def _start_detached(self) -> None:
+        self.process_group: Any = None
+        self.device_mesh = None
+        self._reducer: Reducer | None = None
+        self._join_config = _JoinConfig.construct_disabled_join_config()  # type: ignore[no-untyped-call]
+        self._gate = PresyncGate(self._before_sync)
+
+    def _attach(self, chosen: Any, group: ProcessGroup, as_copy: bool = False) -> None:
+        borrowed: list[object] = []
+        watch = ModelWatch(self.module, self.parameters_to_ignore, self._gate)
+        with nullcontext() if as_copy else Arguments(group):
+            tensors = list(watch.first_look().describe(borrowed))
+        reducer = Reducer(group, tensors, **self._options, meet_at_first_sync=as_copy)
+        reducer.register_gate(self._gate)
+        reducer.call(lib.DDP_set_sync_enabled, self._syncs)
+        watch.start(reducer.rebind)
+        if not (self._broadcasts_buffers or self._options["skip_buffer_broadcast"]):
+            watch.watch_buffers(False)
+        self.process_group, self._group, self._watch, self._reducer = chosen, group, watch, reducer
+
+    def _attached_reducer(self) -> Reducer:
+        """Return the reducer. A copy that has no group yet takes the default one now."""
+        if self._reducer is None:
+            if self._is_closed:
+                raise ClosedError("the DistributedDataParallel has been closed")
+            chosen = _groups.choose_group(None)
+            self._attach(chosen, _groups.native_group(chosen), as_copy=True)
+            assert self._reducer is not None
+        return self._reducer
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         """Call the module."""
+        is_detached = self._reducer is None and not self._is_closed
+        if is_detached and torch.is_grad_enabled() and _groups.default_group() is not None:
+            torch.compiler.disable(self._attached_reducer)()  # type: ignore[no-untyped-call]
         if (device := self._device) is not None:
             move = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), (inputs, keywords))
             inputs, keywords = move
         output = self.module(*inputs, **keywords)
-        if not torch.compiler.is_dynamo_compiling():
-            self._watch.check()
+        if torch.compiler.is_dynamo_compiling():
+            self._gate.is_open = True
+        else:
+            self._notice_changes()
         return output
+
+    def _notice_changes(self) -> None:
+        if self._reducer is not None:
+            self._watch.check()
+
+    def _before_sync(self) -> None:
+        self._gate.is_open = self._join_config.enable
+        if counting := Join.notify_join_context(self):
+            counting.wait()
+        with nullcontext() if self._group.closed else Arguments(self._group):
+            self._notice_changes()
+
+    def _call(self, function: Any, *arguments: object) -> None:
+        reducer = self._attached_reducer()
+        self._notice_changes()
+        reducer.call(function, *arguments)
+
+    @property
+    def reducer(self) -> Reducer | None:  # type: ignore[override]
+        """What frameworks call on stock's wrapper around backward. Ours ignores those calls."""
+        return self._reducer
 
     @property
     def device(self) -> torch.device:
         """The device of the module's first parameter."""
         return next(self.module.parameters()).device
 
-    def _set_static_graph(self) -> None:
-        self.static_graph = True
+    @property
+    def device_type(self) -> str:
+        """The type of `device`."""
+        return self.device.type
+
+    @property
+    def is_multi_device_module(self) -> bool:  # type: ignore[override]
+        """Whether the parameters are on several devices."""
+        return len({parameter.device for parameter in self.module.parameters()}) > 1
+
+    @property
+    def broadcast_buffers(self) -> bool:
+        """Whether each sync copies rank 0's buffers. All ranks set it alike."""
+        return self._broadcasts_buffers
+
+    @broadcast_buffers.setter
+    def broadcast_buffers(self, enabled: bool) -> None:
+        if not self._options["skip_buffer_broadcast"]:
+            self._broadcasts_buffers = bool(enabled)
+            if self._reducer is not None:
+                self._watch.watch_buffers(bool(enabled))
+        elif enabled:
+            raise UnsupportedError("broadcast_buffers was off at construction, and must stay off")
+
+    forward_sync_buffers = broadcast_buffers
 
     @property
     def require_backward_grad_sync(self) -> bool:
@@ -142,7 +258,8 @@ class DistributedDataParallel(nn.Module):
 
     @require_backward_grad_sync.setter
     def require_backward_grad_sync(self, enabled: bool) -> None:
-        self._reducer.call(lib.DDP_set_sync_enabled, bool(enabled))
+        if self._reducer is not None:
+            self._reducer.call(lib.DDP_set_sync_enabled, bool(enabled))
         self._syncs = bool(enabled)
 
     @contextmanager
@@ -159,8 +276,20 @@ class DistributedDataParallel(nn.Module):
 
         A rank whose backward reached no parameter, or that ran none, calls this to meet the others.
         """
-        self._watch.check()
-        self._reducer.call(lib.DDP_sync)
+        self._call(lib.DDP_sync)
+
+    def set_process_group(self, process_group: Any) -> None:
+        """Move to another group, of any size, whatever has become of the old one.
+
+        Every rank of the new group calls this, or wraps its model with the same arguments. As in
+        wrapping, all get rank 0's parameters and buffers unless `init_sync` was false.
+        """
+        chosen = _groups.choose_group(process_group)
+        group = _groups.native_group(chosen)
+        if self._reducer is None and not self._is_closed:
+            self._attach(chosen, group, as_copy=True)
+        self._call(lib.DDP_set_group, group.handle)
+        self.process_group, self._group = chosen, group
 
     @contextmanager
     def join(
@@ -173,17 +302,34 @@ class DistributedDataParallel(nn.Module):
 
         A rank that has finished adds zeros to the others' syncs. All leave with the parameters and
         buffers of the last to finish. The mean is over all ranks, or else over those still at work.
+        `throw_on_early_termination` needs a stock group.
         """
         if throw_on_early_termination:
-            raise UnsupportedError("throw_on_early_termination is not supported")
+            _groups.stock_group(self.process_group, "throw_on_early_termination")
+            with Join(
+                [self], enable, True, divide_by_initial_world_size=divide_by_initial_world_size
+            ):
+                yield
+            return
+        self._join_config = self._join_config._replace(enable=False)
         yield
         if enable:
-            self._watch.check()
-            self._reducer.call(lib.DDP_join, not divide_by_initial_world_size)
+            self._call(lib.DDP_join, not divide_by_initial_world_size)
 
-    def join_hook(self, **options: object) -> NoReturn:
-        """Refuse stock's `Join`, which needs a stock group."""
-        raise UnsupportedError("stock's Join cannot take this model: use `with model.join():`")
+    def join_hook(self, **options: object) -> JoinHook:
+        """Take part in stock's `Join`."""
+        divide_by_active = not options.get("divide_by_initial_world_size", True)
+        self._gate.is_open = True
+        return ListeningJoinHook(
+            lambda: self._watch.parameters.values(),
+            partial(self._call, lib.DDP_join_step, divide_by_active),
+            partial(self._call, lib.DDP_join, divide_by_active),
+        )
+
+    @property
+    def join_process_group(self) -> Any:
+        """The stock group on which stock's `Join` counts the ranks."""
+        return _groups.stock_group(self.process_group or _groups.choose_group(None), "stock's Join")
 
     def register_comm_hook(self, state: object, hook: CommHook) -> None:
         """Reduce each bucket with `hook(state, bucket)`, in place of any earlier hook.
@@ -191,10 +337,8 @@ class DistributedDataParallel(nn.Module):
         The hook returns a future, a `Work`, a tensor, or None if it worked in place. The result
         becomes the gradients as it is, so the hook does the dividing.
         """
-        if not callable(hook):
-            raise TypeError(f"a communication hook must be callable, not {type(hook).__name__}")
-        parameters = self._watch.tensors["_parameters"]
-        self._reducer.register_hook(state, hook, self.process_group, parameters)
+        reducer = self._attached_reducer()
+        reducer.register_hook(state, hook, self.process_group, self._watch.parameters)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -209,23 +353,25 @@ class DistributedDataParallel(nn.Module):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        self._watch.check()
+        self._notice_changes()
         return self
 
     @property
     def handle(self) -> CData:
         """The C handle, for calls through `ddpffi.lib`. This object goes on owning it."""
-        return self._reducer.handle
+        return ffi.NULL if self._reducer is None else self._reducer.handle
 
     @property
     def closed(self) -> bool:
         """Whether the hooks have been removed."""
-        return self._reducer.closed
+        return self._is_closed if self._reducer is None else self._reducer.closed
 
     def close(self) -> None:
         """Remove the hooks, leaving an ordinary model. Dropping the wrapper does the same."""
-        self._watch.stop()
-        self._reducer.close()
+        self._is_closed = True
+        if self._reducer is not None:
+            self._watch.stop()
+            self._reducer.close()
 
     def __enter__(self) -> "DistributedDataParallel":
         return self
@@ -233,7 +379,50 @@ class DistributedDataParallel(nn.Module):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __reduce_ex__(self, protocol: object) -> Any:
-        raise TypeError(
-            "a DistributedDataParallel cannot be pickled or copied, but its .module can"
-        )
+    def __getstate__(self) -> dict[str, Any]:
+        state = nn.Module.__getstate__(self)  # type: ignore[no-untyped-call]
+        return {name: value for name, value in state.items() if name not in _TIES}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._restore(state, _groups.default_group())
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "DistributedDataParallel":
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin._restore(copy.deepcopy(self.__getstate__(), memo), self.process_group)
+        return twin
+
+    def __copy__(self) -> "DistributedDataParallel":
+        twin = type(self).__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        return twin
+
+    def _restore(self, state: dict[str, Any], chosen: Any) -> None:
+        """Become a copy. One rank may do so alone, so the ranks meet only at its first sync."""
+        nn.Module.__setstate__(self, state)  # type: ignore[no-untyped-call]
+        self._start_detached()
+        if not self._is_closed and (group := _groups.existing_group(chosen)):
+            self._attach(chosen, group, as_copy=True)
+
+    # The private methods of stock's that frameworks call.
+
+    def _set_static_graph(self) -> None:
+        self.static_graph = True
+
+    def _get_ddp_logging_data(self) -> dict[str, object]:
+        return {
+            "bucket_cap_bytes": self.bucket_bytes_cap,
+            "module_name": type(self.module).__name__,
+        }
+
+    def _register_builtin_comm_hook(self, comm_hook_type: Any) -> None:
+        hook = getattr(lib, f"DDP_HOOK_{comm_hook_type.name}")
+        self._call(lib.DDP_register_builtin_comm_hook, hook)
+
+    def _register_fused_optim(self, *arguments: object, **keywords: object) -> NoReturn:
+        raise UnsupportedError("_register_fused_optim is not supported: step after backward")
+
+    def _register_buffer_comm_hook(self, *arguments: object, **keywords: object) -> NoReturn:
+        raise UnsupportedError("_register_buffer_comm_hook is not supported")
+
+    _update_process_group = set_process_group
+    _remove_autograd_hooks = close

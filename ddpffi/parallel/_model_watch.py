@@ -1,7 +1,7 @@
 """Noticing that a wrapped model's parameters or buffers have been replaced."""
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from operator import is_
 from typing import Any, TypeAlias
@@ -11,14 +11,17 @@ from torch import nn
 from torch.nn.modules import module as registration
 
 from ddpffi.errors import UnsupportedError
+from ddpffi.parallel._reducer import Changes, PresyncGate
 
-#: By name. None forgets the name.
-Changes: TypeAlias = Mapping[str, torch.Tensor | None]
+#: By kind, then by name: a tensor or None, and whether it is a non-persistent buffer.
+_Found: TypeAlias = dict[str, dict[str, tuple[torch.Tensor | None, bool]]]
 
 _KINDS = ("_parameters", "_buffers")
+_ABSENT = (None, False)
 
-# Replaced and never changed, because other threads go through it.
+# Replaced and never changed, because other threads go through them.
 _watches: "tuple[weakref.ref[ModelWatch], ...]" = ()
+_gates: tuple[PresyncGate, ...] = ()
 _hooks: list[torch.utils.hooks.RemovableHandle] = []
 
 
@@ -31,21 +34,51 @@ def refuse_sync_batch_norm(module: nn.Module, path: str = "") -> None:
             )
 
 
+def _inner_tensors(name: str, tensor: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield what holds the values of a frozen subclass, such as a quantised weight's codes."""
+    is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    # A DTensor's shards are meant to differ.
+    if is_plain or tensor.requires_grad or hasattr(tensor, "placements"):
+        return
+    keys = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else vars(tensor)
+    for key in keys:
+        if isinstance(inner := getattr(tensor, key), torch.Tensor) and not inner.requires_grad:
+            yield f"{name}.{key}", inner
+            yield from _inner_tensors(f"{name}.{key}", inner)
+
+
+def _walk(root: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    for path, module in root.named_modules(remove_duplicate=False):
+        yield (f"{prefix}{path}." if path else prefix), module
+
+
+def _is_cache(module: nn.Module, name: str) -> bool:
+    return name in getattr(module, "_non_persistent_buffers_set", ())
+
+
 class ModelWatch:
     """Knows a module's tensors by name, and tells `on_change` of replaced ones."""
 
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self, root: nn.Module, ignored: set[str], gate: PresyncGate) -> None:
         self._root = root
-        self._ignored = set(getattr(root, "_ddp_params_and_buffers_to_ignore", ()))
-        self._on_change: Callable[[Changes, Changes], None] | None = None
-        self.tensors: dict[str, dict[str, torch.Tensor]] = {kind: {} for kind in _KINDS}
-        self._scan()
+        self._ignored = ignored
+        self._gate = gate
+        self._on_change: Callable[[Changes], None] | None = None
+        self._watches_buffers = True
+        self._known: _Found = {kind: {} for kind in _KINDS}
+        self._inner_names: dict[str, list[str]] = {}
+        #: Always up to date.
+        self.parameters: dict[str, torch.Tensor] = {}
 
-    def start(self, on_change: Callable[[Changes, Changes], None]) -> None:
+    def first_look(self) -> Changes:
+        return self._scan()
+
+    def start(self, on_change: Callable[[Changes], None]) -> None:
         """Hear of assignments too, since the user may never call the wrapper."""
-        global _watches
+        global _watches, _gates
         self._on_change = on_change
-        _watches = (*(watch for watch in _watches if watch()), weakref.ref(self))
+        live = [self, *(watch for reference in _watches if (watch := reference()))]
+        _watches, _gates = tuple(map(weakref.ref, live)), tuple(watch._gate for watch in live)
         if not _hooks:
             _hooks.append(registration.register_module_parameter_registration_hook(_on_parameter))
             _hooks.append(registration.register_module_buffer_registration_hook(_on_buffer))
@@ -54,67 +87,109 @@ class ModelWatch:
     def stop(self) -> None:
         self._on_change = None
 
+    def watch_buffers(self, enabled: bool) -> None:
+        self._watches_buffers = enabled
+        self._scan()
+
     def check(self) -> None:
         """Look for changes that no assignment told of, such as those of `Module.to`."""
         members = list(chain.from_iterable(self._member_views))
         if len(members) != len(self._members) or not all(map(is_, members, self._members)):
             self._scan()
 
-    def _scan(self) -> None:
-        self._prefixes: dict[int, list[str]] = {}
-        self._member_views: list[Iterable[object]] = []
-        found: dict[str, dict[str, Any]] = {
-            kind: dict.fromkeys(self.tensors[kind]) for kind in _KINDS
-        }
-        for path, module in self._root.named_modules(remove_duplicate=False):
-            prefix = f"{path}." if path else ""
-            self._prefixes.setdefault(id(module), []).append(prefix)
-            for kind in (*_KINDS, "_modules"):
-                members = getattr(module, kind)
-                self._member_views.append(members.values())
-                if kind in found:
-                    found[kind].update((prefix + name, value) for name, value in members.items())
-        self._members = list(chain.from_iterable(self._member_views))
-        self._update(found)
+    def _scan(self) -> Changes:
+        self._prefixes: dict[int, set[str]] = {}
+        found: _Found = {kind: dict.fromkeys(self._known[kind], _ABSENT) for kind in _KINDS}
+        views: list[Iterable[object]] = [
+            getattr(module, kind).values()
+            for module in self._add(self._root, "", found)
+            for kind in (*_KINDS, "_modules")
+        ]
+        changes = self._update(found)
+        self._member_views, self._members = views, list(chain.from_iterable(views))
+        return changes
 
-    def _update(self, found: Mapping[str, Changes]) -> None:
-        changes: dict[str, dict[str, torch.Tensor | None]] = {kind: {} for kind in _KINDS}
-        for kind, named in found.items():
-            for name, tensor in named.items():
-                # torch.func.functional_call stands plain tensors in for a while.
-                stand_in = kind == "_parameters" and not isinstance(tensor, nn.Parameter | None)
-                known = self.tensors[kind].get(name)
-                if (
-                    tensor is not known
-                    and name not in self._ignored
-                    and not (stand_in and known is not None)
-                ):
-                    changes[kind][name] = tensor
-        if self._on_change and any(changes.values()):
-            self._on_change(*changes.values())
-        for kind, named in changes.items():
-            for name, tensor in named.items():
+    def _add(self, root: nn.Module, start: str, found: _Found) -> list[nn.Module]:
+        modules = []
+        for prefix, module in _walk(root, start):
+            modules.append(module)
+            self._prefixes.setdefault(id(module), set()).add(prefix)
+            for kind in _KINDS:
+                for name, tensor in getattr(module, kind).items():
+                    found[kind][prefix + name] = tensor, _is_cache(module, name)
+        return modules
+
+    def _remove(self, root: nn.Module, start: str, found: _Found) -> None:
+        for prefix, module in _walk(root, start):
+            self._prefixes.get(id(module), set()).discard(prefix)
+            for kind in _KINDS:
+                names = getattr(module, kind).keys()
+                found[kind].update((prefix + name, _ABSENT) for name in names)
+
+    def _differences(self, kind: str, found: _Found) -> Iterator[tuple[str, Any, bool]]:
+        for name, (tensor, is_cache) in found.get(kind, {}).items():
+            known, was_cache = self._known[kind].get(name, _ABSENT)
+            # torch.compile puts its own name in front of a module's.
+            if name in self._ignored or name.replace("_orig_mod.", "") in self._ignored:
+                continue
+            if kind == "_buffers" and not self._watches_buffers:
+                tensor = None
+            # torch.func.functional_call stands plain tensors in for a while.
+            stands_in = kind == "_parameters" and not isinstance(tensor, nn.Parameter | None)
+            if stands_in and known is not None:
+                continue
+            if tensor is not known or (tensor is not None and is_cache != was_cache):
+                yield name, tensor, is_cache
+
+    def _update(self, found: _Found) -> Changes:
+        parameters, buffers = (list(self._differences(kind, found)) for kind in _KINDS)
+        changes, inner_names = Changes(), {}
+        for name, tensor, _ in parameters:
+            inner = {} if tensor is None else dict(_inner_tensors(name, tensor))
+            changes.parameters |= {name: tensor, **dict.fromkeys(self._inner_names.get(name, ()))}
+            changes.parameters |= inner
+            inner_names[name] = list(inner)
+        changes.buffers = {name: tensor for name, tensor, _ in buffers}
+        changes.caches = {name for name, _, is_cache in buffers if is_cache}
+        if self._on_change and (parameters or buffers):
+            self._on_change(changes)
+
+        self._inner_names |= inner_names
+        for kind, differences in zip(_KINDS, (parameters, buffers), strict=True):
+            for name, tensor, is_cache in differences:
+                self._known[kind][name] = tensor, is_cache
                 if tensor is None:
-                    del self.tensors[kind][name]
-                else:
-                    self.tensors[kind][name] = tensor
+                    del self._known[kind][name]
+        for name, tensor, _ in parameters:
+            self.parameters[name] = tensor
+            if tensor is None:
+                del self.parameters[name]
+        return changes
 
     def assigned(self, module: nn.Module, kind: str, name: str, value: Any) -> None:
         """Take note of what torch is about to store in `module`."""
-        if self._on_change is None or id(module) not in self._prefixes:
+        if self._on_change is None or not self._prefixes.get(id(module)):
             return
-        if kind == "_modules":
+        found: _Found = {each: {} for each in _KINDS}
+        for prefix in sorted(self._prefixes[id(module)]):
+            if kind != "_modules":
+                found[kind][prefix + name] = value, _is_cache(module, name)
+                continue
             if value is not None:
-                refuse_sync_batch_norm(value, self._prefixes[id(module)][0] + name)
-            module._modules[name] = value
-            self._scan()
-        else:
-            self._update({kind: {prefix + name: value for prefix in self._prefixes[id(module)]}})
+                refuse_sync_batch_norm(value, prefix + name)
+            if (replaced := module._modules.get(name)) is not None:
+                self._remove(replaced, f"{prefix}{name}.", found)
+            if value is not None:
+                self._add(value, f"{prefix}{name}.", found)
+        self._update(found)
 
 
 def _tell_watches(kind: str) -> Callable[[nn.Module, str, object], None]:
     def tell(module: nn.Module, name: str, value: object) -> None:
         if torch.compiler.is_dynamo_compiling():
+            # Compiled code repeats this store, and the assignment, after its graph has run.
+            for gate in _gates:
+                gate.is_open = True
             return
         for reference in _watches:
             if watch := reference():

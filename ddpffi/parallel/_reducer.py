@@ -1,27 +1,34 @@
 """The native gradient reducer, and the Python callbacks that it calls."""
 
+import ctypes
 import inspect
+import math
 import threading
 import warnings
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import torch
+from torch._C._dynamo import eval_frame
 
 from ddpffi import comm_hooks
+from ddpffi._ffi import native
 from ddpffi._ffi.callbacks import implements, lend
 from ddpffi._ffi.calls import CData, check, new_options, read_error, result, to_text
 from ddpffi._ffi.native import ffi, lib
 from ddpffi._ffi.resource import Resource
-from ddpffi._ffi.tensors import describe
+from ddpffi._ffi.tensors import TensorLike, describe
 from ddpffi.comm_hooks import GradBucket
-from ddpffi.errors import DivergenceWarning, Error
-from ddpffi.parallel._model_watch import Changes
+from ddpffi.errors import DivergenceWarning, Error, InvalidArgumentError
 from ddpffi.process_group import ProcessGroup
 from ddpffi.work import Work
 
 CommHook: TypeAlias = Callable[[Any, GradBucket], object]
+OnDivergence: TypeAlias = Literal["warn", "raise", "ignore"] | None
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _BUILTIN_HOOKS = {
     "allreduce_hook": lib.DDP_HOOK_ALLREDUCE,
@@ -31,12 +38,74 @@ _BUILTIN_HOOKS = {
 }
 # Stock's hooks of these names need a stock group, so ours stand in for them.
 _BUILTIN_MODULES = (comm_hooks.__name__, "torch.distributed.algorithms.ddp_comm_hooks.")
+_NOT_THE_USERS = ("ddpffi", "torch", "contextlib")
+_ON_DIVERGENCE = {
+    "warn": lib.DDP_DIVERGENCE_WARN,
+    "raise": lib.DDP_DIVERGENCE_RAISE,
+    "ignore": lib.DDP_DIVERGENCE_IGNORE,
+}
+
+
+@dataclass
+class Changes:
+    """A model's tensors by name. None forgets the name."""
+
+    parameters: dict[str, TensorLike | None] = field(default_factory=dict)
+    buffers: dict[str, TensorLike | None] = field(default_factory=dict)
+    #: The buffers that each rank may resize on its own.
+    caches: set[str] = field(default_factory=set)
+
+    def describe(self, borrowed: list[object]) -> Iterator[object]:
+        """Yield the four arguments of `DDP_New` and `DDP_rebind`."""
+        for tensors in (self.parameters, self.buffers):
+            named = ffi.new("DdpNamedTensor[]", len(tensors))
+            for each, (name, tensor) in zip(named, tensors.items(), strict=True):
+                each.name = text = ffi.new("char[]", to_text(name, "a tensor's name"))
+                borrowed += text, None if tensor is None else describe(tensor, each.tensor)
+                if tensors is self.buffers and name in self.caches:
+                    each.tensor.flags |= lib.DDP_BUFFER_IS_CACHE
+            yield from (named, len(tensors))
+
+
+def reducer_options(
+    bucket_cap_mb: float | None,
+    broadcast_buffers: bool,
+    init_sync: bool,
+    on_divergence: OnDivergence,
+) -> dict[str, int]:
+    """Return the fields of a `DdpReducerOptions`."""
+    if bucket_cap_mb is not None and not bucket_cap_mb >= 0:
+        raise InvalidArgumentError(f"bucket_cap_mb cannot be {bucket_cap_mb}")
+    choice = str(on_divergence).strip().lower()
+    if on_divergence is not None and choice not in _ON_DIVERGENCE:
+        raise InvalidArgumentError(
+            f"on_divergence must be 'warn', 'raise' or 'ignore', not {on_divergence!r}"
+        )
+    cap = 0 if bucket_cap_mb is None else math.ceil(min(bucket_cap_mb * 2**20, 2**62)) or 1
+    return {
+        "bucket_cap_bytes": cap,
+        "skip_buffer_broadcast": not broadcast_buffers,
+        "skip_init_broadcast": not init_sync,
+        "on_divergence": _ON_DIVERGENCE.get(choice, lib.DDP_DIVERGENCE_DEFAULT),
+    }
+
+
+class PresyncGate:
+    """Calls a method before a sync if `is_open`, which C reads, so most syncs run no Python.
+
+    It is an attribute because storing one is among the few things that compiled code can do.
+    """
+
+    def __init__(self, method: Callable[[], None]) -> None:
+        self.is_open = False
+        self.method = weakref.WeakMethod(method)
 
 
 class _Raised(threading.local):
     """What a callback raised on this thread, until the native call around it has ended."""
 
     exception: BaseException | None = None
+    in_call = False
 
     def take(self, error: CData) -> BaseException:
         exception, self.exception = self.exception, None
@@ -50,17 +119,7 @@ _raised = _Raised()
 class _RegisteredHook:
     hook: CommHook
     state: object
-    parameters: Mapping[str, torch.Tensor]
-
-
-def _describe_named(tensors: Changes, borrowed: list[object]) -> tuple[CData, int]:
-    named = ffi.new("DdpNamedTensor[]", len(tensors))
-    for index, (name, tensor) in enumerate(tensors.items()):
-        named[index].name = text = ffi.new("char[]", to_text(name, "a tensor's name"))
-        borrowed.append(text)
-        if tensor is not None:
-            describe(tensor, named[index].tensor)
-    return named, len(tensors)
+    parameters: Mapping[str, TensorLike]
 
 
 class Reducer(Resource):
@@ -69,34 +128,36 @@ class Reducer(Resource):
     _free = lib.DDP_Free
     _warns_if_dropped = False
 
-    def __init__(
-        self, group: ProcessGroup, parameters: Changes, buffers: Changes, **options: int
-    ) -> None:
-        borrowed: list[object] = []
-        tensors = *_describe_named(parameters, borrowed), *_describe_named(buffers, borrowed)
-        struct = new_options("DdpReducerOptions", on_failure=lib.py_ddp_failed, **options)
+    def __init__(self, group: ProcessGroup, tensors: list[object], **options: int) -> None:
+        struct = new_options("DdpReducerOptions", on_failure=lib.glue_failure_callback(), **options)
         self._own(result("DdpReducer*", lib.DDP_New, group.handle, *tensors, struct))
 
-    def rebind(self, parameters: Changes, buffers: Changes) -> None:
+    def rebind(self, changes: Changes) -> None:
         borrowed: list[object] = []
-        tensors = *_describe_named(parameters, borrowed), *_describe_named(buffers, borrowed)
         if not self.closed:
-            check(lib.DDP_rebind(self._handle, *tensors))
+            check(lib.DDP_rebind(self._handle, *changes.describe(borrowed)))
 
     def call(self, function: Any, *arguments: object) -> None:
-        """Call a `DDP_*` function, raising a hook's own exception if that is why it failed."""
-        if error := function(self._handle, *arguments):
+        """Call a `DDP_*` function, raising a callback's own exception if there was one."""
+        outer, _raised.in_call = _raised.in_call, True
+        try:
+            error = function(self._handle, *arguments)
+        finally:
+            _raised.in_call = outer
+        if error or _raised.exception is not None:
             try:
                 raise _raised.take(error)
             finally:
                 lib.Error_Free(error)
-        exception, _raised.exception = _raised.exception, None
-        if exception is not None:
-            raise exception
+
+    def register_gate(self, gate: PresyncGate) -> None:
+        self.call(lib.glue_register_gate, id(gate))
 
     def register_hook(
-        self, state: object, hook: CommHook, group: object, parameters: Mapping[str, torch.Tensor]
+        self, state: object, hook: CommHook, group: object, parameters: Mapping[str, TensorLike]
     ) -> None:
+        if not callable(hook):
+            raise TypeError(f"a communication hook must be callable, not {type(hook).__name__}")
         name = getattr(hook, "__name__", "")
         if name in _BUILTIN_HOOKS and getattr(hook, "__module__", "").startswith(_BUILTIN_MODULES):
             if state is None or state is group:
@@ -107,7 +168,24 @@ class Reducer(Resource):
         with lend(_RegisteredHook(hook, state, parameters)) as user_data:
             self.call(lib.DDP_register_comm_hook, lib.py_comm_hook, user_data, lib.py_release)
 
+    def prepare_for_backward(self, outputs: object) -> None:
+        """Do nothing. Frameworks call this and the next on stock's reducer, which needs them."""
 
+    def _rebuild_buckets(self) -> bool:
+        return False
+
+
+def _never_compiled(callback: _Function) -> _Function:
+    """Keep torch.compile out of a callback, as torch.compiler.disable would after a slow import."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(callback.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return callback
+
+
+_never_compiled(native.forward_divergence)
+
+
+@_never_compiled
 def _hook_failed(kind: object, exception: BaseException, traceback: object) -> CData:
     _raised.exception = exception
     code = lib.DDP_ERROR_CALLBACK if isinstance(exception, Exception) else lib.DDP_ERROR_INTERRUPTED
@@ -115,7 +193,17 @@ def _hook_failed(kind: object, exception: BaseException, traceback: object) -> C
     return lib.Error_New(exception.code if isinstance(exception, Error) else code, message)
 
 
+@implements("py_presync_hook", on_error=_hook_failed)
+@_never_compiled
+def _pass_gate(address: CData) -> CData:
+    gate: PresyncGate = ctypes.cast(int(ffi.cast("uintptr_t", address)), ctypes.py_object).value
+    if method := gate.method():
+        method()
+    return ffi.NULL
+
+
 @implements("py_comm_hook", on_error=_hook_failed)
+@_never_compiled
 def _run_hook(user_data: CData, handle: CData, pending: CData) -> CData:
     registered: _RegisteredHook = ffi.from_handle(user_data)
     bucket = GradBucket(handle, registered.parameters)
@@ -132,29 +220,38 @@ def _run_hook(user_data: CData, handle: CData, pending: CData) -> CData:
     return ffi.NULL
 
 
-def _raise_from_backward(exception: BaseException) -> None:
+def _raise_in_caller(exception: BaseException) -> None:
+    """Make whatever started this sync raise. A C++ exception would arrive as a RuntimeError."""
+
+    @_never_compiled
     def fail() -> None:
         raise exception
 
-    # A C++ exception would reach Python as a plain RuntimeError.
-    torch.autograd.Variable._execution_engine.queue_callback(fail)
+    if _raised.in_call:
+        _raised.exception = exception
+    elif torch._C._current_graph_task_id() != -1:
+        torch.autograd.Variable._execution_engine.queue_callback(fail)
+    else:
+        # Python takes only a class for this, and makes the exception by calling it.
+        carrier = type(
+            "Carrier", (type(exception),), {"__new__": _never_compiled(lambda _: exception)}
+        )
+        lib.glue_postpone(id(carrier))
 
 
 @implements("py_ddp_failed")
+@_never_compiled
 def _backward_failed(user_data: CData, error: CData) -> int:
-    _raise_from_backward(_raised.take(error))
+    _raise_in_caller(_raised.take(error))
     return 1
 
 
 def warn_of_divergence(message: str) -> None:
     """Warn at the user's line. If a filter makes that an exception, the sync's caller gets it."""
     level, frame = 1, inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").split(".")[0] in ("ddpffi", "torch"):
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] in _NOT_THE_USERS:
         level, frame = level + 1, frame.f_back
     try:
         warnings.warn(message, DivergenceWarning, stacklevel=level)
     except BaseException as exception:
-        if torch._C._current_graph_task_id() == -1:
-            _raised.exception = exception
-        else:
-            _raise_from_backward(exception)
+        _raise_in_caller(exception)

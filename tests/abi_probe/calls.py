@@ -7,6 +7,7 @@ may have changed, but only if the call succeeded.
 import itertools
 import os
 import stat
+import tempfile
 import threading
 
 import torch
@@ -15,6 +16,7 @@ from harness import (
     ALONE,
     NULL,
     PATIENCE_MS,
+    Scope,
     abi_record,
     backward,
     contents,
@@ -103,8 +105,25 @@ def _(c):
 @call("ddpffi_set_warning_handler")
 def _(c):
     c.callback(lambda: ok(lib.ddpffi_set_warning_handler(NULL, NULL, NULL)))
-    a = yield {"handler": c.host("DdpWarningHandler", lambda *_: None)}
-    assert len(c.released) == (1 if a.release and not a.handler else 0)
+    heard = []
+    a = yield {"handler": c.host("DdpWarningHandler", lambda _, kind, text: heard.append(kind))}
+
+    def sync_apart(rank):
+        with Scope(c.groups, rank) as own:
+            reducer, _ = own.plain_reducer(own.group, [rank, rank], skip_init_broadcast=1)
+            ok(lib.DDP_sync(reducer))
+
+    with tempfile.TemporaryFile() as written, os.fdopen(os.dup(2)) as stderr:
+        os.dup2(written.fileno(), 2)
+        try:
+            peer = peer_thread.submit(sync_apart, 1)
+            sync_apart(0), peer.result()
+        finally:
+            os.dup2(stderr.fileno(), 2)
+        written.seek(0)
+        lines = [line.split(b" differ")[0] for line in written]
+    assert heard == [lib.DDP_WARNING_DIVERGENCE] * (2 if a.handler else 0)
+    assert lines == [b"ddpffi: the ranks' parameters"] * (0 if a.handler else 2)
 
 
 @call("ddpffi_alias_tensor")
@@ -124,6 +143,16 @@ def _(c):
     tensor = torch.ones(2)
     group.allreduce([tensor]).wait()
     assert tensor.tolist() == [1, 1]
+
+
+@call("Store_NewFromTorch")
+def _(c):
+    c10d, name, theirs = torch._C._distributed_c10d, new_path(), torch.distributed.HashStore()
+    group = torch.distributed.ProcessGroup(theirs, 0, 1)
+    c10d._register_process_group(name, group)
+    c.callback(c10d._unregister_process_group, name)
+    theirs.set("k", "v")
+    assert stored((yield {"group_name": c.text(name)}).store[0]) == b"v"
 
 
 def freeing(name, parameter, make):
@@ -506,7 +535,10 @@ def _(c):
     weight, buffer = torch.full([2], c.rank + 1.0, requires_grad=True), torch.full([2], c.rank + 1)
     tensors = {"parameters": c.named("w", weight), "buffers": c.named("b", buffer)}
     a = yield {**tensors, "parameter_count": 1, "buffer_count": 1}
-    kept_own = a.options and a.options.struct_size > 20 and a.options.skip_init_broadcast
+    size = a.options.struct_size if a.options else 0
+    kept_own = (size > 20 and a.options.skip_init_broadcast) or (
+        size > 48 and a.options.meet_at_first_sync
+    )
     assert weight.tolist() == buffer.tolist() == [c.rank + 1 if kept_own else 1] * 2
 
 
@@ -547,12 +579,65 @@ def _(c):
     assert len(calls) == 1
 
 
-@call("DDP_join", "DDP_register_builtin_comm_hook")
+@call("DDP_join", "DDP_join_step", "DDP_register_builtin_comm_hook")
 def _(c):
     reducer, weight = c.reducer()
     yield {"reducer": reducer}
     backward(weight)
     assert weight.grad.tolist() == [3, 4]
+
+
+@call("DDP_set_group")
+def _(c):
+    (reducer, weight), old = c.reducer(), c.own(new_groups(b"shm", 1)[0])
+    ok(lib.DDP_set_group(reducer, old))
+    ok(lib.PG_abort(old))
+    yield {"reducer": reducer, "group": c.own(new_groups(b"shm", 1)[0])}
+    backward(weight)
+    assert weight.grad.tolist() == [3, 4]
+
+
+@call("DDP_gradient_count")
+def _(c):
+    reducer, weight = c.reducer()
+    backward(weight), backward(torch.ones(2, requires_grad=True))
+    assert (yield {"reducer": reducer}).count[0] == 1
+
+
+@call("DDP_register_presync_hook")
+def _(c):
+    (reducer, _), seen = c.reducer(), []
+    hook = c.host("DdpPresyncHook", lambda data: seen.append(data) or lib.Error_New(10, b"no"))
+    a = yield {"reducer": reducer, "hook": hook}
+    assert code(lib.DDP_sync(reducer)) == (lib.DDP_ERROR_CALLBACK if a.hook else lib.DDP_OK)
+    assert seen == ([a.user_data] if a.hook else [])
+
+
+@call("DDP_set_gradient")
+def _(c):
+    (reducer, _), shown = c.plain_reducer(ALONE, A), []
+
+    def hook(_, bucket, pending):
+        shown.append(values(get("GradBucket_buffer", bucket).memory))
+        return NULL
+
+    ok(lib.DDP_register_comm_hook(reducer, c.host("DdpCommHook", hook), NULL, NULL))
+    yield {"reducer": reducer, "name": c.text("w"), "gradient": c.tensors(B)}
+    ok(lib.DDP_mark_ready(reducer, b"w"))
+    ok(lib.DDP_sync(reducer))
+    assert shown == [B]
+
+
+@call("DDP_mark_ready")
+def _(c):
+    a = yield {"reducer": c.plain_reducer(ALONE, A)[0], "name": c.text("w")}
+    assert get("DDP_has_gradient", a.reducer, b"w") == 1
+
+
+@call("DDP_has_gradient")
+def _(c):
+    a = yield {"reducer": c.plain_reducer(ALONE, A)[0], "name": c.text("w")}
+    assert a.has_gradient[0] == 0
 
 
 @call("DDP_register_comm_hook")

@@ -38,11 +38,12 @@ OUTCOMES = [
     ("PG_broadcast", "options.root_tensor=*", INVALID),
     ("PG_*", "options.root_tensor=*", OK),
     ("PG_broadcast_coalesced", "buffer_size=+", OK),
+    ("DDP_New", "options.bucket_cap_bytes=+|options.meet_at_first_sync=*", OK),
+    ("DDP_register_presync_hook", "hook=NULL", OK),
     ("PG_recv*|PG_refuse_recv", "source=-1", OK),
     ("PG_broadcast_bytes", "results=NULL", OK),
     ("ddpffi_shard_*", "options.seed=*|options.epoch=*", OK),
     ("ddpffi_shard_length", "options.start=+", OK),
-    ("DDP_New", "options.bucket_cap_bytes=+", OK),
     ("DDP_rebind", "*.tensor.data=NULL", OK),
     ("DDP_*", "enabled=*|divide_by_active=*", OK),
 ]

@@ -150,6 +150,15 @@ class Scope(contextlib.ExitStack):
         weight = torch.ones(2, requires_grad=True)
         return self.get("DDP_New", ALONE, self.named("w", weight), 1, NULL, 0, NULL), weight
 
+    def plain_reducer(self, group, row, **fields):
+        """Return a reducer of the parameter "w" in plain memory, and its gradient."""
+        named = self.new("DdpNamedTensor[]", [[self.text("w"), self.tensors(row)[0]]])
+        size = {"struct_size": ffi.sizeof("DdpReducerOptions")}
+        options, gradient = self.new("DdpReducerOptions*", size | fields), self.tensors(row)
+        reducer = self.get("DDP_New", group, named, 1, NULL, 0, options)
+        ok(lib.DDP_set_gradient(reducer, b"w", gradient))
+        return reducer, gradient
+
     def handles(self):
         """Return a live handle of each kind that can be freed."""
         return [

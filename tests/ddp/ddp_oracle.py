@@ -1,6 +1,9 @@
 """The standard for DDP: the gradients that one process gets from the mean of all ranks' losses."""
 
+import contextlib
 import copy
+import importlib
+import warnings
 
 import torch
 from torch import nn
@@ -73,3 +76,27 @@ def check_steps(group, loss, make=Branches, steps=3, tolerance=None, **options):
 
 def inner(model):
     return getattr(model, "module", model)
+
+
+@contextlib.contextmanager
+def stock_world(group, folder, backend="gloo"):
+    """Give the ranks of `group` a stock default group too."""
+    importlib.import_module("ddpffi.torch_backend")
+    torch.distributed.init_process_group(
+        backend, f"file://{folder}/stock", rank=group.rank, world_size=group.size
+    )
+    try:
+        yield
+        group.barrier()
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@contextlib.contextmanager
+def divergence_warnings():
+    """Yield a list that afterwards holds the block's DivergenceWarnings."""
+    found = []
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        yield found
+    found += [each for each in seen if each.category is ddpffi.DivergenceWarning]

@@ -244,6 +244,28 @@ def test_a_hook_that_fails_on_one_rank_or_is_missing_there_is_named_to_the_other
     pool.run(rank, ranks=2, backend=backend)
 
 
+@pytest.mark.parametrize("kind", [ddpffi.MismatchError, ddpffi.SystemCallError, MemoryError])
+@pytest.mark.parametrize("after_its_collective", [False, True])
+def test_any_failure_of_one_ranks_hook_reaches_the_others_in_that_sync(
+    pool, backend, kind, after_its_collective
+):
+    def rank(group):
+        def hook(group, bucket):
+            if after_its_collective or group.rank == 0:
+                group.all_reduce(bucket.buffer())
+            if group.rank == 1:
+                raise kind("mine")
+
+        ddp, plain = twins(group)
+        ddp.register_comm_hook(group, hook)
+        with pytest.raises(kind if group.rank else ddpffi.MismatchError, match="mine"):
+            ddp(batch(0)).backward()
+        ddp.register_comm_hook(group, the_stock_way)
+        train_and_compare(group, ddp, plain)
+
+    pool.run(rank, ranks=2, backend=backend)
+
+
 def test_hooks_run_on_ranks_that_have_joined(pool, backend):
     def rank(group):
         ddp, plain = twins(group)

@@ -100,6 +100,8 @@ def test_models_that_differ_fail_on_every_rank(pool, backend, difference, words)
         (nn.ReLU, {}, ValueError, "at least one parameter"),
         (head, {"device_ids": [0]}, ValueError, "body.weight is on cpu"),
         (head, {"device_ids": [0, 1]}, ValueError, "at most one"),
+        (head, {"on_divergence": "shout"}, ValueError, "on_divergence"),
+        (head, {"mixed_precision": object()}, ddpffi.UnsupportedError, "mixed_precision"),
         (head, {"bucket_cap_mb": -1}, ValueError, "bucket_cap_mb"),
     ],
 )
