@@ -12,7 +12,7 @@ need = @$(1) >/dev/null 2>&1 || { echo "the examples need $(2): apt install $(3)
 .PHONY: all toolchains
 .DELETE_ON_ERROR:
 
-all: $(addprefix $(OUT)/,train-cpp train-c train-go train-rust digits.bin)
+all: $(addprefix $(OUT)/,train-cpp train-c network-c train-go train-rust digits.bin)
 
 toolchains:
 	$(call need,$(CC) --version,a C compiler,gcc)
@@ -25,7 +25,7 @@ toolchains:
 $(OUT)/digits.bin: export_digits.py | $(OUT)
 	"$(PYTHON)" $< $@
 
-$(OUT)/train-c: c/train.c c/wrapper.h c/files.h $(OUT)/flags
+$(OUT)/train-c $(OUT)/network-c: $(OUT)/%-c: c/%.c $(wildcard c/*.h) $(OUT)/flags
 	$(CC) -std=c99 -pedantic $(WARNINGS) -O2 $(DDPFFI_CFLAGS) $< -o $@ $(DDPFFI_LIBS) -lm
 
 $(OUT)/train-cpp: cpp/train.cpp cpp/ddpffi.hpp c/files.h $(OUT)/flags
@@ -33,11 +33,11 @@ $(OUT)/train-cpp: cpp/train.cpp cpp/ddpffi.hpp c/files.h $(OUT)/flags
 	  -isystem "$(TORCH_DIR)/include/torch/csrc/api/include" $< -o $@ $(DDPFFI_LIBS) \
 	  -L"$(TORCH_DIR)/lib" -Wl,-rpath,"$(TORCH_DIR)/lib" -ltorch_cpu -lc10
 
-$(OUT)/train-go: go/go.mod go/main.go go/ddpffi/ddpffi.go $(OUT)/flags
+$(OUT)/train-go: go/go.mod $(wildcard go/*.go go/ddpffi/*.go) $(OUT)/flags
 	cd go && CGO_ENABLED=1 CGO_CFLAGS="-O2 $(DDPFFI_CFLAGS)" CGO_LDFLAGS="$(DDPFFI_LIBS)" \
 	  go build -buildvcs=false -o "$(if $(filter /%,$@),,../)$@" .
 
-$(OUT)/train-rust: rust/main.rs rust/ddpffi.rs $(OUT)/flags
+$(OUT)/train-rust: rust/main.rs rust/ddpffi.rs rust/network.rs $(OUT)/flags
 	MAKEFLAGS= rustc --edition 2021 -D warnings -O $< -o $@ $(addprefix -Clink-arg=,$(DDPFFI_LIBS))
 
 # Rewritten only when the flags change, so that the programs follow the library.

@@ -9,6 +9,10 @@ shift
 
 case $language in
   c | cpp | go | rust) exec "${BUILT:-$here/../../build/embed}/train-$language" "$@" ;;
+  c-network) exec "${BUILT:-$here/../../build/embed}/network-c" "$@" ;;
+  go-network | rust-network)
+    exec "${BUILT:-$here/../../build/embed}/train-${language%-network}" --network "$@" ;;
+  python-network) exec "${PYTHON:-python3}" "$here/python/train_network.py" "$@" ;;
   ruby) exec ruby "$here/ruby/train.rb" "$@" ;;
   python) exec "${PYTHON:-python3}" "$here/python/train_ddpffi.py" "$@" ;;
   ctypes) exec "${PYTHON:-python3}" -S "$here/python/train_ctypes.py" "$@" ;;

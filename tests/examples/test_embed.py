@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from launching import RUN, finish, reserved_port, run, started
+from torch import nn
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -55,25 +56,37 @@ def env():
     }
 
 
+def regression():
+    weights = (torch.arange(7850) % 7 / 1024).double().view(10, 785).requires_grad_()
+    return [weights], lambda pixels: pixels @ weights[:, :784].T + weights[:, 784], 0.25
+
+
+def network():
+    model = nn.Sequential(nn.Linear(784, 32), nn.Tanh(), nn.Linear(32, 10)).double()
+    start = (torch.arange(32 * 785 + 10 * 33) ** 2 % 1009 - 504) / 4096
+    nn.utils.vector_to_parameters(start.double(), model.parameters())
+    return list(model.parameters()), model, 0.5
+
+
 @functools.cache
-def one_process(size):
+def one_process(size, make):
     """Return the weights and accuracy from training on all ranks' batches at once."""
     digits = torch.from_numpy(np.fromfile(DIGITS, np.uint8)).view(5000, 785)
-    labels = digits[:, 0].long()
-    inputs = torch.cat([digits[:, 1:].double() / 255, torch.ones(5000, 1)], dim=1)
-    weights = (torch.arange(7850) % 7 / 1024).double().view(10, 785).requires_grad_()
-    optimizer = torch.optim.SGD([weights], lr=0.25)
+    labels, pixels = digits[:, 0].long(), digits[:, 1:].double() / 255
+    parameters, model, rate = make()
+    optimizer = torch.optim.SGD(parameters, lr=rate)
     for batch in (torch.arange(80 * 25 * size) % 4000).view(80, -1):
         optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(inputs[batch] @ weights.T, labels[batch]).backward()
+        nn.functional.cross_entropy(model(pixels[batch]), labels[batch]).backward()
         optimizer.step()
-    correct = (inputs @ weights.T).argmax(1) == labels
-    return weights.detach().numpy().ravel(), 100 * correct[4000:].double().mean().item()
+    correct = model(pixels).argmax(1) == labels
+    weights = nn.utils.parameters_to_vector(parameters).detach().numpy()
+    return weights, 100 * correct[4000:].double().mean().item()
 
 
-def check_job(output, folder, languages, backend):
+def check_job(output, folder, languages, backend, make=regression):
     size = len(languages)
-    expected, accuracy = one_process(size)
+    expected, accuracy = one_process(size, make)
     assert accuracy > 85
     weights = [np.fromfile(folder / f"rank-{rank}.f32", np.float32) for rank in range(size)]
     for rank, language in enumerate(languages):
@@ -117,6 +130,16 @@ def test_ranks_as_goroutines(env, tmp_path, backend):
 def test_a_mixed_job(env, tmp_path, languages, backend):
     languages = languages.split(",")
     check_job(launch(env, tmp_path, languages, backend), tmp_path, languages, backend)
+
+
+@pytest.mark.parametrize(
+    ("languages", "backend"),
+    [("c,c", "shm"), ("go,go", "shm"), ("rust,python,c,go", "shm"), ("python,go,rust,c", "gloo")],
+)
+def test_a_network_under_the_reducer(env, tmp_path, languages, backend):
+    languages = languages.split(",")
+    output = launch(env, tmp_path, [f"{language}-network" for language in languages], backend)
+    check_job(output, tmp_path, languages, backend, network)
 
 
 def test_a_c_rank_joins_stock_ranks_under_torchrun(env, tmp_path):

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shlex
 import statistics
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from launching import run
 from ddpffi._bench.plan import BACKENDS, COLLECTIVES, Case
 from ddpffi._bench.workload import Call, Workload
 from ddpffi._cli import main
+from ddpffi._cli.bench import _find_open_mpi, _mpirun
 
 BENCH = [sys.executable, "-m", "ddpffi", "bench"]
 BRIEFLY = ["--rounds", 3, "--round-seconds", 1e-6]
@@ -102,3 +104,14 @@ def test_training_is_timed_beside_stock_and_no_communication(tmp_path, models):
         for row in rows.values():
             assert row["efficiency"] == rows["none"]["step_seconds"] / row["step_seconds"]
             assert row["samples_per_second"] == 4 / row["step_seconds"]
+
+
+@pytest.mark.slow
+def test_the_c_trainer_ends_at_the_weights_that_mpi_gives(tmp_path):
+    if not (mpi := _find_open_mpi()):
+        pytest.skip("needs Open MPI")
+    flags = shlex.split(run(sys.executable, "-m", "ddpffi", "config", "--cflags", "--libs")[0])
+    source, program = TRAIN.with_name("train_plain.c"), tmp_path / "train_plain"
+    compiler = Path(mpi[0]).with_name("mpicc")
+    run(compiler, "-O2", "-Wall", "-Werror", "-DROUNDS=3", source, "-o", program, *flags, "-lm")
+    assert "2 ranks, 25450 parameters" in run(*_mpirun(mpi[0], 2), program)[0]

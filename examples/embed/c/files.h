@@ -1,4 +1,4 @@
-/* The files that the C and C++ programs read and write. Both functions return 0 on success. */
+/* The files that the C and C++ programs read and write. The functions return 0 on success. */
 #ifndef FILES_H
 #define FILES_H
 
@@ -27,14 +27,19 @@ static inline int read_digits(const char* path, Digit* digits) {
   return !valid;
 }
 
-static inline int write_weights(const char* folder, int64_t rank, const float* weights) {
+static inline int write_floats(const char* folder, int64_t rank, const float* values,
+                               size_t count) {
   char path[FILENAME_MAX];
   snprintf(path, sizeof path, "%s/rank-%d.f32", folder, (int)rank);
   FILE* file = fopen(path, "wb");
-  int written = file != NULL && fwrite(weights, sizeof(float), WEIGHTS, file) == WEIGHTS;
+  int written = file != NULL && fwrite(values, sizeof(float), count, file) == count;
   if (file != NULL && fclose(file) != 0) written = 0;
   if (!written) perror(path);
   return !written;
+}
+
+static inline int write_weights(const char* folder, int64_t rank, const float* weights) {
+  return write_floats(folder, rank, weights, WEIGHTS);
 }
 
 #endif

@@ -1,4 +1,5 @@
-// Softmax regression on the digits: one rank of a launched job, or all ranks as goroutines.
+// Softmax regression on the digits, or a network: one rank of a launched job, or all ranks as
+// goroutines.
 package main
 
 import (
@@ -47,16 +48,13 @@ func readDigits(path string) ([]digit, error) {
 	return digits, nil
 }
 
-func predict(weights []float32, d *digit) (probabilities [classes]float32, best int) {
-	var scores [classes]float32
-	for c := range scores {
-		for p, input := range &d.inputs {
-			scores[c] += weights[c*row+p] * input
-		}
-		if scores[c] > scores[best] {
+func softmax(scores []float32) (probabilities []float32, best int) {
+	for c, score := range scores {
+		if score > scores[best] {
 			best = c
 		}
 	}
+	probabilities = make([]float32, len(scores))
 	var total float32
 	for c, score := range scores {
 		probabilities[c] = float32(math.Exp(float64(score - scores[best])))
@@ -66,6 +64,16 @@ func predict(weights []float32, d *digit) (probabilities [classes]float32, best 
 		probabilities[c] /= total
 	}
 	return probabilities, best
+}
+
+func predict(weights []float32, d *digit) (probabilities []float32, best int) {
+	scores := make([]float32, classes)
+	for c := range scores {
+		for p, input := range &d.inputs {
+			scores[c] += weights[c*row+p] * input
+		}
+	}
+	return softmax(scores)
 }
 
 func gradientOf(weights []float32, digits []digit) []float32 {
@@ -100,10 +108,19 @@ func train(group *ddpffi.Group, digits []digit, outputFolder string) error {
 			weights[i] -= learningRate * slope
 		}
 	}
+	classify := func(d *digit) int {
+		_, best := predict(weights, d)
+		return best
+	}
+	return report(group, digits, classify, weights, outputFolder)
+}
 
+// report prints the accuracy on the test digits, and saves the weights.
+func report(group *ddpffi.Group, digits []digit, classify func(*digit) int, weights []float32,
+	outputFolder string) error {
 	correct := 0.0
 	for i := trainingDigits; i < allDigits; i++ {
-		if _, best := predict(weights, &digits[i]); best == digits[i].label {
+		if classify(&digits[i]) == digits[i].label {
 			correct++
 		}
 	}
@@ -120,18 +137,23 @@ func train(group *ddpffi.Group, digits []digit, outputFolder string) error {
 func main() {
 	log.SetFlags(0)
 	goroutines := flag.Int("goroutines", 0, "run this many ranks in this process")
+	asNetwork := flag.Bool("network", false, "train a network of two layers under a reducer")
 	flag.Parse()
 	if flag.NArg() != 2 && flag.NArg() != 3 || *goroutines < 0 {
-		log.Fatalf("usage: %s [-goroutines N] DIGITS OUTPUT_FOLDER [BACKEND]", os.Args[0])
+		log.Fatalf("usage: %s [-goroutines N] [-network] DIGITS OUTPUT_FOLDER [BACKEND]", os.Args[0])
 	}
 	digits, err := readDigits(flag.Arg(0))
 	if err != nil {
 		log.Fatal(err)
 	}
+	trainer := train
+	if *asNetwork {
+		trainer = trainNetwork
+	}
 	runRank := func(group *ddpffi.Group, err error) {
 		if err == nil {
 			defer group.Close()
-			err = train(group, digits, flag.Arg(1))
+			err = trainer(group, digits, flag.Arg(1))
 		}
 		if err != nil {
 			log.Fatal(err)

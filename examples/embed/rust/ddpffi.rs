@@ -1,4 +1,4 @@
-//! Collectives on slices of floats.
+//! Collectives on slices of floats, and a reducer of gradients.
 
 use std::ffi::{c_void, CStr, CString};
 use std::os::raw::c_char;
@@ -14,6 +14,8 @@ mod sys {
     pub struct Error([u8; 0]);
     #[repr(C)]
     pub struct Group([u8; 0]);
+    #[repr(C)]
+    pub struct Reducer([u8; 0]);
 
     #[repr(C)]
     pub struct Tensor {
@@ -26,6 +28,12 @@ mod sys {
         pub strides: *const i64,
         pub device_type: i32,
         pub device_id: i32,
+    }
+
+    #[repr(C)]
+    pub struct NamedTensor {
+        pub name: *const c_char,
+        pub tensor: Tensor,
     }
 
     /// A struct may stop short of the library's: the rest takes its defaults.
@@ -62,6 +70,23 @@ mod sys {
             options: *const c_void,
             work: *mut *mut c_void,
         ) -> *mut Error;
+        pub fn DDP_New(
+            group: *mut Group,
+            parameters: *const NamedTensor,
+            parameter_count: i64,
+            buffers: *const NamedTensor,
+            buffer_count: i64,
+            options: *const c_void,
+            reducer: *mut *mut Reducer,
+        ) -> *mut Error;
+        pub fn DDP_Free(reducer: *mut Reducer) -> *mut Error;
+        pub fn DDP_set_gradient(
+            reducer: *mut Reducer,
+            name: *const c_char,
+            gradient: *const Tensor,
+        ) -> *mut Error;
+        pub fn DDP_mark_ready(reducer: *mut Reducer, name: *const c_char) -> *mut Error;
+        pub fn DDP_sync(reducer: *mut Reducer) -> *mut Error;
     }
 }
 
@@ -96,6 +121,13 @@ fn check(handle: *mut sys::Error) -> Result<()> {
     }
 }
 
+fn c_text(text: &str) -> Result<CString> {
+    CString::new(text).map_err(|error| Error {
+        code: 1,
+        message: error.to_string(),
+    })
+}
+
 fn describe(values: &mut [f32], count: &i64) -> sys::Tensor {
     sys::Tensor {
         kind: 0,
@@ -121,10 +153,7 @@ unsafe impl Sync for Group {}
 impl Group {
     /// Joins the job that a launcher started this process in.
     pub fn from_env(backend: &str) -> Result<Group> {
-        let backend = CString::new(backend).map_err(|error| Error {
-            code: 1,
-            message: error.to_string(),
-        })?;
+        let backend = c_text(backend)?;
         let options = sys::GroupOptions {
             struct_size: std::mem::size_of::<sys::GroupOptions>() as i64,
             timeout_ms: 0,
@@ -172,5 +201,78 @@ impl Group {
 impl Drop for Group {
     fn drop(&mut self) {
         let _ = check(unsafe { sys::PG_Free(self.0) });
+    }
+}
+
+struct Parameter {
+    name: CString,
+    count: i64,
+    value: Vec<f32>,
+    gradient: Vec<f32>,
+}
+
+/// Owns a model's parameters and their gradients, and averages those across a group.
+pub struct Reducer {
+    handle: *mut sys::Reducer,
+    parameters: Vec<Parameter>,
+}
+
+// SAFETY, throughout: the vectors never grow and outlive the handle, and the library touches them
+// only during calls, which take `&mut self`.
+impl Reducer {
+    /// Every rank calls, and gets rank 0's values. The gradients start as zeros.
+    pub fn new(group: &Group, values: Vec<(&str, Vec<f32>)>) -> Result<Reducer> {
+        let mut parameters = Vec::new();
+        for (name, value) in values {
+            parameters.push(Parameter {
+                name: c_text(name)?,
+                count: value.len() as i64,
+                gradient: vec![0.0; value.len()],
+                value,
+            });
+        }
+        let named = Vec::from_iter(parameters.iter_mut().map(|each| sys::NamedTensor {
+            name: each.name.as_ptr(),
+            tensor: describe(&mut each.value, &each.count),
+        }));
+        let (first, count, mut handle) = (named.as_ptr(), named.len() as i64, ptr::null_mut());
+        let (no_buffers, defaults) = (ptr::null(), ptr::null());
+        check(unsafe {
+            sys::DDP_New(group.0, first, count, no_buffers, 0, defaults, &mut handle)
+        })?;
+        let mut reducer = Reducer { handle, parameters };
+        for each in &mut reducer.parameters {
+            let gradient = describe(&mut each.gradient, &each.count);
+            check(unsafe { sys::DDP_set_gradient(handle, each.name.as_ptr(), &gradient) })?;
+        }
+        Ok(reducer)
+    }
+
+    pub fn value(&self, index: usize) -> &[f32] {
+        &self.parameters[index].value
+    }
+
+    /// A parameter's value and its gradient.
+    pub fn parts(&mut self, index: usize) -> (&mut [f32], &mut [f32]) {
+        let parameter = &mut self.parameters[index];
+        (&mut parameter.value, &mut parameter.gradient)
+    }
+
+    /// Says that these parameters' gradients are finished.
+    pub fn mark_ready(&mut self, indices: &[usize]) -> Result<()> {
+        indices.iter().try_for_each(|&index| {
+            check(unsafe { sys::DDP_mark_ready(self.handle, self.parameters[index].name.as_ptr()) })
+        })
+    }
+
+    /// Replaces each gradient by its mean over the ranks.
+    pub fn sync(&mut self) -> Result<()> {
+        check(unsafe { sys::DDP_sync(self.handle) })
+    }
+}
+
+impl Drop for Reducer {
+    fn drop(&mut self) {
+        let _ = check(unsafe { sys::DDP_Free(self.handle) });
     }
 }

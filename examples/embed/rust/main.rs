@@ -1,6 +1,7 @@
-//! One rank of softmax regression on the digits.
+//! One rank of softmax regression on the digits, or of a network.
 
 mod ddpffi;
+mod network;
 
 use std::{env, error::Error, fs, process::ExitCode};
 
@@ -14,7 +15,7 @@ const LEARNING_RATE: f32 = 0.25;
 /// A class's weights, and then its bias.
 const ROW: usize = PIXELS + 1;
 
-struct Digit {
+pub struct Digit {
     label: usize,
     inputs: Vec<f32>,
 }
@@ -37,7 +38,10 @@ fn read_digits(path: &str) -> Result<Vec<Digit>, String> {
 /// Each class's probability.
 fn predict(weights: &[f32], digit: &Digit) -> Vec<f32> {
     let score = |row: &[f32]| row.iter().zip(&digit.inputs).map(|(w, x)| w * x).sum();
-    let scores: Vec<f32> = weights.chunks(ROW).map(score).collect();
+    softmax(&Vec::from_iter(weights.chunks(ROW).map(score)))
+}
+
+fn softmax(scores: &[f32]) -> Vec<f32> {
     let highest = scores.iter().copied().fold(f32::MIN, f32::max);
     let powers = scores.iter().map(|score| (score - highest).exp());
     let total: f32 = powers.clone().sum();
@@ -58,11 +62,8 @@ fn gradient_of(weights: &[f32], digits: &[Digit]) -> Vec<f32> {
     gradient
 }
 
-fn train(path: &str, output_folder: &str, backend: &str) -> Result<(), Box<dyn Error>> {
-    let digits = read_digits(path)?;
-    let group = ddpffi::Group::from_env(backend)?;
-    let (rank, size, backend) = (group.rank()?, group.size()?, group.backend()?);
-
+fn regress(group: &ddpffi::Group, digits: &[Digit]) -> ddpffi::Result<Vec<f32>> {
+    let (rank, size) = (group.rank()?, group.size()?);
     let start = |i| ((i + rank) % 7) as f32 / 1024.0;
     let mut weights: Vec<f32> = (0..CLASSES * ROW).map(start).collect();
     group.broadcast(&mut weights, 0)?;
@@ -74,9 +75,29 @@ fn train(path: &str, output_folder: &str, backend: &str) -> Result<(), Box<dyn E
             *weight -= LEARNING_RATE * slope;
         }
     }
+    Ok(weights)
+}
+
+fn train(
+    as_network: bool,
+    path: &str,
+    output_folder: &str,
+    backend: &str,
+) -> Result<(), Box<dyn Error>> {
+    let digits = read_digits(path)?;
+    let group = ddpffi::Group::from_env(backend)?;
+    let (rank, size, backend) = (group.rank()?, group.size()?, group.backend()?);
+    let (network, weights) = if as_network {
+        network::train(&group, &digits).map(|(model, weights)| (Some(model), weights))?
+    } else {
+        (None, regress(&group, &digits)?)
+    };
 
     let is_correct = |digit: &&Digit| {
-        let probabilities = predict(&weights, digit);
+        let probabilities = match &network {
+            Some(model) => network::forward(model, digit).1,
+            None => predict(&weights, digit),
+        };
         let of_label = probabilities[digit.label];
         probabilities.iter().all(|&other| other <= of_label)
     };
@@ -89,10 +110,12 @@ fn train(path: &str, output_folder: &str, backend: &str) -> Result<(), Box<dyn E
 }
 
 fn main() -> ExitCode {
-    let result = match &env::args().skip(1).collect::<Vec<_>>()[..] {
-        [digits, output_folder] => train(digits, output_folder, "auto"),
-        [digits, output_folder, backend] => train(digits, output_folder, backend),
-        _ => Err("usage: train-rust DIGITS OUTPUT_FOLDER [BACKEND]".into()),
+    let mut arguments = env::args().skip(1).peekable();
+    let as_network = arguments.next_if_eq("--network").is_some();
+    let result = match &arguments.collect::<Vec<_>>()[..] {
+        [digits, output_folder] => train(as_network, digits, output_folder, "auto"),
+        [digits, output_folder, backend] => train(as_network, digits, output_folder, backend),
+        _ => Err("usage: train-rust [--network] DIGITS OUTPUT_FOLDER [BACKEND]".into()),
     };
     if let Err(error) = result {
         eprintln!("{error}");
