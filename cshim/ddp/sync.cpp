@@ -1,7 +1,7 @@
 // One sync: the ranks agree on what they have, and then reduce it.
 #include "base/scope_exit.h"
 #include "base/warning.h"
-#include "control/connect.h"
+#include "control/agreement.h"
 #include "ddp/exchange.h"
 #include "ddp/reducer.h"
 
