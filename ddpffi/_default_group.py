@@ -1,5 +1,6 @@
 """The default group, and torch.distributed's functions that make, find and number groups."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from ddpffi import _also_torch
 from ddpffi._ffi.arguments import Arguments
 from ddpffi._ffi.calls import Timeout, result
 from ddpffi._ffi.native import ffi, lib
@@ -23,6 +25,7 @@ Group: TypeAlias = ProcessGroup | int | None
 class _World:
     group: ProcessGroup | None = None
     subgroups: list[ProcessGroup] = field(default_factory=list)
+    twin: _also_torch.Twin | None = None
 
     @property
     def initialized(self) -> bool:
@@ -162,8 +165,12 @@ def init_process_group(
     *,
     check: bool = True,
     join_stock: bool = False,
+    also_torch: bool | None = None,
 ) -> None:
     """Form the default group through `store`, or at `init_method` ("env://" if neither is given).
+
+    `also_torch=True` initialises stock torch.distributed with the same ranks, for libraries that
+    call it. False says that it is meant to stay uninitialised.
 
     `group_name` is ignored, as in torch. See `ProcessGroup` for the rest.
     """
@@ -173,11 +180,24 @@ def init_process_group(
         raise InvalidArgumentError("give init_method or store, not both")
     _refuse_options(pg_options)
     options: dict[str, Any] = {"check": check, "join_stock": join_stock, "device_id": device_id}
-    if store is None:
+    if also_torch:
+        _also_torch.require_possible(join_stock)
+        with contextlib.ExitStack() as cleanup:
+            if store is None:
+                store, rank, world_size = _also_torch.open_store(
+                    init_method, rank, world_size, timeout
+                )
+                cleanup.enter_context(store)
+            ours = ProcessGroup(store, rank, world_size, backend, timeout, **options)
+            cleanup.enter_context(ours)
+            world.twin = _also_torch.Twin(ours, store, timeout, check, device_id, cleanup)
+            world.group = ours
+    elif store is None:
         url = init_method or "env://"
         world.group = ProcessGroup.from_url(url, rank, world_size, backend, timeout, **options)
     else:
         world.group = ProcessGroup(store, rank, world_size, backend, timeout, **options)
+    _also_torch.reminder.watch(also_torch is None and world.group.size > 1)
 
 
 def destroy_process_group(group: Group = None) -> None:
@@ -187,6 +207,11 @@ def destroy_process_group(group: Group = None) -> None:
         for subgroup in world.subgroups:
             subgroup.close()
         world.group = None
+        twin, world.twin = world.twin, None
+        if twin:
+            twin.close()
+        _also_torch.reminder.check()
+        _also_torch.reminder.watch(False)
     if found is not None:
         found.close()
     world.subgroups = [subgroup for subgroup in world.subgroups if not subgroup.closed]

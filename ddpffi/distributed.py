@@ -1,7 +1,8 @@
 """torch.distributed's functions over a default ddpffi group.
 
 Names, argument order and meanings are torch's: `src` and `dst` are ranks of the default group, and
-`group_src` and `group_dst` are ranks of `group`. Stock torch.distributed stays uninitialised.
+`group_src` and `group_dst` are ranks of `group`. Stock torch.distributed sees the job only after
+`init_process_group(also_torch=True)`.
 """
 
 from collections.abc import Callable, MutableSequence, Sequence

@@ -3,12 +3,13 @@
 import atexit
 import uuid
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
+from ddpffi import _c10d_patches
 from ddpffi._ffi.calls import check, make_error, new_options, to_milliseconds, to_text
 from ddpffi._ffi.native import ffi, lib
 
@@ -23,11 +24,14 @@ class Options:
 
     backend: str = "auto"
     check: bool = True
+    # A device mesh asks any backend's options for this.
+    _timeout: ClassVar[None] = None
 
 
 def register() -> None:
     """Register the backend, as importing this module does. Torch's entry point calls it."""
     dist.Backend.register_backend("ddpffi", _create_backend, extended_api=True, devices=["cpu"])
+    _c10d_patches.treat_backend_like_gloo()
 
 
 def _create_backend(settings: Any, given: object) -> Any:
@@ -45,7 +49,8 @@ def _create_backend(settings: Any, given: object) -> Any:
     name: Any = f"ddpffi-{uuid.uuid4()}"
     c10d._register_process_group(name, carrier)
     try:
-        check(lib.ddpffi_attach_torch_backend(name.encode(), options))
+        ranks = list(settings.global_ranks_in_group)
+        check(lib.ddpffi_attach_torch_subgroup(name.encode(), ranks, len(ranks), options))
     finally:
         c10d._unregister_process_group(name)
     return carrier._get_backend(torch.device("cpu"))

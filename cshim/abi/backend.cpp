@@ -7,9 +7,15 @@ using namespace ddpffi;
 using namespace ddpffi::abi;
 
 DdpError* ddpffi_attach_torch_backend(const char* group_name, const DdpGroupOptions* options) {
+  return ddpffi_attach_torch_subgroup(group_name, nullptr, 0, options);
+}
+
+DdpError* ddpffi_attach_torch_subgroup(const char* group_name, const int64_t* ranks, int64_t count,
+                                       const DdpGroupOptions* options) {
   return guard([&] {
+    const auto members = list(ranks, count, "ranks");
     attach_backend(std::string(text(group_name, "group_name")),
-                   check_options(read_options(options)));
+                   Ranks(members.begin(), members.end()), check_options(read_options(options)));
   });
 }
 

@@ -1,6 +1,7 @@
 #include "store/store.h"
 
 #include "abi/boundary.h"
+#include "store/environment.h"
 #include "store/tcp_store.h"
 
 using namespace ddpffi;
@@ -61,6 +62,19 @@ DdpError* Store_NewFile(const char* path, int64_t world_size, const DdpStoreOpti
     DdpStore*& result = required(store, "store");
     result = new_handle<DdpStore>(
         open_file_store(std::string(text(path, "path")), world_size, timeout_of(options)));
+  });
+}
+
+DdpError* Store_NewFromURL(const char* url, int64_t* rank, int64_t* size,
+                           const DdpStoreOptions* options, DdpStore** store) {
+  return guard([&] {
+    DdpStore*& result = required(store, "store");
+    const MeetingPoint point =
+        open_meeting_point(std::string(text(url, "url")), required(rank, "rank"),
+                           required(size, "size"), timeout_of(options), false);
+    result = new_handle<DdpStore>(point.store);
+    *rank = point.rank;
+    *size = point.size;
   });
 }
 

@@ -196,6 +196,10 @@ DdpError* Store_NewTCP(const char* host, int64_t port, const DdpStoreOptions* op
  * `world_size` stores will open it (0 if unknown), and the last of them removes it. */
 DdpError* Store_NewFile(const char* path, int64_t world_size, const DdpStoreOptions* options,
                         DdpStore** store);
+/* The store through which PG_NewFromURL would meet. `*rank` and `*size` mean what they do there,
+ * and receive the values that were found. Since version 2. */
+DdpError* Store_NewFromURL(const char* url, int64_t* rank, int64_t* size,
+                           const DdpStoreOptions* options, DdpStore** store);
 /* Keeps its values in this process, for ranks that are threads. */
 DdpError* Store_NewHash(const DdpStoreOptions* options, DdpStore** store);
 /* The keys of `parent` that start with `prefix` and a slash. */
@@ -498,6 +502,10 @@ DdpError* cuda_empty_cache(void);
 /* Gives the c10d::ProcessGroup registered under `group_name` a CPU backend that is a ddpffi group,
  * with that process group's store, rank and size. Every rank calls. */
 DdpError* ddpffi_attach_torch_backend(const char* group_name, const DdpGroupOptions* options);
+/* The same, with each member's rank in the whole job for torch's tools to show. A `count` of 0
+ * means that the group is the whole job. Since version 2. */
+DdpError* ddpffi_attach_torch_subgroup(const char* group_name, const int64_t* ranks, int64_t count,
+                                       const DdpGroupOptions* options);
 /* Gives the pending work of such backends a second to end, and aborts the groups that have any
  * left. A host calls it before its runtime shuts down, as their futures run the host's code. */
 DdpError* ddpffi_drain_torch_backends(void);

@@ -5,7 +5,8 @@
 
 namespace ddpffi {
 
-// See ddpffi_attach_torch_backend.
-void attach_backend(const std::string& group_name, const GroupOptions& options);
+// See ddpffi_attach_torch_subgroup.
+void attach_backend(const std::string& group_name, const Ranks& global_ranks,
+                    const GroupOptions& options);
 
 }  // namespace ddpffi

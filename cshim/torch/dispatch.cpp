@@ -27,7 +27,7 @@ class Relay final : public GroupBackend {
   int64_t sender() const { return sender_; }
 
  private:
-  WorkPointer perform(Job& job) override {
+  c10::intrusive_ptr<TorchWork> perform(Job& job) override {
     reached_ = true;
     std::shared_ptr<Work> work;
     for (Request& request : job.requests) {

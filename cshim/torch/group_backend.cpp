@@ -1,43 +1,27 @@
 #include "torch/group_backend.h"
 
-#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
-
-#include "group/formation.h"
 #include "torch/aten.h"
-#include "torch/attach.h"
-#include "torch/c10d_store.h"
 
 namespace ddpffi {
 namespace {
 
-// c10d marks an unset timeout with 0 or -1.
-Millis timeout_from_c10d(Millis timeout, Millis fallback) {
-  return timeout > Millis(0) ? std::min(timeout, kForever) : fallback;
+// In c10d's options, -1 is no timeout and 0 one that has run out. In a request, 0 is none.
+Millis request_timeout(Millis timeout) {
+  return timeout < Millis(0) ? Millis(0) : std::clamp(timeout, Millis(1), kForever);
 }
 
-// Torch would make a plain RuntimeError of our exception. A host that wants its own exceptions
-// defines this operator to raise them, and torch carries those back to it.
-[[noreturn]] void raise_as_host(const Error& error) {
-  const auto op = c10::Dispatcher::singleton().findSchema({"ddpffi::raise_error", ""});
-  if (op && !on_library_thread()) {
-    const c10::impl::ForceDispatchKeyGuard without_modes({}, {});
-    torch::jit::Stack stack{int64_t{error.code()}, error.what(), error.ranks()};
-    op->callBoxed(stack);
-  }
-  throw error;
-}
-
-c10d::OpType op_type(Op op) {
-  using enum c10d::OpType;
+// As Gloo names it to torch's tools.
+const char* title_of(const Request& request) {
   // By Op.
-  constexpr std::array kTypes = {BARRIER,   ALLREDUCE,       ALLREDUCE_COALESCED,
-                                 BROADCAST, BROADCAST,       REDUCE,
-                                 ALLGATHER, _ALLGATHER_BASE, GATHER,
-                                 SCATTER,   REDUCE_SCATTER,  _REDUCE_SCATTER_BASE,
-                                 ALLTOALL,  ALLTOALL_BASE,   SEND,
-                                 RECV};
-  static_assert(kTypes.size() == static_cast<size_t>(Op::kRecv) + 1);
-  return kTypes[static_cast<size_t>(op)];
+  constexpr std::array kTitles = {"barrier",    "all_reduce", "all_reduce",     "broadcast",
+                                  "broadcast",  "reduce",     "all_gather",     "all_gather",
+                                  "gather",     "scatter",    "reduce_scatter", "reduce_scatter",
+                                  "all_to_all", "all_to_all", "send",           "recv"};
+  static_assert(kTitles.size() == static_cast<size_t>(Op::kRecv) + 1);
+  if (request.op == Op::kRecv && request.root == DDP_ANY_SOURCE) return "recvAnySource";
+  const Tensor* first = request.any_tensor();
+  return first != nullptr && first->sparse ? "sparse_all_reduce"
+                                           : kTitles[static_cast<size_t>(request.op)];
 }
 
 double premul_factor_of(const c10d::ReduceOp& op) {
@@ -67,77 +51,11 @@ void require_pairs(size_t outputs, size_t inputs, Op op) {
 struct TransferOptions {
   int64_t rootRank = 0;
   int64_t tag = 0;
-  Millis timeout{0};
+  Millis timeout{-1};
   bool asyncOp = true;
 };
 
 }  // namespace
-
-TorchWork::TorchWork(int rank, Op op, std::shared_ptr<ddpffi::Work> work, TorchTensors results,
-                     std::shared_ptr<Lane> lane)
-    : c10d::Work(rank, op_type(op)),
-      op_(op),
-      work_(std::move(work)),
-      results_(std::move(results)),
-      lane_(std::move(lane)) {}
-
-std::exception_ptr TorchWork::exception() const {
-  std::exception_ptr thrown;
-  if (work_ && work_->is_completed()) {
-    work_->on_completion([&](const Error* error) {
-      if (error != nullptr) thrown = std::make_exception_ptr(*error);
-    });
-  }
-  return thrown;
-}
-
-int TorchWork::sourceRank() const {
-  require(work_ != nullptr, "only a receive has a source rank");
-  return static_cast<int>(work_->sender());
-}
-
-bool TorchWork::wait(Millis timeout) {
-  if (!work_) return true;
-  const bool is_on_lane = lane_ && !is_point_to_point(op_);
-  try {
-    if (is_on_lane) lane_->catch_up_with(*work_);
-    work_->wait(timeout_from_c10d(timeout, kForever));
-  } catch (const Error& error) {
-    if (lane_) raise_as_host(error);
-    throw;
-  }
-  std::unique_lock lock(mutex_);
-  const auto future = future_;
-  lock.unlock();
-  // It is completed a moment after the work, and clients read it as soon as this returns.
-  if (future && is_on_lane) future->wait();
-  return true;
-}
-
-c10::intrusive_ptr<c10::ivalue::Future> TorchWork::getFuture() {
-  std::unique_lock lock(mutex_);
-  if (future_) return future_;
-  const auto future = future_ =
-      c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
-  lock.unlock();
-  const auto complete = [future, results = results_](const Error* error) {
-    try {
-      if (error != nullptr) {
-        future->setError(std::make_exception_ptr(*error));
-      } else {
-        future->markCompleted(results);
-      }
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
-      // From a callback of the future, which has nobody to tell.
-    }
-  };
-  if (work_) {
-    work_->on_completion(complete);
-  } else {
-    complete(nullptr);
-  }
-  return future;
-}
 
 // Adds requests to a job.
 class GroupBackend::Builder {
@@ -152,7 +70,15 @@ class GroupBackend::Builder {
     for (const at::Tensor& tensor : inputs) request.inputs.push_back(borrow(tensor, Access::kRead));
     const at::TensorList results = job_.op == Op::kSend ? inputs : outputs;
     job_.results.insert(job_.results.end(), results.begin(), results.end());
+    if (job_.is_traced) {
+      const at::TensorList read = inputs.empty() ? outputs : inputs;
+      job_.inputs.insert(job_.inputs.end(), read.begin(), read.end());
+    }
     return request;
+  }
+
+  void nest_results(const TorchTensorLists& lists) {
+    if (lists.size() > 1) job_.nested_results = lists;
   }
 
  private:
@@ -164,16 +90,31 @@ class GroupBackend::Builder {
   Job& job_;
 };
 
+WorkPointer GroupBackend::perform_traced(Job& job) {
+  std::shared_ptr<Span> span;
+  if (job.is_traced && !job.requests.empty()) {
+    span = std::make_shared<Span>();
+    const char* title = title_of(job.requests[0]);
+    span->start_profiler_event(concat("ddpffi:", title), job.inputs);
+    if (keeps_flight_log() && !is_point_to_point(job.op)) span->on_end(log_flight(title, job));
+  }
+  auto work = perform(job);
+  work->nest_results(std::move(job.nested_results));
+  if (span) work->end_with(span);
+  return work;
+}
+
 template <class CallOptions, class Fill>
 WorkPointer GroupBackend::submit(Op op, const CallOptions& options, const Fill& fill) {
   try {
     Job job;
     job.op = op;
     job.blocking = !options.asyncOp;
+    job.is_traced = keeps_flight_log() || Span::is_profiling();
     try {
       fill(Builder(job));
       for (Request& request : job.requests) {
-        request.timeout = timeout_from_c10d(options.timeout, Millis(0));
+        request.timeout = request_timeout(options.timeout);
         if constexpr (requires { options.rootRank; }) request.root = options.rootRank;
         if constexpr (requires { options.tag; }) request.tag = options.tag;
         if constexpr (requires { options.reduceOp; }) {
@@ -188,7 +129,7 @@ WorkPointer GroupBackend::submit(Op op, const CallOptions& options, const Fill& 
       if (!is_point_to_point(op)) refuse(current_error().what());
       throw;
     }
-    return perform(job);
+    return perform_traced(job);
   } catch (const Error& error) {
     raise(error);
     throw;
@@ -243,6 +184,7 @@ WorkPointer GroupBackend::allgather_coalesced(TorchTensorLists& outputs, TorchTe
       }
       job.add(column, inputs[index]);
     }
+    job.nest_results(outputs);
   });
 }
 
@@ -340,102 +282,6 @@ WorkPointer GroupBackend::recv(TorchTensors& tensors, int source, int tag) {
 
 WorkPointer GroupBackend::recvAnysource(TorchTensors& tensors, int tag) {
   return recv(tensors, DDP_ANY_SOURCE, tag);
-}
-
-namespace {
-
-// The backend of a stock process group, which owns its group.
-class StockBackend final : public GroupBackend {
- public:
-  static c10::intrusive_ptr<c10d::Backend> form(const c10::intrusive_ptr<c10d::Store>& store,
-                                                int64_t rank, int64_t size,
-                                                const GroupOptions& options) {
-    return c10::make_intrusive<StockBackend>(
-        Lane::open(form_group(from_c10d_store(store), rank, size, options)));
-  }
-
-  explicit StockBackend(std::shared_ptr<Lane> lane)
-      : GroupBackend(lane->group()),
-        lane_(std::move(lane)),
-        timeout_(lane_->group().options().timeout) {}
-  ~StockBackend() override { lane_->close_later(); }
-
-  c10::intrusive_ptr<Options> getBackendOptions() override {
-    return c10::make_intrusive<Options>(getBackendName(), timeout_.load());
-  }
-  void setTimeout(Millis timeout) override { timeout_ = timeout_from_c10d(timeout, kForever); }
-  void setSequenceNumberForGroup() override {}
-  uint64_t getSequenceNumberForGroup() override { return collectives_; }
-
-  bool supportsSplitting() const override { return true; }
-  c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
-                                          const std::vector<int>& ranks,
-                                          const c10::intrusive_ptr<Options>& options) override {
-    const auto self = std::ranges::find(ranks, rank_);
-    if (self == ranks.end()) return nullptr;
-    return merge(store, options, static_cast<int>(self - ranks.begin()),
-                 static_cast<int>(ranks.size()));
-  }
-  c10::intrusive_ptr<c10d::Backend> merge(const c10::intrusive_ptr<c10d::Store>& store,
-                                          const c10::intrusive_ptr<Options>& options,
-                                          const int& rank, const int& size) override {
-    GroupOptions inherited = lane_->group().options();
-    inherited.timeout = timeout_from_c10d(options->timeout, timeout_);
-    try {
-      return form(store, rank, size, inherited);
-    } catch (const Error& error) {
-      raise_as_host(error);
-    }
-  }
-
-  void abort() override { lane_->abort(); }
-  void shutdown() override {
-    try {
-      lane_->close();
-    } catch (const Error& error) {
-      raise_as_host(error);
-    }
-  }
-
- private:
-  WorkPointer perform(Job& job) override {
-    for (Request& request : job.requests) {
-      request.ignores_shapes = true;
-      if (request.timeout == Millis(0)) request.timeout = timeout_;
-    }
-    if (!is_point_to_point(job.op)) ++collectives_;
-    if (job.blocking) {
-      lane_->run(job.requests);
-      return c10::make_intrusive<TorchWork>(rank_, job.op, nullptr, std::move(job.results));
-    }
-    return c10::make_intrusive<TorchWork>(rank_, job.op, lane_->start(std::move(job.requests)),
-                                          std::move(job.results), lane_);
-  }
-  void refuse(const std::string& reason) override { lane_->refuse(reason); }
-  [[noreturn]] void raise(const Error& error) override { raise_as_host(error); }
-
-  const std::shared_ptr<Lane> lane_;
-  std::atomic<Millis> timeout_;
-  std::atomic<uint64_t> collectives_{0};
-};
-
-}  // namespace
-
-void attach_backend(const std::string& group_name, const GroupOptions& options) {
-  require(!options.join_stock && options.backend != "nccl" && !options.cuda_device,
-          "the backend for torch.distributed takes CPU tensors, and needs all ranks to use it");
-  c10::intrusive_ptr<c10d::ProcessGroup> group;
-  try {
-    group = c10d::resolve_process_group(group_name);
-  } catch (const c10::Error&) {
-    fail(DDP_ERROR_INVALID_ARGUMENT, "no process group is registered as '", group_name, "'");
-  }
-  constexpr auto kCustom = c10d::ProcessGroup::BackendType::CUSTOM;
-  require(!group->hasBackends(), "the process group '", group_name, "' has a backend already");
-  group->setBackend(
-      c10::kCPU, kCustom,
-      StockBackend::form(group->getStore(), group->getRank(), group->getSize(), options));
-  group->setDefaultBackend(kCustom);
 }
 
 }  // namespace ddpffi

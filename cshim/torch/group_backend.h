@@ -1,40 +1,11 @@
-// c10d's Backend and Work, over ours.
+// c10d's Backend, over our groups.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include "group/lane.h"
-#include "torch/compat/overrides.h"
+#include "torch/torch_work.h"
 
 namespace ddpffi {
-
-using TorchTensors = std::vector<at::Tensor>;
-using TorchTensorLists = std::vector<TorchTensors>;
-using WorkPointer = c10::intrusive_ptr<c10d::Work>;
-
-class TorchWork final : public c10d::Work {
- public:
-  // `work` is null for a call that has ended well. `lane` is that of a stock process group.
-  TorchWork(int rank, Op op, std::shared_ptr<ddpffi::Work> work, TorchTensors results,
-            std::shared_ptr<Lane> lane = nullptr);
-
-  const std::shared_ptr<ddpffi::Work>& ours() const { return work_; }
-
-  bool isCompleted() override { return !work_ || work_->is_completed(); }
-  bool isSuccess() const override { return !exception(); }
-  std::exception_ptr exception() const override;
-  int sourceRank() const override;
-  TorchTensors result() override { return results_; }
-  bool wait(Millis timeout) override;
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
-
- private:
-  const Op op_;
-  const std::shared_ptr<ddpffi::Work> work_;
-  const TorchTensors results_;
-  const std::shared_ptr<Lane> lane_;
-  c10::intrusive_ptr<c10::ivalue::Future> future_;
-};
 
 // Turns c10d's calls into requests. Some have two names since torch 2.14, where the newer one
 // forwards to the one that is overridden here.
@@ -91,9 +62,16 @@ class GroupBackend : public c10d::Backend {
     Requests requests;
     // What its future holds.
     TorchTensors results;
+    TorchTensorLists nested_results;
+    // For torch's profiler and flight recorder. Only then are `inputs` listed.
+    bool is_traced = false;
+    TorchTensors inputs;
   };
 
-  virtual WorkPointer perform(Job& job) = 0;
+  virtual c10::intrusive_ptr<TorchWork> perform(Job& job) = 0;
+  virtual bool keeps_flight_log() const { return false; }
+  // Returns the function that retires the entry.
+  virtual std::function<void()> log_flight(const char* /*title*/, const Job& /*job*/) { return {}; }
   // Tells the peers of a collective whose arguments made no request.
   virtual void refuse(const std::string& reason) = 0;
   // Every error of a call leaves through here.
@@ -102,6 +80,7 @@ class GroupBackend : public c10d::Backend {
  private:
   class Builder;
 
+  WorkPointer perform_traced(Job& job);
   template <class CallOptions, class Fill>
   WorkPointer submit(Op op, const CallOptions& options, const Fill& fill);
 };

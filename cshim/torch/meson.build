@@ -59,9 +59,12 @@ units += {
     'c10d_store.cpp',
     'compat/torch_release.cpp',
     'dispatch.cpp',
+    'flight_log.cpp',
     'gloo.cpp',
     'gloo_threads.cpp',
     'group_backend.cpp',
+    'stock_backend.cpp',
+    'torch_work.cpp',
   ),
   'torch_tensors': files('aten.cpp', 'autograd.cpp', 'model_tensor.cpp', 'sparse.cpp'),
 }

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 
+from ddpffi._autoload import SWITCH_VARIABLE
 from ddpffi._cli import run_options
 from ddpffi._cli.run_options import UsageError
 from ddpffi._launch import numa
@@ -77,9 +78,21 @@ def _command(args: argparse.Namespace) -> list[str]:
     return [python, "--", *words]
 
 
+def _require_autoload() -> None:
+    """Torch's import makes the switch. Without that, the job would run on Gloo in silence."""
+    if os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
+        raise UsageError("--replace-gloo needs TORCH_DEVICE_BACKEND_AUTOLOAD to be unset or 1")
+    from importlib.metadata import entry_points  # It is slow to import.
+
+    if not entry_points(group="torch.backends", name="ddpffi"):
+        raise UsageError("--replace-gloo needs ddpffi's entry point: install ddpffi again with pip")
+
+
 def _local_ranks(args: argparse.Namespace) -> list[LocalRank]:
+    if args.replace_gloo:
+        _require_autoload()
     count = args.nproc_per_node
-    variables = [{"DDPFFI_REPLACE_GLOO": "1"} if args.replace_gloo else {} for _ in range(count)]
+    variables = [{SWITCH_VARIABLE: "1"} if args.replace_gloo else {} for _ in range(count)]
     if args.virtual_local_rank:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         gpus = (

@@ -112,13 +112,13 @@ def _(c):
     assert (target.data_ptr(), target.shape) == (source.data_ptr(), (2,))
 
 
-@call("ddpffi_attach_torch_backend")
+@call("ddpffi_attach_torch_backend", "ddpffi_attach_torch_subgroup")
 def _(c):
     c10d, name = torch._C._distributed_c10d, new_path()
     group = torch.distributed.ProcessGroup(torch.distributed.HashStore(), 0, 1)
     c10d._register_process_group(name, group)
     c.callback(c10d._unregister_process_group, name)
-    yield {"group_name": c.text(name)}
+    yield {"group_name": c.text(name), "ranks": c.new("int64_t[]", [5]), "count": 1}
     tensor = torch.ones(2)
     group.allreduce([tensor]).wait()
     assert tensor.tolist() == [1, 1]
@@ -169,6 +169,13 @@ def _(c):
 def _(c):
     a = yield {"path": c.text(new_path()), "world_size": 1}
     assert get("Store_add", a.store[0], b"k", 2) == 2
+
+
+@call("Store_NewFromURL")
+def _(c):
+    found = {name: c.new("int64_t*", -1) for name in ("rank", "size")}
+    a = yield {"url": c.text(f"file://{new_path()}?rank=2&world_size=3"), **found}
+    assert (a.rank[0], a.size[0], get("Store_add", a.store[0], b"k", 2)) == (2, 3, 2)
 
 
 @call("Store_NewPrefix")

@@ -26,7 +26,11 @@ OUTCOMES = [
     ("ddpffi_set_warning_handler", "handler=NULL", OK),
     ("Store_add", "amount=*", OK),
     ("Store_New*", "world_size=+|options.world_size=+", OK),
-    ("Store_NewFile|Store_NewHash", "options.world_size=*|options.is_master=*", OK),
+    (
+        "Store_NewFile|Store_NewHash|Store_NewFromURL",
+        "options.world_size=*|options.is_master=*",
+        OK,
+    ),
     # The port is that of a live server.
     ("Store_NewTCP", "options.is_master=*", {lib.DDP_ERROR_SYSTEM}),
     ("PG_NewFromURL", "rank=-1|size=-1", OK),

@@ -8,3 +8,9 @@
 #else
 #define DDPFFI_OVERRIDE_SINCE_2_14
 #endif
+
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 16
+#define DDPFFI_OVERRIDE_SINCE_2_16 override
+#else
+#define DDPFFI_OVERRIDE_SINCE_2_16
+#endif

@@ -1,0 +1,164 @@
+#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
+
+#include "group/formation.h"
+#include "torch/attach.h"
+#include "torch/c10d_store.h"
+#include "torch/flight_log.h"
+#include "torch/group_backend.h"
+
+namespace ddpffi {
+namespace {
+
+// For a group's timeout, c10d's 0 and -1 both mean none.
+Millis group_timeout(Millis timeout, Millis fallback) {
+  return timeout > Millis(0) ? std::min(timeout, kForever) : fallback;
+}
+
+// The backend of a stock process group, which owns its group.
+class StockBackend final : public GroupBackend {
+ public:
+  // No `global_ranks` means that the group is the whole job.
+  StockBackend(const c10::intrusive_ptr<c10d::Store>& store, int64_t rank, int64_t size,
+               const GroupOptions& options, Ranks global_ranks)
+      : StockBackend(Lane::open(form_group(from_c10d_store(store), rank, size, options)),
+                     std::move(global_ranks)) {}
+  StockBackend(std::shared_ptr<Lane> lane, Ranks global_ranks)
+      : GroupBackend(lane->group()),
+        lane_(std::move(lane)),
+        global_ranks_(global_ranks.empty() ? lane_->group().global_ranks()
+                                           : std::move(global_ranks)),
+        timeout_(lane_->group().options().timeout) {}
+  ~StockBackend() override { lane_->close_later(); }
+
+  c10::intrusive_ptr<Options> getBackendOptions() override {
+    return c10::make_intrusive<Options>(getBackendName(), timeout_.load());
+  }
+  void setTimeout(Millis timeout) override { timeout_ = group_timeout(timeout, kForever); }
+  void setSequenceNumberForGroup() override {}
+  uint64_t getSequenceNumberForGroup() override { return collectives_; }
+
+  bool supportsSplitting() const override { return true; }
+  c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
+                                          const std::vector<int>& ranks,
+                                          const c10::intrusive_ptr<Options>& options) override {
+    const auto self = std::ranges::find(ranks, rank_);
+    if (self == ranks.end()) return nullptr;
+    Ranks global_ranks;
+    for (const int rank : ranks) global_ranks.push_back(global_ranks_.at(rank));
+    return form_like_this(store, *options, self - ranks.begin(), std::ssize(ranks), global_ranks);
+  }
+  c10::intrusive_ptr<c10d::Backend> merge(const c10::intrusive_ptr<c10d::Store>& store,
+                                          const c10::intrusive_ptr<Options>& options,
+                                          const int& rank, const int& size) override {
+    return form_like_this(store, *options, rank, size, {});
+  }
+
+  // The calls between these two start as they are made.
+  void startCoalescing() override {
+    const std::lock_guard lock(mutex_);
+    is_coalescing_ = true;
+  }
+  WorkPointer endCoalescing() override {
+    std::unique_lock lock(mutex_);
+    is_coalescing_ = false;
+    auto parts = std::exchange(coalesced_, {});
+    lock.unlock();
+    return TorchWork::join(rank_, std::move(parts), lane_);
+  }
+  void enableCollectivesTiming() override {}
+
+  void abort() override { lane_->abort(); }
+  void shutdown() override {
+    try {
+      lane_->close();
+    } catch (const Error& error) {
+      raise_as_host(error);
+    }
+  }
+
+ private:
+  c10::intrusive_ptr<c10d::Backend> form_like_this(const c10::intrusive_ptr<c10d::Store>& store,
+                                                   const Options& options, int64_t rank,
+                                                   int64_t size, const Ranks& global_ranks) {
+    GroupOptions inherited = lane_->group().options();
+    inherited.timeout = group_timeout(options.timeout, timeout_);
+    try {
+      return c10::make_intrusive<StockBackend>(store, rank, size, inherited, global_ranks);
+    } catch (const Error& error) {
+      raise_as_host(error);
+    }
+  }
+
+  c10::intrusive_ptr<TorchWork> perform(Job& job) override {
+    for (Request& request : job.requests) {
+      request.ignores_shapes = true;
+      if (request.timeout == Millis(0)) request.timeout = timeout_;
+    }
+    const uint64_t number = is_point_to_point(job.op) ? collectives_.load() : ++collectives_;
+    c10::intrusive_ptr<TorchWork> work;
+    if (job.blocking) {
+      lane_->run(job.requests);
+      work = c10::make_intrusive<TorchWork>(rank_, job.op, nullptr, std::move(job.results));
+    } else {
+      work = c10::make_intrusive<TorchWork>(rank_, job.op, lane_->start(std::move(job.requests)),
+                                            std::move(job.results), lane_);
+    }
+    work->set_number(number);
+    if (is_coalescing_) {
+      const std::lock_guard lock(mutex_);
+      coalesced_.push_back(work);
+    }
+    return work;
+  }
+
+  bool keeps_flight_log() const override { return keeps_flight_log_; }
+  std::function<void()> log_flight(const char* title, const Job& job) override {
+    const std::lock_guard lock(mutex_);
+    // Torch names a group after it has made it.
+    if (!flight_log_) flight_log_ = std::make_unique<FlightLog>(*this, global_ranks_);
+    const Millis timeout = job.requests[0].timeout;
+    return flight_log_->add(title, op_type(job.op), job.inputs, job.results,
+                            timeout == Millis(0) ? timeout_.load() : timeout);
+  }
+
+  void refuse(const std::string& reason) override { lane_->refuse(reason); }
+  [[noreturn]] void raise(const Error& error) override { raise_as_host(error); }
+
+  const std::shared_ptr<Lane> lane_;
+  const Ranks global_ranks_;
+  const bool keeps_flight_log_ = FlightLog::is_wanted();
+  std::atomic<Millis> timeout_;
+  std::atomic<uint64_t> collectives_{0};
+  std::atomic<bool> is_coalescing_{false};
+
+  std::mutex mutex_;
+  std::vector<c10::intrusive_ptr<TorchWork>> coalesced_;
+  std::unique_ptr<FlightLog> flight_log_;
+};
+
+}  // namespace
+
+void attach_backend(const std::string& group_name, const Ranks& global_ranks,
+                    const GroupOptions& options) {
+  require(!options.join_stock && options.backend != "nccl" && !options.cuda_device,
+          "the backend for torch.distributed takes CPU tensors, and needs all ranks to use it");
+  c10::intrusive_ptr<c10d::ProcessGroup> group;
+  try {
+    group = c10d::resolve_process_group(group_name);
+  } catch (const c10::Error&) {
+    fail(DDP_ERROR_INVALID_ARGUMENT, "no process group is registered as '", group_name, "'");
+  }
+  constexpr auto kCustom = c10d::ProcessGroup::BackendType::CUSTOM;
+  require(!group->hasBackends(), "the process group '", group_name, "' has a backend already");
+  require(global_ranks.empty() || std::ssize(global_ranks) == group->getSize(), "got ",
+          global_ranks.size(), " global ranks for a group of ", group->getSize());
+  require(
+      std::ranges::all_of(global_ranks, [](int64_t rank) { return rank >= 0 && rank < INT_MAX; }),
+      "a global rank is out of range");
+  group->setBackend(c10::kCPU, kCustom,
+                    c10::make_intrusive<StockBackend>(group->getStore(), group->getRank(),
+                                                      group->getSize(), options, global_ranks));
+  group->setDefaultBackend(kCustom);
+}
+
+}  // namespace ddpffi

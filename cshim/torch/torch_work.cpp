@@ -1,0 +1,179 @@
+#include "torch/torch_work.h"
+
+#include <ATen/ThreadLocalState.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/record_function.h>
+
+namespace ddpffi {
+
+void raise_as_host(const Error& error) {
+  const auto op = c10::Dispatcher::singleton().findSchema({"ddpffi::raise_error", ""});
+  if (op && !on_library_thread()) {
+    const c10::impl::ForceDispatchKeyGuard without_modes({}, {});
+    torch::jit::Stack stack{int64_t{error.code()}, error.what(), error.ranks()};
+    op->callBoxed(stack);
+  }
+  throw error;
+}
+
+c10d::OpType op_type(Op op) {
+  using enum c10d::OpType;
+  // By Op.
+  constexpr std::array kTypes = {BARRIER,   ALLREDUCE,       ALLREDUCE_COALESCED,
+                                 BROADCAST, BROADCAST,       REDUCE,
+                                 ALLGATHER, _ALLGATHER_BASE, GATHER,
+                                 SCATTER,   REDUCE_SCATTER,  _REDUCE_SCATTER_BASE,
+                                 ALLTOALL,  ALLTOALL_BASE,   SEND,
+                                 RECV};
+  static_assert(kTypes.size() == static_cast<size_t>(Op::kRecv) + 1);
+  return kTypes[static_cast<size_t>(op)];
+}
+
+bool Span::is_profiling() {
+  return at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE).has_value();
+}
+
+void Span::start_profiler_event(const std::string& title, const TorchTensors& inputs) {
+  const auto event = std::make_shared<at::RecordFunction>(at::RecordScope::USER_SCOPE);
+  if (!event->isActive()) return;
+  event->_setAsync();
+  const std::vector<c10::IValue> values(inputs.begin(), inputs.end());
+  event->before(title, c10::ArrayRef<const c10::IValue>(values.data(), values.size()));
+  on_end(at::wrapPropagateTLSState([event] { event->end(); }));
+}
+
+void Span::end() noexcept {
+  // Freed after the lock is, since that may take Python's.
+  std::vector<std::function<void()>> actions;
+  const std::lock_guard lock(mutex_);
+  actions.swap(actions_);
+  for (const auto& action : actions) action();
+}
+
+TorchWork::TorchWork(int rank, Op op, std::shared_ptr<ddpffi::Work> work, TorchTensors results,
+                     std::shared_ptr<Lane> lane)
+    : c10d::Work(rank, op_type(op)),
+      op_(op),
+      work_(std::move(work)),
+      results_(std::move(results)),
+      lane_(std::move(lane)) {}
+
+WorkPointer TorchWork::join(int rank, std::vector<c10::intrusive_ptr<TorchWork>> parts,
+                            std::shared_ptr<Lane> lane) {
+  struct Tally {
+    std::mutex mutex;
+    size_t pending = 0;
+    std::optional<Error> error;
+  };
+  const auto tally = std::make_shared<Tally>();
+  tally->pending = parts.size() + 1;
+  const auto all = make_inline_work();
+  const auto count = [tally, all](const Error* error) {
+    std::unique_lock lock(tally->mutex);
+    if (error != nullptr && !tally->error) tally->error = *error;
+    if (--tally->pending > 0) return;
+    lock.unlock();
+    all->finish(tally->error);
+  };
+  TorchTensors results;
+  for (const auto& part : parts) {
+    results.insert(results.end(), part->results_.begin(), part->results_.end());
+    part->on_completion(count);
+  }
+  count(nullptr);
+  auto joined =
+      c10::make_intrusive<TorchWork>(rank, Op::kBarrier, all, std::move(results), std::move(lane));
+  joined->opType_ = c10d::OpType::COALESCED;
+  joined->parts_ = std::move(parts);
+  return joined;
+}
+
+void TorchWork::on_completion(const ddpffi::Work::Callback& callback) {
+  if (work_) {
+    work_->on_completion(callback);
+  } else {
+    callback(nullptr);
+  }
+}
+
+void TorchWork::end_with(const std::shared_ptr<Span>& span) {
+  span_ = span;
+  on_completion([span](const Error*) { span->end(); });
+}
+
+std::exception_ptr TorchWork::exception() const {
+  std::exception_ptr thrown;
+  if (work_ && work_->is_completed()) {
+    work_->on_completion([&](const Error* error) {
+      if (error != nullptr) thrown = std::make_exception_ptr(*error);
+    });
+  }
+  return thrown;
+}
+
+int TorchWork::sourceRank() const {
+  require(work_ != nullptr, "only a receive has a source rank");
+  return static_cast<int>(work_->sender());
+}
+
+bool TorchWork::wait(Millis timeout) {
+  const bool is_on_lane = lane_ && !is_point_to_point(op_);
+  try {
+    if (is_on_lane) lane_->catch_up_with(*work_);
+    // Here 0 means no limit, unlike in a call's options.
+    if (work_) work_->wait(timeout > Millis(0) ? std::min(timeout, kForever) : kForever);
+  } catch (const Error& error) {
+    synchronize();
+    if (lane_) raise_as_host(error);
+    throw;
+  }
+  synchronize();
+  if (!is_on_lane) return true;
+  std::unique_lock lock(mutex_);
+  const auto future = future_;
+  lock.unlock();
+  // It is completed a moment after the work, and clients read it as soon as this returns.
+  if (future) future->wait();
+  return true;
+}
+
+void TorchWork::synchronize() {
+  if (!isCompleted()) return;
+  // The work's callbacks may come too late for a profiler that is about to stop.
+  if (span_) span_->end();
+  for (const auto& part : parts_) part->synchronize();
+  // Takes it off torch's list of the works that a compiled graph may wait for.
+  c10d::Work::synchronize();
+}
+
+c10::intrusive_ptr<c10::ivalue::Future> TorchWork::getFuture() {
+  std::unique_lock lock(mutex_);
+  if (future_) return future_;
+  const c10::IValue value = nested_.empty() ? c10::IValue(results_) : c10::IValue(nested_);
+  const auto future = future_ = c10::make_intrusive<c10::ivalue::Future>(value.type());
+  lock.unlock();
+  on_completion([future, value](const Error* error) {
+    try {
+      if (error != nullptr) {
+        future->setError(std::make_exception_ptr(*error));
+      } else {
+        future->markCompleted(value);
+      }
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+      // From a callback of the future, which has nobody to tell.
+    }
+  });
+  return future;
+}
+
+c10::intrusive_ptr<c10::ivalue::Future> TorchWork::getFutureResult() {
+  auto future = c10::make_intrusive<c10::ivalue::Future>(c10::AnyEnumType::get());
+  on_completion([future](const Error* error) {
+    using enum c10d::WorkResult;
+    const auto failure = error && error->code() == DDP_ERROR_TIMEOUT ? TIMEOUT : COMM_ERROR;
+    future->markCompleted(static_cast<int64_t>(error ? failure : SUCCESS));
+  });
+  return future;
+}
+
+}  // namespace ddpffi

@@ -1,0 +1,81 @@
+// c10d's Work, over ours.
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include "group/lane.h"
+#include "torch/compat/overrides.h"
+
+namespace ddpffi {
+
+using TorchTensors = std::vector<at::Tensor>;
+using TorchTensorLists = std::vector<TorchTensors>;
+using WorkPointer = c10::intrusive_ptr<c10d::Work>;
+
+c10d::OpType op_type(Op op);
+
+// Torch would make a plain RuntimeError of our exception. A host that wants its own exceptions
+// defines the operator ddpffi::raise_error to raise them, and torch carries those back to it.
+[[noreturn]] void raise_as_host(const Error& error);
+
+// What torch's tools were told of a call. They hear of its end once, at the latest when this goes.
+class Span {
+ public:
+  Span() = default;
+  Span(const Span&) = delete;
+  Span& operator=(const Span&) = delete;
+  ~Span() { end(); }
+
+  static bool is_profiling();
+  void start_profiler_event(const std::string& title, const TorchTensors& inputs);
+  void on_end(std::function<void()> action) { actions_.push_back(std::move(action)); }
+  void end() noexcept;
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::function<void()>> actions_;
+};
+
+class TorchWork final : public c10d::Work {
+ public:
+  // `work` is null for a call that has ended well. `lane` is that of a stock process group.
+  TorchWork(int rank, Op op, std::shared_ptr<ddpffi::Work> work, TorchTensors results,
+            std::shared_ptr<Lane> lane = nullptr);
+  // Ends when all of `parts` have, with the first error among them.
+  static WorkPointer join(int rank, std::vector<c10::intrusive_ptr<TorchWork>> parts,
+                          std::shared_ptr<Lane> lane);
+
+  const std::shared_ptr<ddpffi::Work>& ours() const { return work_; }
+  // These three come before the work is handed out.
+  void end_with(const std::shared_ptr<Span>& span);
+  void set_number(uint64_t number) { number_ = number; }
+  // The future holds these in place of the results.
+  void nest_results(TorchTensorLists lists) { nested_ = std::move(lists); }
+
+  bool isCompleted() override { return !work_ || work_->is_completed(); }
+  bool isSuccess() const override { return !exception(); }
+  std::exception_ptr exception() const override;
+  int sourceRank() const override;
+  TorchTensors result() override { return results_; }
+  uint64_t getSequencenumber() const override { return number_; }
+  bool wait(Millis timeout) override;
+  void synchronize() override;
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
+  c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override;
+  bool hasFutureResult() const DDPFFI_OVERRIDE_SINCE_2_16 { return true; }
+
+ private:
+  void on_completion(const ddpffi::Work::Callback& callback);
+
+  const Op op_;
+  const std::shared_ptr<ddpffi::Work> work_;
+  const TorchTensors results_;
+  const std::shared_ptr<Lane> lane_;
+  TorchTensorLists nested_;
+  std::vector<c10::intrusive_ptr<TorchWork>> parts_;
+  std::shared_ptr<Span> span_;
+  uint64_t number_ = 0;
+  c10::intrusive_ptr<c10::ivalue::Future> future_;
+};
+
+}  // namespace ddpffi

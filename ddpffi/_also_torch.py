@@ -1,0 +1,126 @@
+"""Showing the default group's job to libraries that call stock torch.distributed."""
+
+import atexit
+import contextlib
+import os
+import sys
+import uuid
+import warnings
+from datetime import timedelta
+
+import torch
+import torch.distributed as stock
+
+from ddpffi._ffi.calls import Timeout, new_options, result, to_int64, to_milliseconds, to_text
+from ddpffi._ffi.native import ffi, lib
+from ddpffi._ffi.tensors import device_index
+from ddpffi.errors import InvalidArgumentError
+from ddpffi.process_group import Device, ProcessGroup
+from ddpffi.store import PrefixStore, Store
+
+# These work on one rank's data, and say nothing, where torch.distributed is not initialised.
+_LIBRARIES = (
+    "accelerate",
+    "ignite",
+    "lightning",
+    "pytorch_lightning",
+    "torch.distributed.checkpoint",
+    "torcheval",
+    "torchmetrics",
+)
+_LONGEST_MILLISECONDS = 10 * 365 * 86_400_000
+
+
+def require_possible(join_stock: bool) -> None:
+    if join_stock:
+        raise InvalidArgumentError("also_torch cannot be combined with join_stock")
+    if stock.is_initialized():
+        raise InvalidArgumentError(
+            "also_torch is set, but torch.distributed is initialised already"
+        )
+
+
+def open_store(url: str | None, rank: int, size: int, timeout: Timeout) -> tuple[Store, int, int]:
+    """Return the store, rank and size that `ProcessGroup.from_url` would use."""
+    found_rank = ffi.new("int64_t*", to_int64(rank, "rank"))
+    found_size = ffi.new("int64_t*", to_int64(size, "world_size"))
+    options = new_options("DdpStoreOptions", timeout_ms=to_milliseconds(timeout))
+    arguments = to_text(url or "env://", "url"), found_rank, found_size, options
+    store = Store.__new__(Store)
+    store._own(result("DdpStore*", lib.Store_NewFromURL, *arguments))
+    return store, found_rank[0], found_size[0]
+
+
+class Twin:
+    """Stock's default group, with the ranks of ours. It takes over what `cleanup` would close.
+
+    It keeps an order of its own, so a library's pending calls never get between the program's.
+    """
+
+    def __init__(
+        self,
+        group: ProcessGroup,
+        store: Store,
+        timeout: Timeout,
+        check: bool,
+        device_id: Device,
+        cleanup: contextlib.ExitStack,
+    ) -> None:
+        from ddpffi._torch_store import TorchStore
+        from ddpffi.torch_backend import Options
+
+        # Stock uses the same keys every time, and the store may have served an earlier group.
+        prefix = [f"torch-{uuid.uuid4()}"]
+        group.broadcast_object_list(prefix, 0)
+        self._store = TorchStore(cleanup.enter_context(PrefixStore(prefix[0], store)))
+        milliseconds = min(to_milliseconds(timeout), _LONGEST_MILLISECONDS)
+        device = None if device_id is None else torch.device(device_id)
+        gpu = (
+            torch.device("cuda", device_index(device)) if device and device.type == "cuda" else None
+        )
+        has_nccl = gpu is not None or group.backend == "nccl"
+        options = Options(backend="gloo" if group.backend == "gloo" else "auto", check=check)
+        stock.init_process_group(
+            "cpu:ddpffi,cuda:nccl" if has_nccl else "ddpffi",
+            timeout=timedelta(milliseconds=milliseconds) if milliseconds else None,
+            world_size=group.size,
+            rank=group.rank,
+            store=self._store,
+            pg_options=None if has_nccl else options,  # NCCL refuses any but its own.
+            device_id=gpu,
+        )
+        self._group = stock.group.WORLD
+        self._cleanup = cleanup.pop_all()
+
+    def close(self) -> None:
+        with self._cleanup:
+            if stock.group.WORLD is self._group:
+                stock.destroy_process_group()
+
+
+class _Reminder:
+    """Warns once if a library that needs stock torch.distributed is loaded while that is not up."""
+
+    def __init__(self) -> None:
+        self._watcher: int | None = None
+        self._has_warned = False
+        atexit.register(self.check)
+
+    def watch(self, is_needed: bool) -> None:
+        self._watcher = os.getpid() if is_needed else None
+        self.check(stacklevel=4)
+
+    def check(self, stacklevel: int = 3) -> None:
+        loaded = [name for name in _LIBRARIES if name in sys.modules]
+        if self._watcher != os.getpid() or self._has_warned or not loaded or stock.is_initialized():
+            return
+        self._has_warned = True
+        warnings.warn(
+            f"{', '.join(loaded)} will see only this rank, because stock torch.distributed is not "
+            "initialised. Call ddpffi.distributed.init_process_group(also_torch=True), or pass "
+            "also_torch=False if that is what you want.",
+            stacklevel=stacklevel,
+        )
+
+
+reminder = _Reminder()

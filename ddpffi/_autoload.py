@@ -1,0 +1,18 @@
+"""Every `import torch` calls this module, so it must cost nothing unless the variable is set."""
+
+import os
+
+SWITCH_VARIABLE = "DDPFFI_REPLACE_GLOO"
+
+
+def on_torch_import() -> None:
+    """Replace Gloo, if the environment asks for that."""
+    text = os.environ.get(SWITCH_VARIABLE, "")
+    word = text.strip().lower()
+    if word in ("", "0", "false", "no", "off"):
+        return
+    if word not in ("1", "true", "yes", "on"):
+        raise ValueError(f"{SWITCH_VARIABLE} must be 1 or 0, but is {text!r}")
+    from ddpffi import _c10d_patches
+
+    _c10d_patches.replace_gloo()

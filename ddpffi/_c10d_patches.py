@@ -1,0 +1,215 @@
+"""All that ddpffi changes in torch.distributed. It leans on private names there.
+
+The library is not loaded until a group needs it, since `replace_gloo` runs inside `import torch`.
+"""
+
+import functools
+import importlib
+import inspect
+import sys
+import weakref
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from ddpffi import errors
+
+_NAME = "ddpffi"
+_HELPER = "_new_process_group_helper"
+_HELPER_PARAMETERS = (
+    "group_size",
+    "group_rank",
+    "backend",
+    "store",
+    "group_name",
+    "timeout",
+    "device_id",
+)
+_CPU = torch.device("cpu")
+
+_c10d: Any = importlib.import_module("torch.distributed.distributed_c10d")
+
+
+def _what_is_missing() -> list[str]:
+    helper = getattr(_c10d, _HELPER, None)
+    parameters = inspect.signature(helper).parameters if helper else {}
+    world = getattr(_c10d, "_world", None)
+    found = {
+        _HELPER: helper is not None,
+        **{f"{_HELPER}({name})": not helper or name in parameters for name in _HELPER_PARAMETERS},
+        **{f"_world.{name}": hasattr(world, name) for name in ("pg_map", "pg_backend_config")},
+        "BackendConfig": hasattr(_c10d, "BackendConfig"),
+    }
+    return [name for name, is_there in found.items() if not is_there]
+
+
+class _GroupMaker:
+    """Stands in for the function through which torch makes every group."""
+
+    def __init__(self) -> None:
+        self.replaces_gloo = False
+        self._has_announced = False
+        self._helper = getattr(_c10d, _HELPER)
+        # Torch holds only the native half of a store that is written in Python.
+        self._stores: weakref.WeakKeyDictionary[object, object] = weakref.WeakKeyDictionary()
+        functools.update_wrapper(self, self._helper)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(self._helper).bind(*args, **kwargs)
+        call.apply_defaults()
+        arguments = call.arguments
+        ours = sys.modules.get("ddpffi.store")
+        is_our_store = ours and isinstance(arguments["store"], ours.Store)
+        if is_our_store:
+            from ddpffi._torch_store import TorchStore
+
+            arguments["store"] = TorchStore(arguments["store"])
+        replacing = self._is_to_be_replaced(arguments)
+        group, store = self._make_instead(arguments) if replacing else self._helper(**arguments)
+        if store is not None:
+            if is_our_store:
+                self._stores[group] = arguments["store"]
+            if _backend_of(group) and group._get_backend_name() == "undefined":
+                group._set_default_backend(group.BackendType.CUSTOM)  # As for "cpu:ddpffi".
+        return group, store
+
+    def _is_to_be_replaced(self, arguments: dict[str, Any]) -> bool:
+        # Only torch's own backends can be reconfigured, and torchcomms brings a Gloo of its own.
+        if not self.replaces_gloo or arguments.get("enable_reconfigure"):
+            return False
+        if getattr(_c10d, "_use_torchcomms_enabled", bool)():
+            return False
+        config = _c10d.BackendConfig(arguments["backend"])
+        return bool(config.get_device_backend_map().get("cpu") == "gloo")
+
+    def _make_instead(self, asked: dict[str, Any]) -> tuple[Any, Any]:
+        """Make a group whose CPU tensors are ours. Gloo keeps a GPU's, if any member has a GPU."""
+        importlib.import_module("ddpffi.torch_backend")
+        self._announce(asked["group_rank"])
+        config = _c10d.BackendConfig(asked["backend"])
+        backends = {**config.get_device_backend_map(), "cpu": _NAME}
+        left_to_gloo = [device for device, name in backends.items() if name == "gloo"]
+        pairs = [f"{device}:{name}" for device, name in backends.items() if name != "gloo"]
+        bound = asked["device_id"]
+        is_bound_to_gloo = bound is not None and bound.type in left_to_gloo
+
+        # Each member writes before the group forms and reads after, so all come to one answer.
+        keys = {device: f"{asked['group_name']}/{_NAME}/has-{device}" for device in left_to_gloo}
+        for device, key in keys.items():
+            if asked["group_rank"] is not None and _is_present(device):
+                asked["store"].set(key, "1")
+        changes = {"backend": ",".join(pairs), "device_id": None if is_bound_to_gloo else bound}
+        group, store = self._helper(**asked | changes)
+        if store is None:
+            return group, store
+
+        served = {device.type for device in group._device_types}
+        for device, key in keys.items():
+            if device not in served and asked["store"].check([key]):
+                _add_gloo(group, store, device, asked["timeout"])
+        if is_bound_to_gloo:
+            group.bound_device_id = bound
+        # Libraries branch on the name, and subgroups inherit it.
+        _c10d._world.pg_map[group] = (asked["backend"], store)
+        _c10d._world.pg_backend_config[group] = str(config)
+        return group, store
+
+    def _announce(self, group_rank: int | None) -> None:
+        rank = _c10d.get_rank() if _c10d.is_initialized() else group_rank
+        if rank == 0 and not self._has_announced:
+            self._has_announced = True
+            sys.stderr.write("ddpffi: replacing Gloo for CPU tensors in torch.distributed\n")
+
+
+def _is_present(device: str) -> bool:
+    return bool(torch.get_device_module(device).is_available())
+
+
+def _add_gloo(group: Any, store: Any, device: str, timeout: timedelta) -> None:
+    own_store = _c10d.PrefixStore(f"{device}/", store)
+    gloo = _c10d.ProcessGroupGloo(own_store, group.rank(), group.size(), timeout=timeout)
+    group._register_backend(torch.device(device), group.BackendType.GLOO, gloo)
+
+
+@functools.cache
+def _group_maker() -> _GroupMaker:
+    maker = _GroupMaker()
+    setattr(_c10d, _HELPER, maker)
+    return maker
+
+
+def replace_gloo() -> None:
+    """From now on, give ddpffi the CPU tensors of each new group that would have used Gloo."""
+    if missing := _what_is_missing():
+        raise errors.UnsupportedError(
+            f"ddpffi cannot replace Gloo in torch {torch.__version__}, whose distributed_c10d has "
+            f"no {', '.join(missing)}. Use a torch that ddpffi supports, or unset "
+            'DDPFFI_REPLACE_GLOO and call init_process_group("ddpffi").'
+        )
+    _group_maker().replaces_gloo = True
+    _lift_old_limits()
+
+
+def treat_backend_like_gloo() -> None:
+    """Let the backend do what torch allows only its own, and let torch take our stores."""
+    if not _what_is_missing():
+        _group_maker()
+    _lift_old_limits()
+
+
+def _backend_of(group: Any) -> Any:
+    """Return our backend, if it serves a group's CPU tensors."""
+    group = _c10d.GroupMember.WORLD if group is None else group
+    if _CPU not in getattr(group, "_device_types", ()):
+        return None
+    backend = group._get_backend(_CPU)
+    # A group that is written in Python may have no backends.
+    return backend if backend is not None and backend.name() == _NAME else None
+
+
+def _patch(name: str, *owners: Any) -> Callable[[Callable[..., Any]], None]:
+    """Return a decorator for a replacement, whose first argument is the function it replaces."""
+
+    def install(replacement: Callable[..., Any]) -> None:
+        original = getattr(owners[0], name)
+        patched = functools.wraps(original)(
+            lambda *args, **kwargs: replacement(original, *args, **kwargs)
+        )
+        for owner in owners:
+            setattr(owner, name, patched)
+
+    return install
+
+
+@functools.cache
+def _lift_old_limits() -> None:
+    """Before 2.14, torch keeps these for the backends that it knows by name or by class."""
+    if torch.__version__ >= "2.14":
+        return
+
+    @_patch("monitored_barrier", _c10d, torch.distributed)
+    def _(
+        original: Any, group: Any = None, timeout: Any = None, wait_all_ranks: bool = False
+    ) -> Any:
+        if not _backend_of(group) or _c10d.get_backend(group) == "gloo":
+            return original(group, timeout, wait_all_ranks)
+        # The binding takes a float as seconds.
+        limit = _c10d.default_pg_timeout if timeout is None else timeout
+        return (group or _c10d.GroupMember.WORLD).monitored_barrier(limit, wait_all_ranks)
+
+    @_patch("_set_pg_timeout", _c10d)
+    def _(original: Any, timeout: timedelta, group: Any = None) -> None:
+        if backend := _backend_of(group):
+            backend.set_timeout(timeout)
+        if not backend or len((group or _c10d.GroupMember.WORLD)._device_types) > 1:
+            original(timeout, group)
+
+    def ask_backend(original: Any, group: Any) -> Any:
+        if group._get_backend_name() == "custom" and (backend := _backend_of(group)):
+            return getattr(backend, original.__name__)()
+        return original(group)
+
+    for name in ("_get_sequence_number_for_group", "_set_sequence_number_for_group"):
+        _patch(name, _c10d.ProcessGroup)(ask_backend)

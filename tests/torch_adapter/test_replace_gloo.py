@@ -1,0 +1,178 @@
+"""Programs that ask for Gloo run on ddpffi, unedited."""
+
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from launching import RUN, run, write_script
+
+import ddpffi
+from ddpffi import _c10d_patches
+from ddpffi._autoload import on_torch_import
+from ddpffi._cli import main
+
+CPU, CUDA = torch.device("cpu"), torch.device("cuda")
+ANNOUNCEMENT = "ddpffi: replacing Gloo"
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
+
+
+def test_every_kind_of_group_is_ours_and_keeps_its_name(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import torch, torch.distributed as dist
+        from torch.distributed.device_mesh import init_device_mesh
+
+        def show(group):
+            total = torch.tensor([RANK + 1])
+            dist.all_reduce(total, group=group)
+            dist.barrier(group)
+            if RANK == 1:
+                names = dist.get_backend(group), dist.get_backend_config(group)
+                print(group._get_backend(torch.device("cpu")).name(), *names, total.item())
+
+        dist.init_process_group("GLOO")
+        mesh = init_device_mesh("cpu", (1, 2))
+        for group in dist.group.WORLD, dist.new_group(backend="cpu:gloo"), *mesh.get_all_groups():
+            show(group)
+        if (alone := dist.new_group([1])) != dist.GroupMember.NON_GROUP_MEMBER:
+            show(alone)
+        dist.monitored_barrier()
+        dist.destroy_process_group()
+        if not torch.backends.cuda.is_built():  # There the default is NCCL.
+            dist.init_process_group(init_method=(HERE / "store").as_uri(), rank=RANK, world_size=2)
+            show(dist.group.WORLD)
+            dist.destroy_process_group()
+        """,
+    )
+    command = [*RUN, "--nproc-per-node", 2]
+    stock, _ = run(*command, script, env=LOOPBACK)
+    ours, error = run(*command, "--replace-gloo", script)
+    assert len(stock.splitlines()) >= 5
+    assert ours.splitlines() == [line.replace("gloo", "ddpffi", 1) for line in stock.splitlines()]
+    assert error.count(ANNOUNCEMENT) == 1
+    assert "Warning" not in error
+
+
+@pytest.mark.parametrize("value", [None, "1"])
+def test_importing_torch_loads_no_library_and_patches_only_when_asked(value):
+    program = """if True:
+        import sys, torch.distributed.distributed_c10d as c10d
+        print(hasattr(c10d._new_process_group_helper, "__wrapped__"), "cffi" in sys.modules)
+        print(*sorted(name for name in sys.modules if name.startswith("ddpffi.")))
+    """
+    output, _ = run(sys.executable, "-c", program, env={"DDPFFI_REPLACE_GLOO": value})
+    patches = " ddpffi._c10d_patches ddpffi.errors" if value else ""
+    assert output == f"{bool(value)} False\nddpffi._autoload{patches}\n"
+
+
+def switched(work):
+    """Run `work(rank)` in two processes in which Gloo is replaced."""
+
+    def rank_main(rank):
+        _c10d_patches.replace_gloo()
+        try:
+            return work(rank)
+        finally:
+            dist.destroy_process_group()
+
+    return ddpffi.spawn(rank_main, nprocs=2)
+
+
+@pytest.mark.parametrize("ranks_with_gpus", [[], [1]], ids=str)
+def test_gloo_keeps_gpu_tensors_if_any_member_has_a_gpu(ranks_with_gpus, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+
+    def work(rank):
+        torch.cuda.is_available = lambda: rank in ranks_with_gpus
+        dist.init_process_group("gloo")
+        backends = {
+            d.type: dist.group.WORLD._get_backend(d) for d in dist.group.WORLD._device_types
+        }
+        totals = {}
+        for _, backend in sorted(backends.items()):
+            total = torch.ones(1)  # Stands in for a GPU's tensor.
+            backend.allreduce([total]).wait()
+            totals[backend.name()] = total.item()
+        return {device: backend.name() for device, backend in backends.items()}, totals
+
+    names = {"cpu": "ddpffi", "cuda": "gloo"} if ranks_with_gpus else {"cpu": "ddpffi"}
+    assert switched(work) == [(names, dict.fromkeys(names.values(), 2))] * 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["cpu:gloo,cuda:nccl", "cpu:ddpffi,cuda:nccl"])
+def test_nccl_is_left_alone(name):
+    def work(rank):
+        import ddpffi.torch_backend  # noqa: F401
+
+        dist.init_process_group(name)
+        total = torch.ones(1)
+        dist.all_reduce(total)
+        backends = [dist.group.WORLD._get_backend(device).name() for device in (CPU, CUDA)]
+        return dist.get_backend(), backends, total.item()
+
+    assert switched(work) == [(name, ["ddpffi", "nccl"], 2)] * 2
+
+
+@pytest.mark.parametrize("name", ["cpu:gloo,cuda:nccl", "cpu:ddpffi,cuda:nccl"])
+def test_a_stand_in_for_nccl_is_left_alone(name, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+
+    def work(rank):
+        import ddpffi.torch_backend  # noqa: F401
+
+        class StandIn(dist.ProcessGroupGloo):
+            def __init__(self, store, rank, size, options):
+                super().__init__(store, rank, size, timedelta(minutes=5))
+
+        class Options:
+            pass
+
+        StandIn.Options = Options
+        c10d = dist.distributed_c10d
+        c10d.ProcessGroupNCCL, c10d.is_nccl_available = StandIn, lambda: True
+        dist.init_process_group(name)
+        group, total = dist.new_group(), torch.ones(1)
+        dist.all_reduce(total, group=group)
+        kinds = group._get_backend(CPU).name(), group._get_backend(CUDA).name(), group.name()
+        return dist.get_backend(group), kinds, total.item()
+
+    assert switched(work) == [(name, ("ddpffi", "gloo", "nccl"), 2)] * 2
+
+
+def test_a_torch_that_has_changed_is_named(monkeypatch):
+    monkeypatch.setattr(
+        dist.distributed_c10d, "_new_process_group_helper", lambda size, store: None
+    )
+    with pytest.raises(ddpffi.UnsupportedError, match=r"torch 2\..* no .*helper\(backend\)"):
+        _c10d_patches.replace_gloo()
+
+
+def test_a_switch_that_would_do_nothing_is_refused(monkeypatch, capsys):
+    monkeypatch.setenv("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
+    assert main(["run", "--replace-gloo", "-m", "program"]) == 2
+    assert "TORCH_DEVICE_BACKEND_AUTOLOAD" in capsys.readouterr().err
+    monkeypatch.setenv("DDPFFI_REPLACE_GLOO", "please")
+    with pytest.raises(ValueError, match="DDPFFI_REPLACE_GLOO must be 1 or 0"):
+        on_torch_import()
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("framework", ["trainer", "accelerate", "lightning"])
+def test_a_framework_trains_to_the_weights_that_it_does_on_gloo(framework, tmp_path):
+    def train(name, *flags):
+        program = Path(__file__).with_name("framework_programs.py")
+        (folder := tmp_path / name).mkdir()
+        run(*RUN, "--nproc-per-node", 2, *flags, program, framework, env=LOOPBACK, cwd=folder)
+        return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+
+    stock, ours = train("stock"), train("ours", "--replace-gloo")
+    assert [rank["backend"] for rank in stock + ours] == ["gloo"] * 2 + ["ddpffi"] * 2
+    for rank in ours:
+        torch.testing.assert_close(rank["weights"], stock[0]["weights"], rtol=0, atol=0)
+        assert not torch.equal(rank["weights"], rank["initial"])
