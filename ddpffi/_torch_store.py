@@ -2,12 +2,12 @@
 
 from datetime import timedelta
 
-import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 from ddpffi.store import Store, Value
 
 
-class TorchStore(dist.Store):
+class TorchStore(c10d.Store):
     """Torch calls these methods from C++. Whoever hands it one must keep it alive."""
 
     def __init__(self, store: Store) -> None:

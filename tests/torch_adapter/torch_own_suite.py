@@ -76,7 +76,8 @@ def pretend_to_have_gpus():
         construct(self, module, None, None, *rest, **more)
 
     ddp.__init__ = construct_without_devices
-    torch.cuda.set_device = torch.cuda.synchronize = lambda *_, **__: None
+    torch.cuda.set_device = lambda device: None
+    torch.cuda.synchronize = lambda device=None: None
     torch.cuda.current_device = lambda: RANK
     suite.init_multigpu_helper = lambda size, backend: {rank: [rank] for rank in range(size)}
 
