@@ -28,6 +28,7 @@ units = {
   'control': files(
     'control/agreement.cpp',
     'control/connect.cpp',
+    'control/fault_report.cpp',
     'control/health.cpp',
     'control/mesh.cpp',
     'control/roster.cpp',

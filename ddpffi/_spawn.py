@@ -16,7 +16,7 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from ddpffi import errors
-from ddpffi._launch import bystander
+from ddpffi._launch.blame import REPORT_VARIABLE
 from ddpffi._launch.environment import Placement, reserve_port
 from ddpffi._launch.failure import RankFailure
 from ddpffi._launch.pickling import Call, from_bytes, to_bytes
@@ -97,7 +97,7 @@ def _end_openmp_threads() -> bool:
 
 def _run_rank(environment: dict[str, str], pipe: Connection, call: Callable[[], object]) -> None:
     os.environ.update(environment)
-    os.environ.pop(bystander.NOTE_VARIABLE, None)
+    os.environ.pop(REPORT_VARIABLE, None)
     # torch read the variable when it was imported.
     if (threads := environment["OMP_NUM_THREADS"]).isdigit() and int(threads) > 0:
         torch.set_num_threads(int(threads))

@@ -3,11 +3,15 @@
 #include <algorithm>
 #include <cstring>
 
+#include "control/fault_report.h"
+
 namespace ddpffi::abi {
 
 DdpError* export_current_error() noexcept {
   try {
-    return new_handle<DdpError>(std::make_shared<Error>(current_error()));
+    auto error = std::make_shared<Error>(current_error());
+    report_error(*error);
+    return new_handle<DdpError>(std::move(error));
   } catch (...) {
     // Out of memory even for this. Any pointer that is no live error still reads as a failure.
     static char no_handle;

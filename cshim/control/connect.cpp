@@ -4,6 +4,7 @@
 
 #include "base/process.h"
 #include "base/wire.h"
+#include "control/fault_report.h"
 #include "control/store_meeting.h"
 #include "net/host.h"
 #include "net/socket.h"
@@ -75,6 +76,7 @@ Team connect_ranks(const Store& store, int64_t rank, int64_t size, const std::st
               getpid(),
               geteuid(),
               store.local_address().value_or("")};
+    mine.launched_rank = launched_rank();
     unix_listener = listen_on_this_host(mine);
     Topology topology = exchange_cards(meeting, mine, rank);
     if (topology.hosts_of(all_ranks(size)).size() > 1) {

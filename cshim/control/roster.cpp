@@ -4,6 +4,7 @@
 
 #include "base/hash.h"
 #include "base/wire.h"
+#include "control/fault_report.h"
 
 namespace ddpffi {
 namespace {
@@ -19,6 +20,7 @@ std::string pack_departure(const GonePeer& peer, const Ranks& told) {
 
 Roster::Roster(std::shared_ptr<Mesh> mesh, uint64_t id, Ranks members, int64_t rank)
     : mesh_(std::move(mesh)), id_(id), members_(std::move(members)), rank_(rank) {
+  report_recovery();
   leader_of_.resize(members_.size());
   if (!mesh_) return;
   for (const Ranks& host : topology().hosts_of(members_)) {
@@ -239,10 +241,19 @@ Error Roster::as_seen_here(const Error& error) const {
   return Error(std::move(fields));
 }
 
+Ranks Roster::launched_ranks(const Ranks& ranks) const {
+  Ranks launched;
+  for (const int64_t rank : ranks) {
+    if (mesh_ && rank < size()) launched.push_back(topology().card(members_[rank]).launched_rank);
+  }
+  return launched;
+}
+
 Error Roster::fail(const Error& failure, const std::optional<Error>& for_peers) {
   Error error = as_seen_here(failure);
   const Error cause = cause_for_peers(error, rank_);
   if (health_.record_failure(as_seen_here(cause))) {
+    report_group_failure(cause.code(), launched_ranks(cause.ranks()));
     say_farewell(Departure::kFailed, for_peers.value_or(cause));
     // The thread that met a local cause reports it as it is, as Ctrl-C must be.
     return error;

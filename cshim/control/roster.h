@@ -106,6 +106,7 @@ class Roster final : private Mesh::User {
   void pass_on(int64_t origin, int64_t target, Topic topic, std::string_view body);
   void deliver(int64_t peer, Message message, bool is_second_hand);
   Error as_seen_here(const Error& error) const;
+  Ranks launched_ranks(const Ranks& ranks) const;
   void say_farewell(Departure how, const Error& cause);
   void record_departure(int64_t peer, const GonePeer& departure);
   void announce_trouble();

@@ -11,13 +11,14 @@ namespace ddpffi {
 std::string Card::pack() const {
   Writer out;
   out.text(terms).text(secret).text(network).text(pid_space).number(pid).number(user);
-  return out.text(address_hint).text(socket_name).text(address).number(port).bytes();
+  out.text(address_hint).text(socket_name).text(address).number(port);
+  return out.number(launched_rank).bytes();
 }
 
 Card Card::unpack(std::string_view bytes) {
   Reader in(bytes);
-  return {in.text(),   in.text(), in.text(), in.text(), in.number(),
-          in.number(), in.text(), in.text(), in.text(), in.number()};
+  return {in.text(), in.text(), in.text(), in.text(),   in.number(), in.number(),
+          in.text(), in.text(), in.text(), in.number(), in.number()};
 }
 
 Topology::Topology(std::vector<Card> cards) : cards_(std::move(cards)) {

@@ -26,6 +26,8 @@ struct Card {
   std::string socket_name{};
   std::string address{};
   int64_t port = 0;
+  // See fault_report.h.
+  int64_t launched_rank = -1;
 };
 
 // A host is the ranks of one user in one network namespace, whatever their host names say.

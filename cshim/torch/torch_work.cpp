@@ -4,9 +4,12 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/record_function.h>
 
+#include "control/fault_report.h"
+
 namespace ddpffi {
 
 void raise_as_host(const Error& error) {
+  report_error(error);
   const auto op = c10::Dispatcher::singleton().findSchema({"ddpffi::raise_error", ""});
   if (op && !on_library_thread()) {
     const c10::impl::ForceDispatchKeyGuard without_modes({}, {});
@@ -158,6 +161,7 @@ c10::intrusive_ptr<c10::ivalue::Future> TorchWork::getFuture() {
   on_completion([future, value](const Error* error) {
     try {
       if (error != nullptr) {
+        report_error(*error);
         future->setError(std::make_exception_ptr(*error));
       } else {
         future->markCompleted(value);

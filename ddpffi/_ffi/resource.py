@@ -9,7 +9,6 @@ from typing import Any, ClassVar, TypeVar
 
 from ddpffi._ffi.calls import CData, address_of, check
 from ddpffi._ffi.native import ffi
-from ddpffi._launch import bystander
 
 _Self = TypeVar("_Self", bound="Owner")
 
@@ -81,7 +80,6 @@ class Resource(Owner):
 
 @atexit.register
 def _close_all() -> None:
-    bystander.leave_note()
     # The library's threads may need the interpreter, so they must end before it does.
     for resource in reversed(list(_open.values())):
         resource.close()

@@ -1,7 +1,11 @@
 """Running a command as this host's ranks, again after a failure if that was asked for."""
 
+import bisect
 import contextlib
+import itertools
+import math
 import os
+import signal
 import socket
 import time
 import uuid
@@ -9,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ddpffi import errors
-from ddpffi._launch import bystander
+from ddpffi._launch.blame import REPORT_VARIABLE, Report, ReportFile, find_cause
 from ddpffi._launch.environment import Placement
 from ddpffi._launch.logs import Logs
 from ddpffi._launch.nodes import Failure, LaunchError, Nodes, Rendezvous
@@ -26,6 +30,7 @@ from ddpffi._launch.supervisor import (
 
 # The longest pause between looks at the other nodes, whatever the monitor interval.
 _LONGEST_PAUSE_SECONDS = 0.5
+_MOST_RANKS_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -113,12 +118,13 @@ class _Attempt:
         self._number = placement.restart_count
         self._pause = min(job.monitor_interval, _LONGEST_PAUSE_SECONDS)
         self._has_peers = job.rendezvous.node_count > 1
+        self._reports = ReportFile()
         self._supervisor = Supervisor(min(GRACE_SECONDS, job.shutdown_timeout))
 
     def run(self, signals: Signals) -> Failure | None:
         signals.supervisor = self._supervisor
         try:
-            with Output() as output, self._supervisor:
+            with self._reports, Output() as output, self._supervisor:
                 self._run_ranks(output)
             return self._nodes.end_attempt(self._number)
         except Stopped as stopped:
@@ -170,14 +176,11 @@ class _Attempt:
 
     def _start(self, rank: int, local: LocalRank, output: Output) -> None:
         logs, placement = self._job.logs, self._placement
-        note = bystander.note_address(
-            self._job.rendezvous.host, self._nodes.port, self._number, rank
-        )
         environment = {
             **os.environ,
             **placement.environment(rank, local.cpus),
             **local.variables,
-            bystander.NOTE_VARIABLE: note,
+            REPORT_VARIABLE: self._reports.setting(rank),
         }
         try:
             if folder := logs.rank_folder(placement, rank):
@@ -203,27 +206,52 @@ class _Attempt:
         message = f"rank {rank}{place} {describe_exit(code)}{log}"
         return Failure(message, code if code > 0 else 128 - code)
 
+    def _describe_cause(self, cause: Report, victim: int, code: int) -> Failure:
+        effect = self._describe_end(victim, code)
+        if not cause.at_fault:
+            return effect
+        ends = list(itertools.accumulate(self._placement.ranks_per_node))
+        names = [
+            f"rank {rank}" + (f" of node {bisect.bisect(ends, rank)}" if self._has_peers else "")
+            for rank in cause.at_fault[:_MOST_RANKS_NAMED]
+        ]
+        names += ["others"] if len(cause.at_fault) > _MOST_RANKS_NAMED else []
+        deed = "did not arrive in time" if cause.state == "late" else "left or aborted a group"
+        return effect._replace(message=f"{' and '.join(names)} {deed}, so {effect.message}")
+
+    def _judge(self, failed: dict[int, int], can_wait: bool) -> Failure | None:
+        """Return the failure to report, or None while the rank at fault may still end by itself."""
+        lines = self._nodes.reports(self._number)
+        causes = []
+        # Of ranks that ended together, code 1 is the likeliest to be a mere consequence.
+        for rank, code in sorted(failed.items(), key=lambda item: item[1] == 1):
+            # An exception that nothing catches ends a C++ program with SIGABRT.
+            was_killed = code < 0 and code != -signal.SIGABRT
+            if was_killed or (cause := find_cause(rank, lines)) is None:
+                return self._describe_end(rank, code)
+            causes.append((cause, rank, code))
+        if can_wait:
+            return None
+        cause, rank, code = min(causes, key=lambda each: (not each[0].at_fault, each[0].order))
+        culprit = next((rank for rank in cause.at_fault if rank in failed), None)
+        if culprit is not None:
+            return self._describe_end(culprit, failed[culprit])
+        return self._describe_cause(cause, rank, code)
+
     def _watch(self) -> None:
         """Return once this host's ranks have succeeded, or any node has reported a failure."""
-        nodes, supervisor, attempt = self._nodes, self._supervisor, self._number
-        effect: Failure | None = None
-        give_up_at = 0.0
-        while nodes.failure(attempt) is None:
-            ended = supervisor.collect()
-            # Of ranks that ended together, code 1 is the likeliest to be a mere consequence.
-            for rank, code in sorted(ended.items(), key=lambda item: item[1] == 1):
-                if code == 0:
-                    continue
-                failure = self._describe_end(rank, code)
-                if not nodes.is_bystander(attempt, rank):
-                    nodes.report(attempt, failure)
+        nodes, supervisor = self._nodes, self._supervisor
+        failed: dict[int, int] = {}
+        give_up_at = math.inf
+        while nodes.failure(self._number) is None:
+            failed |= {rank: code for rank, code in supervisor.collect().items() if code != 0}
+            nodes.share_reports(self._number, self._reports.take_lines())
+            if failed:
+                give_up_at = min(give_up_at, time.monotonic() + CAUSE_SECONDS)
+                may_hear_more = supervisor.running or self._has_peers
+                if failure := self._judge(failed, may_hear_more and time.monotonic() < give_up_at):
+                    nodes.report(self._number, failure)
                     return
-                if effect is None:
-                    effect, give_up_at = failure, time.monotonic() + CAUSE_SECONDS
-            if effect is None:
-                if not supervisor.running:
-                    return
-            elif time.monotonic() > give_up_at or not (supervisor.running or self._has_peers):
-                nodes.report(attempt, effect)
+            elif not supervisor.running:
                 return
             time.sleep(self._pause)

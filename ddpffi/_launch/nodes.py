@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ddpffi import errors
-from ddpffi._launch import bystander
 from ddpffi.store import TCPStore
 
 _POLL_SECONDS = 0.05
@@ -107,9 +106,15 @@ class Nodes:
         named, port = json.loads(self._store.get(key))
         return named or job.host, port
 
-    def is_bystander(self, attempt: int, rank: int) -> bool:
-        """Return whether a rank said that it failed because of a peer."""
-        return self._store.check([bystander.note_key(attempt, rank)])
+    def share_reports(self, attempt: int, lines: str) -> None:
+        """Add to what the ranks of all nodes have reported."""
+        if lines:
+            self._store.append(_key(attempt, "reports"), lines)
+
+    def reports(self, attempt: int) -> str:
+        """Return what the ranks of all nodes have reported."""
+        key = _key(attempt, "reports")
+        return self._store.get(key).decode() if self._store.check([key]) else ""
 
     def report(self, attempt: int, failure: Failure) -> None:
         """Tell all nodes of a failure, unless an earlier one is known."""

@@ -119,26 +119,6 @@ def test_stock_torch_distributed_runs_beside_ours_and_survives_a_restart(tmp_pat
     assert run(*RUN, "--nproc-per-node", 2, "--max-restarts", 1, script)[0] == "6\n6\n"
 
 
-def test_ddpffi_run_blames_the_cause_though_a_bystander_exits_first(tmp_path):
-    script = write_script(
-        tmp_path,
-        """
-        import ddpffi
-        with ddpffi.ProcessGroup.from_env() as group:
-            if RANK == 0:
-                announce(0)
-                group.barrier()
-        await_files(0)
-        while Path("/proc", (HERE / "0.pid").read_text()).exists():
-            time.sleep(0.02)
-        sys.exit(7)
-        """,
-    )
-    _, error = run(*RUN, "--nproc-per-node", 2, script, code=7)
-    assert "PeerLostError" in error
-    assert error.endswith("ddpffi run: rank 1 exited with code 7\n")
-
-
 def test_spawn_blames_the_cause_though_a_bystander_raises_first():
     def work(rank):
         with ddpffi.ProcessGroup.from_env() as group:

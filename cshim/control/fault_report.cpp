@@ -1,0 +1,67 @@
+#include "control/fault_report.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdlib>
+
+#include "base/fd.h"
+#include "base/waiting.h"
+
+namespace ddpffi {
+namespace {
+
+constexpr const char* kReportVariable = "DDPFFI_FAULT_REPORT";
+// A program may meet and catch errors without end.
+constexpr Millis kPauseBetweenErrors{10'000};
+constexpr size_t kMostRanksReported = 64;
+
+std::atomic<bool> has_reported{false};
+std::atomic<Clock::time_point> next_error_report{Clock::time_point::min()};
+
+void report(const char* state, const Ranks& ranks = {}) noexcept try {
+  const char* setting = std::getenv(kReportVariable);
+  const int64_t rank = launched_rank();
+  if (setting == nullptr || rank < 0) return;
+  const char* path = setting + std::string_view(setting).find(' ') + 1;
+  const Fd file(open(path, O_WRONLY | O_APPEND | O_CLOEXEC | O_NONBLOCK | O_NOCTTY), "report");
+  // In another namespace of process ids, the path may lead to someone else's file.
+  if (fcntl(file.get(), F_GET_SEALS) != (F_SEAL_SEAL | F_SEAL_SHRINK)) return;
+  std::string line = concat(rank, ' ', state);
+  for (size_t index = 0; index < std::min(ranks.size(), kMostRanksReported); ++index) {
+    if (ranks[index] >= 0) line += concat(' ', ranks[index]);
+  }
+  line += '\n';
+  if (write(file.get(), line.data(), line.size()) > 0) has_reported = true;
+} catch (...) {  // NOLINT(bugprone-empty-catch): the launcher then names the first rank to exit.
+}
+
+}  // namespace
+
+int64_t launched_rank() {
+  const char* setting = std::getenv(kReportVariable);
+  const std::string_view text = setting == nullptr ? "" : setting;
+  const size_t space = text.find(' ');
+  if (space == std::string_view::npos) return -1;
+  return parse_integer(std::string(text.substr(0, space))).value_or(-1);
+}
+
+void report_group_failure(DdpErrorCode code, const Ranks& launched_ranks_at_fault) noexcept {
+  report(code == DDP_ERROR_TIMEOUT ? "late" : "lost", launched_ranks_at_fault);
+}
+
+void report_error(const Error& error) noexcept {
+  if (!error.fields().is_bystander || Clock::now() < next_error_report.load()) return;
+  next_error_report = Clock::now() + kPauseBetweenErrors;
+  report("bystander");
+}
+
+void report_recovery() noexcept {
+  if (!has_reported) return;
+  report("well");
+  has_reported = false;
+  next_error_report = Clock::time_point::min();
+}
+
+}  // namespace ddpffi

@@ -1,0 +1,45 @@
+/* Three ranks, of which rank 2 does the wrong that argv[1] names. Rank 0 suffers from it in a
+ * subgroup whose numbers are not the job's, and exits at once. */
+#include <ddpffi.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static void must(DdpError* error) {
+  if (error) exit(99);
+}
+
+int main(int argc, char** argv) {
+  const char* fault = argc > 1 ? argv[1] : "";
+  const int64_t members[] = {2, 0};
+  DdpGroup* job = NULL;
+  DdpGroup* pair = NULL;
+  int64_t rank = 0;
+  must(PG_NewFromEnv(NULL, &job));
+  must(PG_rank(job, &rank));
+  must(PG_NewSubgroup(job, members, 2, NULL, &pair));
+  must(PG_barrier(job, NULL, NULL));
+
+  float value = 0;
+  DdpTensor tensor = {.data = &value, .dtype = DDP_FLOAT32};
+  DdpCallOptions call = {.struct_size = sizeof call};
+  if (!strcmp(fault, "stuck")) call.timeout_ms = 100;
+  DdpError* error = NULL;
+  if (rank == 0) error = PG_allreduce(pair, &tensor, 1, DDP_SUM, &call, NULL);
+  if (rank == 2 && !strcmp(fault, "invalid")) {
+    error = PG_allreduce(pair, &tensor, 1, -5, NULL, NULL);
+  } else if (rank == 2 && strcmp(fault, "stuck") != 0) {
+    must(PG_Free(pair));
+  }
+
+  if (!strcmp(fault, "survived")) {
+    must(PG_NewSubgroup(job, members, 2, NULL, &pair));
+    if (rank == 0) return 9;
+    pause();
+  }
+  if (rank == 0) return error ? 1 : 0;
+  if (rank == 1 || !strcmp(fault, "done-early")) return 0;
+  if (!strcmp(fault, "stuck")) pause();
+  sleep(1);
+  return 7;
+}
