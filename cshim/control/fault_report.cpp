@@ -8,6 +8,7 @@
 
 #include "base/fd.h"
 #include "base/waiting.h"
+#include "store/backend.h"
 
 namespace ddpffi {
 namespace {
@@ -44,7 +45,7 @@ int64_t launched_rank() {
   const std::string_view text = setting == nullptr ? "" : setting;
   const size_t space = text.find(' ');
   if (space == std::string_view::npos) return -1;
-  return parse_integer(std::string(text.substr(0, space))).value_or(-1);
+  return parse_integer(text.substr(0, space)).value_or(-1);
 }
 
 void report_group_failure(DdpErrorCode code, const Ranks& launched_ranks_at_fault) noexcept {

@@ -10,6 +10,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include "base/process.h"
+#include "store/backend.h"
 
 namespace ddpffi {
 

@@ -17,6 +17,8 @@ from pathlib import Path
 FOLDER = Path(sys.argv[1])
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 LONGEST_TEST_SECONDS = 200
+# Its convolutions take many minutes without a GPU.
+TOO_HEAVY = {"test_ddp_uneven_inputs"}
 os.environ.update(BACKEND="gloo", TEMP_DIR=str(FOLDER))
 
 import torch  # noqa: E402
@@ -110,7 +112,9 @@ def main():
     if os.environ.get("DDPFFI_REPLACE_GLOO"):
         show_our_profiler_events_as_gloos()
     pretend_to_have_gpus()
-    names = sys.argv[2:] or sorted(name for name in dir(Tests) if name.startswith("test_"))
+    names = sys.argv[2:] or sorted(
+        name for name in dir(Tests) if name.startswith("test_") and name not in TOO_HEAVY
+    )
     store = ddpffi.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
 
     def meet(step):
