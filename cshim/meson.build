@@ -28,6 +28,7 @@ units = {
   'control': files(
     'control/agreement.cpp',
     'control/connect.cpp',
+    'control/fault_report.cpp',
     'control/health.cpp',
     'control/mesh.cpp',
     'control/roster.cpp',
@@ -69,12 +70,16 @@ units = {
     'tensor/tensor.cpp',
   ),
   'ddp': files(
+    'ddp/arrivals.cpp',
     'ddp/bucket.cpp',
     'ddp/comm_hook.cpp',
     'ddp/model.cpp',
     'ddp/overlap.cpp',
+    'ddp/plain_model_tensor.cpp',
     'ddp/reducer.cpp',
+    'ddp/replicas.cpp',
     'ddp/shard.cpp',
+    'ddp/sync.cpp',
   ),
   'abi': files(
     'abi/backend.cpp',

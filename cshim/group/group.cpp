@@ -60,6 +60,7 @@ void Group::take_turn(uint64_t ticket, Call& call, const Body& body, const MakeC
         transport_->finish(call);
       } catch (const Disagreement&) {
         mismatch = explain_disagreement(team_, call.watch, make_claim());
+        ++mismatch_count_;
       }
       roster_.end_call();
     } catch (...) {

@@ -1,8 +1,12 @@
 #include "tensor/owned.h"
 
+#include <algorithm>
+#include <array>
 #include <cstdlib>
 
 #include "base/error.h"
+#include "tensor/floats.h"
+#include "tensor/kernels.h"
 #include "tensor/layout.h"
 
 namespace ddpffi {
@@ -10,6 +14,34 @@ namespace {
 
 bool is_cpu_memory(const Tensor& tensor) {
   return tensor.device_type == DDP_DEVICE_CPU && !tensor.intercepts_calls;
+}
+
+bool is_dense_floats(const Tensor& tensor) {
+  return is_cpu_memory(tensor) && is_common_float(tensor.dtype) && is_dense(tensor);
+}
+
+// Through float32, a block at a time.
+void convert_floats(const Tensor& to, const Tensor& from) {
+  constexpr int64_t kBlock = 2048;
+  std::array<float, kBlock> block;
+  for (int64_t first = 0; first < to.count; first += kBlock) {
+    const auto count = static_cast<size_t>(std::min(kBlock, to.count - first));
+    std::byte* source = from.data + first * dtype_size(from.dtype);
+    std::byte* target = to.data + first * dtype_size(to.dtype);
+    float* floats = from.dtype == DDP_FLOAT32 ? reinterpret_cast<float*>(source)
+                    : to.dtype == DDP_FLOAT32 ? reinterpret_cast<float*>(target)
+                                              : block.data();
+    if (from.dtype == DDP_FLOAT64) {
+      std::copy_n(reinterpret_cast<const double*>(source), count, floats);
+    } else if (from.dtype != DDP_FLOAT32) {
+      widen_halves(from.dtype, floats, source, count);
+    }
+    if (to.dtype == DDP_FLOAT64) {
+      std::copy_n(floats, count, reinterpret_cast<double*>(target));
+    } else if (to.dtype != DDP_FLOAT32) {
+      narrow_to_halves(to.dtype, target, floats, count);
+    }
+  }
 }
 
 }  // namespace
@@ -34,7 +66,10 @@ Tensor part_of(const Tensor& whole, int64_t offset, std::span<const int64_t> sha
 }
 
 void copy_values(const Tensor& to, const Tensor& from) {
-  if (!is_cpu_memory(to) || !is_cpu_memory(from) || to.dtype != from.dtype) {
+  if (to.dtype != from.dtype && is_dense_floats(to) && is_dense_floats(from) &&
+      !may_overlap(to, from)) {
+    convert_floats(to, from);
+  } else if (!is_cpu_memory(to) || !is_cpu_memory(from) || to.dtype != from.dtype) {
     copy_with_torch(to, &from);
   } else if (!is_dense(to)) {
     unpack(to, from.data);

@@ -39,12 +39,16 @@ void all_reduce_sparse(Transport&, Call&, const Request&) { refuse_tensor(); }
 
 std::shared_ptr<ModelTensor> torch_model_tensor(c10::TensorImpl*) { refuse_tensor(); }
 void without_autograd(const std::function<void()>& body) { body(); }
+std::shared_ptr<void> record_event(const char*, std::initializer_list<int64_t>) { return nullptr; }
 
 bool is_watched(const Request&) { return false; }
 int64_t run_watched(const std::shared_ptr<Group>&, Request&) { refuse_tensor(); }
 std::shared_ptr<Work> start_watched(const std::shared_ptr<Group>&, Request&) { refuse_tensor(); }
 void attach_backend(const std::string&, const GroupOptions&) {
   refuse_without_torch("a backend for torch.distributed");
+}
+std::shared_ptr<Store> store_of_torch_group(const std::string&) {
+  refuse_without_torch("a store of torch.distributed's");
 }
 
 std::unique_ptr<Gloo> Gloo::connect(const Team&, Watch&) {

@@ -9,6 +9,10 @@ shift
 
 case $language in
   c | cpp | go | rust) exec "${BUILT:-$here/../../build/embed}/train-$language" "$@" ;;
+  c-network) exec "${BUILT:-$here/../../build/embed}/network-c" "$@" ;;
+  go-network | rust-network)
+    exec "${BUILT:-$here/../../build/embed}/train-${language%-network}" --network "$@" ;;
+  python-network) exec "${PYTHON:-python3}" "$here/python/train_network.py" "$@" ;;
   node) NODE_PATH=${BUILT:-$here/../../build/embed}/node_modules exec node "$here/node/train.js" "$@" ;;
   ruby) exec ruby "$here/ruby/train.rb" "$@" ;;
   python) exec "${PYTHON:-python3}" "$here/python/train_ddpffi.py" "$@" ;;
