@@ -8,6 +8,7 @@ settings = {
 executable(
   'threaded_ranks',
   ['engine_scenarios.cpp', 'group_scenarios.cpp', 'one_mapping.cpp', 'threaded_ranks.cpp'],
+  'training_scenarios.cpp',
   link_args: '-Wl,--wrap=mmap64,--wrap=munmap,--wrap=sched_getaffinity',
   override_options: ['unity=on'],
   kwargs: settings,

@@ -21,6 +21,7 @@ struct Seat {
 using Scenarios = std::map<std::string_view, std::function<void(const Seat&)>>;
 Scenarios engine_scenarios();
 Scenarios group_scenarios();
+Scenarios training_scenarios();
 
 inline void expect(bool condition, const char* what, size_t count = 0) {
   if (!condition) fail(DDP_ERROR_INTERNAL, "wrong result of ", what, " for ", count, " elements");

@@ -39,7 +39,7 @@ def test_the_engine_is_clean(sanitizer, scenario, ranks, cores, reads_peers):
 
 
 @pytest.mark.parametrize(("ranks", "cores"), [(2, 2), (3, 1)])
-@pytest.mark.parametrize("scenario", ["turns", "messages", "lane", "failure", "store"])
+@pytest.mark.parametrize("scenario", ["turns", "messages", "lane", "failure", "store", "training"])
 @pytest.mark.parametrize("sanitizer", SANITIZERS)
 def test_groups_and_stores_are_clean(sanitizer, scenario, ranks, cores):
     done = run(program(sanitizer), scenario, ranks, cores)

@@ -25,6 +25,7 @@ int main(int count, char** arguments) {
   if (count != 4) return 2;
   Scenarios scenarios = engine_scenarios();
   scenarios.merge(group_scenarios());
+  scenarios.merge(training_scenarios());
   const int64_t size = std::stoll(arguments[2]);
   pretended_cores = std::stoi(arguments[3]);
 
