@@ -44,7 +44,7 @@ std::shared_ptr<void> record_event(const char*, std::initializer_list<int64_t>) 
 bool is_watched(const Request&) { return false; }
 int64_t run_watched(const std::shared_ptr<Group>&, Request&) { refuse_tensor(); }
 std::shared_ptr<Work> start_watched(const std::shared_ptr<Group>&, Request&) { refuse_tensor(); }
-void attach_backend(const std::string&, const GroupOptions&) {
+void attach_backend(const std::string&, const Ranks&, const GroupOptions&) {
   refuse_without_torch("a backend for torch.distributed");
 }
 std::shared_ptr<Store> store_of_torch_group(const std::string&) {
