@@ -31,6 +31,7 @@ units = {
     'control/fault_report.cpp',
     'control/health.cpp',
     'control/mesh.cpp',
+    'control/presence.cpp',
     'control/roster.cpp',
     'control/store_meeting.cpp',
     'control/team.cpp',

@@ -2,12 +2,18 @@
 
 import contextlib
 import ctypes
+import fcntl
 import json
 import os
+import select
 import shutil
+import struct
 import subprocess
+import time
 import uuid
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from ddpffi.errors import UnsupportedError
@@ -16,11 +22,11 @@ MOST_HOSTS = 250
 CABLE = "cable"
 
 
-def _run(program: str, *words: str) -> str:
+def _run(program: str, *words: str, stdin: str = "") -> str:
     path = shutil.which(program, path=f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin")
     if path is None:
         raise UnsupportedError(f"simulated hosts need iproute2, but {program} was not found")
-    done = subprocess.run([path, *words], capture_output=True, text=True, check=False)
+    done = subprocess.run([path, *words], input=stdin, capture_output=True, text=True, check=False)
     if done.returncode != 0:
         raise UnsupportedError(
             f"cannot simulate hosts: `{program} {' '.join(words)}`: {done.stderr.strip()!r}"
@@ -36,6 +42,16 @@ class Host:
     address: str
 
     @property
+    def hardware(self) -> str:
+        """The cable's MAC address."""
+        return "02:00:" + bytes(map(int, self.address.split("."))).hex(":")
+
+    @property
+    def path(self) -> str:
+        """The namespace's file, for setns()."""
+        return f"/run/netns/{self.namespace}"
+
+    @property
     def launcher(self) -> list[str]:
         """The words to put before a command to run it on this host."""
         return [shutil.which("ip") or "/sbin/ip", "netns", "exec", self.namespace]
@@ -46,7 +62,7 @@ class Host:
 
     def enter(self) -> None:
         """Move the calling thread, and the threads that it starts, to this host."""
-        with open(f"/run/netns/{self.namespace}", "rb") as namespace:
+        with open(self.path, "rb") as namespace:
             if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0) != 0:
                 raise OSError(ctypes.get_errno(), f"cannot enter {self.namespace}")
 
@@ -54,14 +70,89 @@ class Host:
         """Make the host vanish, with no word to the others."""
         self.ip(f"link set {CABLE} down")
 
+    def connections(self) -> list[str]:
+        """Return a line for each of the host's open TCP connections."""
+        return _run("ss", "-N", self.namespace, "-Htn", "state", "established").splitlines()
+
+    def know(self, hosts: "list[Host]") -> None:
+        """Fix the others' MAC addresses: all namespaces share a table of 1,024 learned ones."""
+        entries = (
+            f"neighbour replace {host.address} lladdr {host.hardware} dev {CABLE}"
+            for host in hosts
+            if host != self
+        )
+        _run("ip", "-n", self.namespace, "-batch", "-", stdin="\n".join(entries))
+
     def sent_bytes(self) -> int:
         """Return what the host has put on the wire, headers included."""
         return int(json.loads(self.ip(f"-j -s link show {CABLE}"))[0]["stats64"]["tx"]["bytes"])
 
 
+@dataclass(frozen=True)
+class Link:
+    """What each host's cable allows in each direction, and how long a packet takes to arrive."""
+
+    bits_per_second: float | None = None
+    delay_seconds: float = 0
+
+
+class _DelayLine:
+    """Cables made of tap devices and a thread, since many kernels lack netem."""
+
+    _SET_INTERFACE, _SET_OFFLOAD = 0x400454CA, 0x400454D0
+    # A tap that passes TCP's large segments whole, with their header and no checksum.
+    _KIND, _OFFLOADS = 0x5002, 3
+
+    def __init__(self, seconds: float, cleanup: contextlib.ExitStack) -> None:
+        self._seconds, self._cleanup = seconds, cleanup
+        self._other_end: dict[int, int] = {}
+        self._leaving_hosts: set[int] = set()
+        self._thread = cleanup.enter_context(ThreadPoolExecutor(1))
+        self._stopped = False
+
+    def join(self, host: Host, switch: Host, port: str) -> None:
+        near = self._thread.submit(self._open, host, CABLE).result()
+        far = self._thread.submit(self._open, switch, port).result()
+        self._other_end |= {near: far, far: near}
+        self._leaving_hosts.add(near)
+        host.ip(f"link set {CABLE} up")
+
+    def start(self) -> None:
+        carrying = self._thread.submit(self._carry)
+        self._cleanup.callback(carrying.result)
+        self._cleanup.callback(setattr, self, "_stopped", True)
+
+    def _open(self, host: Host, name: str) -> int:
+        host.enter()
+        tap = os.open("/dev/net/tun", os.O_RDWR)
+        self._cleanup.callback(os.close, tap)
+        fcntl.ioctl(tap, self._SET_INTERFACE, struct.pack("16sH22x", name.encode(), self._KIND))
+        fcntl.ioctl(tap, self._SET_OFFLOAD, self._OFFLOADS)
+        return tap
+
+    def _carry(self) -> None:
+        # A wire does not wait for a core.
+        with contextlib.suppress(PermissionError):
+            os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
+        on_the_way: deque[tuple[float, int, bytes]] = deque()
+        while not self._stopped:
+            wait = on_the_way[0][0] - time.monotonic() if on_the_way else 0.1
+            for tap in select.select(self._other_end, [], [], max(0, wait))[0]:
+                packet = os.read(tap, 1 << 17)
+                if tap in self._leaving_hosts:
+                    on_the_way.append(
+                        (time.monotonic() + self._seconds, self._other_end[tap], packet)
+                    )
+                else:
+                    os.write(self._other_end[tap], packet)
+            while on_the_way and on_the_way[0][0] <= time.monotonic():
+                os.write(*on_the_way.popleft()[1:])
+
+
 @contextlib.contextmanager
-def simulated_hosts(count: int, bits_per_second: int | None = None) -> Iterator[list[Host]]:
-    """Make `count` hosts, whose links may be limited in each direction."""
+def simulated_hosts(count: int, link: Link | None = None) -> Iterator[list[Host]]:
+    """Make `count` hosts, and remove them afterwards."""
+    link = link or Link()
     prefix = f"ddpffi-{uuid.uuid4().hex[:8]}"
     switch = Host(f"{prefix}-switch", "")
     hosts = [Host(f"{prefix}-{number}", f"10.77.0.{number + 1}") for number in range(count)]
@@ -70,13 +161,21 @@ def simulated_hosts(count: int, bits_per_second: int | None = None) -> Iterator[
             _run("ip", "netns", "add", host.namespace)
             cleanup.callback(_run, "ip", "netns", "delete", host.namespace)
         switch.ip("link add hub up type bridge")
+        line = _DelayLine(link.delay_seconds, cleanup)
         for number, host in enumerate(hosts):
             port = f"port{number}"
-            host.ip(f"link add {CABLE} up type veth peer name {port} netns {switch.namespace}")
+            if link.delay_seconds:
+                line.join(host, switch, port)
+            else:
+                host.ip(f"link add {CABLE} up type veth peer name {port} netns {switch.namespace}")
             switch.ip(f"link set {port} master hub up")
             host.ip(f"address add {host.address}/24 dev {CABLE}")
+            host.ip(f"link set {CABLE} address {host.hardware}")
             host.ip("link set lo up")
-            for end, interface in ((host, CABLE), (switch, port)) if bits_per_second else ():
-                limit = f"root tbf rate {bits_per_second}bit burst 128k latency 20ms"
+            host.know(hosts)
+            for end, interface in ((host, CABLE), (switch, port)) if link.bits_per_second else ():
+                limit = f"root tbf rate {link.bits_per_second:.0f}bit burst 128k latency 20ms"
                 _run("tc", "-n", end.namespace, "qdisc", "add", "dev", interface, *limit.split())
+        if link.delay_seconds:
+            line.start()
         yield hosts

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <sys/eventfd.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include <unordered_set>
@@ -26,9 +25,7 @@ struct OpenDescriptors {
 };
 
 std::string describe_descriptor_limit() {
-  rlimit limit{};
-  getrlimit(RLIMIT_NOFILE, &limit);
-  return concat("the limit on open files (ulimit -n) is ", limit.rlim_cur);
+  return concat("the limit on open files (ulimit -n) is ", descriptor_limit());
 }
 
 }  // namespace
@@ -48,6 +45,8 @@ Fd::~Fd() {
   descriptors->all.erase(descriptor_);
   close(descriptor_);
 }
+
+int64_t descriptor_limit() { return sysconf(_SC_OPEN_MAX); }
 
 void require_spare_descriptors(int64_t count, const char* user) {
   std::vector<Fd> spare;

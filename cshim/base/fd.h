@@ -27,6 +27,7 @@ class Fd {
   int descriptor_ = -1;
 };
 
+int64_t descriptor_limit();
 // Throws, with the limit and the need, unless `count` more descriptors can be opened.
 void require_spare_descriptors(int64_t count, const char* user);
 

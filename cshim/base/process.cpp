@@ -1,10 +1,12 @@
 #include "base/process.h"
 
 #include <sys/resource.h>
+#include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <csignal>
-#include <random>
+#include <fstream>
 
 #include "base/error.h"
 
@@ -93,10 +95,30 @@ NoSigpipe::~NoSigpipe() {
   pthread_sigmask(SIG_UNBLOCK, &sigpipe, nullptr);
 }
 
+std::chrono::system_clock::time_point process_start() {
+  constexpr int kFieldsAfterName = 19;
+  std::string line;
+  std::getline(std::ifstream("/proc/self/stat"), line);
+  std::istringstream fields(line.substr(line.rfind(')') + 1));
+  for (int field = 0; field < kFieldsAfterName; ++field) fields >> line;
+  double ticks = 0;
+  if (!(fields >> ticks)) return std::chrono::system_clock::now();
+  timespec since_boot{};
+  clock_gettime(CLOCK_BOOTTIME, &since_boot);
+  // The start is rounded down to a tick.
+  const std::chrono::duration<double> start((ticks + 1) /
+                                            static_cast<double>(sysconf(_SC_CLK_TCK)));
+  const auto age = std::chrono::seconds(since_boot.tv_sec) +
+                   std::chrono::nanoseconds(since_boot.tv_nsec) - start;
+  return std::chrono::system_clock::now() -
+         std::chrono::duration_cast<std::chrono::microseconds>(age);
+}
+
 std::string random_token() {
-  std::random_device source("/dev/urandom");
+  std::array<uint8_t, 32> digits{};
+  if (getentropy(digits.data(), digits.size()) != 0) fail_errno("get random bytes");
   std::string token;
-  for (int i = 0; i < 32; ++i) token += "0123456789abcdef"[source() % 16];
+  for (const uint8_t digit : digits) token += "0123456789abcdef"[digit % 16];
   return token;
 }
 

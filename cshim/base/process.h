@@ -33,6 +33,9 @@ class NoSigpipe {
   bool was_blocked_;
 };
 
+// When this process was started or forked, to a hundredth of a second.
+std::chrono::system_clock::time_point process_start();
+
 // Unguessable hexadecimal text.
 std::string random_token();
 

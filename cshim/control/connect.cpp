@@ -31,20 +31,6 @@ Topology exchange_cards(StoreMeeting& meeting, const Card& mine, int64_t rank) {
   return Topology(std::move(cards));
 }
 
-// An abstract name leaves no file behind, however the process ends.
-Fd listen_on_this_host(Card& mine) {
-  const std::string name = "ddpffi-" + random_token();
-  try {
-    Fd listener = listen_at(SocketAddress::abstract(name));
-    mine.socket_name = name;
-    return listener;
-  } catch (const Error& error) {
-    // Where Unix sockets are forbidden, the empty name makes this rank a host by itself.
-    if (error.code() != DDP_ERROR_SYSTEM || error.fields().error_number == EMFILE) throw;
-    return {};
-  }
-}
-
 Fd listen_for_other_hosts(Card& mine, const Topology& topology) {
   std::vector<std::string> hints;
   for (int64_t rank = 0; rank < topology.size(); ++rank) {
@@ -69,6 +55,8 @@ Team connect_ranks(const Store& store, int64_t rank, int64_t size, const std::st
   std::shared_ptr<Mesh> mesh;
   std::optional<Team> team;
   try {
+    // For listening, watching two neighbours, and reading the files that say where we are.
+    require_spare_descriptors(size > 1 ? 8 : 4, "meeting the other ranks");
     Card mine{concat(terms, ", protocol ", kProtocolVersion),
               random_token(),
               network_identity(),
@@ -77,7 +65,10 @@ Team connect_ranks(const Store& store, int64_t rank, int64_t size, const std::st
               geteuid(),
               store.local_address().value_or("")};
     mine.launched_rank = launched_rank();
-    unix_listener = listen_on_this_host(mine);
+    const std::string socket_name = random_token();
+    unix_listener = listen_on_this_host(socket_name);
+    // With no name, this rank is a host by itself.
+    if (unix_listener) mine.socket_name = socket_name;
     Topology topology = exchange_cards(meeting, mine, rank);
     if (topology.hosts_of(all_ranks(size)).size() > 1) {
       tcp_listener = listen_for_other_hosts(mine, topology);

@@ -36,13 +36,19 @@ void StoreMeeting::publish(const std::string& key, const std::string& value) {
 
 void StoreMeeting::pause() {
   poll_interrupt();
-  std::this_thread::sleep_for(pause_);
+  presence_.look_around();
+  store_.rest();
+  // All ranks together look about 10,000 times a second at most.
+  const std::chrono::microseconds share(rank_ == 0 ? 0 : 100 * size_);
+  std::this_thread::sleep_for(std::max(pause_, share));
   pause_ = std::min<std::chrono::microseconds>(pause_ * 5 / 4, Millis(25));
 }
 
 std::vector<std::string> StoreMeeting::all_gather(const std::string& mine) {
-  ++round_;
-  return rank_ == 0 ? collect(mine) : answer(mine);
+  if (++round_ == 1) presence_.arrive();
+  std::vector<std::string> texts = rank_ == 0 ? collect(mine) : answer(mine);
+  store_.rest();
+  return texts;
 }
 
 void StoreMeeting::throw_if_given_up() const {
@@ -57,14 +63,20 @@ std::vector<std::string> StoreMeeting::collect(const std::string& mine) {
   }
   std::vector<std::string> texts{mine};
   std::vector<int64_t> sizes{size_};
-  while (std::ssize(texts) < size_) {
-    if (const auto answer = store_.try_get(round_key(concat(texts.size())))) {
-      Reader reader(*answer);
+  for (int64_t batch = size_; std::ssize(texts) < size_;) {
+    Keys keys;
+    for (int64_t rank = std::ssize(texts); rank < size_ && std::ssize(keys) < batch; ++rank) {
+      keys.push_back(round_key(concat(rank)));
+    }
+    const std::optional<Values> answers = store_.try_multi_get(keys);
+    for (const std::string& answer : answers.value_or(Values())) {
+      Reader reader(answer);
       sizes.push_back(reader.number());
       texts.push_back(reader.text());
-      require_one_size(sizes);
-      continue;
     }
+    require_one_size(sizes);
+    batch = answers ? 2 * batch : std::max<int64_t>(1, batch / 4);
+    if (answers || keys.size() > 1) continue;
     throw_if_given_up();
     require_not_displaced(kNameKey, name_);
     if (deadline_.expired()) throw timeout_error(kForming, deadline_.timeout(), absent_ranks());
@@ -131,8 +143,9 @@ Ranks StoreMeeting::absent_ranks() const {
   return absent;
 }
 
-void StoreMeeting::finish() {
+void StoreMeeting::tidy_up(bool has_met) {
   try {
+    presence_.leave(hasty_store_, has_met);
     for (const std::string& key : std::exchange(published_, {})) hasty_store_.delete_key(key);
   } catch (const Error& error) {
     // Otherwise the store has gone, and its keys with it.
@@ -144,6 +157,10 @@ Error StoreMeeting::give_up(const Error& error) {
   const bool interrupted = error.code() == DDP_ERROR_INTERRUPTED;
   Error first = error;
   try {
+    // Trying again would not help, so even ranks that have yet to come should hear.
+    if (error.code() == DDP_ERROR_SYSTEM) {
+      presence_.post_notice(hasty_store_, cause_for_peers(error, rank_));
+    }
     if (!name_.empty() && !over_before_answer_) {
       // This key stays, so that the meeting is known to be over.
       const Error cause =
@@ -156,7 +173,7 @@ Error StoreMeeting::give_up(const Error& error) {
     }
     // A twin has written under our keys since.
     if (rank_ == 0 && hasty_store_.try_get(kNameKey) != name_) std::erase(published_, kNameKey);
-    finish();
+    tidy_up(false);
   } catch (const Error& later) {
     if (later.code() == DDP_ERROR_INTERRUPTED) return later;
     // With the store's host dead, those that left before us could not say that this was why.

@@ -9,8 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "base/error.h"
-#include "store/store.h"
+#include "control/presence.h"
 
 namespace ddpffi {
 
@@ -22,7 +21,7 @@ class StoreMeeting {
 
   // One of these two ends the meeting, and removes this rank's keys. For the first, all ranks must
   // have left all_gather. The second returns the first cause that any rank met.
-  void finish();
+  void finish() { tidy_up(true); }
   Error give_up(const Error& error);
 
  private:
@@ -37,6 +36,7 @@ class StoreMeeting {
   std::string failure_key() const;
   void publish(const std::string& key, const std::string& value);
   void pause();
+  void tidy_up(bool has_met);
 
   const Store store_;
   // For tidying up, which must not wait for a store that has stopped.
@@ -44,6 +44,7 @@ class StoreMeeting {
   const int64_t rank_;
   const int64_t size_;
   Deadline& deadline_;
+  Presence presence_{store_, rank_, size_};
   // Empty while rank 0 is missing. Answers under the empty name show who else has come.
   std::string name_;
   // Whether the meeting of this name had ended before we answered, and so is not ours.

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "base/wire.h"
+#include "net/socket.h"
 
 namespace ddpffi {
 
@@ -31,7 +32,7 @@ Topology::Topology(std::vector<Card> cards) : cards_(std::move(cards)) {
 }
 
 SocketAddress Topology::address_of(int64_t rank, int64_t caller) const {
-  return share_host(rank, caller) ? SocketAddress::abstract(card(rank).socket_name)
+  return share_host(rank, caller) ? address_on_this_host(card(rank).socket_name)
                                   : SocketAddress::literal(card(rank).address, card(rank).port);
 }
 

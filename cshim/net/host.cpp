@@ -88,8 +88,7 @@ std::optional<std::string> source_host_toward(const std::vector<SocketAddress>& 
   return std::nullopt;
 }
 
-std::string reachable_address(const std::string& own_hint,
-                              const std::vector<std::string>& peer_hints) {
+std::string announced_address(const std::string& own_hint) {
   if (const char* names = getenv("GLOO_SOCKET_IFNAME"); names != nullptr && *names != '\0') {
     const std::string name(names, std::strcspn(names, ","));
     for (const Interface& interface : interfaces()) {
@@ -98,7 +97,12 @@ std::string reachable_address(const std::string& own_hint,
     fail(DDP_ERROR_INVALID_ARGUMENT, "GLOO_SOCKET_IFNAME names '", name,
          "', which is no interface with an address");
   }
-  if (reaches_other_hosts(own_hint)) return own_hint;
+  return reaches_other_hosts(own_hint) ? own_hint : "";
+}
+
+std::string reachable_address(const std::string& own_hint,
+                              const std::vector<std::string>& peer_hints) {
+  if (std::string announced = announced_address(own_hint); !announced.empty()) return announced;
   for (const std::string& hint : peer_hints) {
     if (!reaches_other_hosts(hint)) continue;
     if (const auto host = source_host_toward({SocketAddress::literal(hint, 9)})) return *host;

@@ -14,8 +14,10 @@ std::string pid_space_identity();
 SocketAddress every_interface(int64_t port);
 // The address that this machine would send from, to the first that it has a route to.
 std::optional<std::string> source_host_toward(const std::vector<SocketAddress>& destinations);
-// The numeric address at which other hosts should reach us: that of GLOO_SOCKET_IFNAME, else
-// `own_hint`, else the one on the route to a peer's hint, else any interface's.
+// The numeric address of GLOO_SOCKET_IFNAME, else `own_hint` unless it is loopback, else nothing.
+std::string announced_address(const std::string& own_hint);
+// Where other hosts should reach us: the announced address, else the one on the route to a peer's
+// hint, else any interface's.
 std::string reachable_address(const std::string& own_hint,
                               const std::vector<std::string>& peer_hints);
 

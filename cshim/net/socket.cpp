@@ -68,6 +68,19 @@ Fd listen_at(const SocketAddress& address, const std::string& purpose) {
   return listener;
 }
 
+SocketAddress address_on_this_host(const std::string& token) {
+  return SocketAddress::abstract("ddpffi-" + token);
+}
+
+Fd listen_on_this_host(const std::string& token) {
+  try {
+    return listen_at(address_on_this_host(token));
+  } catch (const Error& error) {
+    if (error.code() != DDP_ERROR_SYSTEM || error.fields().error_number == EMFILE) throw;
+    return {};
+  }
+}
+
 Fd accept_from(const Fd& listener) {
   // accept() fails for want of a descriptor even when nobody is waiting.
   if (!await_socket(listener, POLLIN, Millis(0))) return {};
@@ -105,7 +118,7 @@ Fd try_connect(const SocketAddress& address, const GivesUp& gives_up, std::strin
   while (status == 0 && !await_socket(connection, POLLOUT, kPollInterval)) {
     if (gives_up()) status = ETIMEDOUT;
   }
-  if (status == 0) status = socket_option<int>(connection, SO_ERROR);
+  if (status == 0) status = socket_error(connection);
   // With no server there yet, TCP may connect the socket to itself.
   if (status == 0 && address.family() != AF_UNIX &&
       SocketAddress::bound_to(connection).text() == address.text()) {
@@ -116,6 +129,8 @@ Fd try_connect(const SocketAddress& address, const GivesUp& gives_up, std::strin
   problem = describe_errno(status);
   return {};
 }
+
+int socket_error(const Fd& socket) { return socket_option<int>(socket, SO_ERROR); }
 
 bool await_socket(const Fd& socket, int events, Millis longest) {
   pollfd watched{socket.get(), static_cast<int16_t>(events), 0};

@@ -8,6 +8,9 @@ namespace ddpffi {
 
 // `purpose` completes "cannot listen on <address>".
 Fd listen_at(const SocketAddress& address, const std::string& purpose = "");
+// A Unix socket with no file, named after a token. Empty where those are forbidden.
+Fd listen_on_this_host(const std::string& token);
+SocketAddress address_on_this_host(const std::string& token);
 // Empty if nobody is waiting, or if it was another user at a Unix socket.
 Fd accept_from(const Fd& listener);
 
@@ -16,6 +19,8 @@ Fd start_connecting(const SocketAddress& address);
 // Gives no socket, and says why in `problem`, if nobody accepts.
 Fd try_connect(const SocketAddress& address, const GivesUp& gives_up, std::string& problem);
 
+// The errno that ended a connection, or 0.
+int socket_error(const Fd& socket);
 // Whether one of poll()'s `events`, or an error, came within `longest`.
 bool await_socket(const Fd& socket, int events, Millis longest);
 

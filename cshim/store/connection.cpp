@@ -58,6 +58,12 @@ std::unique_ptr<Connection> Connection::open(const SocketAddress& address, const
     problem = describe_ending(connection->channel_);
     return nullptr;
   }
+  if (echo.front() == wire::kNoRoom) {
+    throw Error(
+        DDP_ERROR_PEER_LOST,
+        {server.text, " refused us: its process has run out of file descriptors (ulimit -n)"},
+        server.ranks);
+  }
   if (echo.front() != kNonce) {
     fail(DDP_ERROR_SYSTEM, "what listens on ", address.text(), " is not a store");
   }

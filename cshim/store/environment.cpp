@@ -75,6 +75,8 @@ std::shared_ptr<Store> open_store(const Url& url, int64_t rank, int64_t size, Mi
       url.scheme == "tcp" ? server_from_url(url, size) : server_from_environment(size, join_stock);
   server.timeout = timeout;
   server.rank_0_hosts = !launcher_hosts_store_at(server.port);
+  // The server's host probably has our limit, and then cannot hold a connection for every rank.
+  server.rests = !join_stock && rank != 0 && size > descriptor_limit() / 4;
   if (server.rank_0_hosts && rank == 0) {
     // Stock ranks use the same keys every time, so they need a server with none left over.
     server.hosting = join_stock ? tcp::Tenancy::kExclusive : tcp::Tenancy::kShared;

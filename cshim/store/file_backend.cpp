@@ -23,6 +23,8 @@ namespace {
 constexpr char kOpenKey[] = "refcount/";
 constexpr char kClosedKey[] = "cleanup/";
 constexpr char kOursOpenKey[] = "ddpffi/";
+// Nonzero if the second file was there before our stores were, and so is someone else's.
+constexpr char kBorrowedKey[] = "ddpffi/borrowed";
 // A record whose key starts with this deletes the key that follows.
 constexpr char kDeleteMark = '-';
 // How long closing waits for a stopped process's lock.
@@ -128,10 +130,16 @@ class FileBackend final : public TableBackend {
   void join() {
     require_log();
     catch_up();
+    const bool is_borrowed = counters_[kOursOpenKey] > 0
+                                 ? counters_[kBorrowedKey] != 0
+                                 : access(presence_path_.c_str(), F_OK) == 0;
     Fd presence = open_or_create(presence_path_);
     if (counters_[kOursOpenKey] > 0 && try_flock(presence, LOCK_EX, presence_path_)) start_fresh();
     if (!try_flock(presence, LOCK_SH, presence_path_)) fail_errno("lock " + presence_path_);
     add_to_counters({{kOpenKey, 1}, {kOursOpenKey, 1}});
+    if (const int64_t change = (is_borrowed ? 1 : 0) - counters_[kBorrowedKey]; change != 0) {
+      add_to_counters({{kBorrowedKey, change}});
+    }
     presence_ = std::move(presence);
   }
 
@@ -155,7 +163,11 @@ class FileBackend final : public TableBackend {
     flock(presence_.get(), LOCK_UN);
     presence_ = Fd();
     if (!last_of_ours) return;
-    unlink(presence_path_.c_str());
+    struct stat lock_file{};
+    if (counters_[kBorrowedKey] == 0 && stat(presence_path_.c_str(), &lock_file) == 0 &&
+        lock_file.st_size == 0) {
+      unlink(presence_path_.c_str());
+    }
     const bool stock_is_open = counters_[kOpenKey] > counters_[kOursOpenKey];
     const bool some_died = counters_[kOursOpenKey] > 0;
     const bool all_came = world_size_ > 0 && counters_[kClosedKey] >= world_size_;

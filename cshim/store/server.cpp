@@ -17,6 +17,7 @@ namespace {
 
 // A client that was just told of its key has this long to fetch it before the server ends.
 constexpr Millis kTimeToFetch{250};
+constexpr Millis kTimeToLeave{1000};
 // A client gets no more answers until it has taken these.
 constexpr size_t kMostUnsentBytes = size_t{1} << 20;
 
@@ -35,6 +36,8 @@ class EventLoop {
     return std::ranges::any_of(clients_, [](const auto& entry) { return entry.second.validated; });
   }
   bool owes_values() const { return Clock::now() < last_wake_ + kTimeToFetch && has_clients(); }
+
+  std::optional<Error> take_starvation() { return std::exchange(starvation_, std::nullopt); }
 
   void turn(int timeout_ms) {
     std::array<epoll_event, 64> events{};
@@ -59,17 +62,42 @@ class EventLoop {
   }
 
   void accept_client() {
+    // While clients come and go, the next can wait, and the host keeps descriptors for itself.
+    if (std::ssize(clients_) >= descriptor_limit() / 4 &&
+        Clock::now() < last_change_ + kTimeToLeave) {
+      return std::this_thread::sleep_for(Millis(1));
+    }
     try {
       Fd socket = accept_from(listener_);
       if (!socket) return;
       watch(EPOLL_CTL_ADD, socket, EPOLLIN);
       const int descriptor = socket.get();
       clients_.try_emplace(descriptor, std::move(socket));
-    } catch (const std::exception&) {
-      // Most likely out of descriptors. The client stays in the queue, so do not spin on it.
+      if (std::ssize(clients_) <= descriptor_limit() / 4) last_change_ = Clock::now();
+    } catch (...) {
+      turn_away(current_error());
+    }
+  }
+
+  void turn_away(const Error& cause) {
+    starvation_ =
+        system_error(cause.fields().error_number,
+                     {"the store's server needs a file descriptor for each client, and has ",
+                      clients_.size(), " clients: ", cause.text()});
+    reserve_ = Fd();
+    try {
+      Channel refused(accept_from(listener_));
+      refused.outbox() = wire::kNoRoom;
+      refused.flush();
+      refused = Channel();
+      reserve_ = make_reserve();
+    } catch (const Error&) {
+      // Another thread took the descriptor. The client stays in the queue, so do not spin on it.
       std::this_thread::sleep_for(Millis(10));
     }
   }
+
+  static Fd make_reserve() { return {eventfd(0, EFD_CLOEXEC), "start the store's server"}; }
 
   void serve(int descriptor) {
     Client& client = clients_.at(descriptor);
@@ -94,6 +122,7 @@ class EventLoop {
     service_.cancel_wait(client);
     epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, descriptor, nullptr);
     clients_.erase(descriptor);
+    last_change_ = Clock::now();
   }
 
   void flush(Client& client) {
@@ -109,6 +138,10 @@ class EventLoop {
   const Fd& doorbell_;
   Service service_;
   Clock::time_point last_wake_;
+  Clock::time_point last_change_;
+  // Given up for a moment, to tell a client that there is no other.
+  Fd reserve_ = make_reserve();
+  std::optional<Error> starvation_;
 };
 
 }  // namespace
@@ -129,6 +162,11 @@ class Server {
   ~Server() { finish_thread(thread_); }
 
   const SocketAddress& address() const { return address_; }
+
+  void throw_if_starved() {
+    const std::lock_guard lock(mutex_);
+    if (const auto starvation = std::exchange(starvation_, std::nullopt)) throw Error(*starvation);
+  }
 
   bool try_share() {
     const std::lock_guard lock(mutex_);
@@ -160,6 +198,7 @@ class Server {
         broken = true;  // The clients report a lost store.
       }
       const std::lock_guard lock(mutex_);
+      if (auto starvation = loop_->take_starvation()) starvation_ = std::move(starvation);
       timeout_ms = leases_ == 0 && tenancy_ == Tenancy::kExclusive ? 10 : -1;
       if (!broken && is_needed()) continue;
       loop_.reset();
@@ -188,6 +227,7 @@ class Server {
   std::condition_variable ended_;
   Tenancy tenancy_;
   int64_t leases_ = 1;
+  std::optional<Error> starvation_;
   std::optional<Clock::time_point> last_moment_;
   std::unique_ptr<EventLoop> loop_;
   std::thread thread_;
@@ -233,6 +273,8 @@ ServerLease::ServerLease(const SocketAddress& address, Tenancy tenancy) {
 }
 
 ServerLease::~ServerLease() { server_->release(); }
+
+void ServerLease::throw_if_starved() const { server_->throw_if_starved(); }
 
 const SocketAddress& ServerLease::address() const { return server_->address(); }
 

@@ -26,6 +26,8 @@ class ServerLease {
 
   // With the port that was taken.
   const SocketAddress& address() const;
+  // Once for each time that the server has had to turn clients away.
+  void throw_if_starved() const;
 
  private:
   std::shared_ptr<Server> server_;

@@ -41,6 +41,11 @@ struct Service::Arguments {
 };
 
 bool Service::answer_next(Client& client) {
+  if (!client.unanswered.empty()) {
+    wire::put_sized(client.channel.outbox(), value_or(client.unanswered.back(), ""));
+    client.unanswered.pop_back();
+    return true;
+  }
   wire::Reader reader(client.channel.unread());
   const auto query = reader.number<wire::Query>();
   require(query <= kBarrier && (client.validated || query == kValidate), "an unexpected query");
@@ -67,8 +72,7 @@ void Service::answer(wire::Query query, const Arguments& arguments, Client& clie
       return;
     case kGet:
     case kMultiGet:
-      for (const std::string& key : keys) wire::put_sized(reply, value_or(key, ""));
-      return;
+      return client.unanswered.assign(keys.rbegin(), keys.rend());
     case kCompareSet:
       if (value_or(keys[0], "") == values[0]) set(keys[0], values[1]);
       return wire::put_sized(reply, value_or(keys[0], values[0]));

@@ -17,6 +17,8 @@ struct Client {
   Channel channel;
   bool validated = false;
   bool backed_up = false;
+  // The keys whose values it has yet to be sent, last first. A few can be very many bytes.
+  std::vector<std::string> unanswered;
   // The keys that it waits for, each with its place in that key's line.
   std::unordered_map<std::string, std::list<Client*>::iterator> awaited;
 };

@@ -96,10 +96,14 @@ void Store::multi_set(Entries entries) const {
 }
 
 std::optional<std::string> Store::try_get(const std::string& key) const {
-  StoreCall call = begin_call();
-  std::optional<Values> values = backend_->try_get({full_key(key)}, call);
+  std::optional<Values> values = try_multi_get({key});
   if (!values) return std::nullopt;
   return std::move(values->front());
+}
+
+std::optional<Values> Store::try_multi_get(const Keys& keys) const {
+  StoreCall call = begin_call();
+  return backend_->try_get(full_keys(keys), call);
 }
 
 std::string Store::get(const std::string& key) const { return std::move(multi_get({key}).front()); }
@@ -153,6 +157,8 @@ int64_t Store::num_keys() const {
   StoreCall call = begin_call();
   return backend_->count(prefix_, call);
 }
+
+void Store::rest() const { backend_->rest(); }
 
 Millis Store::timeout() const { return own_timeout_.value_or(backend_->timeout); }
 

@@ -38,6 +38,7 @@ class Store {
   void multi_set(Entries entries) const;
   // Does not wait for the key, even if someone deletes it meanwhile.
   std::optional<std::string> try_get(const std::string& key) const;
+  std::optional<Values> try_multi_get(const Keys& keys) const;
   std::string get(const std::string& key) const;
   Values multi_get(const Keys& keys) const;
   int64_t add(const std::string& key, int64_t amount) const;
@@ -48,6 +49,9 @@ class Store {
   bool check(const Keys& keys) const;
   bool delete_key(const std::string& key) const;
   int64_t num_keys() const;
+
+  // Between calls. In a large job, a store that serves only the meeting hangs up until the next.
+  void rest() const;
 
   Millis timeout() const;
   void set_timeout(Millis timeout) const;

@@ -82,6 +82,12 @@ class HashBackend final : public TableBackend {
     changed_.wait_for(lock, call.next_sleep(), [&] { return holds_all(keys); });
   }
 
+  void append(const std::string& key, const std::string& value, StoreCall& /*call*/) override {
+    const std::lock_guard lock(mutex_);
+    table_[key] += value;
+    changed_.notify_all();
+  }
+
  private:
   void transact(Access /*access*/, StoreCall& /*call*/,
                 const std::function<void()>& body) override {

@@ -38,6 +38,20 @@ SocketAddress listening_address(const TcpOptions& options, StoreCall& call) {
   return found.front();
 }
 
+// Torch's store takes any of these as a demand for TLS.
+void refuse_if_tls_is_wanted() {
+  for (const std::string setting : {"CERT", "KEY", "CA", "PSK", "PSK_FILE", "REQUIRE"}) {
+    const std::string name = "TORCH_TCPSTORE_TLS_" + setting;
+    const char* value = getenv(name.c_str());
+    if (value == nullptr || *value == '\0' || (setting == "REQUIRE" && value == std::string("0")))
+      continue;
+    fail(DDP_ERROR_UNSUPPORTED, name,
+         " asks for TLS, but ddpffi's TCP store has none: unset it, meet "
+         "through a file, or use torchrun and torch.distributed, whose store has TLS, with the "
+         "ddpffi backend");
+  }
+}
+
 class TcpBackend final : public StoreBackend {
  public:
   explicit TcpBackend(TcpOptions options)
@@ -66,7 +80,7 @@ class TcpBackend final : public StoreBackend {
   void set(Entries entries, StoreCall& call) override {
     QueryBatch request;
     for (const auto& [key, value] : entries) request.ask(Query::kSet).key(key).sized(value);
-    main_->exchange(request.ping(), call);
+    main(call).exchange(request.ping(), call);
   }
 
   // Asked for a missing key, stock servers answer with an empty value or hang up. So we check
@@ -75,7 +89,7 @@ class TcpBackend final : public StoreBackend {
     if (!check(keys, call)) return std::nullopt;
     QueryBatch request;
     for (const std::string& key : keys) request.ask(Query::kGet).key(key);
-    Values answers = main_->exchange(request.ask(Query::kCheck).keys(keys), call);
+    Values answers = main(call).exchange(request.ask(Query::kCheck).keys(keys), call);
     if (!is_ready(answers.back())) return std::nullopt;
     answers.pop_back();
     return answers;
@@ -110,7 +124,7 @@ class TcpBackend final : public StoreBackend {
     // Less the count of arrivals, which is not the user's.
     if (prefix.empty()) return as_number(ask(QueryBatch().ask(Query::kNumKeys), call)) - 1;
     const std::string start = wire::kUserMark + prefix;
-    return std::ranges::count_if(main_->exchange(QueryBatch().ask(Query::kListKeys), call),
+    return std::ranges::count_if(main(call).exchange(QueryBatch().ask(Query::kListKeys), call),
                                  [&](const std::string& key) { return key.starts_with(start); });
   }
 
@@ -129,19 +143,32 @@ class TcpBackend final : public StoreBackend {
     }
   }
 
+  void rest() override {
+    if (options_.rests) main_.reset();
+  }
+
   std::optional<int64_t> port() override {
     return options_.socket_name.empty() ? std::optional(options_.port) : std::nullopt;
   }
 
   std::optional<std::string> local_address(StoreCall& call) override {
-    if (!lease_ || !lease_->address().is_wildcard()) return main_->local_host();
+    if (!lease_ || !lease_->address().is_wildcard()) return main(call).local_host();
     std::string problem;
     return source_host_toward(resolve(options_.host, options_.port, call.patience(), problem));
   }
 
  private:
+  Connection& main(StoreCall& call) {
+    if (lease_) lease_->throw_if_starved();
+    std::string problem;
+    if (!main_) main_ = Connection::open(address_, server_, kForever, call, problem);
+    if (!main_)
+      throw Error(DDP_ERROR_PEER_LOST, {"lost ", server_.text, ": ", problem}, server_.ranks);
+    return *main_;
+  }
+
   std::string ask(QueryBatch& request, StoreCall& call) {
-    return std::move(main_->exchange(request, call).front());
+    return std::move(main(call).exchange(request, call).front());
   }
 
   int64_t count_arrivals(int64_t amount, StoreCall& call) {
@@ -202,6 +229,7 @@ class TcpBackend final : public StoreBackend {
 
 std::shared_ptr<Store> open_tcp_store(TcpOptions options) {
   if (options.socket_name.empty()) {
+    refuse_if_tls_is_wanted();
     options.host = bare_host(options.host);
     require(options.port >= 0 && options.port <= 65535, "a port must be 0 to 65535, but is ",
             options.port);

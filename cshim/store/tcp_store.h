@@ -14,6 +14,8 @@ struct TcpOptions {
   Millis timeout = kDefaultTimeout;
   // Whether rank 0 is to blame when the server is missing or lost.
   bool rank_0_hosts = false;
+  // Whether Store::rest hangs up. Only for a store that one thread uses.
+  bool rests = false;
 
   // Set to host the server; the rest is for that case.
   std::optional<tcp::Tenancy> hosting;

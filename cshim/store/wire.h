@@ -37,6 +37,9 @@ inline constexpr uint8_t kNotReady = 1;
 inline constexpr uint8_t kStopWaiting = 0;
 inline constexpr uint8_t kWaitCancelled = 1;
 
+// What our server sends, in place of the first ping's echo, to a client that it has no room for.
+inline constexpr std::string_view kNoRoom = "full";
+
 // Starts each of the user's keys, which keeps them apart from the store's own.
 inline constexpr char kUserMark = '/';
 

@@ -2,8 +2,8 @@
 
 import contextlib
 import importlib
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -25,22 +25,86 @@ def _torch_empty(count: int, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(count, dtype=dtype)
 
 
-def _ours(group: Any, *, in_group_memory: bool) -> Contender:
+def _numpy_empty(count: int, dtype: torch.dtype) -> torch.Tensor:
+    # NumPy's own memory, for which it asks for huge pages, as a program of NumPy's would have.
+    memory = importlib.import_module("numpy").empty(max(count, 1) * dtype.itemsize, "u1")
+    return torch.from_numpy(memory).view(dtype)[:count]
+
+
+def _as_arrays(case: Case, buffers: Buffers) -> tuple[Any, ...] | None:
+    is_half = case.dtype in ("float16", "bfloat16")
+    if case.collective == "ddp_step" or (is_half and "reduce" in case.collective):
+        return None
+    return tuple((each.view(torch.int16) if is_half else each).numpy() for each in buffers)
+
+
+def _ping_pong(send: Any, receive: Any, data: object, rank: int, ranks: int) -> Call:
+    peer = rank ^ 1
+    first, second = (receive, send) if rank % 2 else (send, receive)
+
+    def there_and_back() -> None:
+        first(data, peer)
+        second(data, peer)
+
+    return Call(there_and_back if peer < ranks else int, ())
+
+
+class _Weights(torch.nn.Module):
+    """A model with next to no arithmetic, whose gradients are what backward is given."""
+
+    def __init__(self, parts: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self.weights = torch.nn.ParameterList(map(torch.zeros_like, parts))
+
+    def forward(self, _: None) -> list[torch.Tensor]:
+        return [weight.view(-1) for weight in self.weights]
+
+
+def _ddp_step(
+    wrap: Callable[[torch.nn.Module], Any], case: Case, data: torch.Tensor
+) -> Call | None:
+    if case.dtype not in ("float32", "float64"):
+        return None
+    gradients = data.chunk(8)
+    model = wrap(_Weights(gradients))
+
+    def step() -> None:
+        model.zero_grad()
+        torch.autograd.backward(model(None), gradients)
+
+    def deliver() -> None:
+        data.copy_(torch.cat([each.grad for each in model.parameters()]).mul(case.ranks).round())
+
+    return Call(step, (), deliver)
+
+
+def _ours(group: Any, variant: str) -> Contender:
     def group_empty(count: int, dtype: torch.dtype) -> torch.Tensor:
         tensor: torch.Tensor = group.empty((count,), dtype=dtype)
         return tensor
 
-    def prepare(case: Case, buffers: Buffers) -> Call:
+    def prepare(case: Case, buffers: Buffers) -> Call | None:
+        if (both := _as_arrays(case, buffers) if variant == "numpy" else buffers[:]) is None:
+            return None
+        source = both[1]
+        if case.collective == "ddp_step":
+            return _ddp_step(
+                partial(ddpffi.DistributedDataParallel, process_group=group), case, source
+            )
         return {
-            "all_reduce": Call(group.all_reduce, (buffers.source,)),
-            "broadcast": Call(group.broadcast, (buffers.source, 0)),
-            "all_gather": Call(group.all_gather_into_tensor, buffers[:]),
-            "reduce_scatter": Call(group.reduce_scatter_tensor, buffers[:]),
-            "all_to_all": Call(group.all_to_all_single, buffers[:]),
+            "all_reduce": Call(group.all_reduce, (source,)),
+            "broadcast": Call(group.broadcast, (source, 0)),
+            "all_gather": Call(group.all_gather_into_tensor, both),
+            "reduce_scatter": Call(group.reduce_scatter_tensor, both),
+            "all_to_all": Call(group.all_to_all_single, both),
             "barrier": Call(group.barrier, ()),
+            "all_reduce_async": Call(lambda: group.all_reduce(source, async_op=True).wait(), ()),
+            "ping_pong": _ping_pong(group.send, group.recv, source, group.rank, case.ranks),
         }[case.collective]
 
-    return Contender(group_empty if in_group_memory else _torch_empty, prepare)
+    return Contender(
+        {"empty": group_empty, "numpy": _numpy_empty}.get(variant, _torch_empty), prepare
+    )
 
 
 def _stock(group: Any) -> Contender:
@@ -48,7 +112,17 @@ def _stock(group: Any) -> Contender:
     all_gather = getattr(stock, "all_gather_single", stock.all_gather_into_tensor)
     reduce_scatter = getattr(stock, "reduce_scatter_single", stock.reduce_scatter_tensor)
 
-    def prepare(case: Case, buffers: Buffers) -> Call:
+    send, receive = partial(stock.send, group=group), partial(stock.recv, group=group)
+    start: Any = partial(stock.all_reduce, group=group, async_op=True)
+
+    def prepare(case: Case, buffers: Buffers) -> Call | None:
+        if case.collective == "ddp_step":
+            wrap = partial(
+                torch.nn.parallel.DistributedDataParallel,
+                process_group=group,
+                gradient_as_bucket_view=True,
+            )
+            return _ddp_step(wrap, case, buffers.source)
         return {
             "all_reduce": Call(stock.all_reduce, (buffers.source, stock.ReduceOp.SUM, group)),
             "broadcast": Call(stock.broadcast, (buffers.source, 0, group)),
@@ -56,28 +130,23 @@ def _stock(group: Any) -> Contender:
             "reduce_scatter": Call(reduce_scatter, (*buffers, stock.ReduceOp.SUM, group)),
             "all_to_all": Call(stock.all_to_all_single, (*buffers, None, None, group)),
             "barrier": Call(stock.barrier, (group,)),
+            "all_reduce_async": Call(lambda: start(buffers.source).wait(), ()),
+            "ping_pong": _ping_pong(send, receive, buffers.source, group.rank(), case.ranks),
         }[case.collective]
 
     return Contender(_torch_empty, prepare)
 
 
 def _mpi(ranks: int) -> Contender:
-    mpi, numpy = importlib.import_module("mpi4py.MPI"), importlib.import_module("numpy")
+    mpi = importlib.import_module("mpi4py.MPI")
     world = mpi.COMM_WORLD
     if world.size != ranks:
         raise RuntimeError("mpi4py uses another MPI than the mpirun that started it")
 
-    def numpy_empty(count: int, dtype: torch.dtype) -> torch.Tensor:
-        # NumPy's own memory, for which it asks for huge pages, as an mpi4py program would have.
-        return torch.from_numpy(numpy.empty(max(count, 1) * dtype.itemsize, "u1")).view(dtype)[
-            :count
-        ]
-
     def prepare(case: Case, buffers: Buffers) -> Call | None:
-        is_half = case.dtype in ("float16", "bfloat16")
-        if is_half and case.collective in ("all_reduce", "reduce_scatter"):
+        if (both := _as_arrays(case, buffers)) is None:
             return None
-        output, source = ((x.view(torch.int16) if is_half else x).numpy() for x in buffers)
+        output, source = both
         return {
             "all_reduce": Call(world.Allreduce, (mpi.IN_PLACE, source)),
             "broadcast": Call(world.Bcast, (source, 0)),
@@ -85,23 +154,27 @@ def _mpi(ranks: int) -> Contender:
             "reduce_scatter": Call(world.Reduce_scatter_block, (source, output)),
             "all_to_all": Call(world.Alltoall, (source, output)),
             "barrier": Call(world.Barrier, ()),
+            "all_reduce_async": Call(lambda: world.Iallreduce(mpi.IN_PLACE, source).Wait(), ()),
+            "ping_pong": _ping_pong(world.Send, world.Recv, source, world.rank, case.ranks),
         }[case.collective]
 
-    return Contender(numpy_empty, prepare)
+    return Contender(_numpy_empty, prepare)
 
 
 def open_contenders(
-    plan: Plan, rank: int, store: ddpffi.Store, folder: Path, cleanup: contextlib.ExitStack
+    plan: Plan, rank: int, host: str, port: int, cleanup: contextlib.ExitStack
 ) -> dict[str, Contender]:
-    """Form a group for each of the plan's backends. Every rank calls."""
+    """Form a group for each of the plan's backends. Every rank calls with a store's address."""
+    store = cleanup.enter_context(ddpffi.TCPStore(host, port))
     contenders = {}
     for name in plan.backends:
         if name == "mpi":
             contenders[name] = _mpi(plan.ranks)
         elif name.startswith("torch-"):
             if not stock.is_initialized():
-                address = (folder / "stock-store").as_uri()
-                stock.init_process_group("gloo", address, rank=rank, world_size=plan.ranks)
+                stock.init_process_group(
+                    "gloo", store=stock.TCPStore(host, port), rank=rank, world_size=plan.ranks
+                )
                 cleanup.callback(stock.destroy_process_group)
             if name == "torch-ddpffi":
                 importlib.import_module("ddpffi.torch_backend")
@@ -112,5 +185,5 @@ def open_contenders(
                 store, rank, plan.ranks, backend=backend, check=variant != "unchecked"
             )
             cleanup.enter_context(group)
-            contenders[name] = _ours(group, in_group_memory=variant == "empty")
+            contenders[name] = _ours(group, variant)
     return contenders

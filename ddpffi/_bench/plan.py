@@ -6,7 +6,12 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
-COLLECTIVES = ("all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "barrier")
+COLLECTIVES = (
+    *("all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "barrier"),
+    *("all_reduce_async", "ping_pong", "ddp_step"),
+)
+# Those that end with the sum of the ranks' inputs in place of each one's own.
+SUMS_IN_PLACE = ("all_reduce", "all_reduce_async", "ddp_step")
 DTYPE_BYTES = {
     "float32": 4,
     "float64": 8,
@@ -18,13 +23,15 @@ DTYPE_BYTES = {
     "int64": 8,
 }
 BACKENDS = {
+    "auto": "ddpffi's own choice, which across hosts is two levels",
     "shm": "ddpffi over shared memory",
+    "shm-numpy": "the same, on NumPy arrays",
     "shm-empty": "the same, on tensors from pg.empty",
     "gloo": "ddpffi over Gloo",
     "gloo-unchecked": "the same, with check=False",
     "torch-gloo": "stock torch.distributed on Gloo",
     "torch-ddpffi": "stock torch.distributed on our backend for it",
-    "mpi": "Open MPI through mpi4py, on NumPy arrays",
+    "mpi": "Open MPI or Intel MPI through mpi4py, on NumPy arrays",
 }
 
 
@@ -45,7 +52,9 @@ class Case(NamedTuple):
     def bus_factor(self) -> float:
         """What nccl-tests multiplies bandwidth by, to make it comparable between rank counts."""
         others = (self.ranks - 1) / self.ranks
-        return {"all_reduce": 2 * others, "broadcast": 1.0}.get(self.collective, others)
+        if self.collective in SUMS_IN_PLACE:
+            return 2 * others
+        return {"broadcast": 1.0, "ping_pong": 2.0}.get(self.collective, others)
 
 
 @dataclass(frozen=True)
@@ -72,7 +81,7 @@ class Plan:
             if collective == "barrier":
                 yield [Case(collective, self.dtypes[0], self.ranks, 0)]
                 continue
-            parts = 1 if collective in ("all_reduce", "broadcast") else self.ranks
+            parts = 1 if collective in (*SUMS_IN_PLACE, "broadcast", "ping_pong") else self.ranks
             for dtype in self.dtypes:
                 counts = {-(-size // (DTYPE_BYTES[dtype] * parts)) * parts for size in self.sizes}
                 yield [Case(collective, dtype, self.ranks, count) for count in sorted(counts)]
@@ -94,6 +103,8 @@ class Result:
     bus_gb_per_s: float
     speedup_over_mpi: float | None
     speedup_over_torch_gloo: float | None
+    # What rank 0's host sent for one call. None on one host.
+    wire_bytes: float | None = None
 
     @property
     def spread(self) -> float:
@@ -101,7 +112,9 @@ class Result:
         return (max(self.round_microseconds) - min(self.round_microseconds)) / self.microseconds
 
 
-def summarize(case: Case, times: dict[str, list[float]], wrong: set[str]) -> list[Result]:
+def summarize(
+    case: Case, times: dict[str, list[float]], wrong: set[str], wire_bytes: dict[str, float]
+) -> list[Result]:
     """Return the results of a case, from each backend's microseconds a call in each round."""
     medians = {backend: statistics.median(rounds) for backend, rounds in times.items()}
 
@@ -122,6 +135,7 @@ def summarize(case: Case, times: dict[str, list[float]], wrong: set[str]) -> lis
             bus_gb_per_s=case.size / median / 1000 * case.bus_factor,
             speedup_over_mpi=speedup(backend, "mpi"),
             speedup_over_torch_gloo=speedup(backend, "torch-gloo"),
+            wire_bytes=wire_bytes.get(backend),
         )
         for backend, median in medians.items()
     ]

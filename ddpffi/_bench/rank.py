@@ -5,14 +5,17 @@ It reads FOLDER/plan.json. Rank 0 prints the results, and writes them to FOLDER/
 
 import contextlib
 import gc
+import importlib
 import itertools
 import json
 import os
 import re
+import socket
 import sys
 import time
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -28,6 +31,11 @@ def _thread_within_core(cpu: int) -> tuple[bool, int]:
     path = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
     first = re.split("[,-]", path.read_text())[0] if path.exists() else cpu
     return int(first) != cpu, cpu
+
+
+def _bytes_sent_by_this_host() -> int:
+    rows = (line.partition(":") for line in Path("/proc/net/dev").read_text().splitlines()[2:])
+    return sum(int(counts.split()[8]) for name, _, counts in rows if name.strip() != "lo")
 
 
 class _Timer:
@@ -59,13 +67,18 @@ class _Timer:
         wrong = find_wrong()
         repeats = {name: self._calibrate(name, call) for name, call in calls.items()}
         times: dict[str, list[float]] = {name: [] for name in calls}
+        sent = dict.fromkeys(calls if self._control.local_size < case.ranks else (), 0.0)
         order = list(calls)
         for _ in range(self._plan.rounds):
             for name in order:
+                before = _bytes_sent_by_this_host() if sent else 0
                 seconds = self._time(name, calls[name], repeats[name])
+                if sent:
+                    sent[name] += (_bytes_sent_by_this_host() - before) / (repeats[name] + 1)
                 times[name].append(seconds / repeats[name] * 1e6)
             order = order[1:] + order[:1]
-        return summarize(case, times, wrong | find_wrong())
+        wire_bytes = {name: total / self._plan.rounds for name, total in sent.items()}
+        return summarize(case, times, wrong | find_wrong(), wire_bytes)
 
     def _calibrate(self, name: str, call: Call) -> int:
         """Return how many calls fill a round."""
@@ -81,7 +94,7 @@ class _Timer:
         is_bound = self._plan.bind or (name == "mpi" and self._plan.ranks <= len(self._cores))
         own_core = self._cores[self._control.rank % len(self._cores)]
         os.sched_setaffinity(0, [own_core] if is_bound else self._cores)
-        function, arguments = call
+        function, arguments, _ = call
         # Untimed: it wakes the library's threads, warms the caches and lines up the ranks.
         function(*arguments)
         start = time.perf_counter()
@@ -95,15 +108,22 @@ class _Timer:
         return float(values)
 
 
-def _main(folder: Path) -> None:
-    plan = Plan(**json.loads((folder / "plan.json").read_text()))
-    rank = int(os.environ["OMPI_COMM_WORLD_RANK" if "mpi" in plan.backends else "RANK"])
+def run_rank(plan: Plan, control: ddpffi.ProcessGroup) -> list[Result]:
+    """Take part in the sweep. Rank 0 prints the results."""
+    rank = control.rank
     torch.set_num_threads(plan.threads)
     results: list[Result] = []
     with contextlib.ExitStack() as cleanup:
-        store = cleanup.enter_context(ddpffi.FileStore(str(folder / "store"), plan.ranks))
-        timer = _Timer(plan, cleanup.enter_context(ddpffi.ProcessGroup(store, rank, plan.ranks)))
-        contenders = open_contenders(plan, rank, store, folder, cleanup)
+        address: list[Any] = [None, None]
+        if rank == 0:
+            is_one_host = control.local_size == control.size
+            host = (
+                "127.0.0.1" if is_one_host else os.environ.get("MASTER_ADDR", socket.gethostname())
+            )
+            address = [host, cleanup.enter_context(ddpffi.TCPStore(host, 0, is_master=True)).port]
+        control.broadcast_object_list(address)
+        timer = _Timer(plan, control)
+        contenders = open_contenders(plan, rank, address[0], address[1], cleanup)
         gc.disable()
         for sweep in plan.sweeps():
             if rank == 0:
@@ -113,6 +133,19 @@ def _main(folder: Path) -> None:
                 results += found
                 if rank == 0:
                     print(report.rows(case, found), flush=True)
+                # DDP's wrappers, whose groups every rank must close.
+                gc.collect()
+    return results
+
+
+def _main(folder: Path) -> None:
+    plan = Plan(**json.loads((folder / "plan.json").read_text()))
+    # Under mpirun, RANK is that of the launcher which started mpirun itself.
+    rank = int(os.environ["RANK"])
+    if "mpi" in plan.backends:
+        rank = importlib.import_module("mpi4py.MPI").COMM_WORLD.rank
+    with ddpffi.ProcessGroup.from_url((folder / "store").as_uri(), rank, plan.ranks) as control:
+        results = run_rank(plan, control)
     if rank == 0:
         (folder / "results.json").write_text(json.dumps([asdict(each) for each in results]))
 

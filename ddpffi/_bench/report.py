@@ -10,7 +10,7 @@ import ddpffi
 from ddpffi._bench.plan import BACKENDS, Case, Result
 from ddpffi._launch.environment import usable_cores
 
-_ROW = "{:>10}  {:<15}{:>12}{:>8}{:>12}{:>12}{:>9}{:>15}  {}"
+_ROW = "{:>10}  {:<15}{:>12}{:>8}{:>12}{:>12}{:>9}{:>15}{:>12}  {}"
 
 
 def describe_machine() -> dict[str, object]:
@@ -45,7 +45,9 @@ def _title(each: Case | Result) -> str:
 def heading(case: Case) -> str:
     """Return the top of the table that a case belongs in."""
     columns = ["size", "backend", "time (us)", "spread", "algbw GB/s", "busbw GB/s"]
-    return f"\n{_title(case)}\n" + _ROW.format(*columns, "vs mpi", "vs torch-gloo", "check")
+    return f"\n{_title(case)}\n" + _ROW.format(
+        *columns, "vs mpi", "vs torch-gloo", "wire bytes", "check"
+    )
 
 
 def rows(case: Case, results: list[Result]) -> str:
@@ -62,6 +64,7 @@ def rows(case: Case, results: list[Result]) -> str:
                 "-" if ratio is None else f"{ratio:.2f}x"
                 for ratio in (each.speedup_over_mpi, each.speedup_over_torch_gloo)
             ),
+            "-" if each.wire_bytes is None else f"{each.wire_bytes:,.0f}",
             "ok" if each.correct else "WRONG",
         )
         for each in results

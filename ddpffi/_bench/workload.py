@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ddpffi._bench.plan import Case
+from ddpffi._bench.plan import SUMS_IN_PLACE, Case
 
 # A prime, so that data in the wrong place does not happen to look right.
 _PATTERN_LENGTH = 1009
@@ -18,6 +18,8 @@ class Call(NamedTuple):
 
     function: Callable[..., object]
     arguments: tuple[object, ...]
+    # Puts the result in the output, if the call itself does not. It is not timed.
+    deliver: Callable[[], object] = int
 
 
 class Buffers(NamedTuple):
@@ -38,7 +40,10 @@ class Workload:
         if case.collective in ("reduce_scatter", "all_to_all"):
             inputs = (each.chunk(case.ranks)[rank].clone() for each in inputs)
         self._expected = next(inputs)
-        if case.collective in ("all_reduce", "reduce_scatter"):
+        if case.collective == "ping_pong":
+            # Each even rank's values go to the next rank, and come back.
+            self._expected = self._input_of(rank - rank % 2)
+        elif case.collective in (*SUMS_IN_PLACE, "reduce_scatter"):
             for each in inputs:
                 self._expected += each
         elif case.collective in ("all_gather", "all_to_all"):
@@ -47,7 +52,7 @@ class Workload:
     def allocate(self, allocator: Allocator) -> Buffers:
         """Return buffers for the case."""
         source = allocator(len(self._input), self._dtype)
-        if self._case.collective in ("all_reduce", "broadcast", "barrier"):
+        if self._case.collective in (*SUMS_IN_PLACE, "broadcast", "barrier", "ping_pong"):
             return Buffers(source, source)
         return Buffers(allocator(len(self._expected), self._dtype), source)
 
@@ -56,8 +61,9 @@ class Workload:
         buffers.output.fill_(127)
         buffers.source.copy_(self._input)
         call.function(*call.arguments)
+        call.deliver()
         correct = torch.equal(buffers.output, self._expected)
-        if self._case.collective == "all_reduce":
+        if self._case.collective in SUMS_IN_PLACE:
             # Any other value would overflow when summed in place again and again.
             buffers.source.zero_()
         return correct

@@ -11,7 +11,7 @@ from ddpffi._build.torch_install import BuildError
 
 # Each subcommand's module and summary. Only the chosen one is imported.
 _COMMANDS = {
-    "bench": ("ddpffi._cli.bench", "time collectives on this host, beside Gloo and Open MPI"),
+    "bench": ("ddpffi._cli.bench", "time collectives, beside Gloo and MPI"),
     "build": ("ddpffi._cli.build", "build the library for the installed torch, if none matches"),
     "config": ("ddpffi._cli.config", "print the flags that compile and link against the library"),
     "info": ("ddpffi._cli.info", "print what a bug report needs, and test two ranks"),

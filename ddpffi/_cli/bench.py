@@ -1,29 +1,27 @@
-"""`ddpffi bench`: time collectives on this host, beside the peers that are installed."""
+"""`ddpffi bench`: time collectives, beside the peers that are installed."""
 
 import argparse
 import importlib.util
 import json
 import os
 import re
-import shutil
-import subprocess
 import sys
-import sysconfig
 import tempfile
 from collections.abc import Collection
 from pathlib import Path
 
-from ddpffi import _cli
-from ddpffi._bench import report
+import ddpffi
+from ddpffi._bench import launching, report
 from ddpffi._bench.plan import BACKENDS, COLLECTIVES, DTYPE_BYTES, Plan, Result
 from ddpffi._cli.options import integer, list_of, output_path, seconds
-from ddpffi._launch.environment import usable_cores
+from ddpffi._simulated_hosts import MOST_HOSTS, Link
 
 _LARGEST_SIZE = 4 << 30
 _MOST_RANKS = 120  # The sum of the test data must fit in an int8.
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 # Inputs and outputs in three kinds of memory, and the copies that results are checked against.
 _BUFFERS_PER_RANK = 9
+_ONE_HOST_ONLY = ("shm", "shm-numpy", "shm-empty", "mpi")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,6 +48,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_names("--backends", BACKENDS, None)
     add("--sizes", "LIST", _sizes, "4,1K,64K,1M,16M,64M", "bytes; 1K..1M doubles from 1K to 1M")
     add("--ranks", "LIST", list_of(integer(1, _MOST_RANKS)), "2", "rank counts")
+    add(
+        "--hosts",
+        "N",
+        integer(1, MOST_HOSTS),
+        "1",
+        "simulate hosts that share the ranks; needs root",
+    )
+    parser.add_argument(
+        "--link", type=_rate, metavar="RATE", help="their links' speed, as in 1gbit"
+    )
+    parser.add_argument(
+        "--delay",
+        type=seconds,
+        default=0,
+        metavar="SECONDS",
+        help="a packet's time from one to another",
+    )
     add("--rounds", "N", integer(1), "9", "turns that each backend gets; the median is shown")
     add("--round-seconds", "SECONDS", seconds, "0.03", "the length of a turn")
     add("--threads", "N", integer(1, 1024), "1", "torch's threads in each rank")
@@ -60,17 +75,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     """Run the sweep. Return 1 if any result was wrong."""
-    mpi = _find_open_mpi()
-    backends = args.backends or [name for name in BACKENDS if mpi or name != "mpi"]
-    if problem := _find_problem(args, lacks_mpi="mpi" in backends and not mpi):
+    if not launching.is_launched():
+        return _measure(args, None)
+    with ddpffi.ProcessGroup.from_env() as job:
+        args.ranks = [job.size]
+        return _measure(args, job)
+
+
+def _measure(args: argparse.Namespace, job: "ddpffi.ProcessGroup | None") -> int:
+    on_one_host = job.local_size == job.size if job else args.hosts == 1
+    mpi = None if job else launching.find_mpi()
+    unusable = {*(() if on_one_host else _ONE_HOST_ONLY), *(() if mpi else ["mpi"])}
+    unusable |= set() if importlib.util.find_spec("numpy") else {"shm-numpy"}
+    # On one host, "auto" is "shm".
+    left_out = unusable | ({"auto"} if on_one_host else set())
+    backends = args.backends or [name for name in BACKENDS if name not in left_out]
+    if problem := _find_problem(args, unusable.intersection(backends), job):
         print(f"ddpffi bench: error: {problem}", file=sys.stderr)
         return 2
 
-    machine = report.describe_machine() | ({"open_mpi": mpi[1]} if mpi else {})
-    print(", ".join(f"{name} {value}" for name, value in machine.items()))
-    print(
-        f'Median of {args.rounds} interleaved rounds. "vs" is how many times as fast.', flush=True
-    )
+    speaks = job is None or job.rank == 0
+    machine = report.describe_machine() | ({mpi.name: mpi.version} if mpi else {})
+    if args.hosts > 1:
+        machine |= {"simulated_hosts": args.hosts, "link_bits": args.link, "delay": args.delay}
+    if speaks:
+        print(", ".join(f"{name} {value}" for name, value in machine.items()))
+        print(
+            f'Median of {args.rounds} interleaved rounds. "vs" is how many times as fast.',
+            flush=True,
+        )
     results: list[Result] = []
     for ranks in args.ranks:
         plan = Plan(
@@ -84,18 +117,31 @@ def main(args: argparse.Namespace) -> int:
             threads=args.threads,
             bind=args.bind,
         )
-        with tempfile.TemporaryDirectory(prefix="ddpffi-bench-") as folder:
-            Path(folder, "plan.json").write_text(plan.to_json())
-            if mpi and "mpi" in backends:
-                start = ["--no-python", *_mpirun(mpi[0], ranks), sys.executable]
-            else:
-                start = ["--nproc-per-node", str(ranks)]
-            if status := _cli.main(["run", *start, "-m", "ddpffi._bench.rank", folder]):
+        if job:
+            results += importlib.import_module("ddpffi._bench.rank").run_rank(plan, job)
+            continue
+        with tempfile.TemporaryDirectory(prefix="ddpffi-bench-") as name:
+            folder = Path(name)
+            (folder / "plan.json").write_text(plan.to_json())
+            if status := _launch(args, plan, folder, mpi):
                 return status
-            results += [
-                Result(**row) for row in json.loads(Path(folder, "results.json").read_text())
-            ]
+            results += [Result(**row) for row in json.loads((folder / "results.json").read_text())]
+    return _write(args, machine, results) if speaks else 0
 
+
+def _launch(args: argparse.Namespace, plan: Plan, folder: Path, mpi: launching.Mpi | None) -> int:
+    if args.hosts == 1:
+        return launching.run_here(plan, folder, mpi)
+    try:
+        return launching.run_on_simulated_hosts(
+            plan, folder, args.hosts, Link(args.link, args.delay)
+        )
+    except ddpffi.UnsupportedError as error:
+        print(f"ddpffi bench: error: {error}", file=sys.stderr)
+        return 2
+
+
+def _write(args: argparse.Namespace, machine: dict[str, object], results: list[Result]) -> int:
     if args.json:
         settings = {
             name: vars(args)[name] for name in ("rounds", "round_seconds", "threads", "bind")
@@ -117,6 +163,13 @@ def _size(text: str) -> int:
     return size
 
 
+def _rate(text: str) -> float:
+    match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?) ?([kmg]?)bit(?:/s)?", text.strip().lower())
+    if not match or float(match[1]) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a rate, such as 100mbit or 2.5gbit")
+    return float(float(match[1]) * 1000 ** " kmg".index(match[2] or " "))
+
+
 def _sizes(text: str) -> list[int]:
     sizes = []
     for item in text.split(","):
@@ -128,39 +181,26 @@ def _sizes(text: str) -> list[int]:
     return sizes
 
 
-def _find_problem(args: argparse.Namespace, *, lacks_mpi: bool) -> str | None:
-    if lacks_mpi:
-        return "the mpi backend needs Open MPI's mpirun, mpi4py and NumPy: install the bench extra"
+def _find_problem(
+    args: argparse.Namespace, unusable: set[str], job: "ddpffi.ProcessGroup | None"
+) -> str | None:
+    if job and (args.hosts > 1 or "mpi" in unusable):
+        return "--hosts and the mpi backend start ranks of their own: run this without a launcher"
+    if unusable and (args.hosts > 1 or (job and job.local_size < job.size)):
+        return f"the {min(unusable)} backend is for one host"
+    if unusable:
+        return f"the {min(unusable)} backend needs what the bench extra installs"
+    if any(ranks % args.hosts for ranks in args.ranks):
+        return f"--ranks must be multiples of --hosts, which is {args.hosts}"
+    if args.hosts == 1 and (args.link or args.delay):
+        return "--link and --delay are for simulated hosts: add --hosts"
+    if max(args.ranks) > _MOST_RANKS:
+        return f"it runs on at most {_MOST_RANKS} ranks"
     if args.plot and args.plot.suffix.lower() not in _PLOT_SUFFIXES:
         return f"--plot takes a file that ends in one of {', '.join(_PLOT_SUFFIXES)}"
     if args.plot and not importlib.util.find_spec("matplotlib"):
         return "--plot needs matplotlib: install the bench extra"
-    needed = max(args.sizes) * max(args.ranks) * _BUFFERS_PER_RANK
+    needed = max(args.sizes) * (job.local_size if job else max(args.ranks)) * _BUFFERS_PER_RANK
     if needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
         return f"these sizes and ranks may need {needed >> 30} GiB, more memory than this host has"
     return None
-
-
-def _find_open_mpi() -> tuple[str, str] | None:
-    """Return the path of mpirun, and its version."""
-    if not all(map(importlib.util.find_spec, ("mpi4py", "numpy"))):
-        return None
-    mpirun = shutil.which("mpirun", path=sysconfig.get_path("scripts")) or shutil.which("mpirun")
-    if mpirun is None:
-        return None
-    answer = subprocess.run([mpirun, "--version"], capture_output=True, text=True, check=False)
-    version = re.search(r"\(Open ?(?:MPI|RTE)\) (\S+)", answer.stdout)
-    return (mpirun, version[1]) if version else None
-
-
-def _mpirun(program: str, ranks: int) -> list[str]:
-    # The ranks bind themselves for MPI's turns: mpirun would confine Gloo's helper threads too.
-    command = [program, "-n", str(ranks), "--oversubscribe", "--bind-to", "none"]
-    if os.geteuid() == 0:
-        command.append("--allow-run-as-root")
-    # Shared memory only, and spinning only while each rank has a core. OMPI_MCA_* overrides these.
-    settings = {"pml": "ob1", "btl": "^tcp", "mpi_yield_when_idle": int(ranks > usable_cores())}
-    for name, value in settings.items():
-        if f"OMPI_MCA_{name}" not in os.environ:
-            command += ["--mca", name, str(value)]
-    return command

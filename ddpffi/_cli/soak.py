@@ -1,7 +1,8 @@
-"""`ddpffi soak`: kills, stops and interrupts ranks at random, and counts what goes wrong."""
+"""`ddpffi soak`: brings ranks down at random, and counts what goes wrong."""
 
 import argparse
 import contextlib
+import functools
 import gc
 import multiprocessing
 import os
@@ -13,7 +14,9 @@ from pathlib import Path
 
 from ddpffi._cli import options
 from ddpffi._launch.supervisor import become_rank
+from ddpffi._simulated_hosts import simulated_hosts
 from ddpffi._soak.plan import FAULTS, HANG_SECONDS, draw_trial
+from ddpffi.errors import UnsupportedError
 
 _BACKENDS = ("shm", "gloo")
 _SHARED_FILES = Path("/dev/shm")
@@ -35,7 +38,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=options.integer(0), default=0, help="picks the trials (default: 0)")
     add("--first", type=options.integer(0), default=0, help="the first trial's number, to redo one")
     add("--backends", type=_some_of(_BACKENDS), default=_BACKENDS, help="default: shm,gloo")
-    add("--kinds", type=_some_of(FAULTS), default=FAULTS, help="default: kill,stop,interrupt")
+    add("--kinds", type=_some_of(FAULTS), default=FAULTS, help=f"default: {','.join(FAULTS)}")
+    add(
+        "--hosts",
+        type=options.integer(1, 6),
+        default=1,
+        help="deal the ranks out to simulated hosts; needs root",
+    )
     add("--jobs", type=options.integer(1, 256), default=4, help="trials at a time (default: 4)")
     add(
         "--timeout",
@@ -56,23 +65,30 @@ def main(args: argparse.Namespace) -> int:
 
     gc.freeze()
     numbers = range(args.first, args.first + args.faults)
-    trials = [draw_trial(args.seed, n, args.backends, args.kinds, args.timeout) for n in numbers]
+    trials = [
+        draw_trial(args.seed, n, args.backends, args.kinds, args.timeout, args.hosts)
+        for n in numbers
+    ]
     counts: Counter[str] = Counter()
     delays: dict[str, list[float]] = defaultdict(list)
     steps = 0
     files_before = _shared_files()
     context = multiprocessing.get_context("fork")
-    pool = ProcessPoolExecutor(args.jobs, context, become_rank, (os.getpid(),))
-    try:
-        for trial, verdict in zip(trials, pool.map(run_trial, trials), strict=True):
+    with contextlib.ExitStack() as cleanup:
+        try:
+            hosts = cleanup.enter_context(simulated_hosts(args.hosts)) if args.hosts > 1 else []
+        except UnsupportedError as error:
+            args.refuse(str(error))
+        pool = ProcessPoolExecutor(args.jobs, context, become_rank, (os.getpid(),))
+        cleanup.callback(pool.shutdown, cancel_futures=True)
+        verdicts = pool.map(functools.partial(run_trial, hosts=hosts), trials)
+        for trial, verdict in zip(trials, verdicts, strict=True):
             steps += verdict.steps
             for problem, text in verdict.problems:
                 counts[problem] += 1
                 print(f"{trial}: {text}", flush=True)
             for measure, delay in verdict.delays:
                 delays[measure].append(delay)
-    finally:
-        pool.shutdown(cancel_futures=True)
     for path in _unused(_shared_files() - files_before):
         counts["leftovers"] += 1
         print(f"{path} was left behind")

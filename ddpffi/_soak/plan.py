@@ -4,7 +4,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-FAULTS = ("kill", "stop", "interrupt")
+FAULTS = ("kill", "stop", "interrupt", "starve")
 # Nothing that works takes this long, even on a busy machine.
 HANG_SECONDS = 20.0
 
@@ -25,28 +25,37 @@ class Trial:
     delay: float
     rank_0_hosts_store: bool
     timeout: float
+    # Each rank's host.
+    topology: tuple[int, ...]
 
     def __str__(self) -> str:
         moment = "the rendezvous began" if self.during_rendezvous else f"step {self.steps_before}"
+        hosts = f" and the hosts {self.topology}" if any(self.topology) else ""
         return (
             f"trial {self.number} ({self.fault} rank {self.victim} of {self.size} on "
-            f"{self.backend}, {self.delay * 1000:.1f} ms after {moment})"
+            f"{self.backend}{hosts}, {self.delay * 1000:.1f} ms after {moment})"
         )
 
 
 def draw_trial(
-    seed: int, number: int, backends: Sequence[str], faults: Sequence[str], timeout: float
+    seed: int,
+    number: int,
+    backends: Sequence[str],
+    faults: Sequence[str],
+    timeout: float,
+    hosts: int = 1,
 ) -> Trial:
     """Return trial `number` of the run with this seed."""
     dice = random.Random(f"{seed}/{number}")
-    size, fault = dice.randint(2, 4), dice.choice(faults)
+    size, fault = dice.randint(2, 4 if hosts == 1 else 6), dice.choice(faults)
     during_rendezvous = dice.random() < 0.2
     # Where no timeout is needed to end the wait, a short one would only hide a hang.
     needs_timeout = fault == "stop" or during_rendezvous
+    backend = dice.choice(backends)
     return Trial(
         number=number,
         seed=dice.getrandbits(32),
-        backend=dice.choice(backends),
+        backend="auto" if backend == "shm" and hosts > 1 else backend,
         size=size,
         fault=fault,
         victim=dice.randrange(size),
@@ -55,4 +64,5 @@ def draw_trial(
         delay=0.1 * dice.random() ** 2,
         rank_0_hosts_store=dice.random() < 0.5,
         timeout=timeout if needs_timeout else 10 * HANG_SECONDS,
+        topology=tuple(dice.randrange(hosts) for _ in range(size)),
     )

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from ddpffi import errors
+from ddpffi._simulated_hosts import Host
 from ddpffi._soak.plan import HANG_SECONDS, Trial
 from ddpffi._soak.workload import Workload, WrongResultError
 from ddpffi.process_group import ProcessGroup
@@ -26,6 +27,9 @@ class Place(NamedTuple):
     store_port: int
     # Reserved for a store of rank 0's.
     rank_0_port: int
+    # Simulated ones, if any. The supervisor is on rank 0's.
+    hosts: list[Host]
+    address: str
 
 
 class Ending(NamedTuple):
@@ -36,10 +40,14 @@ class Ending(NamedTuple):
     ranks: tuple[int, ...]
     when: float
     steps: int
+    is_bystander: bool = False
+    errno: int | None = None
 
 
 def run_rank(trial: Trial, rank: int, place: Place, pipe: Connection) -> None:
     """Report on `pipe`: a word at each stage, an `Ending`, and a list of wrong results."""
+    if place.hosts:
+        place.hosts[trial.topology[rank]].enter()
     os.chdir(place.folder)
     os.environ["TMPDIR"] = place.folder
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -50,7 +58,7 @@ def run_rank(trial: Trial, rank: int, place: Place, pipe: Connection) -> None:
             tensor.fill_(_RETURNED_MEMORY)
         pipe.send(ending)
         # The others stay, so that each has to find the cause without seeing its fellows leave.
-        if ending.kind is KeyboardInterrupt:
+        if not ending.is_bystander and not issubclass(ending.kind, errors.TimeoutError):
             resources.close()
         members = pipe.recv()
     wrong = _regroup(members, rank, trial, place) if rank in members else []
@@ -70,10 +78,10 @@ def _work(
         if rank == trial.victim:
             pipe.send("going")
         if trial.rank_0_hosts_store:
-            url = f"tcp://127.0.0.1:{port}"
+            url = f"tcp://{place.address}:{port}"
             group = ProcessGroup.from_url(url, rank, trial.size, trial.backend, trial.timeout)
         else:
-            store = resources.enter_context(TCPStore("127.0.0.1", port, timeout=HANG_SECONDS))
+            store = resources.enter_context(TCPStore(place.address, port, timeout=HANG_SECONDS))
             group = ProcessGroup(store, rank, trial.size, trial.backend, trial.timeout)
         workload = Workload(resources.enter_context(group), trial.seed, resources)
         while True:
@@ -86,14 +94,15 @@ def _work(
         ranks: tuple[int, ...] = getattr(error, "ranks", ())
         if workload and ranks:
             ranks = tuple(sorted(workload.group.global_ranks[each] for each in ranks))
-        return Ending(type(error), str(error), ranks, when, steps), workload
+        fields = getattr(error, "is_bystander", False), getattr(error, "errno", None)
+        return Ending(type(error), str(error), ranks, when, steps, *fields), workload
 
 
 def _regroup(members: list[int], rank: int, trial: Trial, place: Place) -> list[str]:
     # On the same keys as the group before, where that used this store.
     try:
         with (
-            TCPStore("127.0.0.1", place.store_port, timeout=HANG_SECONDS) as store,
+            TCPStore(place.address, place.store_port, timeout=HANG_SECONDS) as store,
             ProcessGroup(store, members.index(rank), len(members), trial.backend) as group,
         ):
             tensor = torch.full((5000,), rank + 1.0)

@@ -1,8 +1,10 @@
 """Running one trial and judging it."""
 
 import contextlib
+import errno
 import multiprocessing
 import os
+import resource
 import signal
 import tempfile
 import time
@@ -12,6 +14,7 @@ from typing import Any
 from ddpffi import errors
 from ddpffi._launch.environment import reserve_port
 from ddpffi._launch.supervisor import Supervisor, describe_exit
+from ddpffi._simulated_hosts import Host
 from ddpffi._soak.plan import HANG_SECONDS, Trial
 from ddpffi._soak.rank import Ending, Place, run_rank
 from ddpffi._soak.workload import WrongResultError
@@ -22,6 +25,7 @@ DELAYS = {
     "kill": "kill to PeerLostError",
     "interrupt": "Ctrl-C to KeyboardInterrupt",
     "peers": "Ctrl-C to the peers' error",
+    "starve": "losing its descriptors to an error, on any rank",
     "timeout": "fault to TimeoutError, less the timeout",
 }
 _SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP, "interrupt": signal.SIGINT}
@@ -88,18 +92,22 @@ class _Rank:
         return True
 
 
-def run_trial(trial: Trial) -> Verdict:
+def run_trial(trial: Trial, hosts: list[Host]) -> Verdict:
     """Fork the ranks, cause the fault, and check what follows."""
     verdict = Verdict()
     ranks: list[_Rank] = []
+    address = "127.0.0.1"
+    if hosts:
+        hosts[trial.topology[0]].enter()
+        address = hosts[trial.topology[0]].address
     with (
         tempfile.TemporaryDirectory(prefix="ddpffi-soak-") as folder,
-        TCPStore("127.0.0.1", 0, is_master=True) as store,
+        TCPStore(address, 0, is_master=True) as store,
         reserve_port() as port,
         Supervisor() as supervisor,
     ):
         try:
-            place = Place(folder, store.port, port)
+            place = Place(folder, store.port, port, hosts, address)
             ranks.extend(_Rank(trial, number, place, supervisor) for number in range(trial.size))
             _conduct(trial, ranks, verdict)
         except _AbandonedError as problem:
@@ -123,10 +131,16 @@ def _conduct(trial: Trial, ranks: list[_Rank], verdict: Verdict) -> None:
             rank.hear("the fault")
     time.sleep(trial.delay)
     struck = time.monotonic()
-    os.kill(victim.pid, _SIGNALS[trial.fault])
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if trial.fault == "starve":
+        resource.prlimit(victim.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    else:
+        os.kill(victim.pid, _SIGNALS[trial.fault])
 
-    for rank in ranks if trial.fault == "interrupt" else others:
+    for rank in others if trial.fault in ("kill", "stop") else ranks:
         _judge(trial, rank.number, rank.hear_ending(), struck, verdict)
+    if trial.fault == "starve":
+        resource.prlimit(victim.pid, resource.RLIMIT_NOFILE, limits)
     if trial.fault == "stop":
         os.kill(victim.pid, signal.SIGCONT)
         # It may be outside the others' failed groups, and then needs its own timeout.
@@ -154,9 +168,11 @@ def _judge(trial: Trial, rank: int, ending: Ending, struck: float, verdict: Verd
         measure, delay = "timeout", max(0.0, delay - trial.timeout)
     elif trial.fault == "interrupt" and rank == trial.victim:
         right, measure = ending.kind is KeyboardInterrupt, "interrupt"
-    elif trial.fault == "interrupt":
+    elif trial.fault == "starve" and rank == trial.victim:
+        right, measure = ending.errno == errno.EMFILE, "starve"
+    elif trial.fault in ("interrupt", "starve"):
         right = names_victim and ending.kind in (errors.AbortedError, errors.PeerLostError)
-        measure = "peers"
+        measure = "peers" if trial.fault == "interrupt" else "starve"
     else:
         right = names_victim and ending.kind is errors.PeerLostError and trial.fault == "kill"
         measure = "kill"

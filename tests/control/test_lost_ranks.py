@@ -310,18 +310,25 @@ def test_ctrl_c_at_the_rendezvous_ends_it_for_those_who_have_come(victim):
         assert_blames(error, ddpffi.AbortedError, victim)
 
 
-def test_a_rank_that_dies_at_the_rendezvous_is_named_once_the_last_has_come(backend):
+def test_sends_that_were_received_succeed_though_the_receiver_exits_at_once(backend):
     def body(me):
-        if me.rank == 3:
-            me.hear()
-        return error_of(me.form)
+        group = me.form()
+        works = [group.isend(torch.tensor([n]), 0) for n in range(1000)] if me.rank else []
+        me.idle()
+        if me.rank == 1:
+            return [error for work in works if (error := error_of(work.wait))]
+        for _ in range(1000):
+            group.recv(torch.tensor([0]), 1)
+        os._exit(0)
 
-    with Job(body, 4, backend) as job:
-        await_answers(job, 2)
-        job.signal(1, signal.SIGKILL)
-        job.tell(3)
-        for error in job.hear_from(0, 2, 3):
-            assert_blames(error, ddpffi.PeerLostError, 1)
+    with Job(body, 2, backend) as job:
+        job.await_blocked()
+        job.signal(1, signal.SIGSTOP)
+        job.tell()
+        # Longer than any grace that closing might give.
+        job.processes[0].join(1.5)
+        job.signal(1, signal.SIGCONT)
+        assert job.hear(1) == []
 
 
 def test_closing_the_store_ends_a_rendezvous():

@@ -141,3 +141,24 @@ def test_the_rank_that_dies_or_stalls_is_named_on_every_host(hosts, victim, coun
         for error in job.hear_from(*others):
             kind = ddpffi.PeerLostError if fault == signal.SIGKILL else ddpffi.TimeoutError
             assert_blames(error, kind, victim)
+
+
+@pytest.mark.parametrize("topology", [(0, 1, 2), (0, 0, 1, 1)])
+def test_a_host_that_loses_large_packets_is_named(topology):
+    def stall(group):
+        group.barrier()
+        if group.rank == len(topology) - 1:
+            # Its peers go on sending packets of the size that was agreed.
+            hosts[topology[-1]].ip("link set cable mtu 600")
+        group.barrier()
+        return error_of(group.all_reduce, torch.ones(1 << 18), timeout=2 * SHORT)
+
+    with hosts_or_skip(3) as hosts:
+        for host in hosts:
+            host.ip("link set cable gso_max_segs 1")
+        errors = run_on_hosts(hosts, stall, topology=topology)
+    leader = topology.index(topology[-1])
+    for rank, error in enumerate(errors):
+        assert isinstance(error, ddpffi.TimeoutError), repr(error)
+        assert error.ranks
+        assert rank >= leader or leader in error.ranks, repr(error)

@@ -195,6 +195,15 @@ void play(const Seat& seat) {
   seat.everyone.arrive_and_wait();
 }
 
+void say_crowding(const Seat& seat) {
+  const Team team = connect_ranks(*seat.store, seat.rank, seat.size, "", kTestTimeout);
+  Watch watch(team, "meeting", kTestTimeout);
+  Text why_not;
+  const auto crowding = static_cast<size_t>(Board::create(team, watch, why_not)->crowding());
+  if (seat.rank == 0) std::puts(std::array{"none", "cores", "quota"}[crowding]);
+  seat.everyone.arrive_and_wait();
+}
+
 }  // namespace
 
 Scenarios engine_scenarios() {
@@ -202,6 +211,7 @@ Scenarios engine_scenarios() {
           {"in_place", play<&Rank::in_place>},
           {"streams", play<&Rank::streams>},
           {"mismatch", play<&Rank::mismatch>},
+          {"crowding", say_crowding},
           {"abort", play<&Rank::abort>}};
 }
 

@@ -9,7 +9,7 @@ executable(
   'threaded_ranks',
   ['engine_scenarios.cpp', 'group_scenarios.cpp', 'one_mapping.cpp', 'threaded_ranks.cpp'],
   'training_scenarios.cpp',
-  link_args: '-Wl,--wrap=mmap64,--wrap=munmap,--wrap=sched_getaffinity',
+  link_args: '-Wl,--wrap=mmap64,--wrap=munmap,--wrap=sched_getaffinity,--wrap=pthread_mutex_clocklock',
   override_options: ['unity=on'],
   kwargs: settings,
 )

@@ -46,6 +46,21 @@ def test_groups_and_stores_are_clean(sanitizer, scenario, ranks, cores):
     assert (done.returncode, done.stdout, done.stderr) == (0, "passed\n", "")
 
 
+@pytest.mark.parametrize(
+    ("quota", "cores", "limit"),
+    [("max", 8, "none"), ("300000", 8, "none"), ("150000", 8, "quota"), ("250000", 2, "cores")],
+)
+def test_waiters_know_what_limits_three_ranks(quota, cores, limit):
+    if subprocess.run(["unshare", "--mount", "true"], check=False).returncode:
+        pytest.skip("needs the privilege to make a mount namespace")
+    # Made-up cgroup files, which only this process sees.
+    script = """mount -t tmpfs none /sys/fs/cgroup && cd /sys/fs/cgroup && mkdir cpu &&
+        echo "$0 100000" > cpu.max && ln cpu.max cpu/cpu.max && exec "$@" """
+    command = ["unshare", "--mount", "sh", "-c", script, quota, program("thread")]
+    done = subprocess.run([*command, "crowding", "3", str(cores)], capture_output=True, text=True)
+    assert done.stdout.split() == [limit, "passed"], done.stderr
+
+
 def test_a_weakened_ordering_is_caught(tmp_path):
     for folder in ("cshim", "tests/native"):
         shutil.copytree(ROOT / folder, tmp_path / folder)

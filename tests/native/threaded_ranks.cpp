@@ -19,6 +19,13 @@ extern "C" int __wrap_sched_getaffinity(pid_t /*process*/, size_t size, cpu_set_
   return 0;
 }
 
+// GCC 12's ThreadSanitizer does not know this way to lock.
+// NOLINTNEXTLINE(*-reserved-identifier): the linker's name
+extern "C" int __wrap_pthread_mutex_clocklock(pthread_mutex_t* mutex, clockid_t /*clock*/,
+                                              const timespec* /*end*/) {
+  return pthread_mutex_lock(mutex);
+}
+
 // NOLINTNEXTLINE(bugprone-exception-escape): a rank that throws ends the process with its message
 int main(int count, char** arguments) {
   using namespace ddpffi;

@@ -144,3 +144,14 @@ def test_bad_paths_harm_nothing(tmp_path):
             ddpffi.FileStore(bad, 1)
     assert sorted(os.listdir(tmp_path)) == ["fifo", "notes"]
     assert (tmp_path / "notes").read_text() == "my only copy"
+
+
+@pytest.mark.parametrize("content", ["", "someone else's"])
+def test_a_lock_file_that_was_there_before_stays(tmp_path, content):
+    (theirs := tmp_path / "job.lock").write_text(content)
+    path = str(tmp_path / "job")
+    with ddpffi.FileStore(path, 2) as first, ddpffi.FileStore(path, 2) as second:
+        first.set("key", "value")
+        assert second.get("key") == b"value"
+    assert list(tmp_path.iterdir()) == [theirs]
+    assert theirs.read_text() == content

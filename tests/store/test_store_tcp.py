@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import time
@@ -224,3 +225,36 @@ def test_a_forked_child_does_not_keep_the_port():
         cleanup.enter_context(ddpffi.TCPStore("127.0.0.1", port, is_master=True))
         with pytest.raises(ddpffi.PeerLostError):
             client.get("a")
+
+
+@pytest.mark.parametrize(("setting", "value"), [("REQUIRE", "1"), ("CERT", "c.pem"), ("PSK", "k")])
+@pytest.mark.parametrize("is_master", [True, False])
+def test_a_demand_for_tls_is_refused_and_not_ignored(monkeypatch, setting, value, is_master):
+    monkeypatch.setenv("TORCH_TCPSTORE_TLS_REQUIRE", "0")
+    monkeypatch.setenv("TORCH_TCPSTORE_TLS_KEY", "")
+    with ddpffi.TCPStore("127.0.0.1", 0, is_master=True) as plain:
+        monkeypatch.setenv(f"TORCH_TCPSTORE_TLS_{setting}", value)
+        with pytest.raises(ddpffi.UnsupportedError, match=f"TORCH_TCPSTORE_TLS_{setting} asks"):
+            ddpffi.TCPStore("127.0.0.1", 0 if is_master else plain.port, is_master=is_master)
+
+
+def test_the_server_does_not_hold_a_long_answer_in_memory():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    def sized(field):
+        return struct.pack("=Q", len(field)) + field
+
+    value, copies = bytes(range(256)) * 4096, 200
+    with (
+        ddpffi.TCPStore("127.0.0.1", 0, is_master=True) as store,
+        socket.create_connection(("127.0.0.1", store.port)) as client,
+        client.makefile("rb") as answers,
+    ):
+        store.set("k", value)
+        before = resident()
+        # c10d's greeting, and its multi_get.
+        client.sendall(struct.pack("=BIBQ", 0, 0x3C85F7CE, 10, copies) + sized(b"/k") * copies)
+        assert answers.read(8 + len(value)) == sized(value)
+        assert resident() - before < 32 << 20
+        assert all(answers.read(8 + len(value)) == sized(value) for _ in range(copies - 1))

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from launching import run
+from launching import RUN, run
+from topologies import hosts_or_skip
 
 from ddpffi._bench.plan import BACKENDS, COLLECTIVES, Case
 from ddpffi._bench.workload import Call, Workload
@@ -33,10 +34,13 @@ def test_every_collective_is_checked_and_timed_beside_the_peers(tmp_path):
     assert found.keys() == {
         (collective, dtype, backend)
         for collective, dtype, backend in itertools.product(
-            COLLECTIVES, ["float32", "bfloat16"], BACKENDS
+            COLLECTIVES, ["float32", "bfloat16"], BACKENDS.keys() - {"auto"}
         )
-        if dtype == "float32"
-        or not (collective == "barrier" or (backend == "mpi" and "reduce" in collective))
+        if (dtype == "float32" or collective not in ("barrier", "ddp_step"))
+        and not (
+            backend in ("mpi", "shm-numpy")
+            and (collective == "ddp_step" or (dtype != "float32" and "reduce" in collective))
+        )
     }
     for (collective, dtype, _), row in found.items():
         assert row["correct"]
@@ -62,6 +66,31 @@ def test_sizes_round_up_and_bus_bandwidth_follows_nccl_tests(tmp_path):
         assert (row["correct"], row["speedup_over_mpi"]) == (True, None)
 
 
+def test_simulated_hosts_have_the_link_that_was_asked_for(tmp_path):
+    with hosts_or_skip(1):
+        pass
+    run(
+        *[*BENCH, *BRIEFLY, "--hosts", 2, "--link", " 80 MBit", "--delay", 0.02, "--sizes", "4,1M"],
+        *["--backends", "auto,torch-gloo", "--rounds", 1, "--json", tmp_path / "out.json"],
+    )
+    small, _, large, _ = results = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert all(row["correct"] for row in results)
+    assert 1 <= large["wire_bytes"] / large["bytes"] < 1.5
+    # Limits that no machine can beat.
+    assert small["microseconds"] > 10_000
+    assert large["microseconds"] > 80_000
+
+
+def test_it_runs_as_the_ranks_of_a_launcher(tmp_path):
+    output, _ = run(
+        *[*RUN, "--nproc-per-node", 3, "-m", "ddpffi", "bench", *BRIEFLY, "--sizes", "1K"],
+        *["--backends", "auto,torch-gloo", "--json", tmp_path / "out.json"],
+    )
+    results = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert [(row["ranks"], row["correct"]) for row in results] == [(3, True)] * 2
+    assert output.count(" ok\n") == 2
+
+
 @pytest.mark.parametrize("collective", [name for name in COLLECTIVES if name != "barrier"])
 def test_the_check_catches_a_call_that_does_nothing(collective):
     workload = Workload(Case(collective, "float32", ranks=2, elements=2), rank=1)
@@ -78,6 +107,10 @@ def test_the_check_catches_a_call_that_does_nothing(collective):
         ("--sizes 4G --ranks 120", "more memory than"),
         ("--ranks 2,x", "'x' is not a number"),
         ("--backends shm,ucx", "'ucx' is not in"),
+        ("--hosts 2 --ranks 3", "multiples of --hosts"),
+        ("--hosts 2 --backends shm", "for one host"),
+        ("--link 1gbit", "add --hosts"),
+        ("--hosts 2 --link fast", "not a rate"),
         ("--json absent/out.json", "cannot write"),
         ("--plot out.txt", "ends in one of"),
     ],

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from topologies import hosts_or_skip
 
 from ddpffi import errors
 from ddpffi._soak.plan import FAULTS, draw_trial
@@ -16,8 +17,12 @@ def soak(*arguments):
     return subprocess.run(command, capture_output=True, text=True)
 
 
-def test_a_short_run_finds_nothing():
-    done = soak("--faults", "24", "--seed", "1", "--timeout", "3")
+@pytest.mark.parametrize("hosts", [1, 3])
+def test_a_short_run_finds_nothing(hosts):
+    if hosts > 1:
+        with hosts_or_skip(1):
+            pass
+    done = soak("--faults", "16", "--seed", "1", "--timeout", "3", "--hosts", str(hosts))
     assert done.returncode == 0, done.stdout + done.stderr
     assert all(f"\n{problem}: 0\n" in done.stdout for problem in PROBLEMS)
     assert "kill to PeerLostError: median" in done.stdout

@@ -9,6 +9,9 @@
 
 namespace ddpffi {
 
+// What limits the time that ranks get on the cores.
+enum class Crowding : uint8_t { kNone, kCores, kQuota };
+
 // Lives in shared memory, where it starts as zeros.
 class Bell {
  public:
@@ -20,13 +23,15 @@ class Bell {
   // Returns once `is_ready()`, whose loads must be sequentially consistent too: either the waiter
   // sees the store, or the ringer sees the waiter. Calls `check()` around every sleep.
   template <class IsReady, class Check>
-  void wait(bool crowded, Watch& watch, const IsReady& is_ready, const Check& check) {
+  void wait(Crowding crowding, Watch& watch, const IsReady& is_ready, const Check& check) {
     // A rank that shares its core with the one it waits for gains nothing by spinning.
-    for (int spins = crowded ? 1 : kSpins; spins > 0; --spins) {
+    for (int spins = crowding == Crowding::kNone ? kSpins : 1; spins > 0; --spins) {
       if (is_ready()) return;
       relax();
     }
-    for (const auto end = Clock::now() + kYieldFor; Clock::now() < end;) {
+    // Under a quota there may be no one to yield to, and the time comes out of the peers' share.
+    const auto yield_for = crowding == Crowding::kQuota ? kWakingTakes : kYieldFor;
+    for (const auto end = Clock::now() + yield_for; Clock::now() < end;) {
       if (is_ready()) return;
       sched_yield();
     }
@@ -40,8 +45,9 @@ class Bell {
 
  private:
   static constexpr int kSpins = 400;
-  // Waking takes tens of microseconds, which is small beside a wait that has lasted this long.
-  static constexpr Millis kYieldFor{2};
+  static constexpr std::chrono::microseconds kWakingTakes{30};
+  // Waking is small beside a wait that has lasted this long.
+  static constexpr std::chrono::microseconds kYieldFor{2000};
 
   class Sleeper {
    public:

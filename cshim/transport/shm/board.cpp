@@ -12,13 +12,14 @@ namespace {
 
 // A launcher may have bound each rank to a core of its own, or put each under a quota of its own,
 // so count what all have together.
-bool ranks_outnumber_cores(const Team& team, Watch& watch) {
+Crowding find_crowding(const Team& team, Watch& watch) {
   cpu_set_t cores{};
   if (sched_getaffinity(0, sizeof cores, &cores) != 0) std::memset(&cores, 0xff, sizeof cores);
   Writer mine;
   mine.text({reinterpret_cast<const char*>(&cores), sizeof cores});
   for (const CpuQuota& quota : cpu_quotas()) mine.number(quota.cgroup).number(quota.millicores);
   std::map<int64_t, int64_t> ranks_under;
+  int64_t tightest = INT64_MAX;
   for (const std::string& text : team.all_gather(mine.bytes(), watch)) {
     Reader in(text);
     cpu_set_t theirs{};
@@ -26,10 +27,12 @@ bool ranks_outnumber_cores(const Team& team, Watch& watch) {
     CPU_OR(&cores, &cores, &theirs);
     while (!in.at_end()) {
       const int64_t sharing = ++ranks_under[in.number()];
-      if (1000 * sharing > in.number()) return true;
+      if (const int64_t quota = in.number(); 1000 * sharing > quota)
+        tightest = std::min(tightest, quota);
     }
   }
-  return team.size() > CPU_COUNT(&cores);
+  if (tightest < 1000 * CPU_COUNT(&cores)) return Crowding::kQuota;
+  return team.size() > CPU_COUNT(&cores) ? Crowding::kCores : Crowding::kNone;
 }
 
 }  // namespace
@@ -43,15 +46,15 @@ std::unique_ptr<Board> Board::create(const Team& team, Watch& watch, Text& why_n
   const size_t in_use = offsetof(Control, rings) + team.size() * sizeof(Ring);
   auto memory = SharedMemory::share(team, watch, part_size, in_use, why_not);
   if (!memory) return nullptr;
-  return std::make_unique<Board>(team, std::move(memory), ranks_outnumber_cores(team, watch));
+  return std::make_unique<Board>(team, std::move(memory), find_crowding(team, watch));
 }
 
-Board::Board(Team team, std::shared_ptr<SharedMemory> memory, bool crowded)
+Board::Board(Team team, std::shared_ptr<SharedMemory> memory, Crowding crowding)
     : team_(std::move(team)),
       memory_(std::move(memory)),
       rank_(team_.rank()),
       size_(team_.size()),
-      crowded_(crowded),
+      crowding_(crowding),
       box_size_(kBufferSize / size_ / kLinePair * kLinePair) {}
 
 void Board::commit() {
@@ -87,7 +90,7 @@ void Board::round(Watch& watch) {
     while (first_missing < size_ && has_come(first_missing)) ++first_missing;
     return first_missing == size_;
   };
-  bell().wait(crowded_, watch, all_have_come, [&] {
+  bell().wait(crowding_, watch, all_have_come, [&] {
     watch.check(team_, Watch::kWholeTeam, [&] {
       Ranks missing = team_.others();
       std::erase_if(missing, has_come);

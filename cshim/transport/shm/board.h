@@ -39,10 +39,11 @@ class Board {
 
   // Every rank calls. Null on all, with the reason, if memory cannot be shared.
   static std::unique_ptr<Board> create(const Team& team, Watch& watch, Text& why_not);
-  Board(Team team, std::shared_ptr<SharedMemory> memory, bool crowded);
+  Board(Team team, std::shared_ptr<SharedMemory> memory, Crowding crowding);
 
   // Whether ranks outnumber the cores that they may use. The same on all ranks.
-  bool crowded() const { return crowded_; }
+  bool crowded() const { return crowding_ != Crowding::kNone; }
+  Crowding crowding() const { return crowding_; }
 
   // What this rank fills for the next round.
   Note& next_note() { return slot(rank_, round_ + 1).note; }
@@ -106,7 +107,7 @@ class Board {
   std::shared_ptr<SharedMemory> memory_;
   const int64_t rank_;
   const int64_t size_;
-  const bool crowded_;
+  const Crowding crowding_;
   const size_t box_size_;
   bool is_committed_ = false;
   uint64_t round_ = 0;

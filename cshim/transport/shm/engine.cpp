@@ -62,7 +62,7 @@ void ShmEngine::stream(Watch& watch, int64_t peer, Bytes data, bool sending) {
   while (!data.empty()) {
     team().health().throw_if_failed();
     board_->bell().wait(
-        board_->crowded(), watch, [&] { return available() > 0; },
+        board_->crowding(), watch, [&] { return available() > 0; },
         [&] { watch.check(team(), Watch::kMissing, missing); });
     // A quarter at a time, so that both sides copy at once.
     const Bytes piece = window(buffer, position % buffer.size(),

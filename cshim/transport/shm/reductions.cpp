@@ -172,7 +172,7 @@ bool ShmEngine::reduce_in_place(Call& call, Bytes data, uint64_t number, const S
     std::atomic_thread_fence(std::memory_order_acquire);
     if (board_->any_failed()) {
       board_->bell().wait(
-          true, call.watch, [] { return false; },
+          Crowding::kQuota, call.watch, [] { return false; },
           [&] { call.watch.check(team(), Watch::kWholeTeam, [&] { return peers_; }); });
     }
     if (done >= mine.size()) break;
