@@ -133,10 +133,16 @@ def is_mpi_available() -> bool:
 
 
 def get_node_local_rank(fallback_rank: int | None = None) -> int:
-    """Return this rank's number on its host: the launcher's `LOCAL_RANK`, or `fallback_rank`."""
-    if (rank := os.environ.get("LOCAL_RANK", fallback_rank)) is None:
+    """Return this rank's number on its host: the launcher's, the group's, or `fallback_rank`."""
+    for name in ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"):
+        if name in os.environ:
+            return int(os.environ[name])
+    if world.initialized:
+        with contextlib.suppress(UnsupportedError):
+            return world.default().local_rank
+    if fallback_rank is None:
         raise InvalidArgumentError("LOCAL_RANK is not set, and there is no fallback_rank")
-    return int(rank)
+    return fallback_rank
 
 
 def is_initialized() -> bool:

@@ -10,6 +10,8 @@ namespace {
 
 using CheckSlot = ProcessWide<std::shared_ptr<InterruptCheck>>;
 
+thread_local Deadline put_off{Millis(0)};
+
 }  // namespace
 
 Millis timeout_or(int64_t timeout_ms, Millis fallback) {
@@ -45,9 +47,11 @@ Millis Deadline::next_sleep() {
 
 void set_interrupt_check(std::shared_ptr<InterruptCheck> check) { CheckSlot::lock()->swap(check); }
 
+void put_off_interrupts(Millis duration) { put_off = Deadline(duration); }
+
 void poll_interrupt() {
   thread_local Clock::time_point next_poll;
-  if (on_library_thread() || Clock::now() < next_poll) return;
+  if (on_library_thread() || !put_off.expired() || Clock::now() < next_poll) return;
   const std::shared_ptr<InterruptCheck> check = *CheckSlot::lock();
   if (check && (*check)() != 0) fail(DDP_ERROR_INTERRUPTED, "interrupted");
   next_poll = Clock::now() + kPollInterval / 2;

@@ -28,10 +28,13 @@ std::string describe(Millis duration);
 // Its clock starts at the first question, so that a call which never waits never reads the time.
 class Deadline {
  public:
-  explicit Deadline(Millis timeout) : timeout_(timeout) {}
+  constexpr explicit Deadline(Millis timeout) : timeout_(timeout) {}
 
   Millis timeout() const { return timeout_; }
-  bool expired() { return Clock::now() >= end(); }
+  bool expired() {
+    const Clock::time_point then = end();
+    return Clock::now() >= then;
+  }
   // How long to sleep now: until the deadline, but at most kPollInterval.
   Millis next_sleep();
 
@@ -49,5 +52,7 @@ void set_interrupt_check(std::shared_ptr<InterruptCheck> check);
 // Throws DDP_ERROR_INTERRUPTED if the host wants this thread to stop. Cheap to call often. The host
 // may call back into the library from its check, so hold no lock.
 void poll_interrupt();
+// For that long, the interrupt check is not asked on this thread. 0 ends that.
+void put_off_interrupts(Millis duration);
 
 }  // namespace ddpffi

@@ -14,8 +14,9 @@ enum class Topic : uint8_t {
   kPairStore,  // The same for a Gloo between two ranks, which may be set up at any time.
   kOffer,      // A send has been posted.
   kAccept,     // The receive of a large message has been posted.
-  kReceived,   // A small or unfitting message has been dealt with.
-  kDelivered,  // A large message has arrived.
+  kReceived,   // A message has been dealt with.
+  kPiece,      // Part of a large message, in a postbox.
+  kDelivered,  // A large message has arrived over the network.
   kRollCall,
   kPresent,
   kDeparture,

@@ -86,10 +86,11 @@ void Group::execute(uint64_t ticket, const Request& request) {
 int64_t Group::run(Request& request) {
   prepare(request);
   if (!is_point_to_point(request.op)) {
+    worker_.hurry();
     execute(turns_.take_ticket(), request);
     return -1;
   }
-  const std::shared_ptr<Work> work = start_transfer(request);
+  const std::shared_ptr<Work> work = start_transfer(request, true);
   try {
     work->wait();
   } catch (const Error& error) {
@@ -105,11 +106,13 @@ std::shared_ptr<Work> Group::start(Request request) {
   prepare(request);
   for (Tensor& tensor : request.outputs) keep_alive(tensor);
   for (Tensor& tensor : request.inputs) keep_alive(tensor);
-  if (is_point_to_point(request.op)) return start_transfer(std::move(request));
+  if (is_point_to_point(request.op)) return start_transfer(std::move(request), false);
 
   team_.health().throw_if_failed();
   const auto shared = std::make_shared<Request>(std::move(request));
-  auto work = std::make_shared<Work>(notifier_, shared);
+  auto work = std::make_shared<Work>(
+      notifier_, shared,
+      std::shared_ptr<Work::Doer>(shared_from_this(), static_cast<Work::Doer*>(this)));
   const auto job = [this, request = shared.get(), work](uint64_t ticket) {
     std::optional<Error> error;
     try {
@@ -121,27 +124,58 @@ std::shared_ptr<Work> Group::start(Request request) {
   };
   // A callback that waited for this work's callbacks would otherwise wait for itself.
   if (notifier_->is_current_thread()) {
+    worker_.hurry();
     job(turns_.take_ticket());
   } else {
-    enqueue(job);
+    enqueue(job, pace_of(*shared));
   }
   return work;
 }
 
-std::shared_ptr<Work> Group::start_transfer(Request request) {
+Backlog::Pace Group::pace_of(const Request& request) const {
+  constexpr size_t kWorthWaking = 512 << 10;
+  constexpr size_t kLongerThanWaking = 16 << 20;
+  size_t size = 0;
+  for (const Tensors* list : {&request.outputs, &request.inputs}) {
+    for (const Tensor& tensor : *list) {
+      if (tensor.device_type != DDP_DEVICE_CPU) return Backlog::kOnOwnThread;
+      size += tensor.size_in_bytes();
+    }
+  }
+  if (!is_on_shm_ || size > kLongerThanWaking) return Backlog::kOnOwnThread;
+  return size < kWorthWaking ? Backlog::kSoon : Backlog::kAtOnce;
+}
+
+// An interrupted wait must leave its work pending, which a call in progress cannot. So a call
+// starts here only if it is about to end, and only a peer that stops just then lets an interrupt
+// abort it.
+void Group::run_backlog(Backlog& backlog, const Work& work, bool may_block) {
+  put_off_interrupts(std::chrono::seconds(1));
+  const auto may_start = [&] {
+    return may_block && !turns_.held() && transport_->peers_are_ready();
+  };
+  while (!work.has_ended() && backlog.run_next_here(may_start)) {
+  }
+  put_off_interrupts(Millis(0));
+}
+
+std::shared_ptr<Work> Group::start_transfer(Request request, bool is_awaited) {
   std::function<void()> last_step = request.marks ? gpu_->move_to_host(request) : nullptr;
-  const auto shared = std::make_shared<Request>(std::move(request));
-  auto work = std::make_shared<Work>(notifier_, shared, std::move(last_step));
-  mailbox_->post(shared, work);
+  auto shared = std::make_shared<Request>(std::move(request));
+  auto work = std::make_shared<Work>(
+      notifier_, shared, std::shared_ptr<Work::Doer>(shared_from_this(), mailbox_.get()),
+      std::move(last_step));
+  mailbox_->post(std::move(shared), work, is_awaited);
   return work;
 }
 
-void Group::enqueue(std::function<void(uint64_t)> job) {
-  // Under one lock, so that the queue is in the order of the tickets.
+template <class Job>
+void Group::enqueue(Job job, Backlog::Pace pace) {
+  // Under one lock, so that the backlog is in the order of the tickets.
   const std::lock_guard lock(enqueuing_);
   const uint64_t ticket = turns_.take_ticket();
   try {
-    worker_.post([self = shared_from_this(), job = std::move(job), ticket] { job(ticket); });
+    worker_.add([self = shared_from_this(), job = std::move(job), ticket] { job(ticket); }, pace);
   } catch (...) {
     throw fail(current_error());
   }
@@ -170,16 +204,18 @@ void Group::refuse(const std::string& reason) {
     unheard_refusal_ = text;
   };
   set_unheard(claim.text);
-  enqueue([this, claim, set_unheard](uint64_t ticket) {
-    Watch watch(team_, "a call that this rank refused", options_.timeout);
-    Call call{watch, {}};
-    try {
-      take_turn(ticket, call, [&] { transport_->barrier(call); }, [&] { return Claim(claim); });
-    } catch (...) {
-      // The caller has had its error, and the next call meets any failure of the group.
-      set_unheard("");
-    }
-  });
+  enqueue(
+      [this, claim, set_unheard](uint64_t ticket) {
+        Watch watch(team_, "a call that this rank refused", options_.timeout);
+        Call call{watch, {}};
+        try {
+          take_turn(ticket, call, [&] { transport_->barrier(call); }, [&] { return Claim(claim); });
+        } catch (...) {
+          // The caller has had its error, and the next call meets any failure of the group.
+          set_unheard("");
+        }
+      },
+      Backlog::kOnOwnThread);
 }
 
 void Group::run_custom(const char* name, const std::string& description,
@@ -195,6 +231,7 @@ void Group::run_custom(const char* name, const std::string& description,
     transport_->barrier(call);
     body(*transport_, call);
   };
+  worker_.hurry();
   take_turn(turns_.take_ticket(), call, compare_and_run, [&] { return Claim{description}; });
 }
 
@@ -233,6 +270,7 @@ void Group::on_trouble() {
 
 void Group::close() {
   if (closed_.exchange(true)) return;
+  worker_.hurry();
   const auto idle = [&] { return turns_.idle() && mailbox_->idle(); };
   for (Deadline grace(Millis(1000)); !idle() && !grace.expired();) {
     if (team_.health().failure() || turns_.held_by_this_thread()) break;

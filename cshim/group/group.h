@@ -2,6 +2,7 @@
 #pragma once
 
 #include "collective/request.h"
+#include "group/backlog.h"
 #include "group/completions.h"
 #include "group/gpu.h"
 #include "group/mailbox.h"
@@ -21,7 +22,7 @@ struct GroupOptions {
   std::optional<int32_t> cuda_device;
 };
 
-class Group : public std::enable_shared_from_this<Group> {
+class Group final : public std::enable_shared_from_this<Group>, private Work::Doer {
  public:
   // Use the functions of formation.h.
   Group(std::unique_ptr<Transport> transport, GroupOptions options);
@@ -41,6 +42,11 @@ class Group : public std::enable_shared_from_this<Group> {
   // Blocks. Returns a receive's sender.
   int64_t run(Request& request);
   std::shared_ptr<Work> start(Request request);
+  // How soon a collective should start if nobody waits for it.
+  Backlog::Pace pace_of(const Request& request) const;
+  // For a thread that waits for `work`: runs a backlog of this group's collectives up to that one,
+  // as long as the peers are there for them.
+  void run_backlog(Backlog& backlog, const Work& work, bool may_block);
   // Takes the turn of a collective that could not be made, so that the peers hear why.
   void refuse(const std::string& reason);
   // The same for any request. Returns false for a send or receive with no valid rank and tag.
@@ -83,19 +89,23 @@ class Group : public std::enable_shared_from_this<Group> {
   void execute(uint64_t ticket, const Request& request);
   template <class Body, class MakeClaim>
   void take_turn(uint64_t ticket, Call& call, const Body& body, const MakeClaim& make_claim);
-  std::shared_ptr<Work> start_transfer(Request request);
-  void enqueue(std::function<void(uint64_t ticket)> job);
+  std::shared_ptr<Work> start_transfer(Request request, bool is_awaited);
+  template <class Job>
+  void enqueue(Job job, Backlog::Pace pace);
+  void lend_a_hand(Work& work, bool may_block) override { run_backlog(worker_, work, may_block); }
+  void hurry() override { worker_.hurry(); }
   void on_trouble();
 
   const std::unique_ptr<Transport> transport_;
   const GroupOptions options_;
+  const bool is_on_shm_ = std::string_view(transport_->name()) == "shm";
   const Team& team_ = transport_->team();
   Roster& roster_ = team_.roster();
   const std::unique_ptr<GpuBackend> gpu_ = make_gpu_backend(team_, options_);
 
   Turns turns_;
   std::recursive_mutex enqueuing_;
-  SerialQueue worker_{"ddpffi-work"};
+  Backlog worker_{"ddpffi-work"};
   const std::shared_ptr<SerialQueue> notifier_ = std::make_shared<SerialQueue>("ddpffi-notify");
   const std::shared_ptr<Completions> completions_ = std::make_shared<Completions>();
   std::unique_ptr<Mailbox> mailbox_;

@@ -15,12 +15,7 @@ struct OpenLanes {
 
 }  // namespace
 
-std::shared_ptr<Work> make_inline_work() {
-  // A queue that has stopped runs its jobs in place.
-  const auto in_place = std::make_shared<SerialQueue>("");
-  in_place->stop();
-  return std::make_shared<Work>(in_place, nullptr);
-}
+std::shared_ptr<Work> make_inline_work() { return std::make_shared<Work>(nullptr, nullptr); }
 
 std::shared_ptr<Lane> Lane::open(std::shared_ptr<Group> group) {
   // Our thread must not be inside torch while its static objects are destroyed.
@@ -36,11 +31,11 @@ void Lane::drain_all() {
   const std::vector<std::weak_ptr<Lane>> lanes = ProcessWide<OpenLanes>::lock()->all;
   for (const auto& weak : lanes) {
     const auto lane = weak.lock();
-    if (!lane || lane->wait_until_idle(kGrace)) continue;
+    if (!lane || lane->jobs_.wait_until_idle(kGrace)) continue;
     const int64_t rank = lane->group_->rank();
     lane->group_->fail(
         Error(DDP_ERROR_ABORTED, concat("rank ", rank, " exited with a call pending"), {rank}));
-    lane->wait_until_idle(kGrace);
+    lane->jobs_.wait_until_idle(kGrace);
   }
 }
 
@@ -71,17 +66,19 @@ std::shared_ptr<Work> Lane::start(Requests requests) {
   }
   std::shared_ptr<Work> work;
   std::function<void()> job;
+  Backlog::Pace pace = Backlog::kSoon;
   try {
     for (Request& request : requests) {
       validate(request, group_->rank(), group_->size());
+      pace = std::max(pace, group_->pace_of(request));
       for (Tensor& tensor : request.outputs) keep_alive(tensor);
       for (Tensor& tensor : request.inputs) keep_alive(tensor);
     }
-    work = make_inline_work();
-    job = [group = group_, requests = std::move(requests), work]() mutable {
+    work = std::make_shared<Work>(nullptr, nullptr, weak_from_this());
+    job = [self = shared_from_this(), requests = std::move(requests), work]() mutable {
       std::optional<Error> error;
       try {
-        for (Request& request : requests) group->run(request);
+        for (Request& request : requests) self->group_->run(request);
       } catch (...) {
         error = current_error();
       }
@@ -94,7 +91,7 @@ std::shared_ptr<Work> Lane::start(Requests requests) {
   if (is_current_thread()) {
     job();
   } else {
-    post(std::move(job));
+    post(std::move(job), pace);
   }
   return work;
 }
@@ -104,7 +101,7 @@ void Lane::refuse(const std::string& reason) {
   if (is_free()) {
     group_->refuse(reason);
   } else {
-    post([group = group_, reason] {
+    post([self = shared_from_this(), group = group_, reason] {
       try {
         group->refuse(reason);
       } catch (...) {
@@ -116,8 +113,16 @@ void Lane::refuse(const std::string& reason) {
 
 void Lane::catch_up_with(const Work& work) {
   if (!is_current_thread()) return;
-  while (!work.is_completed() && run_next_job()) {
+  while (!work.has_ended() && jobs_.run_next_inside()) {
   }
+}
+
+void Lane::lend_a_hand(Work& work, bool may_block) {
+  if (generation_ == fork_generation()) group_->run_backlog(jobs_, work, may_block);
+}
+
+void Lane::hurry() {
+  if (generation_ == fork_generation()) jobs_.hurry();
 }
 
 void Lane::abort() {
@@ -128,7 +133,7 @@ void Lane::abort() {
 void Lane::close() {
   if (generation_ != fork_generation()) return;
   try {
-    while (!wait_until_idle(kPollInterval)) poll_interrupt();
+    while (!jobs_.wait_until_idle(kPollInterval)) poll_interrupt();
   } catch (...) {
     group_->fail(current_error());
     throw;
@@ -143,45 +148,17 @@ void Lane::close_later() noexcept try {
     inherited_ = shared_from_this();
     return;
   }
-  if (!closed_) post([group = group_] { group->close(); });
+  if (!closed_) post([self = shared_from_this()] { self->group_->close(); });
 } catch (...) {  // NOLINT(bugprone-empty-catch): the group's destructor closes it instead.
 }
 
-void Lane::post(std::function<void()> job) {
+void Lane::post(std::function<void()> job, Backlog::Pace pace) {
   try {
-    const std::lock_guard lock(mutex_);
-    jobs_.push_back(std::move(job));
-    ++pending_;
+    jobs_.add(std::move(job), pace);
   } catch (...) {
-    // With no memory for the call there is none for its refusal, and the peers must not wait.
+    // With no memory or thread for the call there is none for its refusal. The peers must not wait.
     throw group_->fail(current_error());
   }
-  try {
-    thread_.post([self = shared_from_this()] { self->run_next_job(); });
-  } catch (...) {
-    // There is no thread. On a failed group, the job ends at once.
-    group_->fail(current_error());
-    run_next_job();
-  }
-}
-
-bool Lane::run_next_job() {
-  std::unique_lock lock(mutex_);
-  if (jobs_.empty()) return false;
-  std::function<void()> job = std::move(jobs_.front());
-  jobs_.pop_front();
-  lock.unlock();
-  job();
-  // Letting its tensors go is part of the job: that may take Python's lock.
-  job = nullptr;
-  lock.lock();
-  if (--pending_ == 0) idle_.notify_all();
-  return true;
-}
-
-bool Lane::wait_until_idle(Millis timeout) {
-  std::unique_lock lock(mutex_);
-  return idle_.wait_for(lock, timeout, [&] { return is_free(); });
 }
 
 }  // namespace ddpffi

@@ -2,9 +2,9 @@
 //
 // Its clients start collectives from the callbacks of futures, while their main thread starts more:
 // PowerSGD does so for every bucket. Taken as they come, those would reach the ranks in different
-// orders. So one thread runs each asynchronous call and then its callbacks, whose own collectives
-// end before the next call begins. That is also the order on a rank that adds a callback too late,
-// and runs it by itself.
+// orders. So one thread at a time runs each asynchronous call and then its callbacks, whose own
+// collectives end before the next call begins. That is also the order on a rank that adds a
+// callback too late, and runs it by itself.
 #pragma once
 
 #include "base/process.h"
@@ -15,7 +15,7 @@ namespace ddpffi {
 // What one call of c10d's comes to. They run in order, up to the first that fails.
 using Requests = SmallVector<Request, 1>;
 
-class Lane : public std::enable_shared_from_this<Lane> {
+class Lane final : public std::enable_shared_from_this<Lane>, public Work::Doer {
  public:
   static std::shared_ptr<Lane> open(std::shared_ptr<Group> group);
   // See ddpffi_drain_torch_backends.
@@ -33,7 +33,9 @@ class Lane : public std::enable_shared_from_this<Lane> {
 
   // For a callback that waits for a later call: runs the calls up to that one.
   void catch_up_with(const Work& work);
-  bool is_current_thread() const { return thread_.is_current_thread(); }
+  bool is_current_thread() const { return jobs_.is_running_here(); }
+  void lend_a_hand(Work& work, bool may_block) override;
+  void hurry() override;
 
   void abort();
   // Lets pending calls end, and closes the group.
@@ -44,22 +46,15 @@ class Lane : public std::enable_shared_from_this<Lane> {
  private:
   void require_same_process() const;
   // Whether a call made now has nothing to queue behind.
-  bool is_free() const { return pending_ == 0 || is_current_thread(); }
-  void post(std::function<void()> job);
-  bool run_next_job();
-  bool wait_until_idle(Millis timeout);
+  bool is_free() const { return jobs_.idle() || is_current_thread(); }
+  void post(std::function<void()> job, Backlog::Pace pace = Backlog::kOnOwnThread);
 
   const std::shared_ptr<Group> group_;
   const uint64_t generation_ = fork_generation();
   std::shared_ptr<Lane> inherited_;
 
-  std::mutex mutex_;
-  std::condition_variable idle_;
-  std::deque<std::function<void()>> jobs_;
-  // Queued or running.
-  std::atomic<int64_t> pending_{0};
   std::atomic<bool> closed_{false};
-  SerialQueue thread_{"ddpffi-lane"};
+  Backlog jobs_{"ddpffi-lane"};
 };
 
 // Work whose callbacks run on the thread that finishes it.

@@ -6,12 +6,14 @@
 
 namespace ddpffi {
 
-class Mailbox {
+class Mailbox : public Work::Doer {
  public:
   virtual ~Mailbox() = default;
 
-  // Starts a valid send or receive of a CPU tensor, and sees to it that `work` is finished.
-  virtual void post(std::shared_ptr<const Request> request, std::shared_ptr<Work> work) = 0;
+  // Starts a valid send or receive of a CPU tensor, and sees to it that `work` is finished. If it
+  // `is_awaited`, this thread waits for the work next.
+  virtual void post(std::shared_ptr<const Request> request, std::shared_ptr<Work> work,
+                    bool is_awaited) = 0;
   // Takes the place of a send or receive, so that its counterpart fails with `message`.
   virtual void refuse(Op /*op*/, int64_t /*peer*/, int64_t /*tag*/,
                       const std::string& /*message*/) {}
@@ -19,6 +21,8 @@ class Mailbox {
   // After the group has failed or left: finishes what is pending.
   virtual void stop() = 0;
 
+  void lend_a_hand(Work& /*work*/, bool /*may_block*/) override {}
+  void hurry() override {}
   // As in Roster::Listener.
   virtual bool on_message(int64_t /*peer*/, const Message& /*message*/) { return false; }
   virtual void on_tick() {}
@@ -26,8 +30,7 @@ class Mailbox {
   virtual void on_failure() {}
 };
 
-// A sender offers its message over the mesh, and small ones travel inside the offer. A large one
-// moves over the transport once its receive is posted, so nothing large is ever buffered.
+// For ranks that are all ddpffi's. `notifier` lets tensors go for threads that must not.
 std::unique_ptr<Mailbox> make_mailbox(Transport& transport, std::shared_ptr<SerialQueue> notifier);
 
 }  // namespace ddpffi

@@ -2,7 +2,7 @@
 // with how many wait.
 #pragma once
 
-#include <deque>
+#include <array>
 #include <map>
 #include <optional>
 
@@ -15,41 +15,43 @@ template <class Item>
 class WaitingList {
  public:
   void add(int64_t tag, int64_t sender, Item item) {
-    queues_[{tag, sender}].emplace_back(added_++, std::move(item));
+    items_.emplace(Key{tag, sender, added_++}, std::move(item));
   }
 
   // The earliest item that suits.
   std::optional<Item> take(int64_t tag, int64_t sender) {
-    auto best = queues_.end();
-    const auto consider = [&](auto queue) {
-      if (queue == queues_.end()) return;
-      if (best == queues_.end() || queue->second[0].first < best->second[0].first) best = queue;
+    auto best = items_.end();
+    // Looks at the first item of the first sender from `from` on, and returns the sender after
+    // that.
+    const auto consider = [&](int64_t from, int64_t last) {
+      const auto first = items_.lower_bound({tag, from, 0});
+      if (first == items_.end() || first->first[0] != tag || first->first[1] > last)
+        return last + 1;
+      if (best == items_.end() || first->first[2] < best->first[2]) best = first;
+      return first->first[1] + 1;
     };
     if (sender == DDP_ANY_SOURCE) {
-      auto queue = queues_.lower_bound({tag, sender});
-      for (; queue != queues_.end() && queue->first.first == tag; ++queue) consider(queue);
+      for (int64_t next = 0; next <= INT32_MAX;) next = consider(next, INT32_MAX);
     } else {
-      consider(queues_.find({tag, sender}));
-      consider(queues_.find({tag, DDP_ANY_SOURCE}));
+      consider(sender, sender);
+      consider(DDP_ANY_SOURCE, DDP_ANY_SOURCE);
     }
-    if (best == queues_.end()) return std::nullopt;
-    std::optional<Item> item = std::move(best->second[0].second);
-    best->second.pop_front();
-    if (best->second.empty()) queues_.erase(best);
-    return item;
+    if (best == items_.end()) return std::nullopt;
+    return std::move(items_.extract(best).mapped());
   }
 
   template <class Visit>
   void for_each(const Visit& visit) {
-    for (auto& [key, queue] : queues_) {
-      for (auto& [number, item] : queue) visit(item);
-    }
+    for (auto& [key, item] : items_) visit(item);
   }
-  void clear() { queues_.clear(); }
+  void clear() { items_.clear(); }
 
  private:
-  std::map<std::pair<int64_t, int64_t>, std::deque<std::pair<uint64_t, Item>>> queues_;
-  uint64_t added_ = 0;
+  // The tag, the sender, and the place in the order of coming.
+  using Key = std::array<int64_t, 3>;
+
+  std::map<Key, Item> items_;
+  int64_t added_ = 0;
 };
 
 }  // namespace ddpffi

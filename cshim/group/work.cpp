@@ -10,16 +10,17 @@ void Work::finish(std::optional<Error> error, int64_t sender) {
     sender = -1;
   }
   std::unique_lock lock(mutex_);
-  completed_ = true;
   error_ = std::move(error);
   sender_ = sender;
+  completed_.store(true, std::memory_order_release);
   std::vector<Callback> callbacks = std::move(callbacks_);
   lock.unlock();
   ended_.notify_all();
   if (callbacks.empty()) return;
-  notifier_->post([work = shared_from_this(), callbacks = std::move(callbacks)] {
+  auto call_back = [work = shared_from_this(), callbacks = std::move(callbacks)] {
     for (const Callback& callback : callbacks) work->on_completion(callback);
-  });
+  };
+  notifier_ ? notifier_->post(std::move(call_back)) : call_back();
 }
 
 void Work::wait(Millis timeout) {
@@ -30,30 +31,37 @@ void Work::wait(Millis timeout) {
 
 bool Work::wait_for(Millis timeout) {
   Deadline deadline(timeout);
-  std::unique_lock lock(mutex_);
-  while (!ended_.wait_for(lock, deadline.next_sleep(), [&] { return completed_; })) {
+  if (const auto doer = has_ended() ? nullptr : doer_.lock()) {
+    timeout > Millis(0) ? doer->lend_a_hand(*this, timeout == kForever) : doer->hurry();
+  }
+  while (!has_ended()) {
+    std::unique_lock lock(mutex_);
+    if (ended_.wait_for(lock, deadline.next_sleep(), [&] { return has_ended(); })) break;
     lock.unlock();
     poll_interrupt();
     if (deadline.expired()) return false;
-    lock.lock();
   }
   if (error_) throw Error(*error_);
   return true;
 }
 
+void Work::hurry() const {
+  if (const auto doer = has_ended() ? nullptr : doer_.lock()) doer->hurry();
+}
+
 void Work::wait_until_ended() {
+  hurry();
   std::unique_lock lock(mutex_);
-  ended_.wait(lock, [&] { return completed_; });
+  ended_.wait(lock, [&] { return has_ended(); });
 }
 
 bool Work::is_completed() const {
-  const std::lock_guard lock(mutex_);
-  return completed_;
+  hurry();
+  return has_ended();
 }
 
 int64_t Work::sender() const {
-  const std::lock_guard lock(mutex_);
-  require(sender_ >= 0, "only a receive that has ended well has a source rank");
+  require(has_ended() && sender_ >= 0, "only a receive that has ended well has a source rank");
   return sender_;
 }
 
@@ -61,7 +69,8 @@ void Work::on_completion(Callback callback) {
   std::unique_lock lock(mutex_);
   if (!completed_) {
     callbacks_.push_back(std::move(callback));
-    return;
+    lock.unlock();
+    return hurry();
   }
   lock.unlock();
   callback(error_ ? &*error_ : nullptr);

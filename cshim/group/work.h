@@ -1,6 +1,7 @@
 // The outcome of an asynchronous call.
 #pragma once
 
+#include <atomic>
 #include <optional>
 #include <vector>
 
@@ -15,12 +16,26 @@ class Work : public std::enable_shared_from_this<Work> {
   // The error is null on success.
   using Callback = std::function<void(const Error*)>;
 
-  // Callbacks run on `notifier`. `borrowed` is held for as long as this is: letting a Python tensor
+  // What carries the work out. A thread that waits for the work can spare it a thread of its own.
+  class Doer {
+   public:
+    // Returns soon, unless it `may_block`, and then without an interrupt for a second at most.
+    virtual void lend_a_hand(Work& work, bool may_block) = 0;
+    // Nobody is coming to wait.
+    virtual void hurry() = 0;
+
+   protected:
+    ~Doer() = default;
+  };
+
+  // Callbacks run on `notifier`, or with none on the thread that finishes the work.
+  // `borrowed` is held for as long as this is: letting a Python tensor
   // go takes Python's lock, which the threads that finish work must not wait for.
   // `last_step` runs when the work has gone well, before it counts as ended.
   Work(std::shared_ptr<SerialQueue> notifier, std::shared_ptr<void> borrowed,
-       std::function<void()> last_step = nullptr)
+       std::weak_ptr<Doer> doer = {}, std::function<void()> last_step = nullptr)
       : notifier_(std::move(notifier)),
+        doer_(std::move(doer)),
         borrowed_(std::move(borrowed)),
         last_step_(std::move(last_step)) {}
 
@@ -33,6 +48,8 @@ class Work : public std::enable_shared_from_this<Work> {
   bool wait_for(Millis timeout);
   // Ignores the interrupt check and the work's error. For work that is certain to end soon.
   void wait_until_ended();
+  bool has_ended() const { return completed_.load(std::memory_order_acquire); }
+  // The same for a caller that may never wait.
   bool is_completed() const;
   // Of a receive that has ended well.
   int64_t sender() const;
@@ -40,13 +57,16 @@ class Work : public std::enable_shared_from_this<Work> {
   void on_completion(Callback callback);
 
  private:
+  void hurry() const;
+
   mutable std::mutex mutex_;
   std::condition_variable ended_;
-  bool completed_ = false;
+  std::atomic<bool> completed_{false};
   std::optional<Error> error_;
   int64_t sender_ = -1;
   std::vector<Callback> callbacks_;
   std::shared_ptr<SerialQueue> notifier_;
+  std::weak_ptr<Doer> doer_;
   std::shared_ptr<void> borrowed_;
   std::function<void()> last_step_;
 };

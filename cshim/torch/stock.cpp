@@ -35,7 +35,8 @@ class StockMailbox final : public Mailbox {
  public:
   explicit StockMailbox(GlooLink& gloo) : gloo_(gloo) {}
 
-  void post(std::shared_ptr<const Request> request, std::shared_ptr<Work> work) override {
+  void post(std::shared_ptr<const Request> request, std::shared_ptr<Work> work,
+            bool /*is_awaited*/) override {
     const bool sending = request->op == Op::kSend;
     Dense dense(*request->any_tensor(), sending ? Dense::kValues : Dense::kAnything);
     const std::lock_guard lock(mutex_);

@@ -25,15 +25,11 @@ class StockTransport final : public Transport {
   void all_reduce(Call& call, Bytes data, const Reduction& reduction) override;
   void reduce(Call& call, Bytes data, int64_t root, const Reduction& reduction) override;
 
-  void send(Watch& /*watch*/, int64_t /*peer*/, Bytes /*data*/) override { refuse_streams(); }
-  void receive(Watch& /*watch*/, int64_t /*peer*/, Bytes /*data*/) override { refuse_streams(); }
   void on_trouble() override { link_.wake(); }
 
   GlooLink& link() { return link_; }
 
  private:
-  // Stock's messages have tags, so their mailbox uses the link itself.
-  static void refuse_streams() { fail(DDP_ERROR_INTERNAL, "stock ranks have no streams"); }
   template <class Start>
   void run(Call& call, const Start& start);
 

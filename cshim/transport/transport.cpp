@@ -57,4 +57,8 @@ void Transport::reduce(Call& call, Bytes data, int64_t root, const Reduction& re
   gather(call, team_.rank() == root ? BytesList(shares) : BytesList(), mine.bytes(), root);
 }
 
+void Transport::send(Watch& /*watch*/, int64_t peer, Bytes /*data*/) {
+  fail(DDP_ERROR_INTERNAL, "there is no stream to ", name_rank(peer));
+}
+
 }  // namespace ddpffi

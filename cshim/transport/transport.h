@@ -7,6 +7,8 @@
 
 namespace ddpffi {
 
+class Postbox;
+
 // One collective, which may take several operations of the transport.
 struct Call {
   Watch& watch;
@@ -15,6 +17,8 @@ struct Call {
   bool agreed = false;
   // The caller gave one tensor rather than a list, for which stock ranks send other traffic.
   bool single_tensor = false;
+  // Some rank is waiting on a network, whose threads need the cores that spinning would take.
+  bool awaits_network = false;
 };
 
 // One collective runs at a time. An output overlaps no input, but for a rank's own part, which may
@@ -51,10 +55,18 @@ class Transport {
   // Every rank calls. Memory that all_reduce needs not copy, or null if there is none to be had.
   virtual std::shared_ptr<std::byte> allocate(Watch& /*watch*/, size_t /*size*/) { return nullptr; }
 
-  // A stream each way between two ranks, apart from collectives, with equal sizes at both ends.
-  // Each stream is used by one thread at a time.
-  virtual void send(Watch& watch, int64_t peer, Bytes data) = 0;
-  virtual void receive(Watch& watch, int64_t peer, Bytes data) = 0;
+  // Between collectives, from any thread: tells the peers that this rank is about to begin the
+  // next, and waits a moment for them to say the same. False also if they cannot be asked.
+  virtual bool peers_are_ready() { return false; }
+
+  // For messages to the ranks that share memory with this one, if any do.
+  virtual Postbox* postbox() { return nullptr; }
+  // For large messages to the others: a stream each way between two ranks, with equal sizes at both
+  // ends. Each stream is used by one thread at a time.
+  virtual void send(Watch& watch, int64_t peer, Bytes data);
+  virtual void receive(Watch& watch, int64_t peer, Bytes data) {
+    Transport::send(watch, peer, data);
+  }
 
   // From any thread: the group's health has changed, so waits should look at it now.
   virtual void on_trouble() = 0;

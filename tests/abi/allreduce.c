@@ -1,4 +1,4 @@
-/* One of two ranks that all-reduce a matrix, and then list what their process has mapped. */
+/* One of two ranks that all-reduce a matrix, and then show what their process holds. */
 #include <ddpffi.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -7,6 +7,11 @@ static void check(DdpError* error) {
   if (error == NULL) return;
   fprintf(stderr, "%s\n", Error_message(error));
   exit(1);
+}
+
+static void print_file(const char* path) {
+  FILE* file = fopen(path, "r");
+  for (int letter = 0; file != NULL && (letter = fgetc(file)) != EOF;) putchar(letter);
 }
 
 int main(int argc, char** argv) {
@@ -25,8 +30,8 @@ int main(int argc, char** argv) {
   check(PG_allreduce(group, &tensor, 1, DDP_SUM, NULL, NULL));
   printf("%s: %g %g %g %g\n", backend, mine[0], mine[1], mine[2], mine[3]);
 
-  FILE* maps = fopen("/proc/self/maps", "r");
-  for (int letter = 0; maps != NULL && (letter = fgetc(maps)) != EOF;) putchar(letter);
+  print_file("/proc/self/maps");
+  print_file("/proc/self/status");
   check(PG_Free(group));
   return 0;
 }

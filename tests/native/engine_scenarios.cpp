@@ -71,23 +71,6 @@ class Rank {
     }
   }
 
-  // Around a ring, while collectives run.
-  void streams() {
-    const auto stream = [&](bool sending) {
-      const int64_t peer = (rank_ + (sending ? 1 : size_ - 1)) % size_;
-      Watch watch(team_, "a transfer", kTestTimeout, Watch::kTransfer);
-      for (const size_t count : {1, 70'001, 3, 150'001}) {
-        Values data = sending ? values(rank_, 0, count) : Values(count);
-        sending ? engine_->send(watch, peer, bytes_of(data))
-                : engine_->receive(watch, peer, bytes_of(data));
-        expect(data == values(sending ? rank_ : peer, 0, count), "a transfer", count);
-      }
-    };
-    const std::jthread sender(stream, true);
-    const std::jthread receiver(stream, false);
-    reductions(5001);
-  }
-
   void mismatch() {
     for (const size_t count : {4, 50'001}) {
       Values data = values(rank_, 0, count);
@@ -209,7 +192,6 @@ void say_crowding(const Seat& seat) {
 Scenarios engine_scenarios() {
   return {{"collectives", play<&Rank::collectives>},
           {"in_place", play<&Rank::in_place>},
-          {"streams", play<&Rank::streams>},
           {"mismatch", play<&Rank::mismatch>},
           {"crowding", say_crowding},
           {"abort", play<&Rank::abort>}};

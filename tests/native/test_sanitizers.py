@@ -31,7 +31,7 @@ def run(program, scenario, ranks, cores, reads_peers=0):
 
 # The engine works in other pieces when ranks outnumber cores.
 @pytest.mark.parametrize(("ranks", "cores", "reads_peers"), [(2, 2, 0), (3, 1, 0), (3, 3, 1)])
-@pytest.mark.parametrize("scenario", ["collectives", "in_place", "streams", "mismatch", "abort"])
+@pytest.mark.parametrize("scenario", ["collectives", "in_place", "mismatch", "abort"])
 @pytest.mark.parametrize("sanitizer", SANITIZERS)
 def test_the_engine_is_clean(sanitizer, scenario, ranks, cores, reads_peers):
     done = run(program(sanitizer), scenario, ranks, cores, reads_peers)

@@ -20,27 +20,37 @@ class Bell {
     if (sleepers_.load() != 0) wake_sleepers();
   }
 
-  // Returns once `is_ready()`, whose loads must be sequentially consistent too: either the waiter
-  // sees the store, or the ringer sees the waiter. Calls `check()` around every sleep.
-  template <class IsReady, class Check>
-  void wait(Crowding crowding, Watch& watch, const IsReady& is_ready, const Check& check) {
+  // Spins and then yields, for as long as that is cheaper than sleeping. Returns `is_ready()`.
+  template <class IsReady>
+  static bool linger(Crowding crowding, const IsReady& is_ready) {
     // A rank that shares its core with the one it waits for gains nothing by spinning.
     for (int spins = crowding == Crowding::kNone ? kSpins : 1; spins > 0; --spins) {
-      if (is_ready()) return;
+      if (is_ready()) return true;
       relax();
     }
     // Under a quota there may be no one to yield to, and the time comes out of the peers' share.
     const auto yield_for = crowding == Crowding::kQuota ? kWakingTakes : kYieldFor;
     for (const auto end = Clock::now() + yield_for; Clock::now() < end;) {
-      if (is_ready()) return;
+      if (is_ready()) return true;
       sched_yield();
     }
-    for (;;) {
-      const Sleeper sleeper(*this);
-      if (is_ready()) return;
-      check();
-      sleeper.sleep(watch.next_sleep());
-    }
+    return false;
+  }
+
+  // The loads of `is_ready` must be sequentially consistent too: either the waiter sees the store,
+  // or the ringer sees the waiter.
+  template <class IsReady>
+  void sleep_unless(const IsReady& is_ready, Millis longest) {
+    const Sleeper sleeper(*this);
+    if (!is_ready()) sleeper.sleep(longest);
+  }
+
+  // Returns once `is_ready()`. Calls `check()` before every sleep.
+  template <class IsReady, class Check>
+  void wait(Crowding crowding, Watch& watch, const IsReady& is_ready, const Check& check) {
+    if (linger(crowding, is_ready)) return;
+    while (!is_ready())
+      sleep_unless([&] { return is_ready() || (check(), false); }, watch.next_sleep());
   }
 
  private:

@@ -63,7 +63,7 @@ void Board::commit() {
 }
 
 size_t Board::ring_size(int64_t ranks) {
-  return std::min<size_t>(256 << 10, std::bit_floor<size_t>((2 << 20) / ranks));
+  return std::clamp<size_t>(std::bit_floor<size_t>((2 << 20) / ranks), 64 << 10, 256 << 10);
 }
 
 Bytes Board::ring_buffer(int64_t sender, int64_t receiver) {
@@ -73,13 +73,22 @@ Bytes Board::ring_buffer(int64_t sender, int64_t receiver) {
 
 void Board::first_round(Call& call) {
   next_note().signature = call.signature;
-  round(call.watch);
+  round(call.watch, call.awaits_network ? Crowding::kQuota : crowding_);
   Tally tally(note(0).signature);
   for (int64_t rank = 1; rank < size_; ++rank) tally.add(Tally(note(rank).signature));
   tally.require_agreement();
 }
 
-void Board::round(Watch& watch) {
+bool Board::peers_are_ready() {
+  const uint64_t next = std::max(slot(rank_, 0).round.load(), slot(rank_, 1).round.load()) + 1;
+  control(rank_).promised.store(next, std::memory_order_relaxed);
+  const auto is_ready = [&](int64_t peer) {
+    return control(peer).promised >= next || slot(peer, next).round >= next;
+  };
+  return Bell::linger(crowding_, [&] { return std::ranges::all_of(team_.others(), is_ready); });
+}
+
+void Board::round(Watch& watch, Crowding crowding) {
   ++round_;
   slot(rank_, round_).round = round_;
   bell().ring();
@@ -90,7 +99,7 @@ void Board::round(Watch& watch) {
     while (first_missing < size_ && has_come(first_missing)) ++first_missing;
     return first_missing == size_;
   };
-  bell().wait(crowding_, watch, all_have_come, [&] {
+  bell().wait(crowding, watch, all_have_come, [&] {
     watch.check(team_, Watch::kWholeTeam, [&] {
       Ranks missing = team_.others();
       std::erase_if(missing, has_come);

@@ -31,7 +31,7 @@ class Board {
     std::array<std::byte, 32> payload;
   };
 
-  // One direction of a pair's point-to-point stream. The counts of bytes only ever grow.
+  // One direction of a pair's letters. The counts of bytes only ever grow.
   struct Ring {
     alignas(kLinePair) std::atomic<uint64_t> written;
     alignas(kLinePair) std::atomic<uint64_t> read;
@@ -53,7 +53,9 @@ class Board {
   size_t box_size() const { return box_size_; }
   // A collective's first round, which also compares the signatures.
   void first_round(Call& call);
-  void round(Watch& watch);
+  void round(Watch& watch) { round(watch, crowding_); }
+  // See Transport.
+  bool peers_are_ready();
   // What a rank filled for the round that was last run.
   const Note& note(int64_t rank) { return slot(rank, round_).note; }
   std::byte* buffer(int64_t rank) { return buffer(rank, round_); }
@@ -61,7 +63,9 @@ class Board {
 
   Ring& ring(int64_t sender, int64_t receiver) { return control(sender).rings[receiver]; }
   Bytes ring_buffer(int64_t sender, int64_t receiver);
+  // For rounds, and for one rank's letters.
   Bell& bell() { return control(0).bell; }
+  Bell& own_bell(int64_t rank) { return control(rank).own_bell; }
 
   // Tells peers, sooner than the mesh could, to stop writing into this rank's shared tensors.
   void mark_failed() { control(0).failed = true; }
@@ -79,10 +83,14 @@ class Board {
     // These two are used in rank 0's part only.
     alignas(kLinePair) Bell bell;
     std::atomic<bool> failed;
+    alignas(kLinePair) Bell own_bell;
+    // The round that this rank has promised to come to.
+    alignas(kLinePair) std::atomic<uint64_t> promised;
     std::array<Ring, kMostRanks> rings;
   };
 
   static size_t ring_size(int64_t ranks);
+  void round(Watch& watch, Crowding crowding);
 
   // Many subgroups are never used, so the buffers and boxes take memory only when they first are.
   Board& committed() {

@@ -42,43 +42,6 @@ std::shared_ptr<std::byte> ShmEngine::allocate(Watch& watch, size_t size) {
   return {memory, memory->part(rank_)};
 }
 
-void ShmEngine::send(Watch& watch, int64_t peer, Bytes data) { stream(watch, peer, data, true); }
-
-void ShmEngine::receive(Watch& watch, int64_t peer, Bytes data) {
-  stream(watch, peer, data, false);
-}
-
-void ShmEngine::stream(Watch& watch, int64_t peer, Bytes data, bool sending) {
-  const auto [sender, receiver] = sending ? std::pair(rank_, peer) : std::pair(peer, rank_);
-  Board::Ring& ring = board_->ring(sender, receiver);
-  const Bytes buffer = board_->ring_buffer(sender, receiver);
-  std::atomic<uint64_t>& position = sending ? ring.written : ring.read;
-  if (sending && position == 0) SharedMemory::commit(buffer);
-  const auto available = [&]() -> size_t {
-    const size_t filled = ring.written - ring.read;
-    return sending ? buffer.size() - filled : filled;
-  };
-  const auto missing = [&] { return available() > 0 ? Ranks() : Ranks{peer}; };
-  while (!data.empty()) {
-    team().health().throw_if_failed();
-    board_->bell().wait(
-        board_->crowding(), watch, [&] { return available() > 0; },
-        [&] { watch.check(team(), Watch::kMissing, missing); });
-    // A quarter at a time, so that both sides copy at once.
-    const Bytes piece = window(buffer, position % buffer.size(),
-                               std::min({available(), data.size(), buffer.size() / 4}));
-    if (sending) {
-      copy_bytes(piece, data.data());
-    } else {
-      stage(data.data(), piece);
-      claim_lines(piece);
-    }
-    position += piece.size();
-    board_->bell().ring();
-    data = data.subspan(piece.size());
-  }
-}
-
 void ShmEngine::on_trouble() {
   const auto failure = team().health().failure();
   if (failure && failure->code() != DDP_ERROR_CLOSED) board_->mark_failed();

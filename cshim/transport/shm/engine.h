@@ -6,8 +6,8 @@
 
 #include <map>
 
-#include "transport/shm/board.h"
 #include "transport/shm/peer_memory.h"
+#include "transport/shm/postbox.h"
 
 namespace ddpffi {
 
@@ -31,8 +31,8 @@ class ShmEngine final : public Transport {
 
   std::shared_ptr<std::byte> allocate(Watch& watch, size_t size) override;
 
-  void send(Watch& watch, int64_t peer, Bytes data) override;
-  void receive(Watch& watch, int64_t peer, Bytes data) override;
+  bool peers_are_ready() override { return board_->peers_are_ready(); }
+  Postbox* postbox() override { return size_ > 1 ? &postbox_ : nullptr; }
 
   void on_trouble() override;
 
@@ -75,10 +75,8 @@ class ShmEngine final : public Transport {
   bool reduce_in_place(Call& call, Bytes data, uint64_t number, const SharedMemory& memory,
                        const Reduction& reduction);
 
-  // engine.cpp
-  void stream(Watch& watch, int64_t peer, Bytes data, bool sending);
-
   std::unique_ptr<Board> board_;
+  Postbox postbox_{*board_, team()};
   std::unique_ptr<PeerMemory> peer_memory_;
   const Ranks& peers_;
   const int64_t rank_;

@@ -141,7 +141,7 @@ void TwoLevelTransport::pipeline(Call& call, size_t count, const Stages& stages)
   if (!std::exchange(dock_is_committed_, true)) {
     SharedMemory::commit({dock_->part(local_->team().rank()), dock_->part_size()});
   }
-  Call on_host{call.watch, {call.signature.hash, 0}};
+  Call on_host{.watch = call.watch, .signature = {call.signature.hash, 0}, .awaits_network = true};
   std::optional<Crossing> crossing;
   if (across_) crossing.emplace(*this, call, stages.cross);
   try {
@@ -168,12 +168,6 @@ void TwoLevelTransport::finish(Call& call) {
   if (across_) across_->finish(call);
 }
 
-int64_t TwoLevelTransport::local_rank_of(int64_t rank) const {
-  const Ranks& host = team().own_host();
-  const auto place = std::ranges::find(host, rank);
-  return place == host.end() ? -1 : place - host.begin();
-}
-
 Gloo& TwoLevelTransport::pair_with(int64_t peer, Watch& watch) {
   std::unique_lock lock(pairs_mutex_);
   Pair& pair = pairs_[peer];
@@ -189,14 +183,10 @@ Gloo& TwoLevelTransport::pair_with(int64_t peer, Watch& watch) {
 }
 
 void TwoLevelTransport::send(Watch& watch, int64_t peer, Bytes data) {
-  if (const int64_t local = local_rank_of(peer); local >= 0)
-    return local_->send(watch, local, data);
   pair_with(peer, watch).exchange(watch, {}, {{peer > team().rank() ? 1 : 0, data}});
 }
 
 void TwoLevelTransport::receive(Watch& watch, int64_t peer, Bytes data) {
-  if (const int64_t local = local_rank_of(peer); local >= 0)
-    return local_->receive(watch, local, data);
   pair_with(peer, watch).exchange(watch, {{peer > team().rank() ? 1 : 0, data}}, {});
 }
 

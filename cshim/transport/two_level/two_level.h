@@ -32,6 +32,7 @@ class TwoLevelTransport final : public Transport {
   void reduce(Call& call, Bytes data, int64_t root, const Reduction& reduction) override;
 
   void finish(Call& call) override;
+  Postbox* postbox() override { return local_->postbox(); }
   void send(Watch& watch, int64_t peer, Bytes data) override;
   void receive(Watch& watch, int64_t peer, Bytes data) override;
   void on_trouble() override;
@@ -71,7 +72,6 @@ class TwoLevelTransport final : public Transport {
   Piece piece_at(size_t index, size_t count) const;
   std::span<uint64_t> balances(const Piece& piece) const;
   Gloo& pair_with(int64_t peer, Watch& watch);
-  int64_t local_rank_of(int64_t rank) const;
 
   // moves.cpp
   // Where a piece of each rank's part lies in its room, host after host, at `scale` times its size.
