@@ -1,4 +1,5 @@
 #include "abi/refusal.h"
+#include "base/json.h"
 #include "group/formation.h"
 
 using namespace ddpffi;
@@ -137,6 +138,15 @@ DdpError* PG_global_rank(DdpGroup* group, int64_t rank, int64_t* global_rank) {
     require(rank >= 0 && rank < found->size(), "the rank must be from 0 to ", found->size() - 1,
             ", but is ", rank);
     required(global_rank, "global_rank") = found->global_ranks()[rank];
+  });
+}
+
+DdpError* PG_stats(DdpGroup* group, DdpBytes** json) {
+  return guard([&] {
+    const auto found = lookup(group);
+    DdpBytes*& result = required(json, "json");
+    const Json stats = found->team().roster().logbook().stats();
+    result = new_handle<DdpBytes>(std::make_shared<std::string>(stats.text()));
   });
 }
 

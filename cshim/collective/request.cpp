@@ -95,6 +95,26 @@ Signature signature_of(std::string_view description) {
   return {Hash().add(description).value(), 0};
 }
 
+CallRecord record_of(const Request& request, uint64_t hash) {
+  CallRecord record{request.name(), hash};
+  for (const Tensors* list : {&request.outputs, &request.inputs}) {
+    for (const Tensor& tensor : *list) record.bytes += static_cast<int64_t>(tensor.size_in_bytes());
+  }
+  if (const Tensor* tensor = request.any_tensor()) {
+    const bool fits = tensor->shape.size() <= record.shape.size();
+    record.dtype = tensor->dtype;
+    record.dimensions = fits ? std::ssize(tensor->shape) : 1;
+    record.shape[0] = tensor->count;
+    if (record.dimensions > 1) std::ranges::copy(tensor->shape, record.shape.begin());
+  }
+  const Operation& kind = operation(request.op);
+  if (kind.reduces && request.reduce_op != DDP_SUM) {
+    record.reduction = kReduceOpNames[request.reduce_op];
+  }
+  if (kind.has_root && !is_point_to_point(request.op)) record.root = request.root;
+  return record;
+}
+
 std::string describe(const Request& request) {
   std::string arguments;
   const auto add = [&](const auto&... parts) {

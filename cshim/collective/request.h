@@ -46,6 +46,7 @@ struct Request {
   // Set by GpuBackend::prepare, and only on a request for CUDA tensors.
   std::shared_ptr<StreamMarks> marks;
   // Says whose call this is, if not the user's. Ranks must agree on it, and errors show it.
+  // The group's history keeps the pointer, so it must be a literal.
   const char* label = nullptr;
   // An earlier call has shown that the ranks agree on this one.
   bool agreed = false;
@@ -70,6 +71,8 @@ void validate(const Request& request, int64_t rank, int64_t size);
 Signature signature_of(const Request& request, int64_t rank, int64_t size);
 // "all_reduce(float32[100, 8], op=SUM)"
 std::string describe(const Request& request);
+// What a logbook keeps of it.
+CallRecord record_of(const Request& request, uint64_t hash = 0);
 // The elements of all_to_all_single's tensor that belong to `rank`.
 int64_t split_count(const Tensor& tensor, const std::vector<int64_t>& splits, int64_t rank,
                     int64_t size);

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "base/wire.h"
+#include "control/histories.h"
 
 namespace ddpffi {
 namespace {
@@ -68,12 +69,21 @@ Error disagreement_error(const std::string& opening, const char* verb,
 
 Error explain_disagreement(const Team& team, Watch& watch, const Claim& mine) {
   std::vector<Claim> claims;
-  const Writer packed = Writer().text(mine.text).number(mine.is_refusal ? 1 : 0);
+  std::vector<ToldHistory> histories;
+  Writer packed = Writer().text(mine.text).number(mine.is_refusal ? 1 : 0);
+  ToldHistory(team.roster().logbook().history()).pack(packed);
   for (const std::string& bytes : team.all_gather(packed.bytes(), watch)) {
     Reader in(bytes);
     claims.push_back({in.text(), in.number() != 0});
+    histories.emplace_back(in);
   }
-  return disagreement_error("the ranks' calls do not match", "called", claims, team.rank());
+  ErrorFields error =
+      disagreement_error("the ranks' calls do not match", "called", claims, team.rank()).fields();
+  // A refusal is its own cause.
+  if (std::ranges::none_of(claims, &Claim::is_refusal)) {
+    error.text.add(explain_mismatched_histories(histories));
+  }
+  return Error(std::move(error));
 }
 
 }  // namespace ddpffi

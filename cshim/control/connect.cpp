@@ -5,6 +5,7 @@
 #include "base/process.h"
 #include "base/wire.h"
 #include "control/fault_report.h"
+#include "control/inquiry.h"
 #include "control/store_meeting.h"
 #include "net/host.h"
 #include "net/socket.h"
@@ -65,6 +66,7 @@ Team connect_ranks(const Store& store, int64_t rank, int64_t size, const std::st
               geteuid(),
               store.local_address().value_or("")};
     mine.launched_rank = launched_rank();
+    mine.place = Inquiry::place_of_this_thread();
     const std::string socket_name = random_token();
     unix_listener = listen_on_this_host(socket_name);
     // With no name, this rank is a host by itself.

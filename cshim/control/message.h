@@ -17,6 +17,8 @@ enum class Topic : uint8_t {
   kReceived,   // A message has been dealt with.
   kPiece,      // Part of a large message, in a postbox.
   kDelivered,  // A large message has arrived over the network.
+  kInquiry,    // What the receiver is doing, and whom it waits for.
+  kReport,
   kRollCall,
   kPresent,
   kDeparture,

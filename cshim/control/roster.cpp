@@ -5,6 +5,7 @@
 #include "base/hash.h"
 #include "base/wire.h"
 #include "control/fault_report.h"
+#include "control/inquiry.h"
 
 namespace ddpffi {
 namespace {
@@ -22,7 +23,10 @@ Roster::Roster(std::shared_ptr<Mesh> mesh, uint64_t id, Ranks members, int64_t r
     : mesh_(std::move(mesh)), id_(id), members_(std::move(members)), rank_(rank) {
   report_recovery();
   leader_of_.resize(members_.size());
-  if (!mesh_) return;
+  if (!mesh_) {
+    inquiry_ = std::make_unique<Inquiry>(*this);
+    return;
+  }
   for (const Ranks& host : topology().hosts_of(members_)) {
     for (const int64_t member : host) leader_of_[member] = host[0];
   }
@@ -34,8 +38,11 @@ Roster::Roster(std::shared_ptr<Mesh> mesh, uint64_t id, Ranks members, int64_t r
     expected.push_back(members_[peer]);
   }
   mesh_->expect(expected);
+  inquiry_ = std::make_unique<Inquiry>(*this);
   mesh_->attach(id_, *this);
 }
+
+Roster::~Roster() { stop(); }
 
 std::shared_ptr<Roster> Roster::make_subgroup(const Ranks& members) {
   const uint64_t id = Hash().add(id_).add(++subgroup_count_).value();
@@ -53,6 +60,7 @@ void Roster::listen(Listener listener) {
 
 void Roster::stop() {
   listening_ = false;
+  inquiry_->stop();
   if (mesh_) mesh_->detach(id_);
 }
 
@@ -113,6 +121,9 @@ void Roster::on_message(int64_t mesh_rank, Message message) {
 }
 
 void Roster::deliver(int64_t peer, Message message, bool is_second_hand) {
+  if (message.topic == Topic::kInquiry || message.topic == Topic::kReport) {
+    return inquiry_->on_message(peer, message);
+  }
   Reader in(message.body);
   if (message.topic == Topic::kRollCall) {
     relay(peer, Topic::kPresent, Writer().number(in.number()).number(steps()).bytes());
@@ -253,6 +264,7 @@ Error Roster::fail(const Error& failure, const std::optional<Error>& for_peers) 
   Error error = as_seen_here(failure);
   const Error cause = cause_for_peers(error, rank_);
   if (health_.record_failure(as_seen_here(cause))) {
+    logbook_.abandon_call();
     report_group_failure(cause.code(), launched_ranks(cause.ranks()));
     say_farewell(Departure::kFailed, for_peers.value_or(cause));
     // The thread that met a local cause reports it as it is, as Ctrl-C must be.

@@ -9,9 +9,12 @@
 #include <unordered_map>
 
 #include "control/health.h"
+#include "control/logbook.h"
 #include "control/mesh.h"
 
 namespace ddpffi {
+
+class Inquiry;
 
 class Roster final : private Mesh::User {
  public:
@@ -29,7 +32,7 @@ class Roster final : private Mesh::User {
   Roster(std::shared_ptr<Mesh> mesh, uint64_t id, Ranks members, int64_t rank);
   Roster(const Roster&) = delete;
   Roster& operator=(const Roster&) = delete;
-  ~Roster() { stop(); }
+  ~Roster();
 
   // Every member calls, in the same order, and gets null unless it is one of `members`.
   std::shared_ptr<Roster> make_subgroup(const Ranks& members);
@@ -41,6 +44,8 @@ class Roster final : private Mesh::User {
   const Topology& topology() const { return mesh_->topology(); }
   int64_t leader_of(int64_t rank) const { return leader_of_[rank]; }
   const Health& health() const { return health_; }
+  Logbook& logbook() { return logbook_; }
+  Inquiry& inquiry() { return *inquiry_; }
 
   // At most once. What the listener refers to must last until stop().
   void listen(Listener listener);
@@ -63,11 +68,15 @@ class Roster final : private Mesh::User {
   void await_change(uint64_t& seen, Millis longest);
 
   // A step is the start or the end of a collective. Throws if a peer that it needs has gone.
-  void begin_call() {
+  void begin_call(const CallRecord& call) {
+    logbook_.begin_call(call);
     count_step();
     if (health_.troubled()) require_everyone();
   }
-  void end_call() { count_step(); }
+  void end_call() {
+    count_step();
+    logbook_.end_call();
+  }
   int64_t steps() const { return steps_.load(std::memory_order_relaxed); }
   // Tells those of `peers` who would see this rank exit that it owes this call nothing more.
   // Returns the marks of those messages.
@@ -132,6 +141,10 @@ class Roster final : private Mesh::User {
   uint64_t changes_ = 1;
   std::map<std::pair<int64_t, Topic>, std::deque<Message>> queues_;
   std::map<int64_t, Answer> answers_;
+
+  Logbook logbook_;
+  // Last, since another thread looks at the rest through it.
+  std::unique_ptr<Inquiry> inquiry_;
 };
 
 }  // namespace ddpffi

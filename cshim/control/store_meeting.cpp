@@ -19,7 +19,9 @@ StoreMeeting::StoreMeeting(const Store& store, int64_t rank, int64_t size, Deadl
       hasty_store_(store.with_timeout(Millis(0))),
       rank_(rank),
       size_(size),
-      deadline_(deadline) {
+      deadline_(deadline),
+      // A question about each rank, and all ranks but the first share the store's time.
+      wait_(kForming, rank, size, std::chrono::microseconds(50 * size * (1 + rank))) {
   deadline_.expired();  // Starts its clock.
 }
 
@@ -37,6 +39,7 @@ void StoreMeeting::publish(const std::string& key, const std::string& value) {
 void StoreMeeting::pause() {
   poll_interrupt();
   presence_.look_around();
+  wait_.go_on([&] { return look_for_absent(); });
   store_.rest();
   // All ranks together look about 10,000 times a second at most.
   const std::chrono::microseconds share(rank_ == 0 ? 0 : 100 * size_);
@@ -47,6 +50,7 @@ void StoreMeeting::pause() {
 std::vector<std::string> StoreMeeting::all_gather(const std::string& mine) {
   if (++round_ == 1) presence_.arrive();
   std::vector<std::string> texts = rank_ == 0 ? collect(mine) : answer(mine);
+  wait_.end();
   store_.rest();
   return texts;
 }
@@ -141,6 +145,23 @@ Ranks StoreMeeting::absent_ranks() const {
     if (!store_.check({round_key(concat(rank))})) absent.push_back(rank);
   }
   return absent;
+}
+
+MeetingWait::Sighting StoreMeeting::look_for_absent() const {
+  const bool has_host = !name_.empty() && !over_before_answer_;
+  // In a large group, only the rank that speaks is worth a question about every other.
+  constexpr int64_t kFewRanks = 64;
+  bool speaks = rank_ == 0 || !has_host;
+  for (int64_t rank = 1; speaks && rank < rank_; ++rank) {
+    speaks = !store_.check({round_key(concat(rank))});
+  }
+  Ranks absent = speaks || size_ <= kFewRanks ? absent_ranks() : Ranks();
+  if (!has_host) absent.insert(absent.begin(), 0);
+  if (absent.empty()) return {name_, {}, "the other ranks", false};
+  return {name_, absent,
+          concat(name_ranks(absent).str(), absent.size() == 1 ? ", which has" : ", which have",
+                 " not come"),
+          speaks};
 }
 
 void StoreMeeting::tidy_up(bool has_met) {

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "base/meeting_wait.h"
 #include "control/presence.h"
 
 namespace ddpffi {
@@ -31,6 +32,7 @@ class StoreMeeting {
   void require_one_size(const std::vector<int64_t>& sizes) const;
   void require_not_displaced(const std::string& key, const std::string& mine) const;
   Ranks absent_ranks() const;
+  MeetingWait::Sighting look_for_absent() const;
   void let_others_hear(const Error& cause) const;
   std::string round_key(const std::string& leaf) const;
   std::string failure_key() const;
@@ -45,6 +47,7 @@ class StoreMeeting {
   const int64_t size_;
   Deadline& deadline_;
   Presence presence_{store_, rank_, size_};
+  MeetingWait wait_;
   // Empty while rank 0 is missing. Answers under the empty name show who else has come.
   std::string name_;
   // Whether the meeting of this name had ended before we answered, and so is not ours.

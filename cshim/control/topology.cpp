@@ -13,13 +13,13 @@ std::string Card::pack() const {
   Writer out;
   out.text(terms).text(secret).text(network).text(pid_space).number(pid).number(user);
   out.text(address_hint).text(socket_name).text(address).number(port);
-  return out.number(launched_rank).bytes();
+  return out.number(launched_rank).text(place).bytes();
 }
 
 Card Card::unpack(std::string_view bytes) {
   Reader in(bytes);
   return {in.text(), in.text(), in.text(), in.text(),   in.number(), in.number(),
-          in.text(), in.text(), in.text(), in.number(), in.number()};
+          in.text(), in.text(), in.text(), in.number(), in.number(), in.text()};
 }
 
 Topology::Topology(std::vector<Card> cards) : cards_(std::move(cards)) {

@@ -28,6 +28,8 @@ struct Card {
   int64_t port = 0;
   // See fault_report.h.
   int64_t launched_rank = -1;
+  // Its place in a job that it belongs to already: see inquiry.h.
+  std::string place{};
 };
 
 // A host is the ranks of one user in one network namespace, whatever their host names say.

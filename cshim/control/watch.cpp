@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "control/inquiry.h"
 #include "control/team.h"
 
 namespace ddpffi {
@@ -11,12 +12,17 @@ void Watch::look_around() const {
   group_.health().throw_if_failed();
 }
 
+void Watch::note_wait(Clock::time_point now) const {
+  if (scope_ == kCollective) group_.roster().logbook().note_wait(now);
+}
+
 void Watch::check(const Team& team, Need need, const Missing& missing) {
   look_around();
   // In this order: whatever a peer did before it went must count as done.
   const GonePeers gone = group_.health().gone();
   const Ranks waited_for = team.in_group(missing());
   if (waited_for.empty()) return;
+  if (scope_ == kCollective && need != kNobody) group_.roster().logbook().note_wait(waited_for);
   if (!gone.empty() && need != kNobody && is_vain(gone, team, need, waited_for)) throw gone.blame();
   if (deadline_.expired()) time_out(need, waited_for);
 }
@@ -55,8 +61,10 @@ void Watch::time_out(Need need, const Ranks& waited_for) const {
     // A missing rank that is in this very call is itself waiting, for one that is behind.
     Ranks both = waited_for;
     std::erase_if(both, [&](int64_t rank) { return std::ranges::count(behind, rank) == 0; });
-    throw timeout_error(what_, deadline_.timeout(),
-                        both.empty() || need != kMissing ? behind : both);
+    const Ranks& late = both.empty() || need != kMissing ? behind : both;
+    throw timeout_error(what_, deadline_.timeout(), late,
+                        scope_ == kCollective ? roster.inquiry().explain_call(late)
+                                              : roster.inquiry().explain_message(late));
   }
   if (need != kData) {
     // All are in the call, so those who wait on the network know more than we do.
@@ -73,10 +81,11 @@ void Watch::time_out(Need need, const Ranks& waited_for) const {
                     Error(DDP_ERROR_TIMEOUT, {what_, stall}, ends).during(what_));
 }
 
-Error timeout_error(const std::string& what, Millis timeout, const Ranks& late) {
+Error timeout_error(const std::string& what, Millis timeout, const Ranks& late,
+                    const Text& explanation) {
   return {DDP_ERROR_TIMEOUT,
           {what, " timed out after ", describe(timeout), late.empty() ? "" : " waiting for ",
-           name_ranks(late)},
+           name_ranks(late), explanation},
           late};
 }
 

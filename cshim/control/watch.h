@@ -35,6 +35,8 @@ class Watch {
   // Also if a departure makes the wait vain, or time is up. `missing` gives the ranks of `team`
   // that are still waited for, and none once the wait is over.
   void check(const Team& team, Need need, const Missing& missing);
+  // For a wait that has yet to check, but has read the clock anyway.
+  void note_wait(Clock::time_point now) const;
   Millis next_sleep() { return deadline_.next_sleep(); }
 
   // All the group's ranks.
@@ -56,6 +58,7 @@ class Watch {
 };
 
 // "all_reduce timed out after 5 s waiting for rank 2"
-Error timeout_error(const std::string& what, Millis timeout, const Ranks& late);
+Error timeout_error(const std::string& what, Millis timeout, const Ranks& late,
+                    const Text& explanation = {});
 
 }  // namespace ddpffi

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <set>
 
+#include "base/lookout.h"
 #include "base/process.h"
 #include "base/wire.h"
 #include "control/connect.h"
@@ -113,6 +114,7 @@ std::shared_ptr<Group> form_among(Group& parent, const std::string& description,
 GroupOptions check_options(const DdpGroupOptions& given, const GroupOptions& defaults) {
   GroupOptions options = defaults;
   options.timeout = timeout_or(given.timeout_ms, defaults.timeout);
+  warn_after();  // Refuses a bad value while the peers can still be told.
   options.check = defaults.check && given.skip_check == 0;
   options.join_stock = given.join_stock != 0;
   if (given.backend != nullptr && *given.backend != '\0') {

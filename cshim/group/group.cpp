@@ -49,12 +49,13 @@ void Group::prepare(Request& request) {
 
 // Only a mismatch leaves the group usable: after anything else the ranks may be out of step.
 template <class Body, class MakeClaim>
-void Group::take_turn(uint64_t ticket, Call& call, const Body& body, const MakeClaim& make_claim) {
+void Group::take_turn(uint64_t ticket, Call& call, const CallRecord& record, const Body& body,
+                      const MakeClaim& make_claim) {
   std::optional<Error> mismatch;
   try {
     const Turns::Turn turn(turns_, ticket, call.watch);
     try {
-      roster_.begin_call();
+      roster_.begin_call(record);
       try {
         body();
         transport_->finish(call);
@@ -80,7 +81,8 @@ void Group::execute(uint64_t ticket, const Request& request) {
     if (request.marks) return gpu_->run(*transport_, call, request);
     run_collective(*transport_, call, request);
   };
-  take_turn(ticket, call, carry_out, [&] { return Claim{describe(request)}; });
+  take_turn(ticket, call, record_of(request, call.signature.hash), carry_out,
+            [&] { return Claim{describe(request)}; });
 }
 
 int64_t Group::run(Request& request) {
@@ -165,6 +167,7 @@ std::shared_ptr<Work> Group::start_transfer(Request request, bool is_awaited) {
   auto work = std::make_shared<Work>(
       notifier_, shared, std::shared_ptr<Work::Doer>(shared_from_this(), mailbox_.get()),
       std::move(last_step));
+  work->set_message(*shared, roster_.logbook());
   mailbox_->post(std::move(shared), work, is_awaited);
   return work;
 }
@@ -209,7 +212,9 @@ void Group::refuse(const std::string& reason) {
         Watch watch(team_, "a call that this rank refused", options_.timeout);
         Call call{watch, {}};
         try {
-          take_turn(ticket, call, [&] { transport_->barrier(call); }, [&] { return Claim(claim); });
+          take_turn(
+              ticket, call, {watch.what()}, [&] { transport_->barrier(call); },
+              [&] { return Claim(claim); });
         } catch (...) {
           // The caller has had its error, and the next call meets any failure of the group.
           set_unheard("");
@@ -232,7 +237,8 @@ void Group::run_custom(const char* name, const std::string& description,
     body(*transport_, call);
   };
   worker_.hurry();
-  take_turn(turns_.take_ticket(), call, compare_and_run, [&] { return Claim{description}; });
+  take_turn(turns_.take_ticket(), call, {name, call.signature.hash}, compare_and_run,
+            [&] { return Claim{description}; });
 }
 
 std::shared_ptr<std::byte> Group::allocate_shared(const std::string& description, size_t size) {

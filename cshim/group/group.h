@@ -56,7 +56,7 @@ class Group final : public std::enable_shared_from_this<Group>, private Work::Do
   uint64_t mismatch_count() const { return mismatch_count_; }
 
   // A blocking collective that is no Request. `body` runs once all ranks have turned out to give
-  // the same `description`, unless calls are not compared.
+  // the same `description`, unless calls are not compared. `name` is a literal.
   void run_custom(const char* name, const std::string& description,
                   const std::function<void(Transport&, Call&)>& body);
   // Every rank calls with one size. Memory that an all-reduce need not copy, or else null.
@@ -88,7 +88,8 @@ class Group final : public std::enable_shared_from_this<Group>, private Work::Do
   void require_not_reentered() const;
   void execute(uint64_t ticket, const Request& request);
   template <class Body, class MakeClaim>
-  void take_turn(uint64_t ticket, Call& call, const Body& body, const MakeClaim& make_claim);
+  void take_turn(uint64_t ticket, Call& call, const CallRecord& record, const Body& body,
+                 const MakeClaim& make_claim);
   std::shared_ptr<Work> start_transfer(Request request, bool is_awaited);
   template <class Job>
   void enqueue(Job job, Backlog::Pace pace);

@@ -185,6 +185,7 @@ void PostOffice::confirm(int64_t sender, int64_t number, Posted receive,
 // Both ends queue a pair's messages in the order in which the receiver accepted them.
 void PostOffice::start_moving(int64_t peer, int64_t number, Posted posted) {
   const bool sending = posted.request->op == Op::kSend;
+  posted.work->note_moving();
   try {
     if (courier_.is_near(peer)) {
       Dense dense(posted.tensor(), sending ? Dense::kValues : Dense::kAnything);

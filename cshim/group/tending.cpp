@@ -1,6 +1,7 @@
 // Who moves messages along, and what ends those that cannot succeed.
 #include <set>
 
+#include "control/inquiry.h"
 #include "group/post_office.h"
 
 namespace ddpffi {
@@ -128,9 +129,10 @@ std::optional<Error> PostOffice::find_trouble() {
   if (any_doomed || (has_run_out && gone.any_lost())) return gone.blame();
   if (!has_run_out) return std::nullopt;
   const Request& request = *first_due->request;
-  return timeout_error(
-      concat(request.name(), " with tag ", request.tag), request.timeout,
-      late.contains(DDP_ANY_SOURCE) ? team_.others() : Ranks(late.begin(), late.end()));
+  const Ranks peers =
+      late.contains(DDP_ANY_SOURCE) ? team_.others() : Ranks(late.begin(), late.end());
+  return timeout_error(concat(request.name(), " with tag ", request.tag), request.timeout, peers,
+                       roster_.inquiry().explain_message(peers));
 }
 
 }  // namespace ddpffi

@@ -64,6 +64,7 @@ class Turns {
 
   void wait_for(uint64_t ticket, Watch& watch) {
     const Waiter waiter(*this);
+    const Logbook::Blocked blocked;
     while (serving_ != ticket) {
       watch.check(watch.group(), Watch::kNobody,
                   [&] { return serving_ == ticket ? Ranks() : watch.group().others(); });

@@ -1,6 +1,14 @@
 #include "group/work.h"
 
+#include "collective/request.h"
+
 namespace ddpffi {
+
+void Work::set_message(const Request& request, Logbook& logbook) {
+  message_ = &request;
+  logbook_ = &logbook;
+  logbook.count_message(static_cast<int64_t>(request.any_tensor()->size_in_bytes()));
+}
 
 void Work::finish(std::optional<Error> error, int64_t sender) {
   try {
@@ -31,8 +39,24 @@ void Work::wait(Millis timeout) {
 
 bool Work::wait_for(Millis timeout) {
   Deadline deadline(timeout);
-  if (const auto doer = has_ended() ? nullptr : doer_.lock()) {
-    timeout > Millis(0) ? doer->lend_a_hand(*this, timeout == kForever) : doer->hurry();
+  const auto doer = has_ended() ? nullptr : doer_.lock();
+  if (doer) timeout > Millis(0) ? doer->lend_a_hand(*this, timeout == kForever) : doer->hurry();
+  if (!has_ended() && !sleep_until_ended(deadline, doer)) return false;
+  if (error_) throw Error(*error_);
+  return true;
+}
+
+bool Work::sleep_until_ended(Deadline& deadline, const std::shared_ptr<Doer>& doer) {
+  std::optional<Logbook::Blocked> blocked;
+  std::optional<Logbook::Awaited> awaited;
+  if (message_ == nullptr) {
+    blocked.emplace();
+  } else if (doer) {
+    Clock::time_point never;
+    first_awaited_.compare_exchange_strong(never, Clock::now());
+    const MessageWait wait{record_of(*message_), message_->op == Op::kSend, message_->root,
+                           message_->tag, first_awaited_};
+    awaited.emplace(*logbook_, wait, is_moving_);
   }
   while (!has_ended()) {
     std::unique_lock lock(mutex_);
@@ -41,7 +65,6 @@ bool Work::wait_for(Millis timeout) {
     poll_interrupt();
     if (deadline.expired()) return false;
   }
-  if (error_) throw Error(*error_);
   return true;
 }
 

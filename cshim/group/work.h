@@ -11,6 +11,9 @@
 
 namespace ddpffi {
 
+class Logbook;
+struct Request;
+
 class Work : public std::enable_shared_from_this<Work> {
  public:
   // The error is null on success.
@@ -39,6 +42,12 @@ class Work : public std::enable_shared_from_this<Work> {
         borrowed_(std::move(borrowed)),
         last_step_(std::move(last_step)) {}
 
+  // For a send or receive, before it starts. The request is the borrowed one, and the logbook lasts
+  // as long as the doer.
+  void set_message(const Request& request, Logbook& logbook);
+  // Its counterpart has been called, and only the data is still to come.
+  void note_moving() { is_moving_ = true; }
+
   // Once.
   void finish(std::optional<Error> error, int64_t sender = -1);
 
@@ -58,6 +67,7 @@ class Work : public std::enable_shared_from_this<Work> {
 
  private:
   void hurry() const;
+  bool sleep_until_ended(Deadline& deadline, const std::shared_ptr<Doer>& doer);
 
   mutable std::mutex mutex_;
   std::condition_variable ended_;
@@ -69,6 +79,10 @@ class Work : public std::enable_shared_from_this<Work> {
   std::weak_ptr<Doer> doer_;
   std::shared_ptr<void> borrowed_;
   std::function<void()> last_step_;
+  const Request* message_ = nullptr;
+  Logbook* logbook_ = nullptr;
+  std::atomic<bool> is_moving_{false};
+  std::atomic<Clock::time_point> first_awaited_{};
 };
 
 }  // namespace ddpffi

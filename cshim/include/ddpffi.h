@@ -308,6 +308,12 @@ DdpError* PG_local_size(DdpGroup* group, int64_t* size);
 DdpError* PG_backend(DdpGroup* group, const char** backend);
 /* The number that `rank` has in the group that the first split started from. */
 DdpError* PG_global_rank(DdpGroup* group, int64_t rank, int64_t* global_rank);
+/* What this rank has done in the group, as a JSON object to which later versions may add fields:
+ * "calls" (collectives begun), "messages" (sends and receives), "bytes" (of their tensors),
+ * "seconds_waited", and "history": the last 32 collectives, oldest first, each with a "number",
+ * "name", "bytes" and "description". It never waits, and works on a failed group too. Since
+ * version 2. */
+DdpError* PG_stats(DdpGroup* group, DdpBytes** json);
 
 /* Every rank calls with the same dtype and shape, and gets an uninitialised CPU tensor of its own.
  * On "shm" its peers can reach it, so reducing it needs no copy. It outlives the group. */

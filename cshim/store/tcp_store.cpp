@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/meeting_wait.h"
 #include "net/host.h"
 #include "store/connection.h"
 
@@ -186,6 +187,7 @@ class TcpBackend final : public StoreBackend {
   void connect(StoreCall& call) {
     std::string problem;
     std::vector<SocketAddress> addresses;
+    MeetingWait wait("connecting", -1, -1);
     for (Clock::time_point next_lookup;; call.pause(kPollInterval / 2)) {
       if (Clock::now() >= next_lookup) {
         addresses = candidates(call, problem);
@@ -204,6 +206,10 @@ class TcpBackend final : public StoreBackend {
                            server_.text, ": ", problem),
                     server_.ranks);
       }
+      wait.go_on([&] {
+        return MeetingWait::Sighting{server_.text, server_.ranks,
+                                     concat(server_.text, ": ", problem)};
+      });
     }
   }
 

@@ -22,7 +22,7 @@ class Bell {
 
   // Spins and then yields, for as long as that is cheaper than sleeping. Returns `is_ready()`.
   template <class IsReady>
-  static bool linger(Crowding crowding, const IsReady& is_ready) {
+  static bool linger(Crowding crowding, const IsReady& is_ready, const Watch* watch = nullptr) {
     // A rank that shares its core with the one it waits for gains nothing by spinning.
     for (int spins = crowding == Crowding::kNone ? kSpins : 1; spins > 0; --spins) {
       if (is_ready()) return true;
@@ -30,7 +30,9 @@ class Bell {
     }
     // Under a quota there may be no one to yield to, and the time comes out of the peers' share.
     const auto yield_for = crowding == Crowding::kQuota ? kWakingTakes : kYieldFor;
-    for (const auto end = Clock::now() + yield_for; Clock::now() < end;) {
+    const Clock::time_point start = Clock::now();
+    if (watch != nullptr) watch->note_wait(start);
+    for (auto now = start; now < start + yield_for; now = Clock::now()) {
       if (is_ready()) return true;
       sched_yield();
     }
@@ -48,7 +50,7 @@ class Bell {
   // Returns once `is_ready()`. Calls `check()` before every sleep.
   template <class IsReady, class Check>
   void wait(Crowding crowding, Watch& watch, const IsReady& is_ready, const Check& check) {
-    if (linger(crowding, is_ready)) return;
+    if (linger(crowding, is_ready, &watch)) return;
     while (!is_ready())
       sleep_unless([&] { return is_ready() || (check(), false); }, watch.next_sleep());
   }

@@ -1,0 +1,94 @@
+#include "control/histories.h"
+
+#include <algorithm>
+
+namespace ddpffi {
+namespace {
+
+// Of the calls that both remember, or 0.
+int64_t first_difference(const ToldHistory& one, const ToldHistory& other) {
+  for (int64_t number = std::max(one.first, other.first);
+       number <= std::min(one.last(), other.last()); ++number) {
+    if (one.at(number).hash != other.at(number).hash) return number;
+  }
+  return 0;
+}
+
+Text describe_difference(int64_t number, int64_t rank, const ToldHistory& history,
+                         int64_t other_rank, const ToldHistory& other) {
+  return {"; the histories first differ at call #",
+          number,
+          ", which was ",
+          history.at(number).words,
+          " on ",
+          name_rank(rank),
+          " and ",
+          other.at(number).words,
+          " on ",
+          name_rank(other_rank)};
+}
+
+// Whether `ahead`'s last call has come straight after `behind`'s before.
+bool has_followed(const ToldHistory& ahead, const ToldHistory& behind) {
+  for (int64_t number = ahead.first + 1; number < ahead.last(); ++number) {
+    if (ahead.at(number - 1).hash == behind.calls.back().hash &&
+        ahead.at(number).hash == ahead.calls.back().hash) {
+      return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
+ToldHistory::ToldHistory(const History& history) : first(history.first) {
+  for (const CallRecord& call : history.calls) calls.push_back({call.hash, call.describe()});
+}
+
+ToldHistory::ToldHistory(Reader& in) : first(in.number()) {
+  for (int64_t count = in.number(); count > 0; --count) {
+    calls.push_back({static_cast<uint64_t>(in.number()), in.text()});
+  }
+}
+
+void ToldHistory::pack(Writer& out) const {
+  out.number(first).number(std::ssize(calls));
+  for (const Call& call : calls) out.number(static_cast<int64_t>(call.hash)).text(call.words);
+}
+
+Text explain_mismatched_histories(const std::vector<ToldHistory>& histories) {
+  const ToldHistory& base = histories[0];
+  const int64_t now = base.last();
+  if (now < 2) return {};
+  int64_t earliest = now + 1;
+  int64_t odd = 0;
+  for (int64_t rank = 1; rank < std::ssize(histories); ++rank) {
+    const int64_t number = first_difference(base, histories[rank]);
+    if (number != 0 && number < earliest) std::tie(earliest, odd) = std::pair(number, rank);
+  }
+  if (earliest < now) {
+    return {"; this is call #", now, describe_difference(earliest, 0, base, odd, histories[odd])};
+  }
+  Text text("; the histories first differ at this call, #", now, ", which follows ",
+            base.at(now - 1).words);
+  if (earliest > now) return text;
+  const bool odd_is_ahead = has_followed(histories[odd], base);
+  if (odd_is_ahead != has_followed(base, histories[odd])) {
+    const ToldHistory& behind = odd_is_ahead ? base : histories[odd];
+    text.add(Text("; going by the earlier calls, ", name_rank(odd_is_ahead ? odd : 0),
+                  " has skipped one ", behind.calls.back().words));
+  }
+  return text;
+}
+
+Text explain_late_history(int64_t waiter, const ToldHistory& ahead, int64_t late,
+                          const ToldHistory& behind) {
+  if (const int64_t number = first_difference(ahead, behind)) {
+    return describe_difference(number, waiter, ahead, late, behind);
+  }
+  const Text text("; this is call #", ahead.last(), ", and ", name_rank(late));
+  if (behind.calls.empty()) return {text, " has made none in this group"};
+  return {text, "'s history ends at #", behind.last(), ", ", behind.calls.back().words};
+}
+
+}  // namespace ddpffi
