@@ -3,6 +3,7 @@
 The library is not loaded until a group needs it, since `replace_gloo` runs inside `import torch`.
 """
 
+import contextlib
 import functools
 import importlib
 import inspect
@@ -71,8 +72,7 @@ class _GroupMaker:
         if store is not None:
             if is_our_store:
                 self._stores[group] = arguments["store"]
-            if _backend_of(group) and group._get_backend_name() == "undefined":
-                group._set_default_backend(group.BackendType.CUSTOM)  # As for "cpu:ddpffi".
+            _choose_default_backend(group)
         return group, store
 
     def _is_to_be_replaced(self, arguments: dict[str, Any]) -> bool:
@@ -124,7 +124,8 @@ class _GroupMaker:
 
 
 def _is_present(device: str) -> bool:
-    return bool(torch.get_device_module(device).is_available())
+    # Unlike is_available(), counting leaves CUDA usable in a child that is forked later.
+    return bool(torch.get_device_module(device).device_count())
 
 
 def _add_gloo(group: Any, store: Any, device: str, timeout: timedelta) -> None:
@@ -159,14 +160,26 @@ def treat_backend_like_gloo() -> None:
     _lift_old_limits()
 
 
+def _cpu_backend_name(group: Any) -> str | None:
+    # A group that is written in Python may have no backends, and a backend may have no name.
+    if type(group) is _c10d.ProcessGroup and _CPU in group._device_types:
+        with contextlib.suppress(RuntimeError):
+            return str(group._get_backend(_CPU).name())
+    return None
+
+
+def _choose_default_backend(group: Any) -> None:
+    """Once any backend is registered, torch before 2.14 chooses none for "cpu:..." without NCCL."""
+    name = _cpu_backend_name(group)
+    if name in (_NAME, "gloo") and group._get_backend_name() == "undefined":
+        kinds = group.BackendType
+        group._set_default_backend(kinds.CUSTOM if name == _NAME else kinds.GLOO)
+
+
 def _backend_of(group: Any) -> Any:
     """Return our backend, if it serves a group's CPU tensors."""
     group = _c10d.GroupMember.WORLD if group is None else group
-    if _CPU not in getattr(group, "_device_types", ()):
-        return None
-    backend = group._get_backend(_CPU)
-    # A group that is written in Python may have no backends.
-    return backend if backend is not None and backend.name() == _NAME else None
+    return group._get_backend(_CPU) if _cpu_backend_name(group) == _NAME else None
 
 
 def _patch(name: str, *owners: Any) -> Callable[[Callable[..., Any]], None]:

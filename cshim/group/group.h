@@ -76,6 +76,7 @@ class Group : public std::enable_shared_from_this<Group> {
   // Whether it has failed, or lives on only for later users.
   bool is_spent() const { return disowned_ || team_.health().failure(); }
   void close();
+  bool transfers_have_settled() const { return mailbox_->settled(); }
 
  private:
   void prepare(Request& request);

@@ -36,12 +36,21 @@ void Lane::drain_all() {
   const std::vector<std::weak_ptr<Lane>> lanes = ProcessWide<OpenLanes>::lock()->all;
   for (const auto& weak : lanes) {
     const auto lane = weak.lock();
-    if (!lane || lane->wait_until_idle(kGrace)) continue;
+    if (!lane || lane->settle()) continue;
     const int64_t rank = lane->group_->rank();
     lane->group_->fail(
         Error(DDP_ERROR_ABORTED, concat("rank ", rank, " exited with a call pending"), {rank}));
-    lane->wait_until_idle(kGrace);
+    lane->settle();
   }
+}
+
+bool Lane::settle() {
+  if (!wait_until_idle(kGrace)) return false;
+  for (Deadline grace(kGrace); !group_->transfers_have_settled();) {
+    if (grace.expired()) return false;
+    std::this_thread::sleep_for(Millis(1));
+  }
+  return true;
 }
 
 void Lane::require_same_process() const {

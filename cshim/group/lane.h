@@ -48,6 +48,8 @@ class Lane : public std::enable_shared_from_this<Lane> {
   void post(std::function<void()> job);
   bool run_next_job();
   bool wait_until_idle(Millis timeout);
+  // Waits a little for all calls, sends and receives included, to be done with the host's objects.
+  bool settle();
 
   const std::shared_ptr<Group> group_;
   const uint64_t generation_ = fork_generation();

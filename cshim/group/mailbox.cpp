@@ -79,6 +79,7 @@ class MeshMailbox final : public Mailbox {
   }
 
   bool idle() override { return unfinished_ == 0; }
+  bool settled() override { return idle() && *unreleased_ == 0; }
 
   void stop() override {
     on_tick();
@@ -243,11 +244,15 @@ class MeshMailbox final : public Mailbox {
 
   void finish(Posted posted, const std::optional<Error>& error, int64_t sender = -1) {
     if (!posted.work) return;
+    ++*unreleased_;
     --unfinished_;
     posted.work->finish(error ? std::optional(error->during(posted.request->name())) : error,
                         error ? -1 : sender);
     // This may be the last hold on a Python tensor, whose release must not stall the mesh.
-    notifier_->post([posted = std::move(posted)] {});
+    notifier_->post([posted = std::move(posted), unreleased = unreleased_]() mutable {
+      posted = {};
+      --*unreleased;
+    });
   }
 
   // A loss dooms every message, but for one whose counterpart was on its way already.
@@ -292,6 +297,8 @@ class MeshMailbox final : public Mailbox {
   Roster& roster_ = team_.roster();
   std::shared_ptr<SerialQueue> notifier_;
   std::atomic<int64_t> unfinished_{0};
+  // Shared, since the notifier may outlive this.
+  std::shared_ptr<std::atomic<int64_t>> unreleased_ = std::make_shared<std::atomic<int64_t>>();
 
   std::mutex mutex_;
   int64_t sends_posted_ = 0;

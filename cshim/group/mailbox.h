@@ -16,6 +16,8 @@ class Mailbox {
   virtual void refuse(Op /*op*/, int64_t /*peer*/, int64_t /*tag*/,
                       const std::string& /*message*/) {}
   virtual bool idle() = 0;
+  // Idle, and no thread of ours has still to run a callback or let a tensor go.
+  virtual bool settled() { return idle(); }
   // After the group has failed or left: finishes what is pending.
   virtual void stop() = 0;
 

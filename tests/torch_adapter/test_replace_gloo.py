@@ -87,7 +87,7 @@ def test_gloo_keeps_gpu_tensors_if_any_member_has_a_gpu(ranks_with_gpus, monkeyp
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
 
     def work(rank):
-        torch.cuda.is_available = lambda: rank in ranks_with_gpus
+        torch.cuda.device_count = lambda: int(rank in ranks_with_gpus)
         dist.init_process_group("gloo")
         backends = {
             d.type: dist.group.WORLD._get_backend(d) for d in dist.group.WORLD._device_types

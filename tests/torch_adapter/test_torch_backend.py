@@ -329,6 +329,28 @@ def test_a_rank_may_exit_with_work_pending_and_is_named(tmp_path):
     assert "rank 0 exited with a call pending" in output
 
 
+def test_exit_waits_until_a_receives_tensor_has_been_let_go(tmp_path):
+    body = """
+        import torch, torch.distributed as dist, ddpffi.torch_backend
+
+        class SlowToFree(torch.Tensor):
+            def __del__(self):
+                announce("freeing")
+                time.sleep(0.2)
+                print("freed")
+
+        dist.init_process_group("ddpffi")
+        if RANK == 0:
+            dist.irecv(torch.ones(1).as_subclass(SlowToFree), 1)
+            announce("dropped")
+            await_files("freeing")
+        else:
+            await_files("dropped")
+            dist.send(torch.ones(1), 0)
+    """
+    assert run(*RUN, "--nproc-per-node", 2, write_script(tmp_path, body))[0] == "freed\n"
+
+
 def test_the_entry_point_registers_the_backend(pool):
     def load(side):
         [entry] = importlib.metadata.entry_points(group="torch.distributed.backends", name="ddpffi")

@@ -42,7 +42,7 @@ def failures_in(folder, flags, names=()):
 def test_what_passes_on_gloo_passes_on_ddpffi(tmp_path):
     failures, counts = failures_in(tmp_path / "ours", ["--replace-gloo"])
     print(counts)
-    assert counts["passed"] >= 150
+    assert counts["passed"] >= 190
     # Many need a real GPU, NCCL or torchvision.
     failures_on_gloo, _ = failures_in(tmp_path / "gloo", [], sorted(failures))
     excused = GLOOS_WORDING | failures_on_gloo.keys()

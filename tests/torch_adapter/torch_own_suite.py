@@ -17,8 +17,8 @@ from pathlib import Path
 FOLDER = Path(sys.argv[1])
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 LONGEST_TEST_SECONDS = 200
-# Its convolutions take many minutes without a GPU.
-TOO_HEAVY = {"test_ddp_uneven_inputs"}
+# The first takes many minutes without a GPU. The second hangs without NCCL, on Gloo too.
+LEFT_OUT = {"test_ddp_uneven_inputs", "test_nccl_high_priority_stream"}
 os.environ.update(BACKEND="gloo", TEMP_DIR=str(FOLDER))
 
 import torch  # noqa: E402
@@ -113,7 +113,7 @@ def main():
         show_our_profiler_events_as_gloos()
     pretend_to_have_gpus()
     names = sys.argv[2:] or sorted(
-        name for name in dir(Tests) if name.startswith("test_") and name not in TOO_HEAVY
+        name for name in dir(Tests) if name.startswith("test_") and name not in LEFT_OUT
     )
     store = ddpffi.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
 
