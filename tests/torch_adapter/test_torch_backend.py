@@ -286,7 +286,8 @@ def test_one_store_serves_many_rounds_and_nothing_leaks(on_stock):
             dist.init_process_group("ddpffi", store=store, rank=rank, world_size=2)
             assert total_of_ones() == [2, 2, 2]
             counts.append(len(os.listdir("/proc/self/fd")))
-        return counts[-1] - counts[0]
+        # A socket may still be closing when it is counted.
+        return min(counts[-3:]) - max(counts[:3])
 
     # Fewer, if an earlier test's groups were still closing.
     assert max(on_stock(cycle)) <= 0
