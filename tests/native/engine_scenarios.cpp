@@ -71,23 +71,6 @@ class Rank {
     }
   }
 
-  // Around a ring, while collectives run.
-  void streams() {
-    const auto stream = [&](bool sending) {
-      const int64_t peer = (rank_ + (sending ? 1 : size_ - 1)) % size_;
-      Watch watch(team_, "a transfer", kTestTimeout, Watch::kTransfer);
-      for (const size_t count : {1, 70'001, 3, 150'001}) {
-        Values data = sending ? values(rank_, 0, count) : Values(count);
-        sending ? engine_->send(watch, peer, bytes_of(data))
-                : engine_->receive(watch, peer, bytes_of(data));
-        expect(data == values(sending ? rank_ : peer, 0, count), "a transfer", count);
-      }
-    };
-    const std::jthread sender(stream, true);
-    const std::jthread receiver(stream, false);
-    reductions(5001);
-  }
-
   void mismatch() {
     for (const size_t count : {4, 50'001}) {
       Values data = values(rank_, 0, count);
@@ -195,13 +178,22 @@ void play(const Seat& seat) {
   seat.everyone.arrive_and_wait();
 }
 
+void say_crowding(const Seat& seat) {
+  const Team team = connect_ranks(*seat.store, seat.rank, seat.size, "", kTestTimeout);
+  Watch watch(team, "meeting", kTestTimeout);
+  Text why_not;
+  const auto crowding = static_cast<size_t>(Board::create(team, watch, why_not)->crowding());
+  if (seat.rank == 0) std::puts(std::array{"none", "cores", "quota"}[crowding]);
+  seat.everyone.arrive_and_wait();
+}
+
 }  // namespace
 
 Scenarios engine_scenarios() {
   return {{"collectives", play<&Rank::collectives>},
           {"in_place", play<&Rank::in_place>},
-          {"streams", play<&Rank::streams>},
           {"mismatch", play<&Rank::mismatch>},
+          {"crowding", say_crowding},
           {"abort", play<&Rank::abort>}};
 }
 

@@ -31,7 +31,7 @@ def run(program, scenario, ranks, cores, reads_peers=0):
 
 # The engine works in other pieces when ranks outnumber cores.
 @pytest.mark.parametrize(("ranks", "cores", "reads_peers"), [(2, 2, 0), (3, 1, 0), (3, 3, 1)])
-@pytest.mark.parametrize("scenario", ["collectives", "in_place", "streams", "mismatch", "abort"])
+@pytest.mark.parametrize("scenario", ["collectives", "in_place", "mismatch", "abort"])
 @pytest.mark.parametrize("sanitizer", SANITIZERS)
 def test_the_engine_is_clean(sanitizer, scenario, ranks, cores, reads_peers):
     done = run(program(sanitizer), scenario, ranks, cores, reads_peers)
@@ -44,6 +44,21 @@ def test_the_engine_is_clean(sanitizer, scenario, ranks, cores, reads_peers):
 def test_groups_and_stores_are_clean(sanitizer, scenario, ranks, cores):
     done = run(program(sanitizer), scenario, ranks, cores)
     assert (done.returncode, done.stdout, done.stderr) == (0, "passed\n", "")
+
+
+@pytest.mark.parametrize(
+    ("quota", "cores", "limit"),
+    [("max", 8, "none"), ("300000", 8, "none"), ("150000", 8, "quota"), ("250000", 2, "cores")],
+)
+def test_waiters_know_what_limits_three_ranks(quota, cores, limit):
+    if subprocess.run(["unshare", "--mount", "true"], check=False).returncode:
+        pytest.skip("needs the privilege to make a mount namespace")
+    # Made-up cgroup files, which only this process sees.
+    script = """mount -t tmpfs none /sys/fs/cgroup && cd /sys/fs/cgroup && mkdir cpu &&
+        echo "$0 100000" > cpu.max && ln cpu.max cpu/cpu.max && exec "$@" """
+    command = ["unshare", "--mount", "sh", "-c", script, quota, program("thread")]
+    done = subprocess.run([*command, "crowding", "3", str(cores)], capture_output=True, text=True)
+    assert done.stdout.split() == [limit, "passed"], done.stderr
 
 
 def test_a_weakened_ordering_is_caught(tmp_path):

@@ -9,6 +9,9 @@
 
 namespace ddpffi {
 
+// What limits the time that ranks get on the cores.
+enum class Crowding : uint8_t { kNone, kCores, kQuota };
+
 // Lives in shared memory, where it starts as zeros.
 class Bell {
  public:
@@ -17,31 +20,44 @@ class Bell {
     if (sleepers_.load() != 0) wake_sleepers();
   }
 
-  // Returns once `is_ready()`, whose loads must be sequentially consistent too: either the waiter
-  // sees the store, or the ringer sees the waiter. Calls `check()` around every sleep.
-  template <class IsReady, class Check>
-  void wait(bool crowded, Watch& watch, const IsReady& is_ready, const Check& check) {
+  // Spins and then yields, for as long as that is cheaper than sleeping. Returns `is_ready()`.
+  template <class IsReady>
+  static bool linger(Crowding crowding, const IsReady& is_ready) {
     // A rank that shares its core with the one it waits for gains nothing by spinning.
-    for (int spins = crowded ? 1 : kSpins; spins > 0; --spins) {
-      if (is_ready()) return;
+    for (int spins = crowding == Crowding::kNone ? kSpins : 1; spins > 0; --spins) {
+      if (is_ready()) return true;
       relax();
     }
-    for (const auto end = Clock::now() + kYieldFor; Clock::now() < end;) {
-      if (is_ready()) return;
+    // Under a quota there may be no one to yield to, and the time comes out of the peers' share.
+    const auto yield_for = crowding == Crowding::kQuota ? kWakingTakes : kYieldFor;
+    for (const auto end = Clock::now() + yield_for; Clock::now() < end;) {
+      if (is_ready()) return true;
       sched_yield();
     }
-    for (;;) {
-      const Sleeper sleeper(*this);
-      if (is_ready()) return;
-      check();
-      sleeper.sleep(watch.next_sleep());
-    }
+    return false;
+  }
+
+  // The loads of `is_ready` must be sequentially consistent too: either the waiter sees the store,
+  // or the ringer sees the waiter.
+  template <class IsReady>
+  void sleep_unless(const IsReady& is_ready, Millis longest) {
+    const Sleeper sleeper(*this);
+    if (!is_ready()) sleeper.sleep(longest);
+  }
+
+  // Returns once `is_ready()`. Calls `check()` before every sleep.
+  template <class IsReady, class Check>
+  void wait(Crowding crowding, Watch& watch, const IsReady& is_ready, const Check& check) {
+    if (linger(crowding, is_ready)) return;
+    while (!is_ready())
+      sleep_unless([&] { return is_ready() || (check(), false); }, watch.next_sleep());
   }
 
  private:
   static constexpr int kSpins = 400;
-  // Waking takes tens of microseconds, which is small beside a wait that has lasted this long.
-  static constexpr Millis kYieldFor{2};
+  static constexpr std::chrono::microseconds kWakingTakes{30};
+  // Waking is small beside a wait that has lasted this long.
+  static constexpr std::chrono::microseconds kYieldFor{2000};
 
   class Sleeper {
    public:
