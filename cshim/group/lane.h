@@ -48,6 +48,8 @@ class Lane final : public std::enable_shared_from_this<Lane>, public Work::Doer 
   // Whether a call made now has nothing to queue behind.
   bool is_free() const { return jobs_.idle() || is_current_thread(); }
   void post(std::function<void()> job, Backlog::Pace pace = Backlog::kOnOwnThread);
+  // Waits a little for all calls, sends and receives included, to be done with the host's objects.
+  bool settle();
 
   const std::shared_ptr<Group> group_;
   const uint64_t generation_ = fork_generation();

@@ -32,12 +32,24 @@ Error refusal_by(int64_t peer, std::string_view message) {
 // for.
 PostOffice::Locked::~Locked() {
   std::vector<Posted> ended = std::move(office_.ended_);
+  const bool hands_over = !ended.empty() && on_library_thread();
+  if (hands_over) ++*office_.unreleased_;
   office_.mutex_.unlock();
-  if (ended.empty() || !on_library_thread()) return;
+  if (!hands_over) return;
   try {
-    office_.notifier_->post([ended = std::move(ended)] {});
-  } catch (...) {  // NOLINT(bugprone-empty-catch): with no other thread, this one lets them go.
+    office_.notifier_->post([ended = std::move(ended), count = office_.unreleased_]() mutable {
+      ended.clear();
+      --*count;
+    });
+  } catch (...) {
+    --*office_.unreleased_;  // With no other thread, this one has let them go.
   }
+}
+
+bool PostOffice::settled() {
+  hurry();
+  const std::lock_guard lock(mutex_);
+  return idle() && *unreleased_ == 0;
 }
 
 void PostOffice::post(std::shared_ptr<const Request> request, std::shared_ptr<Work> work,

@@ -27,6 +27,7 @@ class PostOffice final : public Mailbox {
             bool is_awaited) override;
   void refuse(Op op, int64_t peer, int64_t tag, const std::string& message) override;
   bool on_message(int64_t peer, const Message& message) override;
+  bool settled() override;
 
   // tending.cpp
   bool idle() override { return unfinished_ == 0; }
@@ -107,6 +108,8 @@ class PostOffice final : public Mailbox {
   const std::shared_ptr<SerialQueue> notifier_;
 
   std::atomic<int64_t> unfinished_{0};
+  // Lists of ended messages that the notifier, which may outlive this, has yet to let go.
+  const std::shared_ptr<std::atomic<int>> unreleased_ = std::make_shared<std::atomic<int>>();
   // Threads that tend the postbox while they wait for their work.
   std::atomic<int> waiters_{0};
   std::atomic<bool> tending_is_arranged_{false};
