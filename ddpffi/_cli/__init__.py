@@ -17,6 +17,7 @@ _COMMANDS = {
     "info": ("ddpffi._cli.info", "print what a bug report needs, and test two ranks"),
     "run": ("ddpffi._cli.run", "start a program as several ranks, on one host or more"),
     "soak": ("ddpffi._cli.soak", "kill, stop and interrupt ranks at random, and check the outcome"),
+    "status": ("ddpffi._cli.status", "show what running jobs are doing, and who holds them up"),
 }
 
 

@@ -3,6 +3,7 @@
 # The methods return what the functions of _calls.c do, and a cast would be one more call.
 # mypy: disable-error-code="no-any-return"
 
+import json
 from collections.abc import Iterable, MutableSequence, Sequence
 from typing import Any, TypeAlias
 
@@ -16,6 +17,7 @@ from ddpffi._ffi.calls import (
     check,
     new_options,
     result,
+    take_bytes,
     to_int64,
     to_milliseconds,
     to_text,
@@ -182,6 +184,15 @@ class ProcessGroup(Resource):
         """Each rank's number in the group that this one was first split from."""
         ranks = range(self.size)
         return [result("int64_t", lib.PG_global_rank, self._handle, rank) for rank in ranks]
+
+    def stats(self) -> dict[str, Any]:
+        """Return what this rank has done in the group. It never waits for the others.
+
+        The keys are "calls", "messages", "bytes", "seconds_waited", and "history", which lists the
+        last 32 collectives.
+        """
+        handle = result("DdpBytes*", lib.PG_stats, self._handle)
+        return dict(json.loads(take_bytes([handle], bytes)[0]))
 
     def all_reduce(
         self,

@@ -316,6 +316,11 @@ def _(c):
     assert (yield {}).size[0] == 2
 
 
+@call("PG_stats")
+def _(c):
+    assert b'"history":[' in contents((yield {}).json[0])
+
+
 @call("PG_backend")
 def _(c):
     assert ffi.string((yield {"group": ALONE}).backend[0]) == b"shm"

@@ -1,0 +1,60 @@
+"""Reading the status pages of this user's processes, as `base/lookout.h` writes them."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+_LINK = "/memfd:status-of-ddpffi (deleted)"
+_FORMAT = 1
+_ATTEMPTS = 20
+
+
+@dataclass(frozen=True)
+class Page:
+    """One process, with an entry for each of its groups and meetings."""
+
+    pid: int
+    command: str
+    is_stopped: bool
+    entries: list[dict[str, Any]]
+
+
+def read_pages() -> list[Page]:
+    """Return the page of each process that has one."""
+    return [page for name in os.listdir("/proc") if name.isdigit() for page in _pages_of(int(name))]
+
+
+def _pages_of(pid: int) -> Iterator[Page]:
+    process = Path(f"/proc/{pid}")
+    # It may exit, or close a descriptor, at any moment.
+    with contextlib.suppress(OSError):
+        if process.stat().st_uid != os.geteuid():
+            return
+        for descriptor in (process / "fd").iterdir():
+            with contextlib.suppress(OSError):
+                if os.readlink(descriptor) == _LINK and (entries := _read_entries(descriptor)):
+                    state = (process / "stat").read_bytes().rpartition(b")")[2].split()[0]
+                    words = (process / "cmdline").read_bytes().decode(errors="replace").split("\0")
+                    yield Page(pid, " ".join(words).strip(), state in b"Tt", entries)
+
+
+def _read_entries(path: Path) -> list[dict[str, Any]]:
+    # Without blocking, in case the number has come to mean a pipe meanwhile. Those refuse pread.
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    try:
+        last = None
+        for _ in range(_ATTEMPTS):
+            line = os.pread(descriptor, os.fstat(descriptor).st_size, 0).partition(b"\n")[0]
+            # The writer takes no lock, so a line counts once it has been read twice.
+            if line == last:
+                with contextlib.suppress(ValueError):
+                    page = json.loads(line.decode(errors="replace"))
+                    return list(page["entries"]) if page["format"] == _FORMAT else []
+            last = line
+        return []
+    finally:
+        os.close(descriptor)

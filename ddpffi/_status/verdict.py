@@ -1,0 +1,96 @@
+"""Who holds a job up."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from statistics import fmean
+
+from ddpffi._status.jobs import Job
+
+# A shorter wait is part of a step, and shows in the shares.
+_LONG_WAIT_SECONDS = 1
+# Shares of waiting that differ by less are noise.
+_LEAST_LAG = 0.2
+_MOST_NAMED = 16
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`kind` is "deadlock", "waiting", "failed", "stopped", "straggler" or "fine"."""
+
+    kind: str
+    ranks: list[int]
+    text: str
+
+
+def verdict_on(job: Job) -> Verdict:
+    """Return the gravest thing that can be said."""
+    for judge in (_deadlock, _long_wait, _failure, _stopped, _straggler):
+        if verdict := judge(job):
+            return verdict
+    return Verdict("fine", [], "no rank holds the others up")
+
+
+def _name(ranks: Iterable[int]) -> str:
+    names = [f"rank {rank}" for rank in ranks]
+    if len(names) > _MOST_NAMED:
+        names[_MOST_NAMED:] = [f"{len(names) - _MOST_NAMED} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def _deadlock(job: Job) -> Verdict | None:
+    stuck = [rank for rank in job.ranks if rank.deadlock and rank.state != "stopped"]
+    if not stuck:
+        return None
+    first = min(stuck, key=lambda rank: rank.rank not in rank.deadlock)
+    text = f"rank {first.rank} waits in {first.call} for {first.chain}"
+    return Verdict("deadlock", sorted(first.deadlock), text)
+
+
+def _long_wait(job: Job) -> Verdict | None:
+    waiters = [
+        rank
+        for rank in job.ranks
+        if rank.state != "stopped" and (rank.seconds or 0) >= _LONG_WAIT_SECONDS
+    ]
+    if not waiters:
+        return None
+    states = {rank.rank: rank.state for rank in job.ranks}
+    ends = {end for rank in waiters for end in rank.ends_at or rank.waits_for}
+    culprits = sorted(end for end in ends if states[end] != "waiting")
+    if not culprits:
+        return Verdict("waiting", [], f"waiting in {waiters[0].call} for {waiters[0].chain}")
+    text = f"waiting for {_name(culprits)}"
+    for state, words in (("stopped", "stopped"), ("silent", "not answering")):
+        if such := [rank for rank in culprits if states[rank] == state]:
+            subject = ", which" if such == culprits else f"; {_name(such)}"
+            text += f"{subject} {'is' if len(such) == 1 else 'are'} {words}"
+    return Verdict("waiting", culprits, text)
+
+
+def _failure(job: Job) -> Verdict | None:
+    causes = [rank.failure for rank in job.ranks if rank.failure]
+    return Verdict("failed", [], f"a group has failed: {causes[0]}") if causes else None
+
+
+def _stopped(job: Job) -> Verdict | None:
+    ranks = [rank.rank for rank in job.ranks if rank.state == "stopped" and rank.rank is not None]
+    if not ranks:
+        return None
+    return Verdict("stopped", ranks, f"{_name(ranks)} {'is' if len(ranks) == 1 else 'are'} stopped")
+
+
+def _straggler(job: Job) -> Verdict | None:
+    """A straggler is the one that does not wait. What it does wait is the cost of the calls."""
+    shares = {
+        rank.rank: rank.waiting_share
+        for rank in job.ranks
+        if rank.rank is not None and rank.waiting_share is not None
+    }
+    least, most = min(shares.values(), default=0), max(shares.values(), default=0)
+    if most - least < _LEAST_LAG:
+        return None
+    slow = [rank for rank, share in shares.items() if share <= least + (most - least) / 3]
+    lag = fmean(share for rank, share in shares.items() if rank not in slow) - least
+    role, pronoun = ("is the straggler", "it") if len(slow) == 1 else ("are the stragglers", "them")
+    text = f"{_name(slow)} {role}: the others wait {lag:.0%} of their time for {pronoun}"
+    return Verdict("straggler", slow, text)
