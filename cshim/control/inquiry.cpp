@@ -17,6 +17,11 @@ uint64_t number_of_this_thread() {
   return number;
 }
 
+// Questions must not add to the load of a large job that is merely slow.
+Millis patience_with(int64_t ranks) {
+  return std::min<Millis>(Millis(ranks * ranks / 2), seconds(15));
+}
+
 struct Place {
   std::string job;
   int64_t size = 0;
@@ -88,8 +93,10 @@ Json Inquiry::look(Clock::time_point now, Lookout::Warnings& warnings) {
     for (Case* wait : {&call_, &message_}) warn_if_due(*wait, now, warnings);
     // A host that waits much wants to know who does not, and that rank may be elsewhere.
     const int64_t rank = roster_.rank();
-    if (permille_waiting_ > 100 && roster_.leader_of(rank) == rank && now >= next_survey_) {
-      next_survey_ = now + seconds(1) + Millis(20 * roster_.size());
+    if (permille_waiting_ <= 100 || roster_.leader_of(rank) != rank) {
+      next_survey_ = now + survey_interval();
+    } else if (now >= next_survey_) {
+      next_survey_ = now + survey_interval();
       for (const int64_t peer : others_) {
         if (roster_.leader_of(peer) != rank) ask(peer, nullptr, now);
       }
@@ -189,6 +196,8 @@ void Inquiry::conclude(Case& wait, Hop hop, const Ranks& awaited, Clock::time_po
   wait.trail = std::move(trail);
 }
 
+Millis Inquiry::survey_interval() const { return seconds(1) + 4 * patience_with(roster_.size()); }
+
 // In a large group the later ranks ask seldom, so that all questions together stay few.
 void Inquiry::ask_if_due(Case& wait, const Ranks& peers, Clock::time_point now) {
   const Clock::duration age = now - wait.since;
@@ -196,7 +205,7 @@ void Inquiry::ask_if_due(Case& wait, const Ranks& peers, Clock::time_point now) 
   const auto pause =
       (std::clamp<Clock::duration>(age / 8, Millis(80), seconds(1)) + Millis(count)) *
       (1 + (count > 1 ? roster_.rank() * count / 256 : 0));
-  if (age < 2 * pause || now < wait.next_questions) return;
+  if (age < 2 * pause || age < patience_with(count) || now < wait.next_questions) return;
   wait.next_questions = now + pause;
   for (const int64_t peer : peers) ask(peer, &wait, now);
 }

@@ -90,6 +90,7 @@ class Inquiry final : public Lookout::Subject {
   void pursue_call(const Logbook::CallWait& wait, Clock::time_point now);
   void pursue_message(const MessageWait& wait, Clock::time_point now);
   void conclude(Case& wait, Hop hop, const Ranks& awaited, Clock::time_point now);
+  Millis survey_interval() const;
   void ask_if_due(Case& wait, const Ranks& peers, Clock::time_point now);
   void ask(int64_t peer, const Case* wait, Clock::time_point now);
   void answer(int64_t peer, Reader& in);

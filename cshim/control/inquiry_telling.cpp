@@ -79,7 +79,7 @@ Json Inquiry::describe_far_peers(Clock::time_point now) const {
   std::vector<Json> entries;
   for (const auto& [peer, known] : peers_) {
     if (roster_.leader_of(peer) == roster_.leader_of(roster_.rank())) continue;
-    if (now - known.last_asked > std::chrono::seconds(6) + Millis(20 * roster_.size())) continue;
+    if (now - known.last_asked > std::chrono::seconds(5) + survey_interval()) continue;
     if (is_silent(peer, now)) {
       if (is_out_of_reach(peer, now)) continue;
       entries.push_back(Json::object({{"rank", job_ranks_[peer]}, {"answers", false}}));
