@@ -10,7 +10,7 @@
 #define ROUNDS 41
 #endif
 enum { STEPS = 20, BATCHES = 8 };
-enum { ALONE, DDPFFI, OPEN_MPI, WAYS };
+enum { ALONE, WITH_DDPFFI, WITH_MPI, WAYS };
 
 static Digit digits[BATCHES * BATCH];
 static Network networks[WAYS];
@@ -28,10 +28,11 @@ static int sum_with_mpi(void* network, int parameter) {
 static int step(int way, const Digit* batch, DdpReducer* reducer, int size) {
   Network* network = &networks[way];
   const int failed =
-      way == DDPFFI ? backward(network, batch, mark_ready, reducer) || status_of(DDP_sync(reducer))
-                    : backward(network, batch, way == ALONE ? do_nothing : sum_with_mpi, network);
+      way == WITH_DDPFFI
+          ? backward(network, batch, mark_ready, reducer) || status_of(DDP_sync(reducer))
+          : backward(network, batch, way == ALONE ? do_nothing : sum_with_mpi, network);
   /* MPI has no mean, so its division rides in the learning rate, for free. */
-  descend(network, way == OPEN_MPI ? 0.01F / (float)size : 0.01F);
+  descend(network, way == WITH_MPI ? 0.01F / (float)size : 0.01F);
   return failed;
 }
 
@@ -53,7 +54,8 @@ int main(int argc, char** argv) {
   for (int way = 0; way < WAYS; ++way) initialise(&networks[way], 0);
   DdpGroup* group = NULL;
   DdpReducer* reducer = NULL;
-  if (status_of(PG_NewFromEnv(NULL, &group)) || wrap_network(group, &networks[DDPFFI], &reducer)) {
+  if (status_of(PG_NewFromEnv(NULL, &group)) ||
+      wrap_network(group, &networks[WITH_DDPFFI], &reducer)) {
     MPI_Abort(MPI_COMM_WORLD, 1);
   }
 
@@ -72,7 +74,7 @@ int main(int argc, char** argv) {
 
   int agree = 1;
   for (int i = 0; i < NETWORK_SIZE; ++i) {
-    agree &= fabsf(networks[DDPFFI].values[i] - networks[OPEN_MPI].values[i]) < 1e-4F;
+    agree &= fabsf(networks[WITH_DDPFFI].values[i] - networks[WITH_MPI].values[i]) < 1e-4F;
   }
   if (!agree) fprintf(stderr, "rank %d: ddpffi's weights differ from MPI's\n", rank);
   for (int way = 0; way < WAYS; ++way) qsort(times[way], ROUNDS, sizeof(double), ascending);
@@ -80,8 +82,8 @@ int main(int argc, char** argv) {
     printf(
         "%d ranks, %d parameters, batch %d: a step takes %.1f us alone, %.1f with ddpffi and "
         "%.1f with MPI\n",
-        size, NETWORK_SIZE, BATCH, times[ALONE][ROUNDS / 2], times[DDPFFI][ROUNDS / 2],
-        times[OPEN_MPI][ROUNDS / 2]);
+        size, NETWORK_SIZE, BATCH, times[ALONE][ROUNDS / 2], times[WITH_DDPFFI][ROUNDS / 2],
+        times[WITH_MPI][ROUNDS / 2]);
   }
   const int failed = status_of(DDP_Free(reducer)) || status_of(PG_Free(group)) || !agree;
   MPI_Finalize();
