@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
-STEPS, WARMUP, TOKENS = 13, 3, 64
+STEPS, WARMUP, TOKENS = 23, 3, 64
 
 
 class Clock(TrainerCallback):
@@ -29,7 +29,7 @@ class Clock(TrainerCallback):
 def main() -> None:
     """Train on random tokens, and print the median step."""
     torch.manual_seed(0)
-    config = GPT2Config(n_layer=6)  # The shape of distilgpt2.
+    config = GPT2Config(vocab_size=8192, n_embd=384, n_layer=6, n_head=6)  # 14 million weights.
     texts = [{"input_ids": row, "labels": row} for row in torch.randint(1000, (256, TOKENS))]
     clock = Clock()
     with tempfile.TemporaryDirectory() as folder:

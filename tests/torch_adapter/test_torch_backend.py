@@ -286,7 +286,8 @@ def test_one_store_serves_many_rounds_and_nothing_leaks(on_stock):
             dist.init_process_group("ddpffi", store=store, rank=rank, world_size=2)
             assert total_of_ones() == [2, 2, 2]
             counts.append(len(os.listdir("/proc/self/fd")))
-        return counts[-1] - counts[0]
+        # A socket may still be closing when it is counted.
+        return min(counts[-3:]) - max(counts[:3])
 
     # Fewer, if an earlier test's groups were still closing.
     assert max(on_stock(cycle)) <= 0
@@ -327,6 +328,28 @@ def test_a_rank_may_exit_with_work_pending_and_is_named(tmp_path):
     assert "end" in output
     assert "(0,)" in output
     assert "rank 0 exited with a call pending" in output
+
+
+def test_exit_waits_until_a_receives_tensor_has_been_let_go(tmp_path):
+    body = """
+        import torch, torch.distributed as dist, ddpffi.torch_backend
+
+        class SlowToFree(torch.Tensor):
+            def __del__(self):
+                announce("freeing")
+                time.sleep(0.2)
+                print("freed")
+
+        dist.init_process_group("ddpffi")
+        if RANK == 0:
+            dist.irecv(torch.ones(1).as_subclass(SlowToFree), 1)
+            announce("dropped")
+            await_files("freeing")
+        else:
+            await_files("dropped")
+            dist.send(torch.ones(1), 0)
+    """
+    assert run(*RUN, "--nproc-per-node", 2, write_script(tmp_path, body))[0] == "freed\n"
 
 
 def test_the_entry_point_registers_the_backend(pool):
