@@ -13,7 +13,8 @@ struct LiveReducers {
     std::weak_ptr<Reducer> reducer;
     std::weak_ptr<Group> group;
   };
-  std::unordered_map<const Reducer*, Entry> all;
+  // By their `order`.
+  std::unordered_map<uint64_t, Entry> all;
 
   void after_fork() { all.clear(); }
 };
@@ -87,10 +88,10 @@ void Reducer::move_to(std::shared_ptr<Group> group) {
   replicas_ = {};
   has_parted_ = follows_arrivals_ = false;
   if (group) {
-    ProcessWide<LiveReducers>::lock()->all[this] = {weak_from_this(), group};
+    ProcessWide<LiveReducers>::lock()->all[order] = {weak_from_this(), group};
     group->add_user();
   } else {
-    ProcessWide<LiveReducers>::lock()->all.erase(this);
+    ProcessWide<LiveReducers>::lock()->all.erase(order);
   }
   if (const auto left = std::exchange(group_, std::move(group))) left->remove_user();
 }
@@ -98,10 +99,10 @@ void Reducer::move_to(std::shared_ptr<Group> group) {
 // A reducer on a group that works is left alone: two of them average over two sets of ranks.
 void Reducer::take_over_from_others() {
   const auto others = ProcessWide<LiveReducers>::lock()->all;
-  for (const auto& [address, entry] : others) {
+  for (const auto& [number, entry] : others) {
     const auto group = entry.group.lock();
     const auto other =
-        address != this && group && group->is_spent() ? entry.reducer.lock() : nullptr;
+        number != order && group && group->is_spent() ? entry.reducer.lock() : nullptr;
     if (!other) continue;
     const std::lock_guard lock(other->mutex_);
     if (other->synchronizing_ || !other->model_.parameters.shares_any_with(model_.parameters)) {

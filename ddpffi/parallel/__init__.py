@@ -110,6 +110,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         bucket_cap_mb_list: Sequence[float] | None = None,
         batched_grad_copy: bool = False,
         forward_sync_buffers: bool | None = None,
+        lazy_bucket_allocation: bool = False,
         *,
         on_divergence: OnDivergence = None,
     ) -> None:
@@ -261,6 +262,20 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         if self._reducer is not None:
             self._reducer.call(lib.DDP_set_sync_enabled, bool(enabled))
         self._syncs = bool(enabled)
+
+    @property
+    def require_manual_backward_finalization(self) -> bool:
+        """False: every backward ends with its sync. To sync later, use `no_sync()` and `sync()`."""
+        return False
+
+    @require_manual_backward_finalization.setter
+    def require_manual_backward_finalization(self, required: bool) -> None:
+        if required:
+            raise UnsupportedError(
+                "require_manual_backward_finalization is not supported: use no_sync() and sync()"
+            )
+
+    should_finalize_after_backward = False
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:

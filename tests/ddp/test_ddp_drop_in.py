@@ -66,6 +66,8 @@ def test_it_has_stocks_class_and_public_attributes(pool, tmp_path):
             for name in names.split():
                 assert getattr(ours, name) == getattr(stock, name), name
             ours._register_builtin_comm_hook(dist.BuiltinCommHookType.ALLREDUCE)
+            with pytest.raises(ddpffi.UnsupportedError, match="manual_backward_finalization"):
+                ours.require_manual_backward_finalization = True
             ours.reducer.prepare_for_backward([])
             compare_a_step(group, ours)
 
