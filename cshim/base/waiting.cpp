@@ -1,6 +1,7 @@
 #include "base/waiting.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "base/error.h"
 #include "base/process.h"
@@ -10,7 +11,7 @@ namespace {
 
 using CheckSlot = ProcessWide<std::shared_ptr<InterruptCheck>>;
 
-thread_local Deadline put_off{Millis(0)};
+thread_local std::optional<Deadline> put_off;
 
 }  // namespace
 
@@ -51,7 +52,7 @@ void put_off_interrupts(Millis duration) { put_off = Deadline(duration); }
 
 void poll_interrupt() {
   thread_local Clock::time_point next_poll;
-  if (on_library_thread() || !put_off.expired() || Clock::now() < next_poll) return;
+  if (on_library_thread() || (put_off && !put_off->expired()) || Clock::now() < next_poll) return;
   const std::shared_ptr<InterruptCheck> check = *CheckSlot::lock();
   if (check && (*check)() != 0) fail(DDP_ERROR_INTERRUPTED, "interrupted");
   next_poll = Clock::now() + kPollInterval / 2;

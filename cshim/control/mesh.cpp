@@ -260,7 +260,8 @@ void Mesh::hear_callers() {
     while (Fd socket = *listener ? accept_from(*listener) : Fd()) {
       const int number = socket.get();
       watch(EPOLL_CTL_ADD, socket, Source::kCaller, 0, false);
-      if (hear(callers_[number] = {std::move(socket), {}, Clock::now()})) callers_.erase(number);
+      callers_[number] = {std::move(socket), {}, Clock::now()};
+      if (hear(callers_[number])) callers_.erase(number);
     }
   }
   for (auto place = callers_.begin(); place != callers_.end();) {

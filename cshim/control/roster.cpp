@@ -252,7 +252,7 @@ Ranks Roster::launched_ranks(const Ranks& ranks) const {
 Error Roster::fail(const Error& failure, const std::optional<Error>& for_peers) {
   Error error = as_seen_here(failure);
   const Error cause = cause_for_peers(error, rank_);
-  if (health_.record_failure(as_seen_here(cause))) {
+  if (health_.record_failure(error.code() == DDP_ERROR_SYSTEM ? error : as_seen_here(cause))) {
     report_group_failure(cause.code(), launched_ranks(cause.ranks()));
     say_farewell(Departure::kFailed, for_peers.value_or(cause));
     // The thread that met a local cause reports it as it is, as Ctrl-C must be.

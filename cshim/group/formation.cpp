@@ -8,7 +8,6 @@
 #include "base/wire.h"
 #include "control/connect.h"
 #include "group/stock.h"
-#include "torch/compat/torch_release.h"
 #include "transport/two_level/two_level.h"
 
 namespace ddpffi {
@@ -127,7 +126,7 @@ GroupOptions check_options(const DdpGroupOptions& given, const GroupOptions& def
   require(given.device_type >= 0 && given.device_type <= DDP_DEVICE_CUDA, "unknown device type ",
           given.device_type);
   if (given.device_type == DDP_DEVICE_CUDA) options.cuda_device = given.device_id;
-  if (backend == "gloo" || options.join_stock) require_torch("the gloo backend");
+  if (backend == "gloo" || options.join_stock) require_gloo("the gloo backend");
   if (backend == "nccl") require_gpu("the nccl backend");
   if (options.cuda_device) require_gpu("a group that is bound to a GPU", options.cuda_device);
   return options;

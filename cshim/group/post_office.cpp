@@ -61,12 +61,12 @@ void PostOffice::post(std::shared_ptr<const Request> request, std::shared_ptr<Wo
   try {
     const Locked lock(*this);
     team_.health().throw_if_failed();
+    ++unfinished_;
     if (posted.request->op == Op::kSend) {
       offer(std::move(posted));
     } else {
       receive(std::move(posted));
     }
-    ++unfinished_;
   } catch (...) {
     throw roster_.fail(current_error());
   }

@@ -21,6 +21,8 @@ constexpr Millis kTimeToLeave{1000};
 // A client gets no more answers until it has taken these.
 constexpr size_t kMostUnsentBytes = size_t{1} << 20;
 
+}  // namespace
+
 // The sockets, on the server's thread.
 class EventLoop {
  public:
@@ -143,8 +145,6 @@ class EventLoop {
   Fd reserve_ = make_reserve();
   std::optional<Error> starvation_;
 };
-
-}  // namespace
 
 class Server {
  public:

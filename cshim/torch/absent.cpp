@@ -24,7 +24,6 @@ namespace {
 const char* built_torch_release() { return "none"; }
 const char* built_backends() { return "shm"; }
 void require_matching_torch() {}
-void require_torch(const char* user) { refuse_without_torch(user); }
 
 c10::TensorImpl* unwrap_torch_tensor(int32_t, void*) { refuse_tensor(); }
 Tensor borrow_tensor(c10::TensorImpl*, Access) { refuse_tensor(); }
@@ -51,6 +50,7 @@ std::shared_ptr<Store> store_of_torch_group(const std::string&) {
   refuse_without_torch("a store of torch.distributed's");
 }
 
+void require_gloo(const char* user) { refuse_without_torch(user); }
 std::unique_ptr<Gloo> Gloo::connect(const Team&, Watch&) {
   refuse_without_torch("Gloo, which links ranks that share no memory,");
 }

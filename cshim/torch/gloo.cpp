@@ -20,10 +20,11 @@ class GlooParcels final : public Gloo {
             },
             0) {}
 
-  void exchange(Watch& watch, const Parcels& receives, const Parcels& sends) override {
+  void exchange(Watch& watch, Channel channel, const Parcels& receives,
+                const Parcels& sends) override {
     std::unique_ptr<SerialQueue> waiter = borrow_waiter();
     const auto flight = std::make_shared<Flight>();
-    post_all(*flight, watch.scope(), receives, sends);
+    post_all(*flight, channel, receives, sends);
     // Gloo's own waits cannot be polled.
     waiter->post([flight] { wait_for_all(*flight); });
     const auto missing = [&] { return Ranks{flight->peers[flight->awaited]}; };
@@ -90,6 +91,8 @@ class GlooParcels final : public Gloo {
 };
 
 }  // namespace
+
+void require_gloo(const char* /*user*/) {}
 
 std::unique_ptr<Gloo> Gloo::connect(const Team& team, Watch& watch) {
   return std::make_unique<GlooParcels>(

@@ -25,7 +25,7 @@ void Transport::scatter(Call& call, Bytes output, BytesList inputs, int64_t root
 // Each window of the inputs has left before that of the output is written.
 void Transport::reduce_scatter(Call& call, Bytes output, BytesList inputs,
                                const Reduction& reduction) {
-  constexpr size_t kMostReceived = 8 << 20;
+  constexpr size_t kMostReceived = 32 << 20;
   const size_t step = align_up(kMostReceived / inputs.size());
   std::vector<Bytes> sent(inputs.size());
   std::vector<const std::byte*> sources(inputs.size());

@@ -95,7 +95,9 @@ def _work(
         if workload and ranks:
             ranks = tuple(sorted(workload.group.global_ranks[each] for each in ranks))
         fields = getattr(error, "is_bystander", False), getattr(error, "errno", None)
-        return Ending(type(error), str(error), ranks, when, steps, *fields), workload
+        # A store's timeout has a class of its own, which cannot be pickled.
+        kind = errors.TimeoutError if isinstance(error, errors.TimeoutError) else type(error)
+        return Ending(kind, str(error), ranks, when, steps, *fields), workload
 
 
 def _regroup(members: list[int], rank: int, trial: Trial, place: Place) -> list[str]:

@@ -12,10 +12,10 @@ import torch
 from launching import RUN, run
 from topologies import hosts_or_skip
 
+from ddpffi._bench.launching import find_mpi
 from ddpffi._bench.plan import BACKENDS, COLLECTIVES, Case
 from ddpffi._bench.workload import Call, Workload
 from ddpffi._cli import main
-from ddpffi._cli.bench import _find_open_mpi, _mpirun
 
 BENCH = [sys.executable, "-m", "ddpffi", "bench"]
 BRIEFLY = ["--rounds", 3, "--round-seconds", 1e-6]
@@ -141,10 +141,17 @@ def test_training_is_timed_beside_stock_and_no_communication(tmp_path, models):
 
 @pytest.mark.slow
 def test_the_c_trainer_ends_at_the_weights_that_mpi_gives(tmp_path):
-    if not (mpi := _find_open_mpi()):
+    if not (mpi := find_mpi()):
         pytest.skip("needs Open MPI")
     flags = shlex.split(run(sys.executable, "-m", "ddpffi", "config", "--cflags", "--libs")[0])
     source, program = TRAIN.with_name("train_plain.c"), tmp_path / "train_plain"
-    compiler = Path(mpi[0]).with_name("mpicc")
+    compiler = Path(mpi.mpirun).with_name("mpicc")
     run(compiler, "-O2", "-Wall", "-Werror", "-DROUNDS=3", source, "-o", program, *flags, "-lm")
-    assert "2 ranks, 25450 parameters" in run(*_mpirun(mpi[0], 2), program)[0]
+    assert "2 ranks, 25450 parameters" in run(*mpi.command(2), program)[0]
+
+
+def test_model_parallel_programs_give_gloos_results_and_are_timed():
+    program = TRAIN.with_name("model_parallel.py")
+    output, _ = run(*RUN, "--nproc-per-node", 2, program, "--rounds", 1, "--seconds", 0)
+    names = [line.partition(":")[0] for line in output.splitlines()]
+    assert names == ["decoding", "pipeline", "blocking_call", "functional_call"]

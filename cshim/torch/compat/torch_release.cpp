@@ -23,8 +23,6 @@ const char* built_torch_release() { return TORCH_VERSION; }
 
 const char* built_backends() { return cuda_is_built() ? "shm,gloo,nccl" : "shm,gloo"; }
 
-void require_torch(const char* /*user*/) {}
-
 void require_matching_torch() {
   static const bool matches = loaded_torch_release() == built_torch_release();
   if (!matches) {

@@ -7,8 +7,6 @@ namespace ddpffi {
 const char* built_torch_release();
 // "shm,gloo"
 const char* built_backends();
-// In a build without torch, says that `user` cannot do without.
-void require_torch(const char* user);
 
 // Another release may load without complaint and then corrupt the heap, because virtual tables
 // change between them. So this runs before the first call into torch.

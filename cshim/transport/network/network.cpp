@@ -8,7 +8,8 @@ namespace ddpffi {
 // A leader sends the whole to each rank of its host.
 bool NetworkTransport::rides(size_t total) const {
   constexpr size_t kMostCargo = 128 << 10;
-  return total <= kMostCargo / std::ranges::max(team().hosts(), {}, &Ranks::size).size();
+  return channel_ == Gloo::kFirstLane &&
+         total <= kMostCargo / std::ranges::max(team().hosts(), {}, &Ranks::size).size();
 }
 
 // Returns all ranks' cargo in host order, which is `total` bytes.
@@ -27,7 +28,7 @@ void NetworkTransport::exchange(Call& call, Parcels receives, Parcels sends) {
   const auto is_empty = [](const Parcel& parcel) { return parcel.data.empty(); };
   std::erase_if(receives, is_empty);
   std::erase_if(sends, is_empty);
-  if (!receives.empty() || !sends.empty()) gloo_->exchange(call.watch, receives, sends);
+  if (!receives.empty() || !sends.empty()) gloo_->exchange(call.watch, channel_, receives, sends);
 }
 
 // News of our exit may overtake what Gloo has left in its sockets for the peers.

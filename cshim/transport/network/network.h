@@ -10,7 +10,13 @@ class NetworkTransport final : public Transport {
  public:
   // Every rank of `team` calls.
   NetworkTransport(const Team& team, Watch& watch, bool check)
-      : Transport(team), gloo_(Gloo::connect(team, watch)), check_(check) {}
+      : NetworkTransport(team, Gloo::connect(team, watch), check, Gloo::kFirstLane) {}
+  NetworkTransport(const Team& team, std::shared_ptr<Gloo> gloo, bool check, Gloo::Channel channel)
+      : Transport(team), gloo_(std::move(gloo)), check_(check), channel_(channel) {}
+  // For operations of an agreed call that run beside those of this transport.
+  std::unique_ptr<NetworkTransport> second_lane() const {
+    return std::make_unique<NetworkTransport>(team(), gloo_, false, Gloo::kSecondLane);
+  }
 
   const char* name() const override { return "gloo"; }
   bool compares_calls() const override { return check_; }
@@ -26,10 +32,10 @@ class NetworkTransport final : public Transport {
   void finish(Call& call) override;
 
   void send(Watch& watch, int64_t peer, Bytes data) override {
-    gloo_->exchange(watch, {}, {{peer, data}});
+    gloo_->exchange(watch, Gloo::kMessages, {}, {{peer, data}});
   }
   void receive(Watch& watch, int64_t peer, Bytes data) override {
-    gloo_->exchange(watch, {{peer, data}}, {});
+    gloo_->exchange(watch, Gloo::kMessages, {{peer, data}}, {});
   }
   void on_trouble() override { gloo_->wake(); }
 
@@ -42,8 +48,9 @@ class NetworkTransport final : public Transport {
                      const Reduction& reduction);
   void exchange(Call& call, Parcels receives, Parcels sends);
 
-  const std::unique_ptr<Gloo> gloo_;
+  const std::shared_ptr<Gloo> gloo_;
   const bool check_;
+  const Gloo::Channel channel_;
   bool used_gloo_ = false;
 };
 

@@ -22,8 +22,9 @@ TwoLevelTransport::Places TwoLevelTransport::lay_out(const Piece& piece, BytesLi
 }
 
 void TwoLevelTransport::barrier(Call& call) {
-  pipeline(call, 1,
-           {nullptr, [&](Call& across, const Piece&) { across_->barrier(across); }, nullptr});
+  pipeline(
+      call, 1,
+      {nullptr, [&](Call& across, const Piece& piece) { piece.across->barrier(across); }, nullptr});
 }
 
 void TwoLevelTransport::broadcast(Call& call, Bytes data, int64_t root) {
@@ -31,7 +32,7 @@ void TwoLevelTransport::broadcast(Call& call, Bytes data, int64_t root) {
     if (team().rank() == root) stage(piece.room.data(), piece.of(data));
   };
   const auto cross = [&](Call& across, const Piece& piece) {
-    across_->broadcast(across, piece.room.first(piece.of(data).size()), team().host_of(root));
+    piece.across->broadcast(across, piece.room.first(piece.of(data).size()), team().host_of(root));
   };
   const auto unload = [&](Call&, const Piece& piece) {
     if (team().rank() != root) copy_bytes(piece.of(data), piece.room.data());
@@ -45,7 +46,7 @@ void TwoLevelTransport::all_gather(Call& call, BytesList outputs, Bytes input) {
   };
   const auto cross = [&](Call& across, const Piece& piece) {
     const std::vector<Bytes> blocks = lay_out(piece, outputs).of_hosts;
-    across_->all_gather(across, blocks, blocks[across_->team().rank()]);
+    piece.across->all_gather(across, blocks, blocks[piece.across->team().rank()]);
   };
   const auto unload = [&](Call&, const Piece& piece) {
     for (size_t rank = 0; const Bytes& place : lay_out(piece, outputs).of_ranks) {
@@ -83,7 +84,7 @@ void TwoLevelTransport::all_to_all(Call& call, BytesList outputs, BytesList inpu
     const std::span totals = table_in(piece).last(team().hosts().size());
     totals[own_host] = std::accumulate(table_in(piece).begin(), totals.begin(), uint64_t{0});
     const auto parts = equal_parts(std::as_writable_bytes(totals), std::ssize(totals));
-    across_->all_gather(across, parts, parts[own_host]);
+    piece.across->all_gather(across, parts, parts[own_host]);
   };
   const auto keep_sizes = [&](Call&, const Piece& piece) {
     std::ranges::copy(table_in(piece), sizes.begin());
@@ -131,7 +132,7 @@ void TwoLevelTransport::all_to_all(Call& call, BytesList outputs, BytesList inpu
   };
   const auto cross = [&](Call& across, const Piece& piece) {
     const auto places = lay_out_both(piece);
-    across_->all_to_all(across, places[kIn].of_hosts, places[kOut].of_hosts);
+    piece.across->all_to_all(across, places[kIn].of_hosts, places[kOut].of_hosts);
   };
   const auto unload = [&](Call&, const Piece& piece) {
     const auto places = lay_out_both(piece);

@@ -87,20 +87,21 @@ void TwoLevelTransport::all_reduce(Call& call, Bytes data, const Reduction& redu
   const auto cross = [&](Call& across, const Piece& piece) {
     const Bytes result = result_in(piece);
     const Bytes partial = piece.room.first(result.size() * split.scale);
-    const Team& leaders = across_->team();
-    if (split.scale == 1 || across_->rides(partial.size() * leaders.size())) {
-      across_->all_reduce(across, partial, split.across);
+    const Team& leaders = piece.across->team();
+    if (split.scale == 1 || piece.across->rides(partial.size() * leaders.size())) {
+      piece.across->all_reduce(across, partial, split.across);
       return split.finish(result, partial);
     }
     // Results go back at half the size.
     const std::vector<Bytes> results = shares_of(result, leaders.size());
     std::vector<Bytes> partials;
+    partials.reserve(results.size());
     for (const Bytes& share : results) {
       partials.push_back(partial.subspan(total_size(partials), share.size() * split.scale));
     }
-    across_->reduce_scatter(across, partials[leaders.rank()], partials, split.across);
+    piece.across->reduce_scatter(across, partials[leaders.rank()], partials, split.across);
     split.finish(results[leaders.rank()], partials[leaders.rank()]);
-    across_->all_gather(across, results, results[leaders.rank()]);
+    piece.across->all_gather(across, results, results[leaders.rank()]);
   };
   const auto unload = [&](Call&, const Piece& piece) {
     copy_bytes(piece.of(data), result_in(piece).data());
@@ -118,7 +119,7 @@ void TwoLevelTransport::reduce(Call& call, Bytes data, int64_t root, const Reduc
     reduce_on_host(on_host, piece.room.data(), std::array{piece.of(data)}, reduction);
   };
   const auto cross = [&](Call& across, const Piece& piece) {
-    across_->reduce(across, partial_in(piece), team().host_of(root), split.across);
+    piece.across->reduce(across, partial_in(piece), team().host_of(root), split.across);
   };
   const auto unload = [&](Call&, const Piece& piece) {
     if (team().rank() == root) split.finish(piece.of(data), partial_in(piece));
@@ -137,7 +138,7 @@ void TwoLevelTransport::reduce_scatter(Call& call, Bytes output, BytesList input
   };
   const auto cross = [&](Call& across, const Piece& piece) {
     const std::vector<Bytes> blocks = lay_out(piece, inputs, split.scale).of_hosts;
-    across_->reduce_scatter(across, blocks[across_->team().rank()], blocks, split.across);
+    piece.across->reduce_scatter(across, blocks[piece.across->team().rank()], blocks, split.across);
   };
   const auto unload = [&](Call&, const Piece& piece) {
     split.finish(piece.of(output), lay_out(piece, inputs, split.scale).of_ranks[team().rank()]);

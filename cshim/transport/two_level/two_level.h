@@ -41,6 +41,9 @@ class TwoLevelTransport final : public Transport {
   // The most that a room holds, apart from what rounding adds.
   static constexpr size_t kLargestPiece = 4 << 20;
 
+  // Two pieces cross at a time, so that the network has no pause between them.
+  static constexpr size_t kLanes = 2;
+
   // One of a call's pieces, and the room of the dock that it passes through.
   struct Piece {
     // This piece of `whole`. All pieces but the last are multiples of any element.
@@ -50,8 +53,10 @@ class TwoLevelTransport final : public Transport {
     size_t index;
     size_t count;
     Bytes room;
+    // On a leader, the lane that it crosses on.
+    NetworkTransport* across;
   };
-  // A stage is given the call to use on its level. Only leaders cross, on a thread of their own.
+  // A stage is given the call to use on its level. Only leaders cross, on threads of their own.
   using Stage = std::function<void(Call&, const Piece&)>;
   struct Stages {
     Stage load;
@@ -87,8 +92,9 @@ class TwoLevelTransport final : public Transport {
   const std::unique_ptr<ShmEngine> local_;
   const std::shared_ptr<SharedMemory> dock_;
   // Null but on leaders.
-  const std::unique_ptr<NetworkTransport> across_;
-  SerialQueue crosser_{"ddpffi-cross"};
+  std::array<std::unique_ptr<NetworkTransport>, kLanes> across_;
+  std::array<SerialQueue, kLanes> crossers_{SerialQueue("ddpffi-cross"),
+                                            SerialQueue("ddpffi-cross")};
   bool dock_is_committed_ = false;
   size_t pieces_passed_ = 0;
   Scratch joined_;
