@@ -2,8 +2,6 @@
 // given, and retires it once it has run. So a Gloo group of one is given works that only wait.
 #include "torch/flight_log.h"
 
-#include <torch/version.h>
-
 #include <cstdlib>
 #include <future>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
@@ -11,6 +9,7 @@
 
 #include "base/process.h"
 #include "store/backend.h"
+#include "torch/compat/flight_recorder.h"
 
 namespace ddpffi {
 
@@ -29,9 +28,9 @@ struct FlightLog::Gate {
 class FlightLog::Entry final : public c10d::ProcessGroupGloo::AsyncWork {
  public:
   // Torch's analyser refuses the name of a backend that it does not know.
-  Entry(std::shared_ptr<Gate> gate, const char* name, c10d::OpType type, uint64_t number,
-        Millis timeout)
-      : AsyncWork(nullptr, {}, type, number, timeout, concat("gloo:", name).c_str()),
+  Entry(std::shared_ptr<gloo::Context> context, std::shared_ptr<Gate> gate, const char* name,
+        c10d::OpType type, uint64_t number, Millis timeout)
+      : AsyncWork(std::move(context), {}, type, number, timeout, concat("gloo:", name).c_str()),
         gate_(std::move(gate)) {}
 
   const std::vector<at::Tensor> getInputTensors() override { return inputs; }
@@ -56,11 +55,12 @@ class FlightLog::Scribe final : public c10d::ProcessGroupGloo {
       : ProcessGroupGloo(c10::make_intrusive<c10d::HashStore>(), 0, 1, options) {}
 
   using ProcessGroupGloo::enqueue;
+  const std::shared_ptr<gloo::Context>& context() const { return contexts_[0]; }
   uint64_t next_number() { return uint64_t{nextTag()} + 1; }
 };
 
 bool FlightLog::is_wanted() {
-  if (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 16) return false;
+  if (kTorchRecordsEveryBackend) return false;
   const char* size = std::getenv("TORCH_FR_BUFFER_SIZE");
   if (size == nullptr) size = std::getenv("TORCH_NCCL_TRACE_BUFFER_SIZE");
   return size != nullptr && parse_integer(size).value_or(0) > 0;
@@ -95,7 +95,8 @@ std::function<void()> FlightLog::add(const char* name, c10d::OpType type,
   c10::intrusive_ptr<Entry> entry;
   {
     const at::ThreadLocalStateGuard unobserved(*blank);
-    entry = c10::make_intrusive<Entry>(gate_, name, type, scribe_->next_number(), timeout);
+    entry = c10::make_intrusive<Entry>(scribe_->context(), gate_, name, type,
+                                       scribe_->next_number(), timeout);
   }
   entry->inputs = std::move(inputs);
   entry->outputs = std::move(outputs);

@@ -11,7 +11,6 @@ namespace ddpffi {
 class FlightLog {
  public:
   // An entry costs more than a small collective, so only a buffer size that the user set counts.
-  // From 2.16 on, torch records every backend by itself.
   static bool is_wanted();
 
   FlightLog(const c10d::Backend& backend, const Ranks& global_ranks);
