@@ -135,6 +135,8 @@ def test_a_stand_in_for_nccl_is_left_alone(name, monkeypatch):
         StandIn.Options = Options
         c10d = dist.distributed_c10d
         c10d.ProcessGroupNCCL, c10d.is_nccl_available = StandIn, lambda: True
+        # Newer releases make NCCL as they do any registered backend.
+        dist.Backend._plugins["NCCL"] = dist.Backend._BackendPlugin(StandIn, False)
         dist.init_process_group(name)
         group, total = dist.new_group(), torch.ones(1)
         dist.all_reduce(total, group=group)
