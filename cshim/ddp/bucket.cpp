@@ -75,6 +75,8 @@ void Bucket::find_home(Group& group) {
   looked_for_home_ = true;
   home_ = plain_tensor(memory.get(), dtype_, {&count_, 1});
   home_.owner = memory;
+  // Without shared memory, windows still save copying the result back.
+  if (!memory) home_ = empty_like(home_);
 }
 
 std::byte* Bucket::address(const Tensor& flat, const Slot& slot) const {

@@ -104,10 +104,18 @@ int64_t Group::run(Request& request) {
 
 std::shared_ptr<Work> Group::start(Request request) {
   prepare(request);
-  for (Tensor& tensor : request.outputs) keep_alive(tensor);
-  for (Tensor& tensor : request.inputs) keep_alive(tensor);
-  if (is_point_to_point(request.op)) return start_transfer(std::move(request), false);
+  try {
+    for (Tensor& tensor : request.outputs) keep_alive(tensor);
+    for (Tensor& tensor : request.inputs) keep_alive(tensor);
+    return is_point_to_point(request.op) ? start_transfer(std::move(request), false)
+                                         : start_collective(std::move(request));
+  } catch (...) {
+    // With no memory for the call there is none for its refusal, and the peers must not wait.
+    throw fail(current_error());
+  }
+}
 
+std::shared_ptr<Work> Group::start_collective(Request request) {
   team_.health().throw_if_failed();
   const auto shared = std::make_shared<Request>(std::move(request));
   auto work = std::make_shared<Work>(

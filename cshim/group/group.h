@@ -90,6 +90,7 @@ class Group final : public std::enable_shared_from_this<Group>, private Work::Do
   void execute(uint64_t ticket, const Request& request);
   template <class Body, class MakeClaim>
   void take_turn(uint64_t ticket, Call& call, const Body& body, const MakeClaim& make_claim);
+  std::shared_ptr<Work> start_collective(Request request);
   std::shared_ptr<Work> start_transfer(Request request, bool is_awaited);
   template <class Job>
   void enqueue(Job job, Backlog::Pace pace);

@@ -173,7 +173,10 @@ def open_contenders(
         elif name.startswith("torch-"):
             if not stock.is_initialized():
                 stock.init_process_group(
-                    "gloo", store=stock.TCPStore(host, port), rank=rank, world_size=plan.ranks
+                    "gloo",
+                    store=torch._C._distributed_c10d.TCPStore(host, port),
+                    rank=rank,
+                    world_size=plan.ranks,
                 )
                 cleanup.callback(stock.destroy_process_group)
             if name == "torch-ddpffi":

@@ -48,7 +48,7 @@ def draw_trial(
     """Return trial `number` of the run with this seed."""
     dice = random.Random(f"{seed}/{number}")
     size, fault = dice.randint(2, 4 if hosts == 1 else 6), dice.choice(faults)
-    during_rendezvous = dice.random() < 0.2
+    during_rendezvous = dice.random() < 0.2 and fault != "starve"
     # Where no timeout is needed to end the wait, a short one would only hide a hang.
     needs_timeout = fault == "stop" or during_rendezvous
     backend = dice.choice(backends)

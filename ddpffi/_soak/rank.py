@@ -1,6 +1,7 @@
 """One rank of a trial: works until something fails, says what it saw, and then regroups."""
 
 import os
+import resource
 import signal
 import time
 from contextlib import ExitStack
@@ -71,6 +72,7 @@ def _work(
     trial: Trial, rank: int, place: Place, pipe: Connection, resources: ExitStack
 ) -> tuple[Ending, Workload | None]:
     workload, steps = None, 0
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     try:
         port = place.rank_0_port if trial.rank_0_hosts_store else place.store_port
         pipe.send("ready")
@@ -87,10 +89,14 @@ def _work(
         while True:
             if steps == trial.steps_before:
                 pipe.send("working")
+            # Between steps: Gloo aborts if its descriptors go while it is connecting.
+            if trial.fault == "starve" and pipe.poll() and pipe.recv():
+                resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
             workload.step()
             steps += 1
     except (KeyboardInterrupt, Exception) as error:
         when = time.monotonic()
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         ranks: tuple[int, ...] = getattr(error, "ranks", ())
         if workload and ranks:
             ranks = tuple(sorted(workload.group.global_ranks[each] for each in ranks))

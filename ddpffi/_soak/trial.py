@@ -4,7 +4,6 @@ import contextlib
 import errno
 import multiprocessing
 import os
-import resource
 import signal
 import tempfile
 import time
@@ -131,16 +130,13 @@ def _conduct(trial: Trial, ranks: list[_Rank], verdict: Verdict) -> None:
             rank.hear("the fault")
     time.sleep(trial.delay)
     struck = time.monotonic()
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     if trial.fault == "starve":
-        resource.prlimit(victim.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+        victim.tell("starve")
     else:
         os.kill(victim.pid, _SIGNALS[trial.fault])
 
     for rank in others if trial.fault in ("kill", "stop") else ranks:
         _judge(trial, rank.number, rank.hear_ending(), struck, verdict)
-    if trial.fault == "starve":
-        resource.prlimit(victim.pid, resource.RLIMIT_NOFILE, limits)
     if trial.fault == "stop":
         os.kill(victim.pid, signal.SIGCONT)
         # It may be outside the others' failed groups, and then needs its own timeout.
