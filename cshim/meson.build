@@ -34,8 +34,10 @@ units = {
     'control/presence.cpp',
     'control/roster.cpp',
     'control/store_meeting.cpp',
+    'control/survivors.cpp',
     'control/team.cpp',
     'control/topology.cpp',
+    'control/waiting_room.cpp',
     'control/watch.cpp',
   ),
   'transports': files(
@@ -64,6 +66,7 @@ units = {
     'group/gpu.cpp',
     'group/group.cpp',
     'group/lane.cpp',
+    'group/membership.cpp',
     'group/post_office.cpp',
     'group/tending.cpp',
     'group/values.cpp',

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ddpffi._ffi.native import lib as lib
     from ddpffi._spawn import spawn as spawn
     from ddpffi.comm_hooks import GradBucket as GradBucket
+    from ddpffi.elastic import ElasticJob as ElasticJob
     from ddpffi.errors import AbortedError as AbortedError
     from ddpffi.errors import CallbackError as CallbackError
     from ddpffi.errors import ClosedError as ClosedError
@@ -52,6 +53,7 @@ _EXPORTS = {
     "DistributedDataParallel": "parallel",
     "DistributedSampler": "sampler",
     "DivergenceWarning": "errors",
+    "ElasticJob": "elastic",
     "Error": "errors",
     "FileStore": "store",
     "GradBucket": "comm_hooks",

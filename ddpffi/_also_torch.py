@@ -11,8 +11,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as stock
 
-from ddpffi._ffi.calls import Timeout, new_options, result, to_int64, to_milliseconds, to_text
-from ddpffi._ffi.native import ffi, lib
+from ddpffi._ffi.calls import Timeout, to_milliseconds
 from ddpffi._ffi.tensors import device_index
 from ddpffi.errors import InvalidArgumentError
 from ddpffi.process_group import Device, ProcessGroup
@@ -38,17 +37,6 @@ def require_possible(join_stock: bool) -> None:
         raise InvalidArgumentError(
             "also_torch is set, but torch.distributed is initialised already"
         )
-
-
-def open_store(url: str | None, rank: int, size: int, timeout: Timeout) -> tuple[Store, int, int]:
-    """Return the store, rank and size that `ProcessGroup.from_url` would use."""
-    found_rank = ffi.new("int64_t*", to_int64(rank, "rank"))
-    found_size = ffi.new("int64_t*", to_int64(size, "world_size"))
-    options = new_options("DdpStoreOptions", timeout_ms=to_milliseconds(timeout))
-    arguments = to_text(url or "env://", "url"), found_rank, found_size, options
-    store = Store.__new__(Store)
-    store._own(result("DdpStore*", lib.Store_NewFromURL, *arguments))
-    return store, found_rank[0], found_size[0]
 
 
 class Twin:

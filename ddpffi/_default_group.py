@@ -14,7 +14,7 @@ from ddpffi._ffi.calls import Timeout, result
 from ddpffi._ffi.native import ffi, lib
 from ddpffi.errors import InvalidArgumentError, UnsupportedError
 from ddpffi.process_group import Device, ProcessGroup
-from ddpffi.store import Store
+from ddpffi.store import Store, _store_at
 
 #: None for the default group, or what `new_group` returned. A rank outside a subgroup may pass
 #: its `GroupMember.NON_GROUP_MEMBER` to a collective, which then does nothing.
@@ -190,9 +190,7 @@ def init_process_group(
         _also_torch.require_possible(join_stock)
         with contextlib.ExitStack() as cleanup:
             if store is None:
-                store, rank, world_size = _also_torch.open_store(
-                    init_method, rank, world_size, timeout
-                )
+                store, rank, world_size = _store_at(init_method, rank, world_size, timeout)
                 cleanup.enter_context(store)
             ours = ProcessGroup(store, rank, world_size, backend, timeout, **options)
             cleanup.enter_context(ours)

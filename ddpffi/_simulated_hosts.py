@@ -83,6 +83,10 @@ class Host:
         )
         _run("ip", "-n", self.namespace, "-batch", "-", stdin="\n".join(entries))
 
+    def plug_in(self) -> None:
+        """Undo `unplug`."""
+        self.ip(f"link set {CABLE} up")
+
     def sent_bytes(self) -> int:
         """Return what the host has put on the wire, headers included."""
         return int(json.loads(self.ip(f"-j -s link show {CABLE}"))[0]["stats64"]["tx"]["bytes"])

@@ -241,3 +241,26 @@ class PrefixStore(Store):
     def underlying_store(self) -> Store:
         """The store that this one is a part of."""
         return self._underlying_store
+
+
+def _store_at(url: str | None, rank: int, size: int, timeout: Timeout) -> tuple[Store, int, int]:
+    """Return the store, rank and size that `ProcessGroup.from_url` would use."""
+    found_rank = ffi.new("int64_t*", to_int64(rank, "rank"))
+    found_size = ffi.new("int64_t*", to_int64(size, "world_size"))
+    options = new_options("DdpStoreOptions", timeout_ms=to_milliseconds(timeout))
+    arguments = to_text(url or "env://", "url"), found_rank, found_size, options
+    store = Store.__new__(Store)
+    store._own(_result("DdpStore*", lib.Store_NewFromURL, *arguments))
+    return store, found_rank[0], found_size[0]
+
+
+def _store_or_launchers(store: Store | None) -> Store:
+    """Return `store`, or else a link to the launcher's that closes when it is dropped."""
+    if store is None:
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+            raise errors.InvalidArgumentError("give a store, since no launcher hosts one")
+        store, _, _ = _store_at("env://", -1, -1, None)
+        store._warns_if_dropped = False
+    if not isinstance(store, Store):
+        raise TypeError(f"expected a ddpffi store, not {type(store).__qualname__}")
+    return store

@@ -1,5 +1,6 @@
 #include "abi/refusal.h"
 #include "group/formation.h"
+#include "group/membership.h"
 
 using namespace ddpffi;
 using namespace ddpffi::abi;
@@ -96,6 +97,52 @@ DdpError* PG_NewSubgroup(DdpGroup* parent, const int64_t* ranks, int64_t count,
   return new_subgroup(parent, options, group, [&](Group& whole, const GroupOptions& checked) {
     const auto members = or_refuse(whole, [&] { return list(ranks, count, "ranks"); });
     return form_subgroup(whole, Ranks(members.begin(), members.end()), checked);
+  });
+}
+
+DdpError* PG_NewShrunk(DdpGroup* parent, int64_t timeout_ms, DdpGroup** group) {
+  return guard([&] {
+    DdpGroup*& result = required(group, "group");
+    const auto old = lookup(parent);
+    result =
+        new_handle<DdpGroup>(shrink_group(*old, timeout_or(timeout_ms, old->options().timeout)));
+  });
+}
+
+DdpError* PG_NewGrown(DdpGroup* parent, DdpStore* store, DdpGroup** group) {
+  return guard([&] {
+    const auto old = lookup(parent);
+    const auto place = or_refuse(*old, [&] {
+      required(group, "group");
+      return lookup(store);
+    });
+    auto grown = grow_group(*old, *place);
+    *group = grown ? new_handle<DdpGroup>(std::move(grown)) : nullptr;
+  });
+}
+
+DdpError* PG_NewJoined(DdpStore* store, const DdpGroupOptions* options, DdpGroup** group) {
+  return guard([&] {
+    DdpGroup*& result = required(group, "group");
+    result = new_handle<DdpGroup>(join_group(*lookup(store), check_options(read_options(options))));
+  });
+}
+
+DdpError* PG_lost_ranks(DdpGroup* group, const int64_t** ranks, int64_t* count) {
+  return guard([&] {
+    const auto found = lookup(group);
+    const Ranks& lost = found->team().roster().lost_ranks();
+    required(ranks, "ranks");
+    required(count, "count") = std::ssize(lost);
+    *ranks = lost.data();
+  });
+}
+
+DdpError* PG_has_failed(DdpGroup* group, int32_t* has_failed) {
+  return guard([&] {
+    const auto found = lookup(group);
+    const Health& health = found->team().health();
+    required(has_failed, "has_failed") = health.failure() || health.gone().any_lost() ? 1 : 0;
   });
 }
 

@@ -12,9 +12,6 @@
 namespace ddpffi {
 namespace {
 
-// Goes up whenever ranks of two releases could misunderstand each other.
-constexpr int kProtocolVersion = 2;
-
 // A rank that declines gives its terms and its secret, and no more.
 Topology exchange_cards(StoreMeeting& meeting, const Card& mine, int64_t rank) {
   const std::vector<std::string> packed = meeting.all_gather(mine.pack());

@@ -58,6 +58,15 @@ void report_error(const Error& error) noexcept {
   report("bystander");
 }
 
+void report_membership() noexcept {
+  static std::atomic<bool> is_known{false};
+  if (!is_known.exchange(true)) report("member", {getpid()});
+}
+
+void report_dropped(int64_t launched_rank, int64_t pid) noexcept {
+  if (launched_rank >= 0) report("dropped", {launched_rank, pid});
+}
+
 void report_recovery() noexcept {
   if (!has_reported) return;
   report("well");

@@ -18,5 +18,9 @@ void report_group_failure(DdpErrorCode code, const Ranks& launched_ranks_at_faul
 void report_error(const Error& error) noexcept;
 // A group is forming, so the process has outlived what it reported. The state is "well".
 void report_recovery() noexcept;
+// A group has formed. The first time gives the state "member", followed by this process's id.
+void report_membership() noexcept;
+// A group has shrunk, and left out a process that may be running: "dropped", its rank and its id.
+void report_dropped(int64_t launched_rank, int64_t pid) noexcept;
 
 }  // namespace ddpffi

@@ -23,6 +23,13 @@ struct FrameHeader {
   uint16_t has_attachment;
 };
 
+struct KeptPorts {
+  static constexpr size_t kMost = 8;
+  std::deque<Fd> listeners;
+
+  void after_fork() { listeners.clear(); }
+};
+
 std::string greeting(const Card& to, int64_t from) {
   return Writer().text(to.secret).number(from).bytes();
 }
@@ -119,6 +126,11 @@ bool Mesh::knows(int64_t peer) {
 bool Mesh::is_linked(int64_t peer) {
   const std::lock_guard lock(mutex_);
   return peers_.contains(peer) && peers_.at(peer).link.socket();
+}
+
+bool Mesh::has_link_ended(int64_t peer) {
+  const std::lock_guard lock(mutex_);
+  return peers_.contains(peer) && peers_.at(peer).fate;
 }
 
 uint64_t Mesh::send(int64_t rank, uint64_t id, Topic topic, std::string_view body, int attachment) {
@@ -391,6 +403,11 @@ void Mesh::close_links() {
   }
   callers_.clear();
   unix_listener_ = Fd();
+  if (keeps_port_ && tcp_listener_) {
+    auto kept = ProcessWide<KeptPorts>::lock();
+    kept->listeners.push_back(std::move(tcp_listener_));
+    if (kept->listeners.size() > KeptPorts::kMost) kept->listeners.pop_front();
+  }
   tcp_listener_ = Fd();
 }
 

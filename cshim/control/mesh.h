@@ -52,6 +52,11 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
   // Whether the link has been asked for, by either end; and whether it has been made.
   bool knows(int64_t peer);
   bool is_linked(int64_t peer);
+  // Whether it has ended or cannot be made. Its last message has been handed over by then.
+  bool has_link_ended(int64_t peer);
+  // Keeps the TCP port taken after the links have closed. A rank that was left out, and that found
+  // the port free, would think that this process had exited.
+  void keep_port() { keeps_port_ = true; }
 
   // Never blocks, and a dead peer is no error. Returns a mark for has_sent, which may be 0.
   uint64_t send(int64_t peer, uint64_t id, Topic topic, std::string_view body, int attachment);
@@ -105,6 +110,7 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
   const Fd epoll_;
   const Fd wakeup_;
   std::atomic<bool> stopping_{false};
+  std::atomic<bool> keeps_port_{false};
   std::thread thread_;
 
   // Only the mesh's thread uses these.

@@ -20,7 +20,9 @@ enum class Topic : uint8_t {
   kRollCall,
   kPresent,
   kDeparture,
-  kRelayed,  // Holds another message, on its way through the hosts' leaders.
+  kRelayed,    // Holds another message, on its way through the hosts' leaders.
+  kSurvivors,  // Whom the sender would leave out of a shrunk group.
+  kLeftOut,    // The receiver is among those.
 };
 
 struct Message {

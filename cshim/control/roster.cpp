@@ -38,7 +38,27 @@ Roster::Roster(std::shared_ptr<Mesh> mesh, uint64_t id, Ranks members, int64_t r
 }
 
 std::shared_ptr<Roster> Roster::make_subgroup(const Ranks& members) {
-  const uint64_t id = Hash().add(id_).add(++subgroup_count_).value();
+  return make_part(Hash().add(id_).add(++subgroup_count_).value(), members);
+}
+
+std::shared_ptr<Roster> Roster::make_successor(uint64_t key, const Ranks& members) {
+  // No subgroup has the number 0.
+  auto successor = make_part(Hash().add(id_).add(0).add(key).value(), members);
+  for (int64_t rank = 0; rank < size(); ++rank) {
+    if (!std::ranges::binary_search(members, rank)) successor->lost_ranks_.push_back(rank);
+  }
+  return successor;
+}
+
+void Roster::drop(const Ranks& ranks) {
+  mesh_->keep_port();
+  for (const int64_t rank : ranks) {
+    const Card& card = topology().card(members_[rank]);
+    report_dropped(card.launched_rank, card.pid);
+  }
+}
+
+std::shared_ptr<Roster> Roster::make_part(uint64_t id, const Ranks& members) {
   const auto self = std::ranges::find(members, rank_);
   if (self == members.end()) return nullptr;
   Ranks global = members;
@@ -259,6 +279,15 @@ Error Roster::fail(const Error& failure, const std::optional<Error>& for_peers) 
     return error;
   }
   return error.code() == DDP_ERROR_INTERRUPTED ? error : health_.failure().value_or(error);
+}
+
+void Roster::repeat_failure() {
+  const std::optional<Error> failure = health_.failure();
+  if (!failure) return;
+  const std::string farewell = pack_departure({Departure::kFailed, steps(), *failure}, {});
+  for (int64_t peer = 0; peer < size(); ++peer) {
+    if (peer != rank_) send(peer, Topic::kDeparture, farewell);
+  }
 }
 
 void Roster::leave() {

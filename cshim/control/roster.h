@@ -33,6 +33,14 @@ class Roster final : private Mesh::User {
 
   // Every member calls, in the same order, and gets null unless it is one of `members`.
   std::shared_ptr<Roster> make_subgroup(const Ranks& members);
+  // For shrinking. Only the first claim succeeds, since a rank must be in one successor at most.
+  bool claim_succession() { return !has_successor_.exchange(true); }
+  // `members` ascend, and include this rank. Those who give the same `key` hear each other.
+  std::shared_ptr<Roster> make_successor(uint64_t key, const Ranks& members);
+  // The successor goes on without these, though they may be running.
+  void drop(const Ranks& ranks);
+  // The predecessor's ranks that are not in this group.
+  const Ranks& lost_ranks() const { return lost_ranks_; }
 
   int64_t rank() const { return rank_; }
   int64_t size() const { return std::ssize(members_); }
@@ -52,6 +60,7 @@ class Roster final : private Mesh::User {
     return mesh_->send(members_[peer], id_, topic, body, attachment);
   }
   bool has_sent(int64_t peer, uint64_t mark) { return mesh_->has_sent(members_[peer], mark); }
+  bool has_link_ended(int64_t peer) { return mesh_->has_link_ended(members_[peer]); }
   Ranks unlinked_neighbours();
   // Sends through the leaders, unless there is a link to the peer already.
   void relay(int64_t peer, Topic topic, std::string_view body);
@@ -83,6 +92,8 @@ class Roster final : private Mesh::User {
 
   // Fails the group for good, and tells the peers why. Returns the group's first failure.
   Error fail(const Error& error, const std::optional<Error>& for_peers = std::nullopt);
+  // Tells every peer of the failure at first hand, since a leader that is stuck passes nothing on.
+  void repeat_failure();
   // Ends the group in good order, and tells the peers so.
   void leave();
 
@@ -99,6 +110,7 @@ class Roster final : private Mesh::User {
   void on_tick() override;
   void on_mesh_error(const Error& error) override { fail(error); }
 
+  std::shared_ptr<Roster> make_part(uint64_t id, const Ranks& members);
   void count_step() { steps_.store(steps() + 1, std::memory_order_relaxed); }
   void require_everyone() const;
   bool is_neighbour(int64_t peer) const;
@@ -120,6 +132,8 @@ class Roster final : private Mesh::User {
   Ranks leader_of_;
   Ranks neighbours_;
   uint64_t subgroup_count_ = 0;
+  std::atomic<bool> has_successor_{false};
+  Ranks lost_ranks_;
 
   Health health_;
   std::atomic<int64_t> steps_{1};

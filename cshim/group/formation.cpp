@@ -7,6 +7,7 @@
 #include "base/process.h"
 #include "base/wire.h"
 #include "control/connect.h"
+#include "control/fault_report.h"
 #include "group/stock.h"
 #include "transport/two_level/two_level.h"
 
@@ -38,10 +39,6 @@ std::shared_ptr<Group> close_at_exit(std::shared_ptr<Group> group) {
   return group;
 }
 
-std::string terms_of(const GroupOptions& options) {
-  return concat("backend ", options.backend, options.check ? "" : ", no checks");
-}
-
 std::unique_ptr<Transport> choose_transport(const Team& team, const GroupOptions& options,
                                             Watch& watch) {
   const auto hosts = std::ssize(team.hosts());
@@ -62,23 +59,11 @@ std::unique_ptr<Transport> choose_transport(const Team& team, const GroupOptions
 
 std::shared_ptr<Group> form_on(const Team& team, const GroupOptions& options,
                                const Store* stock_store = nullptr) {
-  Watch watch(team, kForming, options.timeout);
   // Outlasts a failure, since closing it would tell the peers that we left in good order.
   std::shared_ptr<Group> group;
-  try {
-    if (stock_store != nullptr) {
-      group = std::make_shared<Group>(join_stock_ranks(team, watch, *stock_store), options);
-    } else {
-      await_links(team, watch);
-      group = std::make_shared<Group>(choose_transport(team, options, watch), options);
-      // Nobody sends to a rank that is not listening yet, or leaves one that still needs the store.
-      require_enough_gpus(team.all_gather(gpu_choices(options), watch));
-    }
-  } catch (...) {
-    throw team.roster().fail(current_error().during(kForming));
-  }
-  team.roster().end_call();
-  return close_at_exit(group);
+  form_into(group, team, options, options.timeout, stock_store);
+  report_membership();
+  return group;
 }
 
 // `choose_members` gives this rank's fellow members in order, or none.
@@ -108,6 +93,30 @@ std::shared_ptr<Group> form_among(Group& parent, const std::string& description,
 }
 
 }  // namespace
+
+std::string terms_of(const GroupOptions& options) {
+  return concat("backend ", options.backend, options.check ? "" : ", no checks");
+}
+
+void form_into(std::shared_ptr<Group>& group, const Team& team, const GroupOptions& options,
+               Millis timeout, const Store* stock_store) {
+  Watch watch(team, kForming, timeout);
+  try {
+    if (stock_store != nullptr) {
+      group = close_at_exit(
+          std::make_shared<Group>(join_stock_ranks(team, watch, *stock_store), options));
+    } else {
+      await_links(team, watch);
+      group =
+          close_at_exit(std::make_shared<Group>(choose_transport(team, options, watch), options));
+      // Nobody sends to a rank that is not listening yet, or leaves one that still needs the store.
+      require_enough_gpus(team.all_gather(gpu_choices(options), watch));
+    }
+  } catch (...) {
+    throw team.roster().fail(current_error().during(kForming));
+  }
+  team.roster().end_call();
+}
 
 GroupOptions check_options(const DdpGroupOptions& given, const GroupOptions& defaults) {
   GroupOptions options = defaults;

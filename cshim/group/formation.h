@@ -9,6 +9,13 @@ namespace ddpffi {
 // What the ABI's options leave at zero comes from `defaults`.
 GroupOptions check_options(const DdpGroupOptions& given, const GroupOptions& defaults = {});
 
+// What all ranks must agree on, in words.
+std::string terms_of(const GroupOptions& options);
+// Every rank of `team` calls. If this throws but has set `group`, that has failed at the last step
+// of forming, which other ranks may have passed.
+void form_into(std::shared_ptr<Group>& group, const Team& team, const GroupOptions& options,
+               Millis timeout, const Store* stock_store = nullptr);
+
 // See PG_New, PG_NewFromURL, PG_NewSplit and PG_NewSubgroup. The last two may return null.
 std::shared_ptr<Group> form_group(const std::shared_ptr<Store>& store, int64_t rank, int64_t size,
                                   const GroupOptions& options);

@@ -291,6 +291,25 @@ DdpError* PG_NewSplit(DdpGroup* parent, int64_t color, int64_t key, const DdpGro
 DdpError* PG_NewSubgroup(DdpGroup* parent, const int64_t* ranks, int64_t count,
                          const DdpGroupOptions* options, DdpGroup** group);
 
+/* Every rank that is left of `parent` calls, once, and all get a group of those ranks in their old
+ * order, with the parent's options. It needs no store. The parent fails, if it has not yet, and is
+ * still to be freed. A rank that is silent for `timeout_ms` (0: the parent's timeout) is left out,
+ * and gets DDP_ERROR_ABORTED if it calls later. The rest must be a majority of the ranks that are
+ * not known to have exited, or they get DDP_ERROR_PEER_LOST. If a rank is lost as the call ends,
+ * the new group has failed already: shrink that. Since version 2, as are the next four. */
+DdpError* PG_NewShrunk(DdpGroup* parent, int64_t timeout_ms, DdpGroup** group);
+/* A collective that admits the processes that wait in PG_NewJoined on `store`. It gives NULL if
+ * there are none, and else a group to use from now on, in which they follow the parent's ranks.
+ * If someone is lost while they are admitted, it gives what PG_NewShrunk would. */
+DdpError* PG_NewGrown(DdpGroup* parent, DdpStore* store, DdpGroup** group);
+/* Waits, for at most the options' timeout, until a group admits this process. DDP_ERROR_MISMATCH
+ * says that the group has another backend, skip_check, TORCHELASTIC_RUN_ID or release. */
+DdpError* PG_NewJoined(DdpStore* store, const DdpGroupOptions* options, DdpGroup** group);
+/* The ranks of the parent that a shrunk group lacks, ascending. Lent until PG_Free. */
+DdpError* PG_lost_ranks(DdpGroup* group, const int64_t** ranks, int64_t* count);
+/* Nonzero if the group has failed, or this rank has heard that a peer died or failed. */
+DdpError* PG_has_failed(DdpGroup* group, int32_t* has_failed);
+
 /* Gives pending work a second to end, and aborts what is left. Peers need not call it together, and
  * it succeeds on a failed group too. It waits for the callbacks of the group's work, but leaves one
  * that takes over a second, and those after it, to run later. */

@@ -42,6 +42,7 @@ def main(args: argparse.Namespace) -> int:
     """Run the job, and return the exit code of its first failure, or 0."""
     try:
         run_options.complete(args)
+        args.least_nodes, args.nnodes = args.nnodes
         job = Job(
             command=_command(args),
             local_ranks=_local_ranks(args),
@@ -55,7 +56,7 @@ def main(args: argparse.Namespace) -> int:
     except UsageError as error:
         say(f"error: {error}")
         return 2
-    if args.nnodes > 1 and "SLURM_PROCID" in os.environ and "SLURM_STEP_ID" not in os.environ:
+    if args.least_nodes > 1 and "SLURM_PROCID" in os.environ and "SLURM_STEP_ID" not in os.environ:
         say("waiting for the other nodes; a Slurm batch script needs srun to start their launchers")
     return job.run()
 
@@ -162,6 +163,11 @@ def _heartbeat_timeout(args: argparse.Namespace) -> float:
 
 
 def _rendezvous(args: argparse.Namespace) -> Rendezvous:
+    if args.least_nodes < args.nnodes and args.on_failure == "restart":
+        raise UsageError(
+            "a range of --nnodes needs --on-failure continue or replace. Restarting all ranks "
+            "when nodes come and go is torchrun's job, and ddpffi programs run under it unchanged"
+        )
     host, port = _address(args)
     if args.node_rank is not None and args.node_rank >= args.nnodes:
         raise UsageError(f"--node-rank is {args.node_rank}, but --nnodes is only {args.nnodes}")
@@ -174,7 +180,9 @@ def _rendezvous(args: argparse.Namespace) -> Rendezvous:
         port=port,
         local_addr=args.local_addr,
         may_host=settings.get("is_host", True),
-        node_count=args.nnodes,
+        node_count=args.least_nodes,
+        most_nodes=args.nnodes,
+        on_failure=args.on_failure,
         node_rank=node_rank,
         local_ranks=args.nproc_per_node,
         run_id=args.rdzv_id,

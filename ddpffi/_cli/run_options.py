@@ -62,14 +62,11 @@ def _rank_count(text: str) -> int:
     return gpus or usable_cores()
 
 
-def _node_count(text: str) -> int:
-    counts = {integer(1, 65536)(part) for part in text.split(":", 1)}
-    if len(counts) > 1:
-        raise _Invalid(
-            f"{text} is a range. Elastic membership is torchrun's job, and ddpffi programs run "
-            "under torchrun unchanged"
-        )
-    return counts.pop()
+def _node_counts(text: str) -> tuple[int, int]:
+    counts = [integer(1, 65536)(part) for part in text.split(":", 1)]
+    if counts[0] > counts[-1]:
+        raise _Invalid(f"{text!r} is not MIN:MAX, since its first number is the greater")
+    return counts[0], counts[-1]
 
 
 def _switch(text: str) -> bool:
@@ -182,7 +179,7 @@ _OPTIONS = [
     _flag("--virtual-local-rank", "show each rank only its own GPU, with a LOCAL_RANK of 0"),
 
     _flag("--standalone", "one host, on a free loopback port"),
-    _Option("--nnodes", "N", _node_count, "1", "hosts in the job"),
+    _Option("--nnodes", "N", _node_counts, "1", "hosts in the job, or MIN:MAX if some come late"),
     _Option("--node-rank", "N", integer(0), None, "this host's number (default: order of arrival)"),
     _Option("--master-addr", "HOST", str, "127.0.0.1", "node 0's address"),
     _Option("--master-port", "PORT", integer(0, 65535), None,
@@ -198,8 +195,10 @@ _OPTIONS = [
     _Option("--heartbeat-timeout", "SECONDS", seconds, None,
             "silence after which a node is lost (default: 60)"),
 
+    _Option("--on-failure", "ACTION", _one_of("restart", "replace", "continue"), "restart",
+            "restart all ranks, replace the one that failed, or continue without it"),
     _Option("--max-restarts", "N", integer(0), "0",
-            "how often to restart all ranks after a failure"),
+            "how often to restart all ranks, or to replace one"),
     _Option("--monitor-interval", "SECONDS", seconds, "0.1", "time between looks at the ranks"),
     _Option("--shutdown-timeout", "SECONDS", _seconds_or_zero, "30",
             "how long the ranks have to exit after the launcher gets a signal"),

@@ -45,6 +45,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=1,
         help="deal the ranks out to simulated hosts; needs root",
     )
+    add(
+        "--elastic",
+        action="store_true",
+        help="keep one ElasticJob going through kills, stops, partitions and joins",
+    )
     add("--jobs", type=options.integer(1, 256), default=4, help="trials at a time (default: 4)")
     add(
         "--timeout",
@@ -61,6 +66,8 @@ def main(args: argparse.Namespace) -> int:
         args.refuse(f"--timeout must be below {HANG_SECONDS:g} seconds, which counts as a hang")
     # Once, before forking, and without threads that a fork would lose.
     os.environ["OMP_NUM_THREADS"] = "1"
+    if args.elastic:
+        return _soak_elastic(args)
     from ddpffi._soak.trial import DELAYS, PROBLEMS, run_trial
 
     gc.freeze()
@@ -101,6 +108,34 @@ def main(args: argparse.Namespace) -> int:
     for measure, title in DELAYS.items():
         if times := delays[measure]:
             print(f"{title}: median {statistics.median(times):.3f} s, worst {max(times):.3f} s")
+    return 1 if counts else 0
+
+
+def _soak_elastic(args: argparse.Namespace) -> int:
+    from ddpffi._soak.elastic import PROBLEMS, ElasticSoak
+
+    faults: Counter[str] = Counter()
+    counts: Counter[str] = Counter()
+    steps = 0
+    for backend in args.backends:
+        with contextlib.ExitStack() as cleanup:
+            try:
+                count = args.hosts + 1
+                hosts = cleanup.enter_context(simulated_hosts(count)) if args.hosts > 1 else []
+            except UnsupportedError as error:
+                args.refuse(str(error))
+            chosen = "auto" if hosts and backend == "shm" else backend
+            soak = ElasticSoak(args.seed, chosen, args.timeout, hosts)
+            soak.run(-(-args.faults // len(args.backends)))
+        faults += soak.faults
+        steps += soak.steps
+        for problem, text in soak.problems:
+            counts[problem] += 1
+            print(f"{problem} on {backend}: {text}", flush=True)
+    listed = ", ".join(f"{count} {kind}" for kind, count in sorted(faults.items()))
+    print(f"{faults.total()} faults ({listed}) with seed {args.seed}, in {steps} checked steps")
+    for problem in PROBLEMS:
+        print(f"{problem}: {counts[problem]}")
     return 1 if counts else 0
 
 

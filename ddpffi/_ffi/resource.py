@@ -64,7 +64,7 @@ class Owner:
 class Resource(Owner):
     """An owner that is closed when it is dropped, and when the interpreter exits."""
 
-    _warns_if_dropped: ClassVar[bool] = True
+    _warns_if_dropped = True
 
     def _own(self, handle: CData) -> None:
         super()._own(handle)

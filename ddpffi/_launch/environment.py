@@ -8,6 +8,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+#: It is 1 for a process that is to join a job that is running.
+JOIN_VARIABLE = "DDPFFI_JOIN"
+
 
 def cpu_quota(root: Path = Path("/")) -> float:
     """Return the cores' worth of time that this process's cgroup, and those above it, allow."""
@@ -58,16 +61,20 @@ class Placement:
     role: str = "default"
     restart_count: int = 0
     max_restarts: int = 0
+    # For a node that came after the job had started with `ranks_per_node`.
+    late_ranks: range | None = None
 
     @property
     def ranks(self) -> range:
         """This host's ranks."""
+        if self.late_ranks:
+            return self.late_ranks
         first = sum(self.ranks_per_node[: self.node_rank])
         return range(first, first + self.ranks_per_node[self.node_rank])
 
     def environment(self, rank: int, cpus: Collection[int] | None = None) -> dict[str, str]:
         """Return the variables to set for one of this host's ranks, which may be bound to CPUs."""
-        size = sum(self.ranks_per_node)
+        size = max(sum(self.ranks_per_node), self.ranks.stop)
         threads = max(1, usable_cores() // len(self.ranks))
         threads = min(threads, len(cpus)) if cpus else threads
         variables = {
@@ -76,7 +83,7 @@ class Placement:
             "LOCAL_RANK": self.ranks.index(rank),
             "LOCAL_WORLD_SIZE": len(self.ranks),
             "GROUP_RANK": self.node_rank,
-            "GROUP_WORLD_SIZE": len(self.ranks_per_node),
+            "GROUP_WORLD_SIZE": max(len(self.ranks_per_node), self.node_rank + 1),
             "ROLE_NAME": self.role,
             "ROLE_RANK": rank,
             "ROLE_WORLD_SIZE": size,

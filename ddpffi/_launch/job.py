@@ -9,12 +9,12 @@ import signal
 import socket
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ddpffi import errors
 from ddpffi._launch.blame import REPORT_VARIABLE, Report, ReportFile, find_cause
-from ddpffi._launch.environment import Placement
+from ddpffi._launch.environment import JOIN_VARIABLE, Placement
 from ddpffi._launch.logs import Logs
 from ddpffi._launch.nodes import Failure, LaunchError, Nodes, Rendezvous
 from ddpffi._launch.numa import Cpus
@@ -27,6 +27,7 @@ from ddpffi._launch.supervisor import (
     describe_exit,
     raise_file_limit,
 )
+from ddpffi._launch.survival import Survival
 
 # The longest pause between looks at the other nodes, whatever the monitor interval.
 _LONGEST_PAUSE_SECONDS = 0.5
@@ -76,7 +77,7 @@ class Job:
 
     def _prepare_logs(self) -> str:
         job = self.rendezvous
-        run_id = job.run_id or ("none" if job.node_count > 1 else str(uuid.uuid4()))
+        run_id = job.run_id or ("none" if job.most_nodes > 1 else str(uuid.uuid4()))
         try:
             self.logs.make_folder(run_id)
         except OSError as error:
@@ -100,6 +101,7 @@ class Job:
                 role=self.role,
                 restart_count=attempt,
                 max_restarts=most_restarts,
+                late_ranks=nodes.late_ranks,
             )
             failure = _Attempt(self, nodes, placement).run(signals)
             if failure is None or not failure.restartable or attempt == most_restarts:
@@ -117,15 +119,21 @@ class _Attempt:
         self._placement = placement
         self._number = placement.restart_count
         self._pause = min(job.monitor_interval, _LONGEST_PAUSE_SECONDS)
-        self._has_peers = job.rendezvous.node_count > 1
+        self._has_peers = job.rendezvous.most_nodes > 1
+        self._survives = job.rendezvous.on_failure != "restart"
+        # Each rank's environment, output and error, which its replacements take over.
+        self._settings: dict[int, tuple[dict[str, str], int, int]] = {}
+        self._streams = contextlib.ExitStack()
         self._reports = ReportFile()
         self._supervisor = Supervisor(min(GRACE_SECONDS, job.shutdown_timeout))
 
     def run(self, signals: Signals) -> Failure | None:
         signals.supervisor = self._supervisor
         try:
-            with self._reports, Output() as output, self._supervisor:
-                self._run_ranks(output)
+            with self._reports, Output() as output, self._streams, self._supervisor:
+                failure = self._run_ranks(output)
+            if self._survives:
+                return failure and failure._replace(restartable=False)
             return self._nodes.end_attempt(self._number)
         except Stopped as stopped:
             if self._has_peers:
@@ -133,11 +141,10 @@ class _Attempt:
                 self._nodes.leave(self._job.shutdown_timeout)
             raise
 
-    def _run_ranks(self, output: Output) -> None:
+    def _run_ranks(self, output: Output) -> Failure | None:
         try:
             self._start_all(output)
-            self._watch()
-            failure = self._nodes.failure(self._number)
+            failure = self._outlive_failures() if self._survives else self._watch()
             if failure and failure.stop_signal:
                 self._supervisor.ask_to_stop(failure.stop_signal, self._job.shutdown_timeout)
                 self._wait_out_grace()
@@ -150,8 +157,23 @@ class _Attempt:
             finally:
                 self._supervisor.kill_all()
             raise
+        return failure
+
+    def _outlive_failures(self) -> Failure | None:
+        survival = Survival(
+            self._job.rendezvous,
+            self._nodes,
+            self._supervisor,
+            self._reports,
+            self._placement.ranks,
+            self._replace,
+            self._describe_end,
+        )
+        return survival.watch(self._pause)
 
     def _tell_peers(self, stopped: Stopped) -> None:
+        if self._survives and self._nodes.node_rank != 0:
+            return
         message = f"the launcher of node {self._nodes.node_rank} {stopped.failure.message}"
         with contextlib.suppress(errors.Error):
             self._nodes.report(self._number, stopped.failure._replace(message=message))
@@ -162,26 +184,44 @@ class _Attempt:
                 self._nodes.failure(self._number)  # So that this node does not count as lost.
             time.sleep(self._pause)
 
-    def _start_all(self, output: Output) -> None:
+    @contextlib.contextmanager
+    def _starting(self) -> Iterator[None]:
         try:
-            for rank, local in zip(self._placement.ranks, self._job.local_ranks, strict=True):
-                self._start(rank, local, output)
+            yield
         except LaunchError as error:
             self._nodes.report(self._number, Failure(str(error), 1, restartable=False))
         except OSError as error:
             message = f"cannot start {self._job.command[0]}: {error.strerror}"
             self._nodes.report(self._number, Failure(message, 126, restartable=False))
+
+    def _start_all(self, output: Output) -> None:
+        try:
+            with self._starting():
+                for rank in self._placement.ranks:
+                    self._prepare(rank, output)
+                    self._start(rank, bool(self._placement.late_ranks))
+                    if self._job.rendezvous.on_failure != "replace":
+                        self._streams.close()
         finally:
             output.start()
 
-    def _start(self, rank: int, local: LocalRank, output: Output) -> None:
-        logs, placement = self._job.logs, self._placement
+    def _replace(self, rank: int, count: int, joins: bool) -> None:
+        self._settings[rank][0]["TORCHELASTIC_RESTART_COUNT"] = str(count)
+        with self._starting():
+            self._start(rank, joins)
+
+    def _local(self, rank: int) -> LocalRank:
+        return self._job.local_ranks[self._placement.ranks.index(rank)]
+
+    def _prepare(self, rank: int, output: Output) -> None:
+        logs, placement, local = self._job.logs, self._placement, self._local(rank)
         environment = {
             **os.environ,
             **placement.environment(rank, local.cpus),
             **local.variables,
             REPORT_VARIABLE: self._reports.setting(rank),
         }
+        environment.pop(JOIN_VARIABLE, None)
         try:
             if folder := logs.rank_folder(placement, rank):
                 folder.mkdir(parents=True)
@@ -189,15 +229,19 @@ class _Attempt:
             stdout, stderr = output.open(*(logs.route(placement, rank, fd) for fd in (1, 2)))
         except OSError as error:
             raise LaunchError(f"cannot open the output of rank {rank}: {error}") from None
-        try:
-            if not os.isatty(stdout):  # So that a stopped rank loses nothing that it printed.
-                environment.setdefault("PYTHONUNBUFFERED", "1")
-            self._supervisor.start_command(
-                rank, self._job.command, environment, stdout, stderr, local.cpus
-            )
-        finally:
-            os.close(stdout)
-            os.close(stderr)
+        self._streams.callback(os.close, stdout)
+        self._streams.callback(os.close, stderr)
+        if not os.isatty(stdout):  # So that a stopped rank loses nothing that it printed.
+            environment.setdefault("PYTHONUNBUFFERED", "1")
+        self._settings[rank] = environment, stdout, stderr
+
+    def _start(self, rank: int, joins: bool) -> None:
+        environment, stdout, stderr = self._settings[rank]
+        if joins:
+            environment[JOIN_VARIABLE] = "1"
+        self._supervisor.start_command(
+            rank, self._job.command, environment, stdout, stderr, self._local(rank).cpus
+        )
 
     def _describe_end(self, rank: int, code: int) -> Failure:
         place = f" on {socket.gethostname()}" if self._has_peers else ""
@@ -238,7 +282,7 @@ class _Attempt:
             return self._describe_end(culprit, failed[culprit])
         return self._describe_cause(cause, rank, code)
 
-    def _watch(self) -> None:
+    def _watch(self) -> Failure | None:
         """Return once this host's ranks have succeeded, or any node has reported a failure."""
         nodes, supervisor = self._nodes, self._supervisor
         failed: dict[int, int] = {}
@@ -251,7 +295,8 @@ class _Attempt:
                 may_hear_more = supervisor.running or self._has_peers
                 if failure := self._judge(failed, may_hear_more and time.monotonic() < give_up_at):
                     nodes.report(self._number, failure)
-                    return
+                    break
             elif not supervisor.running:
-                return
+                break
             time.sleep(self._pause)
+        return nodes.failure(self._number)

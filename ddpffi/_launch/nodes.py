@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ddpffi import errors
+from ddpffi._launch.output import say
 from ddpffi.store import TCPStore
 
 _POLL_SECONDS = 0.05
@@ -47,6 +48,9 @@ class Rendezvous:
     max_restarts: int
     join_timeout: float
     heartbeat_timeout: float
+    on_failure: str
+    # The job starts with `node_count` nodes, and may grow to so many.
+    most_nodes: int
 
 
 def _key(*parts: object) -> str:
@@ -71,7 +75,12 @@ class Nodes:
 
     def __init__(self, rendezvous: Rendezvous) -> None:
         self._rendezvous = rendezvous
-        self._everyone = range(rendezvous.node_count)
+        self._everyone = range(rendezvous.most_nodes)
+        self._founders = range(rendezvous.node_count)
+        self._survives = rendezvous.on_failure != "restart"
+        self._is_busy: bool | None = None
+        #: This node's ranks, if they are to join a job that has started without them.
+        self.late_ranks: range | None = None
         self._rank_store: TCPStore | None = None
         self._last_beat = 0.0
         self._beats: dict[int, tuple[int, float]] = {}
@@ -80,6 +89,10 @@ class Nodes:
             self._store.set_timeout(rendezvous.heartbeat_timeout)
             self.node_rank = self._join()
             self.ranks_per_node = self._meet()
+            if self.late_ranks:
+                count = rendezvous.local_ranks
+                stop = sum(self.ranks_per_node) + self._store.add(_key("late ranks"), count)
+                self.late_ranks = range(stop - count, stop)
         except BaseException:
             self._store.close()
             raise
@@ -125,7 +138,11 @@ class Nodes:
         if silent := self._silent_nodes():
             seconds = self._rendezvous.heartbeat_timeout
             message = f"{_name_nodes(silent)} has been silent for {seconds:g} s"
-            self.report(attempt, Failure(message, 1, restartable=False))
+            if self._survives:
+                say(f"{message}; going on without it")
+                self._vacate(silent)
+            else:
+                self.report(attempt, Failure(message, 1, restartable=False))
         key = _key(attempt, "failure")
         return Failure(*json.loads(self._store.get(key))) if self._store.check([key]) else None
 
@@ -142,13 +159,43 @@ class Nodes:
                 return failure._replace(restartable=False)
             time.sleep(_POLL_SECONDS)
 
+    def count_replacement(self) -> int:
+        """Return how many ranks the job will have replaced with one more."""
+        return self._store.add(_key("replacements"), 1)
+
+    def set_busy(self, is_busy: bool) -> None:
+        """Say whether this node has ranks that the job's end must wait for."""
+        if is_busy != self._is_busy:
+            self._is_busy = is_busy
+            if is_busy:
+                self._store.set(_key("busy", self.node_rank), "")
+            else:
+                self._store.delete_key(_key("busy", self.node_rank))
+
+    def is_any_busy(self) -> bool:
+        """Return whether some node has such ranks."""
+        return any(self._store.check([_key("busy", node)]) for node in self._everyone)
+
+    def set_outcome(self, failure: Failure | None) -> None:
+        """Note how a rank ended. The last to do so decides the job's outcome."""
+        self._store.set(_key("outcome"), json.dumps(failure))
+
+    def outcome(self) -> Failure | None:
+        """Return what `set_outcome` was last given on any node."""
+        failure = json.loads(self._store.get(_key("outcome")))
+        return Failure(*failure) if failure else None
+
     def leave(self, grace: float) -> None:
         """Let the others use up their `grace` and read the outcome before the store goes away."""
         with contextlib.suppress(errors.Error):
             self._store.add(_key("left", self.node_rank), 1)
+            if self._survives and not self._is_host:
+                self._vacate([self.node_rank])
             if self._is_host:
                 self._wait_until(
-                    lambda: set(self._missing("left")) <= set(self._silent_nodes()),
+                    lambda: (
+                        set(self._missing("left", self._present())) <= set(self._silent_nodes())
+                    ),
                     grace + self._rendezvous.heartbeat_timeout,
                 )
 
@@ -184,8 +231,9 @@ class Nodes:
         job = self._rendezvous
         mine = {
             "--rdzv-id": job.run_id,
-            "--nnodes": job.node_count,
+            "--nnodes": ":".join(map(str, sorted({job.node_count, job.most_nodes}))),
             "--max-restarts": job.max_restarts,
+            "--on-failure": job.on_failure,
         }
         if self._is_host:
             self._store.set(_key("settings"), json.dumps(mine))
@@ -199,21 +247,35 @@ class Nodes:
         wanted = 0 if self._is_host else job.node_rank
         for node in self._everyone[1:] if wanted is None else [wanted]:
             if self._store.add(_key("claimed", node), 1) == 1:
-                self._store.set(_key("ranks", node), str(job.local_ranks))
+                if node in self._founders and not self._store.check([_key("ranks", node)]):
+                    self._store.set(_key("busy", node), "")
+                    self._store.set(_key("ranks", node), str(job.local_ranks))
+                else:
+                    self._store.delete_key(_key("left", node))
+                    self.late_ranks = range(job.local_ranks)
                 return node
         taken = "all its nodes" if wanted is None else f"a node {wanted}"
         raise LaunchError(f"the job at {job.host}:{job.port} already has {taken}")
 
     def _meet(self) -> tuple[int, ...]:
         seconds = self._rendezvous.join_timeout
-        if not self._wait_until(lambda: not self._missing("ranks"), seconds):
-            raise LaunchError(
-                f"{_name_nodes(self._missing('ranks'))} did not arrive within {seconds:g} s"
-            )
-        return tuple(int(self._store.get(_key("ranks", node))) for node in self._everyone)
+        if not self._wait_until(lambda: not self._missing("ranks", self._founders), seconds):
+            late = _name_nodes(self._missing("ranks", self._founders))
+            raise LaunchError(f"{late} did not arrive within {seconds:g} s")
+        return tuple(int(self._store.get(_key("ranks", node))) for node in self._founders)
 
-    def _missing(self, step: str) -> list[int]:
-        return [node for node in self._everyone if not self._store.check([_key(step, node)])]
+    def _missing(self, step: str, nodes: Iterable[int]) -> list[int]:
+        return [node for node in nodes if not self._store.check([_key(step, node)])]
+
+    def _present(self) -> list[int]:
+        return [node for node in self._everyone if self._store.check([_key("claimed", node)])]
+
+    def _vacate(self, nodes: Iterable[int]) -> None:
+        """Free the places of these nodes for launchers that come later."""
+        for node in nodes:
+            self._beats.pop(node, None)
+            self._store.delete_key(_key("busy", node))
+            self._store.delete_key(_key("claimed", node))
 
     def _silent_nodes(self) -> list[int]:
         # Node 0 listens for everyone. The others notice its loss when a store call fails.
@@ -222,10 +284,11 @@ class Nodes:
             self._last_beat = now
             if not self._is_host:
                 self._store.add(_key("beats", self.node_rank), 1)
-            for node in self._everyone[1:] if self._is_host else ():
+            known, self._beats = self._beats, {}
+            for node in self._present()[1:] if self._is_host else ():
                 count = self._store.add(_key("beats", node), 0)
-                if node not in self._beats or self._beats[node][0] != count:
-                    self._beats[node] = count, now
+                is_new = node not in known or known[node][0] != count
+                self._beats[node] = (count, now) if is_new else known[node]
         limit = self._last_beat - self._rendezvous.heartbeat_timeout
         return [node for node, (_, heard) in self._beats.items() if heard < limit]
 

@@ -149,6 +149,12 @@ class Supervisor:
             self.wait(rank, math.inf)
         return self._ended[rank]
 
+    def abandon(self, rank: int) -> None:
+        """Kill a rank and its children, if it runs. `collect` will return it."""
+        if rank in self._running:
+            with contextlib.suppress(OSError):
+                os.killpg(self._running[rank][0], signal.SIGKILL)
+
     def signal_ranks(self, number: int) -> None:
         """Send a signal to the ranks, and not to their children, which may not expect it."""
         for pid, _ in list(self._running.values()):

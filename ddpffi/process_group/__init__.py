@@ -26,7 +26,7 @@ from ddpffi._ffi.tensors import TensorLike, device_index, dtype_number, tensor_f
 from ddpffi._store_timeout import waiting_on_store
 from ddpffi.process_group import _objects
 from ddpffi.reduce_op import ReduceOp
-from ddpffi.store import Store
+from ddpffi.store import Store, _store_or_launchers
 from ddpffi.work import Work
 
 Device: TypeAlias = torch.device | str | int | None
@@ -75,6 +75,7 @@ class ProcessGroup(Resource):
     """
 
     _free = lib.PG_Free
+    _store: Store | None = None
 
     def __init__(
         self,
@@ -139,6 +140,23 @@ class ProcessGroup(Resource):
             device_id=device_id,
         )
 
+    @classmethod
+    def join(
+        cls,
+        store: Store | None = None,
+        backend: str | None = "auto",
+        timeout: Timeout = None,
+        *,
+        check: bool = True,
+        device_id: Device = None,
+    ) -> "ProcessGroup":
+        """Wait until a running group calls `grow` with `store`, by default the launcher's."""
+        options = _Options(backend, timeout, check, False, device_id)
+        group = cls.__new__(cls)
+        group._store = _store_or_launchers(store)
+        group._own(result("DdpGroup*", lib.PG_NewJoined, group._store.handle, options.struct))
+        return group
+
     def _form(self, new: Any, place: object, rank: int, world_size: int, options: _Options) -> None:
         numbers = to_int64(rank, "rank"), to_int64(world_size, "world_size")
         with waiting_on_store():
@@ -182,6 +200,13 @@ class ProcessGroup(Resource):
         """Each rank's number in the group that this one was first split from."""
         ranks = range(self.size)
         return [result("int64_t", lib.PG_global_rank, self._handle, rank) for rank in ranks]
+
+    @property
+    def lost_ranks(self) -> list[int]:
+        """After `shrink`, the ranks of the old group that this one lacks."""
+        ranks = ffi.new("int64_t**")
+        count = result("int64_t", lib.PG_lost_ranks, self._handle, ranks)
+        return [ranks[0][index] for index in range(count)]
 
     def all_reduce(
         self,
@@ -440,6 +465,27 @@ class ProcessGroup(Resource):
             call.number(key, "key")
             options = _Options(backend, timeout)
         return self._adopt(call.result("DdpGroup*", lib.PG_NewSplit, options.struct))
+
+    def shrink(self, timeout: Timeout = None) -> "ProcessGroup":
+        """Return a group of the ranks that are left, each of which calls once. This one fails.
+
+        A rank that is silent for `timeout`, by default the group's, is left out.
+        """
+        shrunk = type(self).__new__(type(self))
+        shrunk._own(result("DdpGroup*", lib.PG_NewShrunk, self._handle, to_milliseconds(timeout)))
+        shrunk._store = self._store
+        return shrunk
+
+    def grow(self, store: Store | None = None) -> "ProcessGroup | None":
+        """Admit the processes that wait in `join`. Return the group to go on with, or None.
+
+        Every rank calls. `store` defaults to the one that the group met in, or the launcher's.
+        """
+        with Arguments(self) as call:
+            self._store = _store_or_launchers(store or self._store)
+        if grown := self._adopt(call.result("DdpGroup*", lib.PG_NewGrown, self._store.handle)):
+            grown._store = self._store
+        return grown
 
     def empty(self, shape: int | Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
         """Return an uninitialised CPU tensor that "shm" all-reduces without copying it.

@@ -21,6 +21,7 @@ from harness import (
     backward,
     contents,
     ffi,
+    free,
     get,
     lib,
     new_groups,
@@ -288,6 +289,46 @@ def _(c):
 def _(c):
     a = yield {"parent": c.group, "ranks": c.new("int64_t[]", [1, 0]), "count": 2}
     assert get("PG_rank", a.group[0]) == 1 - c.rank
+
+
+@call("PG_NewShrunk")
+def _(c):
+    a = yield {"parent": c.own(new_groups(b"shm", 1)[0])}
+    assert get("PG_size", a.group[0]) == get("PG_has_failed", a.parent) == 1
+
+
+@call("PG_NewGrown")
+def _(c):
+    a = yield {"parent": c.own(new_groups(b"shm", 1)[0]), "store": c.store()}
+    assert a.group[0] == NULL
+
+
+@call("PG_NewJoined")
+def _(c):
+    store, group, done = c.store(), c.own(new_groups(b"auto", 1)[0]), threading.Event()
+
+    def admit():
+        while not done.wait(0.001):
+            if grown := get("PG_NewGrown", group, store):
+                return free(grown)
+
+    admitting = peer_thread.submit(admit)
+    c.callback(admitting.result)
+    c.callback(done.set)
+    assert get("PG_rank", (yield {"store": store}).group[0]) == 1
+
+
+@call("PG_lost_ranks")
+def _(c):
+    stays, leaves = new_groups(b"shm", 2)
+    free(leaves)
+    a = yield {"group": c.own(get("PG_NewShrunk", c.own(stays), 0))}
+    assert (a.count[0], a.ranks[0][0]) == (1, 1)
+
+
+@call("PG_has_failed")
+def _(c):
+    assert (yield {}).has_failed[0] == 0
 
 
 @call("PG_abort")

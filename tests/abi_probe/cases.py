@@ -19,6 +19,7 @@ OUTCOMES = [
     ("*", "valid|options=NULL|options is *|user_data=NULL|release=NULL", OK),
     ("*", "timeout_ms=+|options.timeout_ms=+", OK),
     ("*", "*dtype=*|*.device_type=*", INVALID | UNSUPPORTED),
+    ("PG_NewJoined", "options.skip_check=*", {lib.DDP_ERROR_MISMATCH}),
     ("*", "options.skip_*|options.device_id=*|options.wait_for_workers=*", OK),
     ("*", "input*.flags=read-only|source.flags=read-only|result.flags=read-only", OK),
     ("PG_send", "tensor.flags=read-only", OK),

@@ -7,6 +7,7 @@ import pytest
 from topologies import hosts_or_skip
 
 from ddpffi import errors
+from ddpffi._soak.elastic import ElasticSoak
 from ddpffi._soak.plan import FAULTS, draw_trial
 from ddpffi._soak.rank import Ending
 from ddpffi._soak.trial import PROBLEMS, Verdict, _judge
@@ -26,6 +27,23 @@ def test_a_short_run_finds_nothing(hosts):
     assert done.returncode == 0, done.stdout + done.stderr
     assert all(f"\n{problem}: 0\n" in done.stdout for problem in PROBLEMS)
     assert "kill to PeerLostError: median" in done.stdout
+
+
+@pytest.mark.parametrize("hosts", [1, pytest.param(3, marks=pytest.mark.slow)])
+def test_an_elastic_job_lives_through_a_short_run(hosts):
+    if hosts > 1:
+        with hosts_or_skip(1):
+            pass
+    done = soak("--elastic", "--faults", "16", "--timeout", "5", "--hosts", str(hosts))
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert " join, " in done.stdout
+
+
+def test_the_elastic_soak_notices_a_wrong_step_and_a_split():
+    elastic = ElasticSoak(0, "shm", 1, [])
+    elastic._check_step(0, {1, 2}, 1e9)
+    elastic._check_step(0, {3}, elastic._digests[0])
+    assert [problem for problem, _ in elastic.problems] == ["wrong steps", "split jobs"]
 
 
 def test_errors_that_the_fault_did_not_cause_fail_the_run():

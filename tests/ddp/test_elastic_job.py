@@ -1,0 +1,161 @@
+"""`ElasticJob`, against one process's training."""
+
+import os
+import signal
+
+import pytest
+import torch
+from fault_support import LONG, Job, error_of
+from torch import nn
+
+import ddpffi
+from ddpffi import ElasticJob
+
+STEPS = 8
+BATCH = 12
+
+
+class Counted(nn.Linear):
+    """Its buffer counts forward passes, as batch norm's does."""
+
+    def __init__(self, width=4):
+        super().__init__(width, 1, dtype=torch.float64)
+        self.register_buffer("passes", torch.tensor(0))
+
+    def forward(self, inputs):
+        self.passes += 1
+        return super().forward(inputs)
+
+
+class Training:
+    def __init__(self, seed=0, width=4):
+        torch.manual_seed(seed)
+        self.model = Counted(width)
+        self.optimizer = torch.optim.Adam(self.model.parameters(), 0.1)
+        self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.9)
+
+    def job(self, me, size, **options):
+        place = {"rank": me.rank, "world_size": size} if me.rank < size else {}
+        options = {"store": me.store, "backend": me.backend, "timeout": LONG, **place, **options}
+        return ElasticJob(self.model, self.optimizer, self.schedule, **options)
+
+    def backward(self, model, step, rank=0, size=1):
+        generator = torch.Generator().manual_seed(step)
+        rows = torch.randn(BATCH, 5, dtype=torch.float64, generator=generator)[rank::size]
+        self.optimizer.zero_grad()
+        ((model(rows[:, 1:]) - rows[:, :1]).square().sum() * size / BATCH).backward()
+
+    def update(self):
+        self.optimizer.step()
+        self.schedule.step()
+
+    def result(self):
+        return torch.cat([value.flatten() for value in self.model.state_dict().values()]).tolist()
+
+
+def undisturbed():
+    training = Training()
+    for step in range(STEPS):
+        training.backward(training.model, step)
+        training.update()
+    return pytest.approx(training.result(), abs=1e-12)
+
+
+def train(me, size, meddle=lambda job, moment: None, **options):
+    training = Training(seed=me.rank)
+    with training.job(me, size, **options) as job:
+        while job.step < STEPS:
+            with job.attempt():
+                meddle(job, "start")
+                training.backward(job.model, job.step, job.rank, job.size)
+                meddle(job, "before the update")
+                training.update()
+                meddle(job, "after the update")
+        return job.size, training.result()
+
+
+@pytest.mark.parametrize("moment", ["start", "before the update", "after the update"])
+def test_each_step_is_applied_once_wherever_a_rank_dies(backend, moment):
+    def body(me):
+        def meddle(job, now):
+            if now == moment:
+                if me.rank == 0 and job.step == 3:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                job.group.barrier()
+
+        return train(me, 3, meddle)
+
+    with Job(body, 3, backend) as job:
+        assert job.hear_from(1, 2) == [(2, undisturbed())] * 2
+
+
+def test_a_rank_that_missed_a_step_takes_the_state_of_one_that_finished_it():
+    def body(me):
+        def meddle(job, now):
+            if (me.rank, job.step, now) == (0, 3, "before the update"):
+                me.hear()
+                job.group.abort()
+                job.group.barrier()
+            if (me.rank, job.step, now) == (1, 3, "after the update"):
+                me.say("finished")
+
+        return train(me, 2, meddle)
+
+    with Job(body, 2) as job:
+        assert job.hear(1) == "finished"
+        job.tell(0)
+        assert job.hear_from() == [(2, undisturbed())] * 2
+
+
+def test_min_size_waits_for_a_newcomer_with_the_right_model(backend):
+    def body(me):
+        def meddle(job, now):
+            assert job.size == 2
+            if me.rank == 0 and job.step == 3:
+                me.say("dying")
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        if me.rank >= 2:
+            me.hear()
+        if me.rank == 2:
+            return error_of(Training(width=7).job, me, 2)
+        return train(me, 2, meddle, min_size=2)
+
+    with Job(body, 4, backend) as job:
+        assert job.hear(0) == "dying"
+        job.tell(2)
+        error = job.hear(2)
+        assert isinstance(error, ddpffi.MismatchError)
+        assert "weight of (1, 7)" in str(error)
+        job.tell(3)
+        assert job.hear_from(1, 3) == [(2, undisturbed())] * 2
+
+
+@pytest.fixture
+def alone():
+    with ddpffi.HashStore() as store:
+        yield {"store": store, "rank": 0, "world_size": 1}
+
+
+@pytest.mark.parametrize("error", [KeyError("mine"), ddpffi.TimeoutError("of another group")])
+def test_an_error_that_is_no_loss_is_not_swallowed(alone, error):
+    with ElasticJob(Counted(), step=5, **alone) as job:
+        with pytest.raises(type(error)), job.attempt():
+            raise error
+        assert job.step == 5
+    with pytest.raises(ddpffi.ClosedError), job.attempt():
+        pass
+
+
+def test_the_wait_for_min_size_ends_at_the_timeout(alone):
+    with pytest.raises(ddpffi.TimeoutError, match="1 of the 2 ranks of min_size"):
+        ElasticJob(Counted(), min_size=2, timeout=0.2, **alone)
+
+
+def test_bad_arguments_are_refused_before_meeting_anyone(alone):
+    with pytest.raises(TypeError, match="list needs state_dict"):
+        ElasticJob(Counted(), [], **alone)
+    with pytest.raises(ddpffi.InvalidArgumentError, match="min_size"):
+        ElasticJob(Counted(), min_size=0, **alone)
+    with pytest.raises(ddpffi.InvalidArgumentError, match="or neither"):
+        ElasticJob(Counted(), store=alone["store"], rank=0)

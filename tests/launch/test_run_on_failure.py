@@ -1,0 +1,144 @@
+"""`ddpffi run --on-failure continue` and `replace`."""
+
+import contextlib
+import os
+import signal
+
+import pytest
+from launching import (
+    RUN,
+    announced,
+    finish,
+    is_alive,
+    reserved_port,
+    run,
+    started,
+    write_script,
+)
+
+OUTLIVE_RANK_1 = """
+    print(RANK, ATTEMPT, os.environ.get("DDPFFI_JOIN"))
+    if RANK == 1:
+        announce(f"try{ATTEMPT}")
+        sys.exit(3)
+    await_files(sys.argv[1])
+    last = Path("/proc") / (HERE / f"{sys.argv[1]}.pid").read_text()
+    while last.exists():
+        time.sleep(0.02)
+    sys.exit(int(sys.argv[2]))
+"""
+# Keeps a group going until there is a file called done. The argument is a barrier's timeout.
+REGROUP = """
+    import ddpffi
+
+    joins = "DDPFFI_JOIN" in os.environ
+    group = ddpffi.ProcessGroup.join() if joins else ddpffi.ProcessGroup.from_env()
+    while True:
+        announce(f"{RANK}-of-{group.size}-{'joined' if joins else 'first'}")
+        if RANK == 1 and not joins and (HERE / "stick").exists():
+            time.sleep(600)
+        try:
+            done = [(HERE / "done").exists()]
+            group.barrier(timeout=float(sys.argv[1]))
+            group.broadcast_object_list(done)
+            if done[0]:
+                break
+            following = group.grow()
+        except (ddpffi.PeerLostError, ddpffi.TimeoutError, ddpffi.AbortedError):
+            following = group.shrink()
+        if following:
+            group.close()
+            group = following
+        time.sleep(0.05)
+    print(RANK, "ended among", group.size)
+"""
+
+
+@pytest.mark.parametrize("code", [0, 5])
+def test_continue_ends_as_the_remaining_rank_does(tmp_path, code):
+    script = write_script(tmp_path, OUTLIVE_RANK_1)
+    words = ["--nproc-per-node", 2, "--on-failure", " Continue", script, "try0", code]
+    output, error = run(*RUN, *words, code=code)
+    assert sorted(output.splitlines()) == ["0 0 None", "1 0 None"]
+    assert "rank 1 exited with code 3; going on without it" in error
+
+
+def test_replace_starts_only_the_failed_rank_and_only_so_often(tmp_path):
+    script = write_script(tmp_path, OUTLIVE_RANK_1)
+    words = ["--nproc-per-node", 2, "--on-failure", "replace", "--max-restarts", 2]
+    output, error = run(*RUN, *words, script, "try2", 0)
+    assert sorted(output.splitlines()) == ["0 0 None", "1 0 None", "1 1 None", "1 2 None"]
+    assert "replacement 2 of 2" in error
+    assert "going on without it, as --max-restarts is 2" in error
+
+
+def test_a_rank_that_is_left_out_is_killed_and_replaced(tmp_path):
+    words = ["--nproc-per-node", 3, "--on-failure", "replace", "--max-restarts", 1]
+    with started(*RUN, *words, write_script(tmp_path, REGROUP), 3) as launcher:
+        (stuck,) = announced(tmp_path, "1-of-3-first")
+        (tmp_path / "stick").touch()
+        announced(tmp_path, "1-of-3-joined")
+        assert not is_alive(stuck)
+        (tmp_path / "done").touch()
+        output, error = finish(launcher)
+    assert output.count("ended among 3") == 3
+    assert "have left rank 1 out" in error
+
+
+def test_a_replacement_that_has_nobody_to_join_does_not_hold_the_job_up(tmp_path):
+    script = write_script(tmp_path, REGROUP)
+    with started(*RUN, "--on-failure", "replace", "--max-restarts", 1, script, 600) as launcher:
+        os.kill(*announced(tmp_path, "0-of-1-first"), signal.SIGKILL)
+        assert "replacement 1 of 1" in finish(launcher, 128 + signal.SIGKILL)[1]
+
+
+def test_nodes_come_late_leave_and_are_limited(tmp_path):
+    script = write_script(tmp_path, REGROUP)
+    with reserved_port() as port, contextlib.ExitStack() as stack:
+
+        def node():
+            flags = ["--nnodes", "1:2", "--rdzv-endpoint", f"127.0.0.1:{port}"]
+            return stack.enter_context(
+                started(*RUN, *flags, "--on-failure", "continue", script, 600)
+            )
+
+        first = node()
+        announced(tmp_path, "0-of-1-first")
+        second = node()
+        announced(tmp_path, "1-of-2-joined")
+        assert "already has all its nodes" in finish(node(), 1)[1]
+        second.terminate()
+        finish(second, 128 + signal.SIGTERM)
+        third = node()
+        announced(tmp_path, "2-of-2-joined")
+        (tmp_path / "done").touch()
+        assert finish(first)[0] == "0 ended among 2\n"
+        assert finish(third)[0] == "2 ended among 2\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lost", [0, 1])
+def test_a_lost_node_counts_as_its_ranks(tmp_path, lost):
+    script = write_script(tmp_path, REGROUP)
+    with reserved_port() as port, contextlib.ExitStack() as stack:
+        flags = ["--nnodes", 2, "--master-port", port, "--on-failure", "continue"]
+        flags += ["--heartbeat-timeout", 10]
+        nodes = [
+            stack.enter_context(started(*RUN, *flags, "--node-rank", number, script, 600))
+            for number in (0, 1)
+        ]
+        announced(tmp_path, "0-of-2-first", "1-of-2-first")
+        nodes[lost].kill()
+        announced(tmp_path, f"{1 - lost}-of-1-first")
+        (tmp_path / "done").touch()
+        output, error = finish(nodes[1 - lost])
+    assert output == f"{1 - lost} ended among 1\n"
+    assert f"node {lost}" in error
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [("--nnodes 3:2", "MIN:MAX"), ("--on-failure retry", "restart or replace or continue")],
+)
+def test_bad_options_are_refused(words, cause):
+    assert cause in run(*RUN, *words.split(), "-m", "x", code=2)[1]
