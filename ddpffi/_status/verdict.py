@@ -24,7 +24,7 @@ class Verdict:
 
 def verdict_on(job: Job) -> Verdict:
     """Return the gravest thing that can be said."""
-    for judge in (_deadlock, _long_wait, _failure, _stopped, _straggler):
+    for judge in (_deadlock, _long_wait, _stopped, _straggler, _failure):
         if verdict := judge(job):
             return verdict
     return Verdict("fine", [], "no rank holds the others up")
