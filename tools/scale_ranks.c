@@ -98,7 +98,9 @@ int main(int count, char** arguments) {
       exit(1);
     }
     run_rank(url, rank, size, file_limit, start);
-    exit(0);
+    /* Torch's destructors would take far longer than all that is measured. */
+    fflush(stdout);
+    _exit(0);
   }
   for (int status; wait(&status) > 0;) {
     if (status != 0) return 1;

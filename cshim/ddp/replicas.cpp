@@ -154,7 +154,8 @@ std::optional<Error> ReplicaCheck::compare(Group& group, const ModelTensors& par
   const Text text(
       "the ranks' parameters differ at sync ", sync, ": element ",
       sampled_element(parameter.form().count, sync, first % kSampled), " of ", parameter.name,
-      " is ", values, parted.size() > 1 ? concat(" (", parted.size(), " parameters differ in all)") : "",
+      " is ", values,
+      parted.size() > 1 ? concat(" (", parted.size(), " parameters differ in all)") : "",
       ". The usual causes are a rank that ran an extra backward, skipped an optimizer step or "
       "loaded a checkpoint, and a learning rate, loss scale or optimizer state that differs, as "
       "after a join");

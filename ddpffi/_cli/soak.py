@@ -19,6 +19,7 @@ from ddpffi._soak.plan import FAULTS, HANG_SECONDS, draw_trial
 from ddpffi.errors import UnsupportedError
 
 _BACKENDS = ("shm", "gloo")
+_SIGNALS = ("kill", "stop", "interrupt")
 _SHARED_FILES = Path("/dev/shm")
 
 
@@ -38,7 +39,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=options.integer(0), default=0, help="picks the trials (default: 0)")
     add("--first", type=options.integer(0), default=0, help="the first trial's number, to redo one")
     add("--backends", type=_some_of(_BACKENDS), default=_BACKENDS, help="default: shm,gloo")
-    add("--kinds", type=_some_of(FAULTS), default=FAULTS, help=f"default: {','.join(FAULTS)}")
+    add(
+        "--kinds",
+        type=_some_of(FAULTS),
+        default=_SIGNALS,
+        help="of kill, stop, interrupt and starve (default: the first three)",
+    )
     add(
         "--hosts",
         type=options.integer(1, 6),

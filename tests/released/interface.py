@@ -6,6 +6,9 @@ import inspect
 import pkgutil
 import re
 
+# The words that a released option has offered as its choices.
+_CHOICES = ("static", "c10d")
+
 
 def _is_plain(value):
     return value is None or isinstance(value, int | float | str | tuple)
@@ -27,14 +30,29 @@ def _signature_facts(function):
     yield f"needs({','.join(required)})"
 
 
+def _accepts(action, word):
+    try:
+        return (action.type or str)(word) in (action.choices or [word])
+    except (argparse.ArgumentTypeError, ValueError):
+        return False
+
+
 def _command_facts(command):
     parser = argparse.ArgumentParser()
     importlib.import_module(f"ddpffi._cli.{command}").add_arguments(parser)
+    defaults = parser.parse_args(["program"] if command == "run" else [])
+    if command == "run":
+        # Its options take their defaults after the environment has been read.
+        importlib.import_module("ddpffi._cli.run_options").complete(defaults)
     for action in parser._actions:
+        default = getattr(defaults, action.dest, None)
+        if action.dest == "nnodes" and default[0] == default[1]:
+            default = default[0]
         for flag in action.option_strings:
-            has_default = action.nargs != 0 and action.default is not argparse.SUPPRESS
-            yield f"{flag}={action.default!r}" if has_default else flag
-            yield from (f"{flag}:{choice}" for choice in action.choices or ())
+            yield from (flag, f"{flag}={default!r}", f"{flag}={action.default!r}")
+            if isinstance(default, float) and default.is_integer():
+                yield f"{flag}={default:.0f}"
+            yield from (f"{flag}:{word}" for word in _CHOICES if _accepts(action, word))
 
 
 def facts_of(name):

@@ -23,7 +23,8 @@ def test_a_short_run_finds_nothing(hosts):
     if hosts > 1:
         with hosts_or_skip(1):
             pass
-    done = soak("--faults", "16", "--seed", "1", "--timeout", "3", "--hosts", str(hosts))
+    choices = "--hosts", str(hosts), "--kinds", ",".join(FAULTS)
+    done = soak("--faults", "16", "--seed", "1", "--timeout", "3", *choices)
     assert done.returncode == 0, done.stdout + done.stderr
     assert all(f"\n{problem}: 0\n" in done.stdout for problem in PROBLEMS)
     assert "kill to PeerLostError: median" in done.stdout

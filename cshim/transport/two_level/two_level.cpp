@@ -141,7 +141,8 @@ std::span<uint64_t> TwoLevelTransport::balances(const Piece& piece) const {
 // Each barrier of the host's ranks lets one piece cross, and an earlier one be unloaded. The one
 // before the first unloading also brings them the leaders' verdict on the call.
 void TwoLevelTransport::pipeline(Call& call, size_t count, const Stages& stages) {
-  if (!std::exchange(dock_is_committed_, true)) {
+  // Small calls touch only a few pages of it.
+  if (count > 1 && !std::exchange(dock_is_committed_, true)) {
     SharedMemory::commit({dock_->part(local_->team().rank()), dock_->part_size()});
   }
   Call on_host{.watch = call.watch, .signature = {call.signature.hash, 0}, .awaits_network = true};
