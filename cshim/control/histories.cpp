@@ -86,7 +86,7 @@ Text explain_late_history(int64_t waiter, const ToldHistory& ahead, int64_t late
   if (const int64_t number = first_difference(ahead, behind)) {
     return describe_difference(number, waiter, ahead, late, behind);
   }
-  const Text text("; this is call #", ahead.last(), ", and ", name_rank(late));
+  Text text("; this is call #", ahead.last(), ", and ", name_rank(late));
   if (behind.calls.empty()) return {text, " has made none in this group"};
   return {text, "'s history ends at #", behind.last(), ", ", behind.calls.back().words};
 }

@@ -50,8 +50,9 @@ std::optional<Invitation> queue_once(const Store& store, const std::string& term
   std::optional<std::string> place;
   while (!(place = store.try_get(newcomer_key(name, "place")))) {
     poll_interrupt();
-    if (!call && (call = store.try_get(newcomer_key(name, "call")))) {
-      if (*call != terms) break;
+    if (const auto heard = call ? std::nullopt : store.try_get(newcomer_key(name, "call"))) {
+      call = heard;
+      if (*heard != terms) break;
       store.set(newcomer_key(name, "answer"), "");
     }
     const bool is_taken =

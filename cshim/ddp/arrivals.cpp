@@ -31,8 +31,9 @@ std::vector<size_t> Arrivals::agree_on_order(Group& group, const ModelTensors& p
   }
   combine(group, places, DDP_INT64, DDP_MAX);
   std::vector<size_t> order = reverse_order(parameters.size());
-  std::ranges::stable_sort(
-      order, {}, [&](size_t index) { return places[index] > 0 ? places[index] : INT64_MAX; });
+  std::ranges::sort(order, {}, [&](size_t index) {
+    return std::pair(places[index] > 0 ? places[index] : INT64_MAX, order.size() - index);
+  });
   return order;
 }
 

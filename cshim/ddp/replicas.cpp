@@ -71,7 +71,8 @@ std::pair<Text, Ranks> describe_camps(const std::vector<double>& values, double 
     });
     (near == camps.end() ? camps.emplace_back() : *near).push_back(rank);
   }
-  std::ranges::stable_sort(camps, std::greater(), &Ranks::size);
+  std::ranges::sort(camps, {},
+                    [](const Ranks& camp) { return std::pair(-std::ssize(camp), camp[0]); });
   Text text;
   Ranks at_fault;
   for (size_t index = 0; index < camps.size(); ++index) {

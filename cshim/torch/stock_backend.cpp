@@ -19,14 +19,13 @@ class StockBackend final : public GroupBackend {
  public:
   // No `global_ranks` means that the group is the whole job.
   StockBackend(const c10::intrusive_ptr<c10d::Store>& store, int64_t rank, int64_t size,
-               const GroupOptions& options, Ranks global_ranks)
+               const GroupOptions& options, const Ranks& global_ranks)
       : StockBackend(Lane::open(form_group(from_c10d_store(store), rank, size, options)),
-                     std::move(global_ranks)) {}
-  StockBackend(std::shared_ptr<Lane> lane, Ranks global_ranks)
+                     global_ranks) {}
+  StockBackend(std::shared_ptr<Lane> lane, const Ranks& global_ranks)
       : GroupBackend(lane->group()),
         lane_(std::move(lane)),
-        global_ranks_(global_ranks.empty() ? lane_->group().global_ranks()
-                                           : std::move(global_ranks)),
+        global_ranks_(global_ranks.empty() ? lane_->group().global_ranks() : global_ranks),
         timeout_(lane_->group().options().timeout) {}
   ~StockBackend() override { lane_->close_later(); }
 
