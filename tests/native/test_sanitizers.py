@@ -61,6 +61,7 @@ def test_waiters_know_what_limits_three_ranks(quota, cores, limit):
     assert done.stdout.split() == [limit, "passed"], done.stderr
 
 
+@pytest.mark.slow
 def test_a_weakened_ordering_is_caught(tmp_path):
     for folder in ("cshim", "tests/native"):
         shutil.copytree(ROOT / folder, tmp_path / folder)

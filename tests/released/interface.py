@@ -37,17 +37,23 @@ def _accepts(action, word):
         return False
 
 
+def _defaults_of_run(parser):
+    """Its options take their defaults after the environment and each other have been read."""
+    defaults = parser.parse_args(["program"])
+    importlib.import_module("ddpffi._cli.run_options").complete(defaults)
+    defaults.least_nodes, defaults.nnodes = defaults.nnodes
+    rendezvous = importlib.import_module("ddpffi._cli.run")._rendezvous(defaults)
+    defaults.join_timeout = rendezvous.join_timeout
+    defaults.heartbeat_timeout = rendezvous.heartbeat_timeout
+    return defaults
+
+
 def _command_facts(command):
     parser = argparse.ArgumentParser()
     importlib.import_module(f"ddpffi._cli.{command}").add_arguments(parser)
-    defaults = parser.parse_args(["program"] if command == "run" else [])
-    if command == "run":
-        # Its options take their defaults after the environment has been read.
-        importlib.import_module("ddpffi._cli.run_options").complete(defaults)
+    defaults = _defaults_of_run(parser) if command == "run" else parser.parse_args([])
     for action in parser._actions:
         default = getattr(defaults, action.dest, None)
-        if action.dest == "nnodes" and default[0] == default[1]:
-            default = default[0]
         for flag in action.option_strings:
             yield from (flag, f"{flag}={default!r}", f"{flag}={action.default!r}")
             if isinstance(default, float) and default.is_integer():
