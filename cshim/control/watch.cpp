@@ -52,11 +52,31 @@ bool Watch::is_vain(const GonePeers& gone, const Team& team, Need need, const Ra
   });
 }
 
+namespace {
+
+// The rank that a peer timed out on is in the call, so the fault lies between the two.
+Error with_both_ends(const Error& cause, const GonePeers& gone) {
+  if (cause.code() != DDP_ERROR_TIMEOUT || cause.ranks().size() != 1) return cause;
+  for (const auto& [rank, peer] : gone) {
+    if (peer.cause.ranks() != cause.ranks() || rank == cause.ranks()[0]) continue;
+    return {
+        cause.code(),
+        {cause.text(), "; ", name_rank(rank),
+         " says so, although both are in the call: check the network between them, and its MTU"},
+        {rank, cause.ranks()[0]}};
+  }
+  return cause;
+}
+
+}  // namespace
+
 void Watch::time_out(Need need, const Ranks& waited_for) const {
   Roster& roster = group_.roster();
   if (!roster.has_links()) throw timeout_error(what_, deadline_.timeout(), {});
   const Ranks behind = scope_ == kCollective ? roster.roll_call() : waited_for;
-  if (const GonePeers gone = group_.health().gone(); gone.any_lost()) throw gone.blame();
+  if (const GonePeers gone = group_.health().gone(); gone.any_lost()) {
+    throw behind.empty() ? with_both_ends(gone.blame(), gone) : gone.blame();
+  }
   if (!behind.empty()) {
     // A missing rank that is in this very call is itself waiting, for one that is behind.
     Ranks both = waited_for;
@@ -68,8 +88,9 @@ void Watch::time_out(Need need, const Ranks& waited_for) const {
   }
   if (need != kData) {
     // All are in the call, so those who wait on the network know more than we do.
-    throw group_.health().await_cause().value_or(
+    const Error cause = group_.health().await_cause().value_or(
         timeout_error(what_, deadline_.timeout(), waited_for));
+    throw with_both_ends(cause, group_.health().gone());
   }
   // Either end of a stalled connection may be at fault, so the others are told of both.
   const Text stall(" timed out after ", describe(deadline_.timeout()), " waiting for data to pass ",
