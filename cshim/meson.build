@@ -68,10 +68,13 @@ units = {
     'collective/request.cpp',
     'collective/runner.cpp',
     'collective/validator.cpp',
+    'gpu/backend.cpp',
+    'gpu/devices.cpp',
+    'gpu/nccl_steps.cpp',
+    'gpu/order.cpp',
     'group/backlog.cpp',
     'group/completions.cpp',
     'group/formation.cpp',
-    'group/gpu.cpp',
     'group/group.cpp',
     'group/lane.cpp',
     'group/membership.cpp',
@@ -118,10 +121,14 @@ units = {
 if with_torch
   subdir('torch')
 else
-  units += {'absent': files('torch/absent.cpp', 'torch/gpu_absent.cpp')}
+  units += {'absent': files('torch/absent.cpp')}
   torch = []
   with_cuda = false
   library_tag = 'none'
+endif
+
+if not with_cuda
+  units += {'no_cuda': files('torch/cuda_absent.cpp')}
 endif
 
 includes = [include_directories('.'), abi_include]
@@ -133,8 +140,10 @@ compile_args = [
 ]
 
 parts = []
+# For the tests, which put a stand-in in the place of CUDA.
+parts_but_cuda = []
 foreach name, sources : units
-  parts += static_library(
+  part = static_library(
     name,
     sources,
     include_directories: includes,
@@ -143,6 +152,8 @@ foreach name, sources : units
     gnu_symbol_visibility: 'inlineshidden',
     override_options: ['unity=on', 'unity_size=100'],
   )
+  parts += part
+  parts_but_cuda += name.endswith('cuda') ? [] : part
 endforeach
 
 # The float kernels are built once for each instruction set, and chosen at run time.
@@ -156,7 +167,7 @@ if host_machine.cpu_family() == 'x86_64'
   }
 endif
 foreach level, build : kernel_builds
-  parts += static_library(
+  part = static_library(
     'kernels_' + level,
     build[0],
     include_directories: includes,
@@ -166,6 +177,8 @@ foreach level, build : kernel_builds
     # The sanitizers' builds ask for no optimisation, and need none.
     override_options: get_option('optimization') == '0' ? [] : ['optimization=3'],
   )
+  parts += part
+  parts_but_cuda += part
 endforeach
 
 version_script = custom_target(

@@ -188,7 +188,8 @@ DdpError* PG_alltoall_single(DdpGroup* group, const DdpTensor* output, const Ddp
 }
 
 DdpError* PG_barrier(DdpGroup* group, const DdpCallOptions* options, DdpWork** work) {
-  return submit(Op::kBarrier, group, options, work, [](Arguments&) {});
+  return submit(Op::kBarrier, group, options, work,
+                [](Arguments& call) { call.awaits_gpus = true; });
 }
 
 DdpError* PG_send(DdpGroup* group, const DdpTensor* tensor, int64_t destination, int64_t tag,

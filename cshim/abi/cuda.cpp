@@ -1,5 +1,5 @@
 #include "abi/boundary.h"
-#include "group/gpu.h"
+#include "gpu/devices.h"
 
 using namespace ddpffi;
 using namespace ddpffi::abi;
@@ -13,7 +13,11 @@ DdpError* cuda_device_count(int64_t* count) {
 }
 
 DdpError* cuda_set_device(int64_t device_id) {
-  return guard([&] { set_current_gpu(device_id); });
+  return guard([&] {
+    require_gpu("cuda_set_device", device_id).set_device(static_cast<int32_t>(device_id));
+  });
 }
 
-DdpError* cuda_empty_cache(void) { return guard(empty_gpu_cache); }
+DdpError* cuda_empty_cache(void) {
+  return guard([] { require_gpu("cuda_empty_cache").empty_cache(); });
+}

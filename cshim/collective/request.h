@@ -17,7 +17,7 @@ inline constexpr std::array kReduceOpNames = {"SUM",  "AVG", "PRODUCT", "MIN",  
 // "all_reduce"
 inline const char* op_name(Op op) { return operation(op).name; }
 
-struct StreamMarks;
+struct GpuCall;
 
 struct Request {
   explicit Request(Op op) : op(op) {}
@@ -43,8 +43,10 @@ struct Request {
   // 0 means the group's.
   Millis timeout{0};
   void* stream = nullptr;
-  // Set by GpuBackend::prepare, and only on a request for CUDA tensors.
-  std::shared_ptr<StreamMarks> marks;
+  // A barrier that comes after the caller's streams, as the user's does.
+  bool awaits_gpus = false;
+  // Set by GpuBackend::prepare, and only on a request that has to do with a GPU.
+  std::shared_ptr<GpuCall> gpu;
   // Says whose call this is, if not the user's. Ranks must agree on it, and errors show it.
   // The group's history keeps the pointer, so it must be a literal.
   const char* label = nullptr;
@@ -58,6 +60,8 @@ struct Request {
   const char* name() const { return label != nullptr ? label : op_name(op); }
   bool reduces() const { return operation(op).reduces; }
   bool has_root() const { return operation(op).has_root; }
+  // How many bytes a coalesced broadcast packs at a time.
+  size_t batch_limit() const { return buffer_size > 0 ? buffer_size : 4 << 20; }
   // Whether this rank's call writes `outputs[index]`.
   bool writes(size_t index, int64_t rank) const;
   // The first tensor, or null.

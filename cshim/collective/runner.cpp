@@ -5,11 +5,6 @@
 #include "collective/sparse.h"
 
 namespace ddpffi {
-namespace {
-
-constexpr size_t kDefaultBufferSize = 4 << 20;
-
-}  // namespace
 
 Runner::OutOfPlace::OutOfPlace(const Runner& runner, InPlace in_place) {
   for (const Tensor& input : runner.request.inputs) {
@@ -102,14 +97,13 @@ void Runner::broadcast() {
 // A reduction reads all its tensors before it writes any, in case they overlap, and so has one
 // batch for each dtype. A broadcast packs neighbours of any dtype until its buffer is full.
 std::vector<std::vector<const Tensor*>> Runner::batches() const {
-  const size_t limit = request.buffer_size > 0 ? request.buffer_size : kDefaultBufferSize;
   std::vector<std::vector<const Tensor*>> batches;
   size_t filled = 0;
   for (const Tensor& tensor : request.outputs) {
     auto batch = batches.end();
     if (request.reduces()) {
       batch = std::ranges::find(batches, tensor.dtype, [](auto& of) { return of[0]->dtype; });
-    } else if (!batches.empty() && filled + tensor.size_in_bytes() <= limit) {
+    } else if (!batches.empty() && filled + tensor.size_in_bytes() <= request.batch_limit()) {
       --batch;
     } else {
       filled = 0;

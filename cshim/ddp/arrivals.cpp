@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "base/hash.h"
 #include "ddp/exchange.h"
 
 namespace ddpffi {
@@ -9,6 +10,7 @@ namespace ddpffi {
 void Arrivals::note(ModelTensor& parameter, Arrival arrival) {
   parameter.arrivals.count = count(parameter) + 1;
   parameter.arrivals.latest = ++clock_;
+  parameter.arrivals.nccl_calls = nccl_calls_;
   if (arrival == Arrival::kGradient) parameter.arrivals.latest_gradient = clock_;
 }
 
@@ -22,6 +24,13 @@ void Arrivals::learn(const ModelTensors& parameters) const {
     notes.expected = count(*parameter);
     notes.shortfalls = 0;
   }
+}
+
+uint64_t Arrivals::nccl_calls_hash(const ModelTensors& parameters) const {
+  if (nccl_calls_ == 0) return 0;
+  Hash hash;
+  for (const auto& parameter : parameters) hash.add(nccl_calls_before(*parameter));
+  return hash.value();
 }
 
 std::vector<size_t> Arrivals::agree_on_order(Group& group, const ModelTensors& parameters) const {

@@ -11,7 +11,12 @@ class Arrivals {
  public:
   void note(ModelTensor& parameter, Arrival arrival);
   // From any thread.
-  void start_afresh() { start_ = clock_.load(); }
+  void start_afresh() {
+    start_ = clock_.load();
+    nccl_calls_ = 0;
+  }
+  // One that is not the reducer's own. See Overlap.
+  void note_nccl_call() { ++nccl_calls_; }
   // Expects of the next backward what this one did.
   void learn(const ModelTensors& parameters) const;
 
@@ -25,6 +30,12 @@ class Arrivals {
   bool is_complete(const ModelTensor& parameter) const {
     return count(parameter) >= parameter.arrivals.expected || !parameter.form().requires_grad;
   }
+  int64_t nccl_calls() const { return nccl_calls_; }
+  int64_t nccl_calls_before(const ModelTensor& parameter) const {
+    return count(parameter) > 0 ? parameter.arrivals.nccl_calls : 0;
+  }
+  // Equal on two ranks if that is, for all parameters.
+  uint64_t nccl_calls_hash(const ModelTensors& parameters) const;
 
   // Every rank calls, and gets the parameters' indices in the order in which their gradients were
   // complete on all ranks. Those that got none come last.
@@ -33,6 +44,7 @@ class Arrivals {
  private:
   std::atomic<int64_t> clock_{0};
   std::atomic<int64_t> start_{0};
+  std::atomic<int64_t> nccl_calls_{0};
 };
 
 // The order to assume until one is known: from the last parameter to the first.

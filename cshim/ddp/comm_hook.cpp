@@ -35,11 +35,16 @@ void Averaging::run(Group& group) {
   decompress();
 }
 
-void Averaging::start(Group& group) { work_ = group.start(request()); }
+void Averaging::start(Group& group) {
+  Request started = request();
+  started.agreed = sent_.device_type == DDP_DEVICE_CUDA;
+  work_ = group.start(std::move(started));
+}
 
-void Averaging::wait() {
-  work_->wait();
+std::shared_ptr<Work> Averaging::land() {
+  work_->order_streams_after();
   decompress();
+  return work_;
 }
 
 void Averaging::decompress() {

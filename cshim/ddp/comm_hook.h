@@ -13,8 +13,9 @@ class Averaging {
   // The ranks have compared their models already.
   void run(Group& group);
   void start(Group& group);
-  // After start(). The flat tensor then holds the result.
-  void wait();
+  // After start(). The flat tensor then holds the result, as this thread's streams see it. Returns
+  // the work, which on NCCL may yet fail.
+  std::shared_ptr<Work> land();
 
  private:
   Request request() const;

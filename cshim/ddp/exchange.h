@@ -24,6 +24,12 @@ std::vector<T> all_gather(Group& group, T mine, const char* label) {
   return all;
 }
 
+inline void barrier(Group& group, const char* label) {
+  Request request(Op::kBarrier);
+  request.label = label;
+  group.run(request);
+}
+
 // Within a sync, once the ranks have compared their models.
 template <class T>
 void combine(Group& group, std::vector<T>& items, Dtype dtype, DdpReduceOp op) {

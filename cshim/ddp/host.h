@@ -72,6 +72,9 @@ class ModelTensor {
   // The rest is for parameters. This throws for a tensor that cannot be one.
   virtual void check_as_parameter(const std::string& given_name) const = 0;
   virtual void report_to(const std::weak_ptr<GradientListener>& /*listener*/) {}
+  // Whether this thread is in a backward that will give it a gradient. Asked only before the first
+  // gradient of a backward, and after its sync.
+  virtual bool awaits_gradient() const { return false; }
   // Starts a sync. Unless the rank has joined, the gradient can be written to afterwards.
   virtual uint8_t prepare_gradient(bool joined) = 0;
   // After one that went well.
@@ -105,6 +108,8 @@ class ModelTensor {
     // A parameter inside two reentrant checkpoints gets two gradients, and an unused one none.
     int expected = 0;
     int shortfalls = 0;
+    // Of others, in this backward and before the latest arrival.
+    int64_t nccl_calls = 0;
   } arrivals;
 };
 

@@ -154,10 +154,11 @@ void Model::bind_buffer(const NamedTensor& buffer) {
   (buffer.is_cache ? caches : buffers).bind(buffer);
 }
 
-void Model::broadcast_buffers(Group& group, int64_t root, const char* label, bool caches_alike) {
-  broadcast_tensors(group, buffers.all(), root, label);
+void Model::broadcast_buffers(Group& group, int64_t root, const char* label, bool caches_alike,
+                              Works* on_gpu) {
+  broadcast_tensors(group, buffers.all(), root, label, on_gpu);
   broadcast_tensors(group, caches_alike ? caches.all() : common_tensors(group, caches.all()), root,
-                    label);
+                    label, on_gpu);
 }
 
 void Model::compare_across(Group& group, bool with_buffers, const std::string& settings) {
@@ -185,18 +186,25 @@ void Model::compare_across(Group& group, bool with_buffers, const std::string& s
   }
 }
 
-void broadcast_tensors(Group& group, const ModelTensors& tensors, int64_t root, const char* label) {
-  for (const bool on_gpu : {false, true}) {
+void broadcast_tensors(Group& group, const ModelTensors& tensors, int64_t root, const char* label,
+                       Works* on_gpu) {
+  for (const bool is_gpu : {false, true}) {
     Request request(Op::kBroadcastCoalesced);
     request.root = root;
     request.label = label;
     for (const auto& each : tensors) {
       const ModelTensor::Form form = each->form();
-      if (!form.has_plain_memory || form.gpu.has_value() != on_gpu) continue;
+      if (!form.has_plain_memory || form.gpu.has_value() != is_gpu) continue;
       request.outputs.push_back(each->value(Access::kWrite));
-      if (!on_gpu) collapse_expanded(request.outputs.back());
+      if (!is_gpu) collapse_expanded(request.outputs.back());
     }
-    if (!request.outputs.empty()) group.run(request);
+    if (request.outputs.empty()) continue;
+    if (is_gpu && on_gpu != nullptr) {
+      request.agreed = true;
+      on_gpu->push_back(group.start(std::move(request)));
+    } else {
+      group.run(request);
+    }
   }
 }
 

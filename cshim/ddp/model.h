@@ -10,6 +10,7 @@
 namespace ddpffi {
 
 using ModelTensors = std::vector<std::shared_ptr<ModelTensor>>;
+using Works = std::vector<std::shared_ptr<Work>>;
 
 struct NamedTensor {
   std::string name;
@@ -53,7 +54,8 @@ struct Model {
   // Every rank calls. Throws on all of them, naming the first tensor that differs, if any does.
   void compare_across(Group& group, bool with_buffers, const std::string& settings);
   // Every rank calls. Of the caches, only those that all ranks have in one form are sent.
-  void broadcast_buffers(Group& group, int64_t root, const char* label, bool caches_alike = false);
+  void broadcast_buffers(Group& group, int64_t root, const char* label, bool caches_alike = false,
+                         Works* on_gpu = nullptr);
 
   TensorsByName parameters;
   TensorsByName buffers;
@@ -61,7 +63,8 @@ struct Model {
 };
 
 // Every rank calls. Does not count as a change for autograd, which may have saved a buffer for a
-// second backward.
-void broadcast_tensors(Group& group, const ModelTensors& tensors, int64_t root, const char* label);
+// second backward. With `on_gpu`, the ranks have agreed already, and a GPU's part is only started.
+void broadcast_tensors(Group& group, const ModelTensors& tensors, int64_t root, const char* label,
+                       Works* on_gpu = nullptr);
 
 }  // namespace ddpffi

@@ -8,14 +8,49 @@ Overlap::~Overlap() {
   group_->remove_user();
 }
 
-void Overlap::plan(const std::vector<Bucket*>& buckets, DdpBuiltinHook hook) {
-  plan_ = buckets;
+void Overlap::connect_nccl(int32_t gpu) {
+  if (is_on_nccl_ || !group_->options().uses_nccl()) return;
+  Tensor form = plain_tensor(nullptr, DDP_UINT8, {});
+  form.device_type = DDP_DEVICE_CUDA;
+  form.device_id = gpu;
+  Request request(Op::kAllReduce);
+  request.outputs.push_back(empty_like(form));
+  request.label = "connecting DDP to NCCL";
+  group_->run(request);
+  is_on_nccl_ = true;
+}
+
+void Overlap::plan(const std::vector<Bucket*>& buckets, DdpBuiltinHook hook, bool came_alike) {
+  for (Bucket* bucket : buckets) {
+    int64_t calls = came_alike ? 0 : INT64_MAX;
+    for (const Bucket::Slot& slot : bucket->slots()) {
+      if (is_on_nccl_) calls = std::max(calls, arrivals_.nccl_calls_before(*slot.parameter));
+    }
+    plan_.push_back({bucket, calls});
+  }
   hook_ = hook;
+  streams_.clear();
   spoiled_ = false;
 }
 
-void Overlap::launch_full_buckets() {
-  while (!spoiled_ && launched() < planned() && is_full(*plan_[launched()])) launch(true);
+bool Overlap::next_is_due() const {
+  return launched() < planned() && plan_[launched()].nccl_calls_before <= arrivals_.nccl_calls();
+}
+
+void Overlap::on_arrival(const Bucket& bucket) {
+  if (const auto gpu = bucket.gpu()) {
+    const Stream stream = cuda()->current_stream(*gpu);
+    if (std::ranges::count(streams_, stream) == 0) streams_.push_back(stream);
+  }
+  while (!spoiled_ && next_is_due() && is_full(*plan_[launched()].bucket)) launch(true);
+}
+
+void Overlap::launch_due_buckets() {
+  while (next_is_due()) launch(!spoiled_);
+}
+
+void Overlap::launch_up_to(size_t count, bool with_gradients) {
+  while (launched() < count) launch(with_gradients);
 }
 
 bool Overlap::is_full(const Bucket& bucket) const {
@@ -34,8 +69,12 @@ std::vector<Overlap::Version> Overlap::versions_of(const Bucket& bucket) const {
 }
 
 void Overlap::launch(bool with_gradients) {
-  Bucket& bucket = *plan_.at(launched());
+  Bucket& bucket = *plan_.at(launched()).bucket;
   const auto event = bucket.record("ddpffi:ddp_start_bucket");
+  for (const Stream stream : streams_) {
+    const Stream current = cuda()->current_stream(stream.device);
+    if (stream != current) cuda()->record(stream)->precede(current);
+  }
   if (!with_gradients) fill_with_zeros(bucket.spare());
   Flight flight{Averaging(hook_, with_gradients ? bucket.gather_into_spare() : bucket.spare(),
                           group_->size()),
@@ -48,18 +87,19 @@ void Overlap::launch(bool with_gradients) {
 
 bool Overlap::is_stale(size_t flight) const {
   return flight < launched() &&
-         (spoiled_ || flights_[flight].versions != versions_of(*plan_[flight]));
+         (spoiled_ || flights_[flight].versions != versions_of(*plan_[flight].bucket));
 }
 
-std::vector<Bucket*> Overlap::catch_up(size_t count, bool with_gradients) {
-  while (launched() < count) launch(with_gradients);
+std::vector<Bucket*> Overlap::land(Works& on_gpu) {
+  std::vector<Bucket*> landed;
   for (size_t flight = 0; flight < launched(); ++flight) {
-    const auto event = plan_[flight]->record("ddpffi:ddp_wait_for_bucket");
-    flights_[flight].averaging.wait();
+    const Bucket& bucket = *landed.emplace_back(plan_[flight].bucket);
+    const auto event = bucket.record("ddpffi:ddp_wait_for_bucket");
+    const auto work = flights_[flight].averaging.land();
+    if (bucket.on_gpu()) on_gpu.push_back(work);
   }
   flights_.clear();
-  std::vector<Bucket*> landed = std::exchange(plan_, {});
-  landed.resize(count);
+  plan_.clear();
   return landed;
 }
 

@@ -1,7 +1,9 @@
 #include "ddp/reducer.h"
 
 #include "base/process.h"
+#include "base/scope_exit.h"
 #include "ddp/exchange.h"
+#include "gpu/devices.h"
 #include "group/formation.h"
 
 namespace ddpffi {
@@ -14,10 +16,18 @@ struct LiveReducers {
     std::weak_ptr<Group> group;
   };
   // By their `order`.
-  std::unordered_map<uint64_t, Entry> all;
+  std::map<uint64_t, Entry> all;
 
   void after_fork() { all.clear(); }
 };
+
+// The `order` of the reducer whose buckets this thread may be launching, or 0.
+thread_local uint64_t launching_reducer = 0;
+
+auto launching_for(uint64_t order) {
+  return ScopeExit(
+      [outer = std::exchange(launching_reducer, order)] { launching_reducer = outer; });
+}
 
 }  // namespace
 
@@ -86,7 +96,7 @@ void Reducer::move_to(std::shared_ptr<Group> group) {
   identity_ = layout_hash_ = 0;
   sync_count_ = leader_ = 0;
   replicas_ = {};
-  has_parted_ = follows_arrivals_ = false;
+  has_parted_ = follows_arrivals_ = backward_has_raised_ = false;
   if (group) {
     ProcessWide<LiveReducers>::lock()->all[order] = {weak_from_this(), group};
     group->add_user();
@@ -192,14 +202,48 @@ void Reducer::lay_out_buckets(uint64_t parameters_hash, const std::vector<size_t
   layout_hash_ = parameters_hash;
   bind_buckets();
 
+  const auto on_gpu = std::ranges::find_if(buckets_, &Bucket::on_gpu);
+  const std::optional<int32_t> gpu = on_gpu != buckets_.end() ? (*on_gpu)->gpu() : std::nullopt;
+  if (gpu) require_gpu("a model on a GPU", *gpu);
   // On shm the reduction is work for the same cores, so starting it early gains nothing.
-  const bool waits_on_others =
-      !is_on_shm() ||
-      std::ranges::any_of(buckets_, [](const auto& bucket) { return bucket->on_gpu(); });
-  if (!overlap_ && waits_on_others && buckets_.size() > 1 && group_->size() > 1) {
+  if (!overlap_ && (gpu || (!is_on_shm() && buckets_.size() > 1 && group_->size() > 1))) {
     const auto own_group = split_group(*group_, 0, 0, group_->options());
     group_->share_failure_with(own_group);
     overlap_ = std::make_unique<Overlap>(own_group, arrivals_, overlap_spoiled_);
+  }
+  if (!gpu) return;
+  listen_for_nccl_calls(before_nccl_call);
+  overlap_->connect_nccl(*gpu);
+}
+
+// A model's buckets are calls like any other to the models wrapped after it, but not the other way
+// round. That gives one order to all of them.
+void Reducer::before_nccl_call() {
+  const auto reducers = ProcessWide<LiveReducers>::lock()->all;
+  for (auto later = reducers.upper_bound(launching_reducer); later != reducers.end(); ++later) {
+    if (const auto reducer = later->second.reducer.lock()) reducer->make_way_for_nccl_call();
+  }
+}
+
+void Reducer::make_way_for_nccl_call() {
+  // A call from another thread than backward's has no place in its order.
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock || synchronizing_ || !is_on_nccl()) return;
+  const auto launching = launching_for(order);
+  try {
+    // Other ranks may have got further before theirs raised.
+    if (backward_has_raised_.exchange(false)) overlap_->launch_up_to(overlap_->planned(), false);
+    const bool is_in_backward =
+        arrivals_.any() ||
+        std::ranges::any_of(model_.parameters.all(), &ModelTensor::awaits_gradient);
+    if (!sync_enabled_ || !is_in_backward) return;
+    overlap_->launch_due_buckets();
+    arrivals_.note_nccl_call();
+  } catch (...) {
+    // The order is lost. But the call may be on a group that replaces one which had failed.
+    const Error error = current_error();
+    group_->fail(error);
+    if (error.code() == DDP_ERROR_INTERRUPTED) throw;
   }
 }
 
@@ -218,7 +262,8 @@ bool Reducer::on_gradient(ModelTensor& parameter, Arrival arrival) {
   arrivals_.note(parameter, arrival);
   if (parameter.bucket == nullptr) return true;
   try {
-    overlap_ ? overlap_->launch_full_buckets() : parameter.bucket->adopt(parameter.slot);
+    const auto launching = launching_for(order);
+    overlap_ ? overlap_->on_arrival(*parameter.bucket) : parameter.bucket->adopt(parameter.slot);
   } catch (...) {
     // The end of backward meets the same failure, and can report it properly.
     overlap_spoiled_ = true;
@@ -227,7 +272,7 @@ bool Reducer::on_gradient(ModelTensor& parameter, Arrival arrival) {
 }
 
 void Reducer::abandon_backward() {
-  overlap_spoiled_ = true;
+  overlap_spoiled_ = backward_has_raised_ = true;
   arrivals_.start_afresh();
 }
 

@@ -57,6 +57,10 @@ class Reducer final : public GradientListener, public std::enable_shared_from_th
   bool finish_backward() override;
   void abandon_backward() override;
 
+  static void before_nccl_call();
+  void make_way_for_nccl_call();
+  bool is_on_nccl() const { return overlap_ && overlap_->is_on_nccl(); }
+
   std::unique_lock<std::recursive_mutex> lock_between_syncs();
   PlainModelTensor& plain_parameter(const std::string& name);
   std::string settings() const;
@@ -74,10 +78,12 @@ class Reducer final : public GradientListener, public std::enable_shared_from_th
   Report make_report(Agreement& agreement, bool divide_by_active);
   void require_same_model(const Report& mine, const std::vector<Report>& reports);
   void check_replicas(const std::vector<Report>& reports, bool joined);
+  std::vector<Report> exchange_reports(Agreement& agreement, bool divide_by_active);
   Agreement agree(Role role, bool divide_by_active);
   bool update_layout(const Agreement& agreement);
-  void reduce_buckets(const Agreement& agreement);
-  void run_hook(Bucket& bucket, const Tensor& flat, const Agreement& agreement, bool is_last);
+  void reduce_buckets(Agreement& agreement);
+  void run_hook(Bucket& bucket, const Tensor& flat, Agreement& agreement, bool is_last);
+  void wait_for_gpus(const Works& works);
   void reduce_sparse(const Agreement& agreement);
 
   const ReducerOptions options_;
@@ -87,6 +93,7 @@ class Reducer final : public GradientListener, public std::enable_shared_from_th
   std::atomic<int64_t> gradient_count_{0};
   // See Overlap. Any thread may be the one to notice that a backward has raised.
   std::atomic<bool> overlap_spoiled_{false};
+  std::atomic<bool> backward_has_raised_{false};
 
   // Recursive, because a hook may call back.
   std::recursive_mutex mutex_;

@@ -14,6 +14,7 @@ struct Reducer::Report {
   uint64_t caches_hash;
   // 0 if the rank took no sample.
   uint64_t sample_hash;
+  uint64_t nccl_calls_hash;
   // A parameter whose gradient arrived and has gone again, or -1.
   int32_t lost_gradient;
   uint32_t launched;
@@ -33,6 +34,9 @@ struct Reducer::Agreement {
   size_t launched = 0;
   bool saw_arrivals = false;
   bool caches_alike = false;
+  bool nccl_calls_alike = false;
+  // What the sync has started on GPUs, to wait for once at its end.
+  Works on_gpu{};
   // A GradientState for each parameter, then whether each planned bucket is stale.
   std::vector<uint8_t> states{};
   size_t parameter_count = 0;
@@ -85,15 +89,19 @@ bool Reducer::synchronize(Role role, bool divide_by_active) {
   const auto event = record_event("ddpffi:ddp_sync", {sync_count_ + 1});
   bool any_trained = false;
   const auto exchange = [&] {
-    const Agreement agreement = agree(role, divide_by_active);
+    Agreement agreement = agree(role, divide_by_active);
     any_trained = agreement.active_ranks > 0;
-    if (!any_trained) return;
+    if (!any_trained) {
+      if (is_on_nccl()) overlap_->land(agreement.on_gpu);
+      return wait_for_gpus(agreement.on_gpu);
+    }
     reduce_buckets(agreement);
     reduce_sparse(agreement);
     if (options_.broadcast_buffers) {
       model_.broadcast_buffers(*group_, leader_, "DDP's broadcast of buffers",
-                               agreement.caches_alike);
+                               agreement.caches_alike, &agreement.on_gpu);
     }
+    wait_for_gpus(agreement.on_gpu);
     for (const auto& parameter : model_.parameters.all()) parameter->end_sync();
   };
   try {
@@ -106,9 +114,17 @@ bool Reducer::synchronize(Role role, bool divide_by_active) {
     throw;
   }
   arrivals_.start_afresh();
+  backward_has_raised_ = false;
   // Only now, so that a host which makes an error of it leaves no peer waiting.
   if (!untold_warning_.empty()) warn(DDP_WARNING_DIVERGENCE, std::exchange(untold_warning_, {}));
   return any_trained;
+}
+
+void Reducer::wait_for_gpus(const Works& works) {
+  if (works.empty()) return;
+  for (const auto& work : works) work->wait();
+  // See GpuBackend::issue_if_agreed.
+  barrier(*group_, "the end of DDP's sync");
 }
 
 bool Reducer::checks_replicas() const {
@@ -130,8 +146,9 @@ Reducer::Report Reducer::make_report(Agreement& agreement, bool divide_by_active
                 .sample_hash = checks_replicas() && !joined
                                    ? replicas_.take_sample(parameters, sync_count_ + 1)
                                    : 0,
+                .nccl_calls_hash = arrivals_.nccl_calls_hash(parameters),
                 .lost_gradient = -1,
-                .launched = static_cast<uint32_t>(overlap_ ? overlap_->launched() : 0),
+                .launched = 0,
                 .hook = static_cast<uint32_t>(host_hook_ ? DDP_HOOK_NOOP + 1 : builtin_hook_),
                 .joined = joined,
                 .divide_by_active = divide_by_active,
@@ -147,6 +164,9 @@ Reducer::Report Reducer::make_report(Agreement& agreement, bool divide_by_active
     if (parameter->trained && state != ModelTensor::kDense) report.ordinary = false;
   }
   if (joined || agreement.parameters_hash != layout_hash_) overlap_spoiled_ = true;
+  // A peer that has launched more may be waiting for its GPU, and so never come to agree.
+  if (is_on_nccl()) overlap_->launch_up_to(overlap_->planned(), !overlap_spoiled_);
+  if (overlap_) report.launched = overlap_->launched();
   for (size_t flight = 0; overlap_ && flight < overlap_->planned(); ++flight) {
     agreement.states.push_back(overlap_->is_stale(flight) ? 1 : 0);
     if (agreement.states.back() != 0) report.ordinary = false;
@@ -154,22 +174,49 @@ Reducer::Report Reducer::make_report(Agreement& agreement, bool divide_by_active
   return report;
 }
 
+namespace {
+
+template <class Report, class Field>
+void require_equal(const std::vector<Report>& reports, Field Report::* field, const char* opening,
+                   const char* what) {
+  if (std::ranges::count(reports, reports[0].*field, field) == std::ssize(reports)) return;
+  std::vector<std::string> texts;
+  texts.reserve(reports.size());
+  for (const Report& report : reports) texts.push_back(concat(what, report.*field));
+  throw disagreement_error(opening, "had", texts);
+}
+
+}  // namespace
+
+std::vector<Reducer::Report> Reducer::exchange_reports(Agreement& agreement,
+                                                       bool divide_by_active) {
+  try {
+    const Report mine =
+        refusing_on_error(*group_, [&] { return make_report(agreement, divide_by_active); });
+    const auto event = record_event("ddpffi:ddp_wait_for_peers");
+    std::vector<Report> reports = all_gather(*group_, mine, kSyncLabel);
+    require_equal(reports, &Report::identity,
+                  "the ranks are syncing different DDP models; a rank whose backward does not "
+                  "reach a model must sync it explicitly",
+                  "model ");
+    return reports;
+  } catch (...) {
+    // NCCL cannot take back the buckets that the peers may never launch.
+    if (is_on_nccl() && overlap_->planned() > 0) {
+      const Text text(name_rank(group_->rank()),
+                      " aborted the group, as a DDP sync on NCCL failed: ", current_error().text());
+      group_->fail(Error(DDP_ERROR_ABORTED, text, {group_->rank()}));
+    }
+    throw;
+  }
+}
+
 void Reducer::require_same_model(const Report& mine, const std::vector<Report>& reports) {
-  const auto require_equal = [&](auto Report::* field, const char* opening, const char* what) {
-    if (std::ranges::count(reports, mine.*field, field) == std::ssize(reports)) return;
-    std::vector<std::string> texts;
-    texts.reserve(reports.size());
-    for (const Report& report : reports) texts.push_back(concat(what, report.*field));
-    throw disagreement_error(opening, "had", texts);
-  };
-  require_equal(&Report::identity,
-                "the ranks are syncing different DDP models; a rank whose backward does not reach "
-                "a model must sync it explicitly",
-                "model ");
   if (std::ranges::count(reports, mine.model_hash, &Report::model_hash) != std::ssize(reports)) {
     model_.compare_across(*group_, options_.broadcast_buffers, settings());
   }
-  require_equal(&Report::hook, "the ranks registered different communication hooks", "hook kind ");
+  require_equal(reports, &Report::hook, "the ranks registered different communication hooks",
+                "hook kind ");
 
   const auto loser = std::ranges::max_element(reports, {}, &Report::lost_gradient);
   if (loser->lost_gradient < 0) return;
@@ -197,12 +244,8 @@ void Reducer::check_replicas(const std::vector<Report>& reports, bool joined) {
 
 Reducer::Agreement Reducer::agree(Role role, bool divide_by_active) {
   Agreement agreement{role};
-  const Report mine =
-      refusing_on_error(*group_, [&] { return make_report(agreement, divide_by_active); });
-  const std::vector<Report> reports = [&] {
-    const auto event = record_event("ddpffi:ddp_wait_for_peers");
-    return all_gather(*group_, mine, kSyncLabel);
-  }();
+  const std::vector<Report> reports = exchange_reports(agreement, divide_by_active);
+  const Report& mine = reports[group_->rank()];
   require_same_model(mine, reports);
 
   agreement.active_ranks = std::ranges::count(reports, false, &Report::joined);
@@ -214,6 +257,8 @@ Reducer::Agreement Reducer::agree(Role role, bool divide_by_active) {
   agreement.saw_arrivals = std::ranges::any_of(reports, &Report::saw_arrivals);
   agreement.caches_alike =
       std::ranges::count(reports, mine.caches_hash, &Report::caches_hash) == std::ssize(reports);
+  agreement.nccl_calls_alike = std::ranges::count(reports, mine.nccl_calls_hash,
+                                                  &Report::nccl_calls_hash) == std::ssize(reports);
   leader_ = std::ranges::find(reports, false, &Report::joined) - reports.begin();
   ++sync_count_;
   check_replicas(reports, mine.joined);
@@ -239,7 +284,7 @@ bool Reducer::update_layout(const Agreement& agreement) {
   return true;
 }
 
-void Reducer::reduce_buckets(const Agreement& agreement) {
+void Reducer::reduce_buckets(Agreement& agreement) {
   const ModelTensors& parameters = model_.parameters.all();
   const bool joined = agreement.joined();
   bool dense_meets_sparse = false;
@@ -256,7 +301,8 @@ void Reducer::reduce_buckets(const Agreement& agreement) {
   if (overlap_) {
     const bool usable = same_layout && !dense_meets_sparse && agreement.divisor == group_->size() &&
                         overlap_->planned_with(builtin_hook_) && averages();
-    const auto landed = overlap_->catch_up(agreement.launched, usable && !joined);
+    overlap_->launch_up_to(agreement.launched, usable && !joined);
+    const auto landed = overlap_->land(agreement.on_gpu);
     for (size_t flight = 0; flight < landed.size() && usable; ++flight) {
       if (!agreement.is_stale(flight)) reduced.push_back(landed[flight]);
     }
@@ -282,16 +328,21 @@ void Reducer::reduce_buckets(const Agreement& agreement) {
     }
   }
   arrivals_.learn(parameters);
-  if (overlap_) overlap_->plan(averages() ? used : std::vector<Bucket*>(), builtin_hook_);
+  if (overlap_)
+    overlap_->plan(averages() ? used : std::vector<Bucket*>(), builtin_hook_,
+                   agreement.nccl_calls_alike);
 }
 
 // The host's hook runs here and not during backward, so it is called once for each bucket, and its
 // collectives on any group come in one order on all ranks.
-void Reducer::run_hook(Bucket& bucket, const Tensor& flat, const Agreement& agreement,
-                       bool is_last) {
+void Reducer::run_hook(Bucket& bucket, const Tensor& flat, Agreement& agreement, bool is_last) {
   const auto hook = host_hook_;
   if (!hook) {
-    if (averages()) Averaging(builtin_hook_, flat, agreement.divisor).run(*group_);
+    if (!averages()) return;
+    Averaging averaging(builtin_hook_, flat, agreement.divisor);
+    if (!bucket.on_gpu()) return averaging.run(*group_);
+    averaging.start(overlap_->group());
+    agreement.on_gpu.push_back(averaging.land());
     return;
   }
   const uint64_t upsets_before = group_->refusal_count() + group_->mismatch_count();
@@ -307,11 +358,8 @@ void Reducer::run_hook(Bucket& bucket, const Tensor& flat, const Agreement& agre
     }
     throw SharedError(error);
   }
-  if (!is_last) return;
   // So that a peer whose hook fails after its last collective is heard within this sync.
-  Request ending(Op::kBarrier);
-  ending.label = "the end of DDP's communication hooks";
-  group_->run(ending);
+  if (is_last) barrier(*group_, "the end of DDP's communication hooks");
 }
 
 void Reducer::reduce_sparse(const Agreement& agreement) {

@@ -9,6 +9,7 @@
 #include "base/wire.h"
 #include "control/connect.h"
 #include "control/fault_report.h"
+#include "gpu/devices.h"
 #include "group/stock.h"
 #include "transport/two_level/two_level.h"
 
@@ -44,11 +45,12 @@ std::unique_ptr<Transport> choose_transport(const Team& team, const GroupOptions
                                             Watch& watch) {
   const auto hosts = std::ssize(team.hosts());
   if (options.backend != "gloo") {
-    Text why_not = team.roster().topology().why_apart(team.global_ranks());
+    Text why_not;
     if (hosts == 1) {
       if (auto engine = ShmEngine::create(team, watch, why_not)) return engine;
     }
     if (options.backend == "shm") {
+      if (hosts > 1) why_not = team.roster().topology().why_apart(team.global_ranks());
       fail(DDP_ERROR_UNSUPPORTED, "the shm backend cannot be used: ", why_not);
     }
     if (hosts > 1 && hosts < team.size()) {
@@ -56,6 +58,15 @@ std::unique_ptr<Transport> choose_transport(const Team& team, const GroupOptions
     }
   }
   return std::make_unique<NetworkTransport>(team, watch, options.check);
+}
+
+// See require_enough_gpus. Empty unless the options ask for NCCL or bind it to a GPU.
+std::string gpu_choices(const GroupOptions& options) {
+  if (!options.uses_nccl()) return "";
+  if (options.cuda_device) return cuda()->uuid(*options.cuda_device);
+  std::string all;
+  for (int32_t id = 0; options.backend == "nccl" && id < gpu_count(); ++id) all += cuda()->uuid(id);
+  return all;
 }
 
 std::shared_ptr<Group> form_on(const Team& team, const GroupOptions& options,

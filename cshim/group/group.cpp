@@ -1,5 +1,6 @@
 #include "group/group.h"
 
+#include "base/scope_exit.h"
 #include "collective/runner.h"
 #include "group/stock.h"
 
@@ -33,12 +34,9 @@ void Group::prepare(Request& request) {
   if (!is_point_to_point(request.op)) require_not_reentered();
   try {
     validate(request, rank(), size());
-    if (const Tensor* tensor = request.any_tensor();
-        tensor && tensor->device_type != DDP_DEVICE_CPU) {
-      require_gpu("a CUDA tensor");
-      gpu_->prepare(request);
-    }
     if (options_.join_stock) require_stock_support(request);
+    const Tensor* tensor = request.any_tensor();
+    if (tensor ? tensor->device_type != DDP_DEVICE_CPU : request.awaits_gpus) gpu_.prepare(request);
   } catch (...) {
     const Error error = current_error().during(request.name());
     refuse(request, error.what());
@@ -78,9 +76,12 @@ void Group::execute(uint64_t ticket, const Request& request) {
   Watch watch(team_, request.name(), request.timeout);
   Call call{watch, signature_of(request, rank(), size()), request.agreed};
   const auto carry_out = [&] {
-    if (request.marks) return gpu_->run(*transport_, call, request);
+    if (request.gpu) return gpu_.run(*transport_, call, request);
     run_collective(*transport_, call, request);
   };
+  const ScopeExit settled([&] {
+    if (request.gpu) gpu_.settle(*request.gpu);
+  });
   take_turn(ticket, call, record_of(request, call.signature.hash), carry_out,
             [&] { return Claim{describe(request)}; });
 }
@@ -123,6 +124,7 @@ std::shared_ptr<Work> Group::start_collective(Request request) {
   auto work = std::make_shared<Work>(
       notifier_, shared,
       std::shared_ptr<Work::Doer>(shared_from_this(), static_cast<Work::Doer*>(this)));
+  if (shared->gpu) work->set_end_on_gpus(gpu_.issue_if_agreed(*shared));
   const auto job = [this, request = shared.get(), work](uint64_t ticket) {
     std::optional<Error> error;
     try {
@@ -145,12 +147,10 @@ std::shared_ptr<Work> Group::start_collective(Request request) {
 Backlog::Pace Group::pace_of(const Request& request) const {
   constexpr size_t kWorthWaking = 512 << 10;
   constexpr size_t kLongerThanWaking = 16 << 20;
+  if (request.gpu) return Backlog::kOnOwnThread;
   size_t size = 0;
   for (const Tensors* list : {&request.outputs, &request.inputs}) {
-    for (const Tensor& tensor : *list) {
-      if (tensor.device_type != DDP_DEVICE_CPU) return Backlog::kOnOwnThread;
-      size += tensor.size_in_bytes();
-    }
+    for (const Tensor& tensor : *list) size += tensor.size_in_bytes();
   }
   if (!is_on_shm_ || size > kLongerThanWaking) return Backlog::kOnOwnThread;
   return size < kWorthWaking ? Backlog::kSoon : Backlog::kAtOnce;
@@ -170,7 +170,7 @@ void Group::run_backlog(Backlog& backlog, const Work& work, bool may_block) {
 }
 
 std::shared_ptr<Work> Group::start_transfer(Request request, bool is_awaited) {
-  std::function<void()> last_step = request.marks ? gpu_->move_to_host(request) : nullptr;
+  std::function<void()> last_step = request.gpu ? gpu_.move_to_host(request) : nullptr;
   auto shared = std::make_shared<Request>(std::move(request));
   auto work = std::make_shared<Work>(
       notifier_, shared, std::shared_ptr<Work::Doer>(shared_from_this(), mailbox_.get()),
@@ -306,7 +306,7 @@ void Group::close() {
     std::this_thread::sleep_for(Millis(1));
   }
   mailbox_->stop();
-  if (gpu_) gpu_->close();
+  gpu_.close();
   roster_.stop();
   // A callback may be waiting for this very thread, as Node's do.
   notifier_->stop_unless_stuck(Millis(1000));

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "collective/request.h"
+#include "gpu/backend.h"
 #include "group/backlog.h"
 #include "group/completions.h"
-#include "group/gpu.h"
 #include "group/mailbox.h"
 #include "group/turns.h"
 #include "group/work.h"
@@ -20,6 +20,8 @@ struct GroupOptions {
   bool join_stock = false;
   // The GPU that the group is bound to.
   std::optional<int32_t> cuda_device;
+
+  bool uses_nccl() const { return !join_stock && (backend == "auto" || backend == "nccl"); }
 };
 
 class Group final : public std::enable_shared_from_this<Group>, private Work::Doer {
@@ -104,7 +106,7 @@ class Group final : public std::enable_shared_from_this<Group>, private Work::Do
   const bool is_on_shm_ = std::string_view(transport_->name()) == "shm";
   const Team& team_ = transport_->team();
   Roster& roster_ = team_.roster();
-  const std::unique_ptr<GpuBackend> gpu_ = make_gpu_backend(team_, options_);
+  GpuBackend gpu_{team_, cuda() != nullptr && options_.uses_nccl(), options_.cuda_device};
 
   Turns turns_;
   std::recursive_mutex enqueuing_;

@@ -46,6 +46,11 @@ bool Work::wait_for(Millis timeout) {
   return true;
 }
 
+void Work::order_streams_after() {
+  if (end_on_gpus_.empty()) wait();
+  for (const auto& event : end_on_gpus_) event->precede(cuda()->current_stream(event->device));
+}
+
 bool Work::sleep_until_ended(Deadline& deadline, const std::shared_ptr<Doer>& doer) {
   std::optional<Logbook::Blocked> blocked;
   std::optional<Logbook::Awaited> awaited;

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/serial_queue.h"
 #include "base/waiting.h"
+#include "tensor/cuda.h"
 
 namespace ddpffi {
 
@@ -48,6 +49,9 @@ class Work : public std::enable_shared_from_this<Work> {
   // Its counterpart has been called, and only the data is still to come.
   void note_moving() { is_moving_ = true; }
 
+  // For a collective that is on its streams already, before anyone has the work.
+  void set_end_on_gpus(Events end) { end_on_gpus_ = std::move(end); }
+
   // Once.
   void finish(std::optional<Error> error, int64_t sender = -1);
 
@@ -55,6 +59,8 @@ class Work : public std::enable_shared_from_this<Work> {
   void wait(Millis timeout = kForever);
   // The same, but returns false if it times out.
   bool wait_for(Millis timeout);
+  // Waits, unless it is enough that this thread's streams do. Then the outcome is still open.
+  void order_streams_after();
   // Ignores the interrupt check and the work's error. For work that is certain to end soon.
   void wait_until_ended();
   bool has_ended() const { return completed_.load(std::memory_order_acquire); }
@@ -79,6 +85,7 @@ class Work : public std::enable_shared_from_this<Work> {
   std::weak_ptr<Doer> doer_;
   std::shared_ptr<void> borrowed_;
   std::function<void()> last_step_;
+  Events end_on_gpus_;
   const Request* message_ = nullptr;
   Logbook* logbook_ = nullptr;
   std::atomic<bool> is_moving_{false};

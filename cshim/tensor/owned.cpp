@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "base/error.h"
+#include "tensor/cuda.h"
 #include "tensor/floats.h"
 #include "tensor/kernels.h"
 #include "tensor/layout.h"
@@ -12,9 +13,9 @@
 namespace ddpffi {
 namespace {
 
-bool is_cpu_memory(const Tensor& tensor) {
-  return tensor.device_type == DDP_DEVICE_CPU && !tensor.intercepts_calls;
-}
+bool is_on_gpu(const Tensor& tensor) { return tensor.device_type == DDP_DEVICE_CUDA; }
+
+bool is_cpu_memory(const Tensor& tensor) { return !is_on_gpu(tensor) && !tensor.intercepts_calls; }
 
 bool is_dense_floats(const Tensor& tensor) {
   return is_cpu_memory(tensor) && is_common_float(tensor.dtype) && is_dense(tensor);
@@ -47,7 +48,7 @@ void convert_floats(const Tensor& to, const Tensor& from) {
 }  // namespace
 
 Tensor empty_like(const Tensor& form) {
-  if (form.device_type == DDP_DEVICE_CUDA) return empty_on_gpu(form);
+  if (is_on_gpu(form)) return cuda()->empty_like(form);
   constexpr size_t kLine = 64;
   void* memory = std::aligned_alloc(kLine, (form.size_in_bytes() / kLine + 1) * kLine);
   if (memory == nullptr) fail(DDP_ERROR_SYSTEM, "out of memory for ", form.describe());
@@ -69,6 +70,8 @@ void copy_values(const Tensor& to, const Tensor& from) {
   if (to.dtype != from.dtype && is_dense_floats(to) && is_dense_floats(from) &&
       !may_overlap(to, from)) {
     convert_floats(to, from);
+  } else if (cuda() != nullptr && (is_on_gpu(to) || is_on_gpu(from))) {
+    cuda()->copy(to, &from);
   } else if (!is_cpu_memory(to) || !is_cpu_memory(from) || to.dtype != from.dtype) {
     copy_with_torch(to, &from);
   } else if (!is_dense(to)) {
@@ -81,7 +84,7 @@ void copy_values(const Tensor& to, const Tensor& from) {
 }
 
 void fill_with_zeros(const Tensor& dense) {
-  if (!is_cpu_memory(dense)) return copy_with_torch(dense, nullptr);
+  if (is_on_gpu(dense)) return cuda()->copy(dense, nullptr);
   std::fill_n(dense.data, dense.size_in_bytes(), std::byte{0});
 }
 

@@ -5,7 +5,8 @@
 
 namespace ddpffi {
 
-// Row-major and uninitialised, with the dtype, shape and device of `form`.
+// Row-major and uninitialised, with the dtype, shape and device of `form`. A GPU must have passed
+// require_gpu.
 Tensor empty_like(const Tensor& form);
 // Elements of a row-major tensor from `offset` on, in another shape. It shares the owner.
 Tensor part_of(const Tensor& whole, int64_t offset, std::span<const int64_t> shape);
@@ -34,7 +35,6 @@ class OwnedTensor {
 
 // An at::Tensor that keeps the same memory alive. Null in a build without torch.
 std::shared_ptr<void> share_with_torch(const Tensor& tensor);
-Tensor empty_on_gpu(const Tensor& form);
 // As copy_values. With no `from`, it writes zeros.
 void copy_with_torch(const Tensor& to, const Tensor* from);
 // See ddpffi_alias_tensor.

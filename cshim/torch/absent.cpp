@@ -1,4 +1,4 @@
-// Stands in for this whole folder, but for gpu_absent.cpp, in a build without torch.
+// Stands in for this whole folder, but for cuda_absent.cpp, in a build without torch.
 #include "collective/sparse.h"
 #include "ddp/host.h"
 #include "group/stock.h"
@@ -29,7 +29,6 @@ c10::TensorImpl* unwrap_torch_tensor(int32_t, void*) { refuse_tensor(); }
 Tensor borrow_tensor(c10::TensorImpl*, Access) { refuse_tensor(); }
 void keep_alive(Tensor&) {}
 std::shared_ptr<void> share_with_torch(const Tensor&) { return nullptr; }
-Tensor empty_on_gpu(const Tensor&) { refuse_without_torch("a GPU"); }
 void copy_with_torch(const Tensor&, const Tensor*) {
   refuse_without_torch("converting these values");
 }

@@ -129,11 +129,6 @@ std::shared_ptr<void> share_with_torch(const Tensor& tensor) {
   return std::make_shared<at::Tensor>(shared_aten(tensor));
 }
 
-Tensor empty_on_gpu(const Tensor& form) {
-  const auto options = at::TensorOptions(scalar_type_of(form.dtype)).device(torch_device_of(form));
-  return hold_tensor(at::empty(form.shape, options));
-}
-
 void copy_with_torch(const Tensor& to, const Tensor* from) {
   const c10::AutoGradMode no_grad(false);
   // So that autograd does not count it as a change.

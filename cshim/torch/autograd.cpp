@@ -17,6 +17,33 @@ using autograd::variable_list;
 using torch::dynamo::autograd::CompiledNodeArgs;
 using torch::dynamo::autograd::SwapSavedVariables;
 
+// Autograd would run a device's nodes on a thread of its own. There Python's signal handlers never
+// run, and NCCL calls have no order with those of other threads. So while a model is wrapped, the
+// thread that wrapped it runs all of its backward itself.
+class OneThreadBackward {
+ public:
+  static std::shared_ptr<OneThreadBackward> on_this_thread() {
+    thread_local std::weak_ptr<OneThreadBackward> known;
+    auto shared = known.lock();
+    if (!shared) known = shared = std::make_shared<OneThreadBackward>();
+    settings().set_multithreading_enabled(false);
+    return shared;
+  }
+
+  OneThreadBackward() = default;
+  OneThreadBackward(const OneThreadBackward&) = delete;
+  OneThreadBackward& operator=(const OneThreadBackward&) = delete;
+  ~OneThreadBackward() {
+    if (std::this_thread::get_id() == thread_) settings().set_multithreading_enabled(was_enabled_);
+  }
+
+ private:
+  static c10::AutogradState& settings() { return c10::AutogradState::get_tls_state(); }
+
+  const std::thread::id thread_ = std::this_thread::get_id();
+  const bool was_enabled_ = settings().get_multithreading_enabled();
+};
+
 // Torch forgets a parameter's accumulator node, hooks and all, when the parameter changes dtype or
 // device, and a frozen one has none. So sentries on the tensor itself hook whichever node is
 // running. Each of Python's two kinds of tensor hook evicts one of them.
@@ -27,11 +54,13 @@ struct GradientHook::State : std::enable_shared_from_this<State> {
         announce(std::move(announce)) {}
 
   void hook_accumulator();
+  bool is_in_plan() const;
   void before_compiled_backward();
 
   const at::Tensor parameter;
   const Callback callback;
   const std::function<void()> announce;
+  const std::shared_ptr<OneThreadBackward> one_thread = OneThreadBackward::on_this_thread();
   int announced_backward = -1;
   // The parameter itself holds it only weakly.
   decltype(autograd::impl::grad_accumulator(parameter)) accumulator;
@@ -142,7 +171,7 @@ class Backward {
   std::map<uint64_t, std::weak_ptr<GradientListener>> finishers_;
 };
 
-// By the engine's number for the run. Not by thread: a GPU's nodes run on a thread of their own.
+// By the engine's number for the run. Not by thread: one run's nodes may be on several.
 using RunningBackwards = ProcessWide<std::map<int, std::weak_ptr<Backward>>>;
 
 }  // namespace
@@ -159,16 +188,25 @@ void GradientHook::State::hook_accumulator() {
       weak_from_this()));
 }
 
+// autograd.grad and backward(inputs=...) list the nodes that they run.
+bool GradientHook::State::is_in_plan() const {
+  const auto* plan = autograd::get_current_graph_task_exec_info();
+  if (plan == nullptr || plan->empty()) return true;
+  const auto entry = plan->find(accumulator.get());
+  return entry != plan->end() && entry->second.needed_;
+}
+
 void GradientHook::State::before_compiled_backward() {
   hook_accumulator();
   const int current = autograd::get_current_graph_task_id();
   if (std::exchange(announced_backward, current) == current && current != -1) return;
-  // autograd.grad and backward(inputs=...) list the nodes that they run.
-  if (const auto* plan = autograd::get_current_graph_task_exec_info(); plan && !plan->empty()) {
-    const auto entry = plan->find(accumulator.get());
-    if (entry == plan->end() || !entry->second.needed_) return;
-  }
-  announce();
+  if (is_in_plan()) announce();
+}
+
+bool GradientHook::awaits_gradient(const GradientListener& listener) const {
+  const auto* nodes = autograd::get_current_graph_task_nodes_in_graph();
+  return nodes != nullptr && listener.last_backward != autograd::get_current_graph_task_id() &&
+         nodes->contains(state_->accumulator.get()) && state_->is_in_plan();
 }
 
 GradientHook::GradientHook(const at::Tensor& parameter, Callback callback,

@@ -21,6 +21,9 @@ class GradientHook {
 
   // Puts back the part of the hook that Python's Tensor.register_hook removes.
   void renew();
+  // Whether this thread is in a backward that adds to the parameter's `grad`, and that `listener`
+  // has not heard of.
+  bool awaits_gradient(const GradientListener& listener) const;
 
   struct State;
 

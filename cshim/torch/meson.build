@@ -34,7 +34,7 @@ foreach folder : torch_includes
 endforeach
 torch_compile_args += '-ffile-prefix-map=' + torch_dir + '=torch'
 
-# The library calls CUDA and NCCL only through torch, so it links neither.
+# The library uses torch's CUDA and NCCL, so it links neither.
 if with_cuda
   torch_link_args += ['-ltorch_cuda', '-lc10_cuda']
   torch_compile_args += '-DUSE_C10D_NCCL'
@@ -72,6 +72,6 @@ units += {
   ),
   'torch_tensors': files('aten.cpp', 'autograd.cpp', 'model_tensor.cpp', 'sparse.cpp'),
 }
-units += {
-  'torch_gpu': with_cuda ? files('gpu_collectives.cpp', 'gpu_cuda.cpp') : files('gpu_absent.cpp'),
-}
+if with_cuda
+  units += {'torch_cuda': files('cuda.cpp', 'nccl.cpp', 'stock_calls.cpp')}
+endif

@@ -56,6 +56,11 @@ class TorchTensor final : public ModelTensor, public std::enable_shared_from_thi
         });
   }
 
+  bool awaits_gradient() const override {
+    const auto listener = listener_.lock();
+    return listener && hook_->awaits_gradient(*listener);
+  }
+
   uint8_t prepare_gradient(bool joined) override {
     require_plain_if_trained(name);
     hook_->renew();

@@ -10,16 +10,21 @@ import pytest
 from building import ROOT, build
 
 SANITIZERS = {"address": "address,undefined", "thread": "thread"}
-PROGRAM = "tests/native/threaded_ranks"
+PROGRAMS = ["tests/native/threaded_ranks", "tests/native/gpu_ranks"]
 
 pytestmark = pytest.mark.timeout(900)
 
 
 @functools.cache
-def program(sanitizer, source=ROOT):
+def programs(sanitizer, source=ROOT):
     options = ["-Dtorch=disabled", "-Doptimization=0", f"-Db_sanitize={SANITIZERS[sanitizer]}"]
     options.append("-Dcpp_args=-fno-sanitize-recover=all")
-    return build(f"{sanitizer}-sanitizer", *options, targets=[PROGRAM], source=source) / PROGRAM
+    folder = build(f"{sanitizer}-sanitizer", *options, targets=PROGRAMS, source=source)
+    return [folder / each for each in PROGRAMS]
+
+
+def program(sanitizer, source=ROOT):
+    return programs(sanitizer, source)[0]
 
 
 def run(program, scenario, ranks, cores, reads_peers=0):
@@ -44,6 +49,44 @@ def test_the_engine_is_clean(sanitizer, scenario, ranks, cores, reads_peers):
 def test_groups_and_stores_are_clean(sanitizer, scenario, ranks, cores):
     done = run(program(sanitizer), scenario, ranks, cores)
     assert (done.returncode, done.stdout, done.stderr) == (0, "passed\n", "")
+
+
+def run_on_stand_in(sanitizer, scenario, backend, ranks, folder):
+    command = [programs(sanitizer)[1], scenario, backend, str(ranks), folder / "store"]
+    environment = {**os.environ, "TSAN_OPTIONS": "halt_on_error=1"}
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
+
+
+@pytest.mark.parametrize(
+    ("scenario", "backend", "statuses"),
+    [
+        ("collectives", "nccl", [0, 0, 0]),
+        ("collectives", "shm", [0, 0, 0]),
+        ("streams", "nccl", [0, 0, 0]),
+        ("streams", "shm", [0, 0]),
+        ("two_groups", "auto", [0, 0, 0]),
+        ("shared_gpu", "auto", [0, 0, 0]),
+        ("stalled_connection", "nccl", [0, 0]),
+        ("behind_a_stuck_kernel", "nccl", [0, 0]),
+        ("plain_training", "nccl", [0]),
+        ("plain_training", "nccl", [0, 0, 0]),
+        ("plain_training", "shm", [0, 0]),
+        ("busy_training", "nccl", [0, 0, 0]),
+        ("raising_backward", "nccl", [0, 0, 0]),
+        ("killed_rank", "nccl", [0, -9, 0]),
+        ("interrupted_sync", "nccl", [0, 0, 0]),
+        ("interrupted_wrapping", "nccl", [0, 0]),
+    ],
+)
+@pytest.mark.parametrize("sanitizer", SANITIZERS)
+def test_gpu_tensors_on_a_stand_in_for_cuda(sanitizer, scenario, backend, statuses, tmp_path):
+    done = run_on_stand_in(sanitizer, scenario, backend, len(statuses), tmp_path)
+    assert (done.stderr, done.stdout.split()) == ("", list(map(str, statuses)))
+
+
+def test_the_stand_in_catches_buckets_that_keep_no_order_with_stocks_calls(tmp_path):
+    done = run_on_stand_in("address", "unordered_training", "nccl", 2, tmp_path)
+    assert "the ranks' NCCL calls differ in order" in done.stdout
 
 
 @pytest.mark.parametrize(

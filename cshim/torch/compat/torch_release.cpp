@@ -3,7 +3,8 @@
 #include <dlfcn.h>
 #include <torch/version.h>
 
-#include "group/gpu.h"
+#include "base/error.h"
+#include "tensor/cuda.h"
 
 namespace ddpffi {
 namespace {
@@ -21,7 +22,9 @@ std::string loaded_torch_release() {
 
 const char* built_torch_release() { return TORCH_VERSION; }
 
-const char* built_backends() { return cuda_is_built() ? "shm,gloo,nccl" : "shm,gloo"; }
+const char* built_backends() {
+  return cuda() != nullptr && cuda()->has_nccl() ? "shm,gloo,nccl" : "shm,gloo";
+}
 
 void require_matching_torch() {
   static const bool matches = loaded_torch_release() == built_torch_release();

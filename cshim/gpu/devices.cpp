@@ -1,0 +1,42 @@
+#include "gpu/devices.h"
+
+#include <map>
+
+namespace ddpffi {
+
+int32_t gpu_count() { return cuda() != nullptr ? cuda()->device_count() : 0; }
+
+Cuda& require_gpu(const char* user, std::optional<int64_t> device) {
+  Cuda* const gpus = cuda();
+  if (gpus == nullptr) {
+    fail(DDP_ERROR_UNSUPPORTED, user,
+         " needs CUDA, but this library was built without CUDA (`ddpffi info` says why)");
+  }
+  try {
+    gpus->start();
+  } catch (...) {
+    fail(DDP_ERROR_UNSUPPORTED, user,
+         " needs a CUDA GPU, but there is none: ", current_error().what());
+  }
+  const int32_t count = gpus->device_count();
+  require(!device || (*device >= 0 && *device < count), user, ": there is no GPU ",
+          device.value_or(0), "; the number of devices is ", count, ", so ids go from 0 to ",
+          count - 1);
+  return *gpus;
+}
+
+void require_enough_gpus(const std::vector<std::string>& choices) {
+  std::map<std::string_view, Ranks> rivals;
+  for (int64_t rank = 0; rank < std::ssize(choices); ++rank) rivals[choices[rank]].push_back(rank);
+  for (const auto& [gpus, ranks] : rivals) {
+    const size_t count = gpus.size() / Cuda::kUuidSize;
+    if (count == 0 || ranks.size() <= count) continue;
+    throw Error(DDP_ERROR_UNSUPPORTED,
+                Text("more ranks than GPUs: NCCL needs a GPU for each rank, but ",
+                     name_ranks(ranks), " have ", count, count == 1 ? " GPU" : " GPUs",
+                     " between them; give each its own, or share with the shm or gloo backend"),
+                ranks);
+  }
+}
+
+}  // namespace ddpffi

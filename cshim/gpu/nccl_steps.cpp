@@ -1,0 +1,271 @@
+#include "gpu/nccl_steps.h"
+
+#include <algorithm>
+#include <map>
+
+#include "tensor/layout.h"
+
+namespace ddpffi {
+namespace {
+
+// NCCL lacks the other dtypes and the bitwise operations, and its MIN and MAX drop NaNs.
+bool nccl_reduces(Dtype dtype, int32_t op) {
+  const bool sums = op == DDP_SUM || op == DDP_AVG || op == DDP_PREMUL_SUM;
+  switch (dtype) {
+    case DDP_FLOAT32:
+    case DDP_FLOAT64:
+      return sums || op == DDP_PRODUCT;
+    case DDP_FLOAT16:
+    case DDP_BFLOAT16:
+    case DDP_COMPLEX64:
+    case DDP_COMPLEX128:
+      return sums;
+    case DDP_INT8:
+    case DDP_UINT8:
+    case DDP_INT32:
+    case DDP_INT64:
+      return op == DDP_SUM || op == DDP_PRODUCT || op == DDP_MIN || op == DDP_MAX;
+    default:
+      return false;
+  }
+}
+
+// A list of tensors travels as their values end to end, in the memory of one GPU.
+class NcclSteps {
+ public:
+  NcclSteps(const NcclSeat& seat, const Request& request, std::vector<Tensor>& held)
+      : seat_(seat),
+        request_(request),
+        outputs_(request.outputs),
+        inputs_(request.inputs),
+        held_(held) {}
+
+  void queue() {
+    switch (request_.op) {
+      case Op::kAllReduce:
+      case Op::kAllReduceCoalesced:
+        return all_reduce();
+      case Op::kReduce:
+        return reduce();
+      case Op::kBroadcast:
+      case Op::kBroadcastCoalesced:
+        return broadcast();
+      case Op::kAllGather:
+      case Op::kAllGatherIntoTensor:
+        return all_gather();
+      case Op::kReduceScatter:
+      case Op::kReduceScatterTensor:
+        return reduce_scatter();
+      case Op::kGather:
+      case Op::kScatter:
+      case Op::kAllToAll:
+      case Op::kAllToAllSingle:
+        return exchange(read(inputs_), sizes_by_rank(inputs_, request_.input_splits));
+      case Op::kBarrier:
+      case Op::kSend:
+      case Op::kRecv:
+        fail(DDP_ERROR_INTERNAL, request_.name(), " does not run on NCCL");
+    }
+  }
+
+ private:
+  using List = std::span<const Tensor>;
+
+  static bool have_one_count(List tensors) {
+    return std::ranges::count(tensors, tensors[0].count, &Tensor::count) == std::ssize(tensors);
+  }
+
+  // Calls `visit` with each tensor that has elements, and its offset. Returns where they end.
+  template <class Visit>
+  static size_t lay_out(List tensors, const Visit& visit) {
+    size_t end = 0;
+    for (const Tensor& tensor : tensors) {
+      if (tensor.count == 0) continue;
+      const size_t element = dtype_size(tensor.dtype);
+      const size_t offset = (end + element - 1) / element * element;
+      visit(tensor, offset);
+      end = offset + tensor.size_in_bytes();
+    }
+    return end;
+  }
+
+  static size_t size_of(List tensors) {
+    return lay_out(tensors, [](const Tensor&, size_t) {});
+  }
+
+  Tensor view(std::byte* data, Dtype dtype, std::span<const int64_t> shape) const {
+    Tensor tensor = plain_tensor(data, dtype, shape);
+    tensor.device_type = DDP_DEVICE_CUDA;
+    tensor.device_id = seat_.device;
+    return tensor;
+  }
+
+  bool is_one_block(List tensors) const {
+    return tensors.size() == 1 && is_dense(tensors[0]) && tensors[0].device_id == seat_.device;
+  }
+
+  Bytes new_room(List tensors) {
+    const size_t size = size_of(tensors);
+    const Tensor form = view(nullptr, DDP_UINT8, std::array{static_cast<int64_t>(size)});
+    return {held_.emplace_back(cuda()->empty_like(form)).data, size};
+  }
+
+  Bytes read_copy(List tensors) {
+    const Bytes room = new_room(tensors);
+    lay_out(tensors, [&](const Tensor& tensor, size_t offset) {
+      cuda()->copy(view(&room[offset], tensor.dtype, tensor.shape), &tensor);
+    });
+    return room;
+  }
+
+  Bytes read(List tensors) {
+    return is_one_block(tensors) ? Bytes(tensors[0].data, size_of(tensors)) : read_copy(tensors);
+  }
+
+  // Where NCCL can put what write() will take.
+  Bytes room_for(List tensors) {
+    const auto overlaps = [&](const Tensor& input) { return may_overlap(input, tensors[0]); };
+    return is_one_block(tensors) && std::ranges::none_of(inputs_, overlaps) ? read(tensors)
+                                                                            : new_room(tensors);
+  }
+
+  void write(List tensors, Bytes bytes) const {
+    lay_out(tensors, [&](const Tensor& tensor, size_t offset) {
+      if (&bytes[offset] == tensor.data) return;
+      const Tensor values = view(&bytes[offset], tensor.dtype, tensor.shape);
+      cuda()->copy(tensor, &values);
+    });
+  }
+
+  bool scales() const {
+    return request_.reduce_op == DDP_AVG || request_.reduce_op == DDP_PREMUL_SUM;
+  }
+
+  // Scales `input` first, so that a mean of half types does not overflow.
+  void issue_reduction(NcclCall::Kind kind, Bytes input, Bytes output, Dtype dtype) const {
+    const Dtype number = is_complex(dtype) ? real_part(dtype) : dtype;
+    const auto count = static_cast<int64_t>(input.size() / dtype_size(number));
+    if (scales() && count > 0) {
+      const bool averages = request_.reduce_op == DDP_AVG;
+      const int64_t ranks = request_.divisor != 0 ? request_.divisor : seat_.size;
+      cuda()->scale(view(input.data(), number, {&count, 1}), averages ? 1 : request_.premul_factor,
+                    averages ? ranks : 1);
+    }
+    seat_.issue({kind, input.data(), output.data(), output.size() / dtype_size(number), number,
+                 scales() ? DDP_SUM : static_cast<DdpReduceOp>(request_.reduce_op),
+                 static_cast<int32_t>(request_.root)});
+  }
+
+  // It reads all its tensors before it writes any, in case they overlap.
+  void all_reduce() {
+    std::map<Dtype, std::pair<std::vector<Tensor>, Bytes>> batches;
+    for (const Tensor& tensor : outputs_) batches[tensor.dtype].first.push_back(tensor);
+    for (auto& [dtype, batch] : batches) batch.second = read(batch.first);
+    for (const auto& [dtype, batch] : batches) {
+      issue_reduction(NcclCall::kAllReduce, batch.second, batch.second, dtype);
+      write(batch.first, batch.second);
+    }
+  }
+
+  void reduce() {
+    const bool is_root = seat_.rank == request_.root;
+    const Bytes bytes = is_root ? read(outputs_) : read_copy(outputs_);
+    issue_reduction(NcclCall::kReduce, bytes, bytes, outputs_[0].dtype);
+    if (is_root) write(outputs_, bytes);
+  }
+
+  void broadcast() {
+    const bool is_root = seat_.rank == request_.root;
+    for (List left = outputs_; !left.empty();) {
+      size_t count = 1;
+      for (size_t filled = left[0].size_in_bytes(); count < left.size(); ++count) {
+        filled += left[count].size_in_bytes();
+        if (filled > request_.batch_limit()) break;
+      }
+      const List batch = left.first(count);
+      left = left.subspan(count);
+      const Bytes bytes = is_root ? read(batch) : room_for(batch);
+      seat_.issue({.kind = NcclCall::kBroadcast,
+                   .input = bytes.data(),
+                   .output = bytes.data(),
+                   .count = bytes.size(),
+                   .root = static_cast<int32_t>(request_.root)});
+      if (!is_root) write(batch, bytes);
+    }
+  }
+
+  void all_gather() {
+    if (!have_one_count(outputs_)) {
+      const std::vector for_each_rank(seat_.size, inputs_[0]);
+      return exchange(read_copy(for_each_rank), std::vector(seat_.size, size_of(inputs_)));
+    }
+    const Bytes mine = read(inputs_);
+    const Bytes all = room_for(outputs_);
+    seat_.issue({NcclCall::kAllGather, mine.data(), all.data(), mine.size()});
+    write(outputs_, all);
+  }
+
+  void reduce_scatter() {
+    const Dtype dtype = inputs_[0].dtype;
+    if (!have_one_count(inputs_)) {
+      const Bytes all = read_copy(inputs_);
+      issue_reduction(NcclCall::kAllReduce, all, all, dtype);
+      return write(outputs_, all.subspan(size_of(inputs_.first(seat_.rank))));
+    }
+    const Bytes mine = room_for(outputs_);
+    issue_reduction(NcclCall::kReduceScatter, scales() ? read_copy(inputs_) : read(inputs_), mine,
+                    dtype);
+    write(outputs_, mine);
+  }
+
+  // How many of the list's bytes belong to each rank.
+  std::vector<size_t> sizes_by_rank(List tensors, const std::vector<int64_t>& splits) const {
+    std::vector<size_t> sizes(seat_.size);
+    for (int64_t rank = 0; rank < seat_.size && !tensors.empty(); ++rank) {
+      if (request_.op == Op::kAllToAllSingle) {
+        sizes[rank] = split_count(tensors[0], splits, rank, seat_.size);
+      } else if (std::ssize(tensors) == seat_.size) {
+        sizes[rank] = tensors[rank].count;
+      } else if (rank == request_.root) {
+        sizes[rank] = tensors[0].count;
+      }
+      sizes[rank] *= dtype_size(tensors[0].dtype);
+    }
+    return sizes;
+  }
+
+  // Gather, scatter and all-to-all differ only in which parts are empty.
+  void exchange(Bytes sent, std::vector<size_t> sent_sizes) {
+    const Bytes received = room_for(outputs_);
+    seat_.issue({.kind = NcclCall::kExchange,
+                 .input = sent.data(),
+                 .output = received.data(),
+                 .sent = std::move(sent_sizes),
+                 .received = sizes_by_rank(outputs_, request_.output_splits)});
+    write(outputs_, received);
+  }
+
+  const NcclSeat& seat_;
+  const Request& request_;
+  const List outputs_;
+  const List inputs_;
+  std::vector<Tensor>& held_;
+};
+
+}  // namespace
+
+bool suits_nccl(const Request& request) {
+  const bool has_replicas =
+      (request.op == Op::kAllReduce || request.op == Op::kBroadcast) && request.outputs.size() > 1;
+  return request.op != Op::kBarrier && !is_point_to_point(request.op) && !has_replicas &&
+         std::ranges::all_of(request.outputs, [&](const Tensor& output) {
+           return !output.sparse &&
+                  (!request.reduces() || nccl_reduces(output.dtype, request.reduce_op));
+         });
+}
+
+void queue_on_nccl(const NcclSeat& seat, const Request& request, std::vector<Tensor>& held) {
+  NcclSteps(seat, request, held).queue();
+}
+
+}  // namespace ddpffi

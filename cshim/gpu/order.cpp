@@ -1,0 +1,47 @@
+#include "gpu/order.h"
+
+#include <atomic>
+#include <set>
+
+#include "base/process.h"
+#include "base/waiting.h"
+#include "tensor/cuda.h"
+
+namespace ddpffi {
+namespace {
+
+struct Places {
+  uint64_t next = 0;
+  std::set<uint64_t> taken;
+};
+
+std::atomic<void (*)()> before_nccl_call{nullptr};
+
+// The calls before it have timeouts of their own.
+void issue_stock_call(const std::function<void()>& call) {
+  const NcclPlace place;
+  while (!place.is_first()) {
+    poll_interrupt();
+    std::this_thread::sleep_for(std::chrono::microseconds(20));
+  }
+  call();
+}
+
+}  // namespace
+
+NcclPlace::NcclPlace() {
+  static std::once_flag routed;
+  std::call_once(routed, [] { cuda()->route_stock_calls(issue_stock_call); });
+  if (const auto listener = before_nccl_call.load()) listener();
+  auto places = ProcessWide<Places>::lock();
+  number_ = places->next++;
+  places->taken.insert(number_);
+}
+
+NcclPlace::~NcclPlace() { ProcessWide<Places>::lock()->taken.erase(number_); }
+
+bool NcclPlace::is_first() const { return *ProcessWide<Places>::lock()->taken.begin() == number_; }
+
+void listen_for_nccl_calls(void (*listener)()) { before_nccl_call = listener; }
+
+}  // namespace ddpffi

@@ -1,0 +1,112 @@
+// All that the library asks of CUDA and NCCL. Behind it is torch/cuda.cpp, nothing in a CPU build,
+// or the tests' stand-in.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "tensor/tensor.h"
+
+namespace ddpffi {
+
+struct Stream {
+  int32_t device;
+  int64_t id;
+
+  bool operator==(const Stream&) const = default;
+};
+
+// The end of what a stream had queued at some moment.
+class Event {
+ public:
+  explicit Event(int32_t device) : device(device) {}
+  virtual ~Event() = default;
+
+  virtual bool has_passed() const = 0;
+  // What is queued on `stream` from now on comes after this.
+  virtual void precede(Stream stream) const = 0;
+
+  const int32_t device;
+};
+
+using Events = std::vector<std::shared_ptr<const Event>>;
+
+// One call of NCCL's, on dense memory of the communicator's GPU.
+struct NcclCall {
+  enum Kind : uint8_t { kAllReduce, kReduce, kBroadcast, kAllGather, kReduceScatter, kExchange };
+
+  Kind kind;
+  const std::byte* input;
+  std::byte* output;
+  // Where each rank has a part, of one part.
+  size_t count = 0;
+  Dtype dtype = DDP_UINT8;
+  DdpReduceOp op = DDP_SUM;
+  int32_t root = 0;
+  // For an exchange, the bytes of each rank's part.
+  std::vector<size_t> sent{};
+  std::vector<size_t> received{};
+};
+
+// A communicator in NCCL's non-blocking mode, for one thread at a time. Destroying it aborts it:
+// its kernels end, but that may wait for those of other communicators.
+class Nccl {
+ public:
+  virtual ~Nccl() = default;
+
+  // Whether it has connected, and has put the last call on its stream. Throws if NCCL has failed.
+  virtual bool is_ready() = 0;
+  // Only when it is ready.
+  virtual void issue(const NcclCall& call, Stream stream) = 0;
+};
+
+class Cuda {
+ public:
+  static constexpr size_t kUuidSize = 16;
+
+  virtual ~Cuda() = default;
+
+  // 0 without a driver.
+  virtual int32_t device_count() = 0;
+  // Before all that follows, but for devices_in_use(). Throws if there is no GPU, and says why.
+  virtual void start() = 0;
+  // Starts nothing, so that a job on the CPU never touches a GPU.
+  virtual std::vector<int32_t> devices_in_use() = 0;
+  // The same in every process, whatever its CUDA_VISIBLE_DEVICES.
+  virtual std::string uuid(int32_t device) = 0;
+  virtual int32_t current_device() = 0;
+  virtual void set_device(int32_t device) = 0;
+  virtual void empty_cache() = 0;
+
+  virtual Stream current_stream(int32_t device) = 0;
+  // From a cudaStream_t. Null is the legacy default stream.
+  virtual Stream stream_of(int32_t device, void* handle) = 0;
+  virtual Stream side_stream(int32_t device) = 0;
+  // Runs `body` with these as the current streams of their GPUs.
+  virtual void on_streams(std::span<const Stream> streams, const std::function<void()>& body) = 0;
+  virtual std::shared_ptr<const Event> record(Stream stream) = 0;
+
+  // Throws for plain memory that the rest could not take.
+  virtual void check(const Tensor& tensor) = 0;
+  // These work on the current streams, and wait for them only if they touch the host's memory.
+  virtual Tensor empty_like(const Tensor& form) = 0;
+  virtual Tensor to_host(const Tensor& tensor, bool with_values) = 0;
+  // As copy_values, and also from the result of to_host. With no `from`, it writes zeros.
+  virtual void copy(const Tensor& to, const Tensor* from) = 0;
+  virtual void scale(const Tensor& dense, double factor, int64_t divisor) = 0;
+
+  virtual bool has_nccl() = 0;
+  // One rank makes it for all.
+  virtual std::string new_nccl_id() = 0;
+  virtual std::unique_ptr<Nccl> connect(const std::string& id, int32_t rank, int32_t size,
+                                        int32_t device) = 0;
+  // From now on, each NCCL call that stock torch.distributed makes is handed to `issuer`.
+  using Issuer = void (*)(const std::function<void()>& call);
+  virtual void route_stock_calls(Issuer issuer) = 0;
+};
+
+// Defined in torch/. Null in a CPU build.
+Cuda* cuda();
+
+}  // namespace ddpffi

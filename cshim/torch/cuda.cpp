@@ -1,0 +1,151 @@
+// CUDA through torch, whose streams and allocator the host's tensors use.
+#include <ATen/Context.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/cuda/CUDAContextLight.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/Event.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include "tensor/owned.h"
+#include "torch/aten.h"
+#include "torch/dtype.h"
+#include "torch/nccl.h"
+#include "torch/stock_calls.h"
+
+namespace ddpffi {
+namespace {
+
+// Writes go past autograd, as those to CPU memory do: a parameter may be written, and a tensor that
+// was saved for backward stays valid.
+using BelowAutograd = at::AutoDispatchBelowADInplaceOrView;
+
+c10::DeviceIndex index_of(int32_t device) { return static_cast<c10::DeviceIndex>(device); }
+
+c10::Device gpu(int32_t device) { return {c10::kCUDA, index_of(device)}; }
+
+c10::Stream torch_stream(Stream stream) {
+  return c10::Stream::unpack3(stream.id, index_of(stream.device), c10::kCUDA);
+}
+
+class TorchEvent final : public Event {
+ public:
+  explicit TorchEvent(Stream stream) : Event(stream.device) { event_.record(torch_stream(stream)); }
+
+  bool has_passed() const override {
+    // Else a new thread would make a context on GPU 0.
+    const c10::DeviceGuard guard(gpu(device));
+    return event_.query();
+  }
+  void precede(Stream stream) const override { event_.block(torch_stream(stream)); }
+
+ private:
+  c10::Event event_{c10::kCUDA};
+};
+
+class TorchCuda final : public Cuda {
+ public:
+  int32_t device_count() override { return static_cast<uint8_t>(c10::cuda::device_count()); }
+
+  void start() override {
+    if (device_count() == 0) c10::cuda::device_count_ensure_non_zero();
+    // A host without torch has not started its allocator.
+    at::globalContext().lazyInitDevice(c10::kCUDA);
+  }
+
+  std::vector<int32_t> devices_in_use() override {
+    std::vector<int32_t> devices;
+    if (!c10::cuda::CUDACachingAllocator::get()->initialized()) return devices;
+    for (int32_t device = 0; device < device_count(); ++device) {
+      if (c10::cuda::hasPrimaryContext(index_of(device))) devices.push_back(device);
+    }
+    return devices;
+  }
+
+  std::string uuid(int32_t device) override {
+    const auto& bytes = at::cuda::getDeviceProperties(index_of(device))->uuid.bytes;
+    static_assert(sizeof bytes == kUuidSize);
+    return {std::begin(bytes), std::end(bytes)};
+  }
+
+  int32_t current_device() override { return static_cast<uint8_t>(c10::cuda::current_device()); }
+  void set_device(int32_t device) override { c10::cuda::set_device(index_of(device)); }
+  void empty_cache() override { c10::cuda::CUDACachingAllocator::emptyCache(); }
+
+  Stream current_stream(int32_t device) override {
+    return {device, c10::cuda::getCurrentCUDAStream(index_of(device)).id()};
+  }
+
+  Stream stream_of(int32_t device, void* handle) override {
+    if (handle == nullptr) return {device, c10::cuda::getDefaultCUDAStream(index_of(device)).id()};
+    auto* stream = static_cast<cudaStream_t>(handle);
+    return {device, c10::cuda::getStreamFromExternal(stream, index_of(device)).id()};
+  }
+
+  Stream side_stream(int32_t device) override {
+    return {device, c10::cuda::getStreamFromPool(/*isHighPriority=*/true, index_of(device)).id()};
+  }
+
+  void on_streams(std::span<const Stream> streams, const std::function<void()>& body) override {
+    std::vector<c10::Stream> current;
+    std::ranges::transform(streams, std::back_inserter(current), torch_stream);
+    const c10::DeviceGuard device(current[0].device());
+    const c10::MultiStreamGuard guard(current);
+    body();
+  }
+
+  std::shared_ptr<const Event> record(Stream stream) override {
+    return std::make_shared<TorchEvent>(stream);
+  }
+
+  void check(const Tensor& tensor) override { as_aten(tensor); }
+
+  Tensor empty_like(const Tensor& form) override {
+    const auto options = at::TensorOptions(scalar_type_of(form.dtype)).device(gpu(form.device_id));
+    return hold_tensor(at::empty(form.shape, options));
+  }
+
+  Tensor to_host(const Tensor& tensor, bool with_values) override {
+    const BelowAutograd guard;
+    const at::Tensor source = as_aten(tensor);
+    const at::TensorOptions on_host = source.options().device(at::kCPU);
+    return hold_tensor(with_values ? source.to(on_host, /*non_blocking=*/false, /*copy=*/true)
+                                   : at::empty(source.sizes(), on_host));
+  }
+
+  void copy(const Tensor& to, const Tensor* from) override {
+    const BelowAutograd guard;
+    if (from != nullptr && std::ranges::equal(to.shape, from->shape)) {
+      as_aten(to).copy_(as_aten(*from));
+    } else {
+      copy_with_torch(to, from);
+    }
+  }
+
+  void scale(const Tensor& dense, double factor, int64_t divisor) override {
+    const BelowAutograd guard;
+    if (factor != 1) as_aten(dense).mul_(factor);
+    if (divisor != 1) as_aten(dense).div_(divisor);
+  }
+
+  bool has_nccl() override { return torch_has_nccl(); }
+  std::string new_nccl_id() override { return make_nccl_id(); }
+  std::unique_ptr<Nccl> connect(const std::string& id, int32_t rank, int32_t size,
+                                int32_t device) override {
+    return connect_nccl(id, rank, size, device);
+  }
+  void route_stock_calls(Issuer issuer) override {
+    ddpffi::route_stock_calls(c10::kCUDA, "nccl", issuer);
+  }
+};
+
+}  // namespace
+
+Cuda* cuda() {
+  // Never destroyed, because groups close at exit.
+  static auto* const instance = new TorchCuda();
+  return instance;
+}
+
+}  // namespace ddpffi

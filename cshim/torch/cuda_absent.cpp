@@ -1,0 +1,7 @@
+#include "tensor/cuda.h"
+
+namespace ddpffi {
+
+Cuda* cuda() { return nullptr; }
+
+}  // namespace ddpffi

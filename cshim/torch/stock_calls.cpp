@@ -1,0 +1,62 @@
+#include "torch/stock_calls.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+namespace ddpffi {
+namespace {
+
+// Every call passes this key, last before its device's.
+constexpr auto kLastKey = c10::DispatchKey::BackendSelect;
+
+class StockCallRouter final : public c10::OperatorKernel {
+ public:
+  StockCallRouter(c10::DeviceType device, const char* name, Cuda::Issuer issuer)
+      : device_(device), name_(name), issuer_(issuer) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                  torch::jit::Stack* stack) {
+    const auto call = [&] {
+      op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kLastKey),
+                         stack);
+    };
+    const bool is_routed =
+        keys.has_backend(c10::toBackendComponent(device_)) &&
+        std::ranges::any_of(torch::jit::last(*stack, op.schema().arguments().size()),
+                            [&](const c10::IValue& argument) { return has_backend(argument); });
+    is_routed ? issuer_(call) : call();
+  }
+
+ private:
+  bool has_backend(const c10::IValue& argument) const {
+    using Group = c10::intrusive_ptr<c10d::ProcessGroup>;
+    if (!argument.isCustomClass() || argument.type() != c10::getCustomClassType<Group>()) {
+      return false;
+    }
+    const Group group = argument.toCustomClass<c10d::ProcessGroup>();
+    return group->hasBackendForDeviceType(device_) &&
+           group->getBackend(device_)->getBackendName().find(name_) != std::string::npos;
+  }
+
+  const c10::DeviceType device_;
+  const char* name_;
+  const Cuda::Issuer issuer_;
+};
+
+}  // namespace
+
+void route_stock_calls(c10::DeviceType device, const char* name, Cuda::Issuer issuer) {
+  // Never destroyed, as that would take the kernels back.
+  static auto* const library =
+      new torch::Library(torch::Library::IMPL, "c10d", kLastKey, __FILE__, __LINE__);
+  for (const c10::OperatorName& op : c10::Dispatcher::singleton().getAllOpNames()) {
+    if (!op.name.starts_with("c10d::")) continue;
+    library->impl(c10::toString(op).c_str(),
+                  torch::CppFunction::makeFromBoxedFunctor(
+                      std::make_unique<StockCallRouter>(device, name, issuer)));
+  }
+}
+
+}  // namespace ddpffi

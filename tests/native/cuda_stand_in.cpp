@@ -1,0 +1,349 @@
+#include "cuda_stand_in.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <deque>
+#include <future>
+#include <iostream>
+#include <map>
+
+#include "base/error.h"
+#include "base/scope_exit.h"
+#include "base/serial_queue.h"
+#include "tensor/kernels.h"
+#include "tensor/owned.h"
+
+namespace ddpffi::stand_in {
+namespace {
+
+constexpr int kGarbage = 0x7f;
+constexpr int kStocksCommunicator = 0;
+
+// What the ranks share.
+struct Job {
+  struct Port {
+    std::atomic<bool> is_connected;
+    // Twice the kernels that have ended, and one more while the next one's data is here.
+    std::atomic<int> progress;
+    std::array<size_t, kGpus> offsets;
+    std::array<std::byte, 1 << 16> data;
+  };
+  std::atomic<int> last_communicator;
+  std::array<std::array<Port, kGpus>, 16> ports;
+  // For each place in the order, one more than the communicator that the first rank to get there
+  // used.
+  std::array<std::atomic<int>, 1 << 14> order;
+};
+
+Job* job = nullptr;
+int32_t own_rank = 0;
+int32_t job_size = 0;
+std::atomic<int> connections{0};
+std::atomic<int> kernels_issued{0};
+std::atomic<int> kernels_ended{0};
+std::atomic<bool> connections_stall{false};
+std::atomic<Cuda::Issuer> stock_issuer{nullptr};
+thread_local std::map<int32_t, int64_t> current_streams;
+
+void nap() { std::this_thread::sleep_for(std::chrono::microseconds(100)); }
+
+// By id. The first of them are the GPUs' default streams.
+struct Streams {
+  std::mutex mutex;
+  std::deque<SerialQueue> all;
+
+  int64_t add() {
+    const std::lock_guard lock(mutex);
+    all.emplace_back("stream");
+    return std::ssize(all) - 1;
+  }
+};
+Streams* streams = nullptr;
+
+class LateEvent final : public Event {
+ public:
+  explicit LateEvent(Stream stream) : Event(stream.device) {
+    queue(stream, [passed = passed_] { *passed = true; });
+  }
+  bool has_passed() const override { return *passed_; }
+  void precede(Stream stream) const override {
+    queue(stream, [passed = passed_] {
+      while (!*passed) nap();
+    });
+  }
+
+ private:
+  std::shared_ptr<std::atomic<bool>> passed_ = std::make_shared<std::atomic<bool>>();
+};
+
+void synchronize(Stream stream) {
+  for (const LateEvent end(stream); !end.has_passed();) nap();
+}
+
+// What a kernel sees: an address, and no owner.
+Tensor bare(Tensor tensor) {
+  tensor.device_type = DDP_DEVICE_CPU;
+  tensor.owner = nullptr;
+  return tensor;
+}
+
+void copy_bytes(std::byte* to, const std::byte* from, size_t size) { std::copy_n(from, size, to); }
+
+class NcclKernel {
+ public:
+  NcclKernel(int communicator, int index, NcclCall call, std::shared_ptr<std::atomic<bool>> aborted)
+      : ports_(&job->ports.at(communicator)),
+        index_(index),
+        call_(std::move(call)),
+        aborted_(std::move(aborted)) {
+    int first = 0;
+    if (!job->order.at(place_).compare_exchange_strong(first, communicator + 1) &&
+        first != communicator + 1) {
+      std::cout << concat("the ranks' NCCL calls differ in order at call ", place_, '\n')
+                << std::flush;
+      _exit(kOrderDiffers);
+    }
+  }
+
+  void operator()() const {
+    while (kernels_ended != place_) nap();
+    const ScopeExit ended([] { ++kernels_ended; });
+    Job::Port& own = (*ports_)[own_rank];
+    size_t size = call_.kind == NcclCall::kReduceScatter ? part() * job_size : part();
+    for (size_t peer = 0; peer < call_.sent.size(); size += call_.sent[peer++])
+      own.offsets[peer] = size;
+    require(size <= own.data.size(), "the stand-in takes no call of ", size, " bytes");
+    copy_bytes(own.data.data(), call_.input, size);
+    if (meet(2 * index_ + 1)) receive();
+    if (!meet(2 * index_ + 2)) std::fill_n(call_.output, part(), std::byte{kGarbage});
+  }
+
+ private:
+  size_t part() const { return call_.count * dtype_size(call_.dtype); }
+
+  bool meet(int progress) const {
+    if (*aborted_) return false;
+    (*ports_)[own_rank].progress = progress;
+    for (int32_t peer = 0; peer < job_size; ++peer) {
+      for (; (*ports_)[peer].progress < progress; nap()) {
+        if (*aborted_) return false;
+      }
+    }
+    return true;
+  }
+
+  void receive() const {
+    std::vector<const std::byte*> sources;
+    std::byte* output = call_.output;
+    for (int32_t peer = 0; peer < job_size; ++peer) {
+      const Job::Port& port = (*ports_)[peer];
+      const std::byte* data = port.data.data();
+      if (call_.kind == NcclCall::kAllGather) {
+        copy_bytes(output + peer * part(), data, part());
+      } else if (call_.kind == NcclCall::kExchange) {
+        copy_bytes(output, data + port.offsets[own_rank], call_.received[peer]);
+        output += call_.received[peer];
+      } else if (call_.kind == NcclCall::kBroadcast) {
+        if (peer == call_.root) copy_bytes(output, data, part());
+      } else if (call_.kind != NcclCall::kReduce || own_rank == call_.root) {
+        sources.push_back(call_.kind == NcclCall::kReduceScatter ? data + own_rank * part() : data);
+      }
+    }
+    if (sources.empty() || part() == 0) return;
+    find_kernel(call_.dtype, call_.op)(output, sources, part(), {call_.dtype, call_.op, 1, {}});
+  }
+
+  std::array<Job::Port, kGpus>* ports_;
+  int index_;
+  int place_ = kernels_issued++;
+  NcclCall call_;
+  std::shared_ptr<std::atomic<bool>> aborted_;
+};
+
+class SlowNccl final : public Nccl {
+ public:
+  explicit SlowNccl(int communicator) : communicator_(communicator) {
+    ++connections;
+    job->ports.at(communicator)[own_rank].is_connected = !connections_stall;
+  }
+  SlowNccl(const SlowNccl&) = delete;
+  SlowNccl& operator=(const SlowNccl&) = delete;
+  ~SlowNccl() override {  // NOLINT(bugprone-exception-escape): ending the process fails the test.
+    *aborted_ = true;
+    synchronize_device();
+  }
+
+  bool is_ready() override {
+    if (launch_) {
+      std::exchange(launch_, nullptr)();
+      return false;
+    }
+    return std::all_of(job->ports[communicator_].begin(),
+                       job->ports[communicator_].begin() + job_size,
+                       [](const Job::Port& port) { return port.is_connected.load(); });
+  }
+
+  void issue(const NcclCall& call, Stream stream) override {
+    require(!launch_ && is_ready(), "NCCL was called before it was ready");
+    launch_ = [=, this] { queue(stream, NcclKernel(communicator_, calls_++, call, aborted_)); };
+  }
+
+ private:
+  const int communicator_;
+  int calls_ = 0;
+  std::function<void()> launch_;
+  const std::shared_ptr<std::atomic<bool>> aborted_ = std::make_shared<std::atomic<bool>>();
+};
+
+class LateCuda final : public Cuda {
+ public:
+  int32_t device_count() override { return kGpus; }
+  void start() override {}
+  std::vector<int32_t> devices_in_use() override { return {own_rank}; }
+  std::string uuid(int32_t device) override {
+    return std::string(kUuidSize, static_cast<char>('a' + device));
+  }
+  int32_t current_device() override { return own_rank; }
+  void set_device(int32_t device) override { require(device == own_rank, "a rank keeps its GPU"); }
+  void empty_cache() override { synchronize_device(); }
+
+  Stream current_stream(int32_t device) override {
+    return {device, current_streams.try_emplace(device, device).first->second};
+  }
+  Stream stream_of(int32_t device, void* handle) override {
+    const auto address = reinterpret_cast<intptr_t>(handle);
+    require(address % 16 == 0, "torch takes only a real stream's handle");
+    return {device, handle == nullptr ? device : address / 16};
+  }
+  Stream side_stream(int32_t device) override { return {device, streams->add()}; }
+  void on_streams(std::span<const Stream> given, const std::function<void()>& body) override {
+    const ScopeExit restore([before = current_streams]() mutable { current_streams.swap(before); });
+    for (const Stream stream : given) current_streams[stream.device] = stream.id;
+    body();
+  }
+  std::shared_ptr<const Event> record(Stream stream) override {
+    return std::make_shared<LateEvent>(stream);
+  }
+
+  void check(const Tensor& /*tensor*/) override {}
+
+  // As with torch's allocator, freeing waits for the stream that allocated, and for no other.
+  Tensor empty_like(const Tensor& form) override {
+    Tensor tensor = ddpffi::empty_like(bare(form));
+    const auto spoil = [data = tensor.data, size = tensor.size_in_bytes()] {
+      std::memset(data, kGarbage, size);
+    };
+    spoil();
+    tensor.owner = std::shared_ptr<void>(
+        tensor.data, [=, memory = tensor.owner, stream = current_stream(form.device_id)](void*) {
+          queue(stream, [=, freed_then = memory] { spoil(); });
+        });
+    tensor.device_type = DDP_DEVICE_CUDA;
+    tensor.device_id = form.device_id;
+    return tensor;
+  }
+
+  Tensor to_host(const Tensor& tensor, bool with_values) override {
+    Tensor host = ddpffi::empty_like(bare(tensor));
+    if (with_values) copy(host, &tensor);
+    return host;
+  }
+
+  // Between two GPUs, each one's stream waits for the other's, as in torch.
+  void copy(const Tensor& to, const Tensor* from) override {
+    const Tensor& source = from != nullptr ? *from : to;
+    const bool is_from_gpu = source.device_type == DDP_DEVICE_CUDA;
+    const bool is_to_gpu = to.device_type == DDP_DEVICE_CUDA;
+    const Stream stream = current_stream((is_from_gpu ? source : to).device_id);
+    const Stream other = current_stream((is_to_gpu ? to : source).device_id);
+    if (other != stream) LateEvent(other).precede(stream);
+    queue(stream, [to = bare(to), source = bare(source), zeros = from == nullptr] {
+      zeros ? fill_with_zeros(to) : copy_values(to, source);
+    });
+    if (other != stream) LateEvent(stream).precede(other);
+    if (!is_from_gpu || !is_to_gpu) synchronize(stream);
+  }
+
+  void scale(const Tensor& dense, double factor, int64_t divisor) override {
+    queue(current_stream(dense.device_id), [=, dense = bare(dense)] {
+      const std::array<const std::byte*, 1> source{dense.data};
+      for (const DdpReduceOp op : {DDP_PREMUL_SUM, DDP_AVG}) {
+        find_kernel(dense.dtype, op)(dense.data, source, dense.size_in_bytes(),
+                                     {dense.dtype, op, divisor, {&factor, 1}});
+      }
+    });
+  }
+
+  bool has_nccl() override { return true; }
+  std::string new_nccl_id() override { return std::to_string(++job->last_communicator); }
+  std::unique_ptr<Nccl> connect(const std::string& id, int32_t rank, int32_t size,
+                                int32_t /*device*/) override {
+    require(rank == own_rank && size == job_size, "the stand-in's communicators span the job");
+    return std::make_unique<SlowNccl>(std::stoi(id));
+  }
+  void route_stock_calls(Issuer issuer) override { stock_issuer = issuer; }
+};
+
+}  // namespace
+
+void set_up_job() {
+  void* memory =
+      mmap(nullptr, sizeof(Job), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  job = static_cast<Job*>(memory);
+}
+
+void set_up_rank(int32_t rank, int32_t size) {
+  own_rank = rank;
+  job_size = size;
+  streams = new Streams();
+  for (int32_t device = 0; device < kGpus; ++device) streams->add();
+}
+
+void queue(Stream stream, std::function<void()> kernel, Millis delay) {
+  const std::lock_guard lock(streams->mutex);
+  streams->all.at(stream.id).post([kernel = std::move(kernel), delay] {
+    std::this_thread::sleep_for(delay);
+    nap();
+    kernel();
+  });
+}
+
+void synchronize_device() {
+  std::unique_lock lock(streams->mutex);
+  const int64_t count = std::ssize(streams->all);
+  lock.unlock();
+  for (int64_t id = 0; id < count; ++id) synchronize({own_rank, id});
+}
+
+void* handle_of(Stream stream) {
+  return reinterpret_cast<void*>(stream.id * 16);  // NOLINT(performance-no-int-to-ptr)
+}
+
+void stock_all_reduce(const Tensor& floats, bool is_seen) {
+  static const Stream stream = cuda()->side_stream(own_rank);
+  static int calls = 0;
+  const auto issue = [&] {
+    const Stream current = cuda()->current_stream(own_rank);
+    const NcclCall call{NcclCall::kAllReduce, floats.data, floats.data,
+                        static_cast<size_t>(floats.count), DDP_FLOAT32};
+    LateEvent(current).precede(stream);
+    queue(stream,
+          NcclKernel(kStocksCommunicator, calls++, call, std::make_shared<std::atomic<bool>>()));
+    LateEvent(stream).precede(current);
+  };
+  const Cuda::Issuer issuer = stock_issuer;
+  is_seen&& issuer != nullptr ? issuer(issue) : issue();
+}
+
+Counts counts() { return {connections, kernels_issued}; }
+
+void stall_connections() { connections_stall = true; }
+
+}  // namespace ddpffi::stand_in
+
+ddpffi::Cuda* ddpffi::cuda() {
+  static auto* const instance = new stand_in::LateCuda();
+  return instance;
+}

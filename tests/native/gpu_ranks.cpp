@@ -1,0 +1,39 @@
+// Runs the library on the stand-in for CUDA, and prints each rank's exit status.
+// Usage: gpu_ranks SCENARIO BACKEND RANKS STORE_FILE
+#include "gpu_ranks.h"
+
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <iostream>
+
+using namespace ddpffi;
+
+// NOLINTNEXTLINE(bugprone-exception-escape): a rank that throws ends with its message
+int main(int count, char** arguments) {
+  if (count != 5) return 2;
+  GpuScenarios scenarios = gpu_call_scenarios();
+  scenarios.merge(gpu_training_scenarios());
+  const int32_t size = std::stoi(arguments[3]);
+  stand_in::set_up_job();
+  std::vector<pid_t> ranks;
+  for (int32_t rank = 0; rank < size; ++rank) {
+    if (ranks.emplace_back(fork()) != 0) continue;
+    // A wait that nothing ends fails the test.
+    alarm(100);
+    stand_in::set_up_rank(rank, size);
+    GroupOptions options;
+    options.backend = arguments[2];
+    options.timeout = std::chrono::minutes(5);
+    const auto group = form_group_at(concat("file://", arguments[4]), rank, size, options);
+    scenarios.at(arguments[1])(group);
+    group->close();
+    stand_in::synchronize_device();
+    _exit(0);
+  }
+  for (const pid_t rank : ranks) {
+    int status = 0;
+    waitpid(rank, &status, 0);
+    std::cout << (WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status)) << '\n';
+  }
+}
