@@ -39,23 +39,19 @@ def require_possible(join_stock: bool) -> None:
         )
 
 
-class Twin:
-    """Stock's default group, with the ranks of ours. It takes over what `cleanup` would close.
-
-    It keeps an order of its own, so a library's pending calls never get between the program's.
-    """
+class StockDefault:
+    """Our group as stock's default group. It takes over what `cleanup` would close."""
 
     def __init__(
         self,
         group: ProcessGroup,
         store: Store,
         timeout: Timeout,
-        check: bool,
         device_id: Device,
         cleanup: contextlib.ExitStack,
     ) -> None:
         from ddpffi._torch_store import TorchStore
-        from ddpffi.torch_backend import Options
+        from ddpffi.torch_backend import _existing_group
 
         # Stock uses the same keys every time, and the store may have served an earlier group.
         prefix = [f"torch-{uuid.uuid4()}"]
@@ -67,16 +63,18 @@ class Twin:
             torch.device("cuda", device_index(device)) if device and device.type == "cuda" else None
         )
         has_nccl = gpu is not None or group.backend == "nccl"
-        options = Options(backend="gloo" if group.backend == "gloo" else "auto", check=check)
-        stock.init_process_group(
-            "cpu:ddpffi,cuda:nccl" if has_nccl else "ddpffi",
-            timeout=timedelta(milliseconds=milliseconds) if milliseconds else None,
-            world_size=group.size,
-            rank=group.rank,
-            store=self._store,
-            pg_options=None if has_nccl else options,  # NCCL refuses any but its own.
-            device_id=gpu,
-        )
+        before = _existing_group.set(group)
+        try:
+            stock.init_process_group(
+                "cpu:ddpffi,cuda:nccl" if has_nccl else "ddpffi",
+                timeout=timedelta(milliseconds=milliseconds) if milliseconds else None,
+                world_size=group.size,
+                rank=group.rank,
+                store=self._store,
+                device_id=gpu,
+            )
+        finally:
+            _existing_group.reset(before)
         self._group = stock.group.WORLD
         self._cleanup = cleanup.pop_all()
 

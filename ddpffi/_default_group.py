@@ -25,7 +25,7 @@ Group: TypeAlias = ProcessGroup | int | None
 class _World:
     group: ProcessGroup | None = None
     subgroups: list[ProcessGroup] = field(default_factory=list)
-    twin: _also_torch.Twin | None = None
+    in_stock: _also_torch.StockDefault | None = None
 
     @property
     def initialized(self) -> bool:
@@ -175,8 +175,8 @@ def init_process_group(
 ) -> None:
     """Form the default group through `store`, or at `init_method` ("env://" if neither is given).
 
-    `also_torch=True` initialises stock torch.distributed with the same ranks, for libraries that
-    call it. False says that it is meant to stay uninitialised.
+    `also_torch=True` makes it stock torch.distributed's default group too, for libraries that call
+    that. False says that it is meant to stay uninitialised.
 
     `group_name` is ignored, as in torch. See `ProcessGroup` for the rest.
     """
@@ -194,7 +194,7 @@ def init_process_group(
                 cleanup.enter_context(store)
             ours = ProcessGroup(store, rank, world_size, backend, timeout, **options)
             cleanup.enter_context(ours)
-            world.twin = _also_torch.Twin(ours, store, timeout, check, device_id, cleanup)
+            world.in_stock = _also_torch.StockDefault(ours, store, timeout, device_id, cleanup)
             world.group = ours
     elif store is None:
         url = init_method or "env://"
@@ -211,9 +211,9 @@ def destroy_process_group(group: Group = None) -> None:
         for subgroup in world.subgroups:
             subgroup.close()
         world.group = None
-        twin, world.twin = world.twin, None
-        if twin:
-            twin.close()
+        in_stock, world.in_stock = world.in_stock, None
+        if in_stock:
+            in_stock.close()
         _also_torch.reminder.check()
         _also_torch.reminder.watch(False)
     if found is not None:

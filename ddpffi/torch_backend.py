@@ -2,6 +2,7 @@
 
 import atexit
 import uuid
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -12,10 +13,13 @@ from torch._C import _distributed_c10d as c10d
 from ddpffi import _c10d_patches
 from ddpffi._ffi.calls import check, make_error, new_options, to_milliseconds, to_text
 from ddpffi._ffi.native import ffi, lib
+from ddpffi.process_group import ProcessGroup
 
 __all__ = ["Options", "register"]
 
 _operators = torch.library.Library("ddpffi", "FRAGMENT")  # type: ignore[no-untyped-call]
+# While this is set, a new backend is that group. Options cannot say so: NCCL refuses any but its own.
+_existing_group: ContextVar[ProcessGroup | None] = ContextVar("existing_group", default=None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,8 +53,11 @@ def _create_backend(settings: Any, given: object) -> Any:
     name: Any = f"ddpffi-{uuid.uuid4()}"
     c10d._register_process_group(name, carrier)
     try:
-        ranks = list(settings.global_ranks_in_group)
-        check(lib.ddpffi_attach_torch_subgroup(name.encode(), ranks, len(ranks), options))
+        if existing := _existing_group.get():
+            check(lib.PG_attach_to_torch(existing.handle, name.encode()))
+        else:
+            ranks = list(settings.global_ranks_in_group)
+            check(lib.ddpffi_attach_torch_subgroup(name.encode(), ranks, len(ranks), options))
     finally:
         c10d._unregister_process_group(name)
     return carrier._get_backend(torch.device("cpu"))

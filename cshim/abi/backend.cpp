@@ -19,6 +19,10 @@ DdpError* ddpffi_attach_torch_subgroup(const char* group_name, const int64_t* ra
   });
 }
 
+DdpError* PG_attach_to_torch(DdpGroup* group, const char* group_name) {
+  return guard([&] { attach_group(std::string(text(group_name, "group_name")), lookup(group)); });
+}
+
 DdpError* ddpffi_drain_torch_backends(void) { return guard_without_torch(Lane::drain_all); }
 
 DdpError* Store_NewFromTorch(const char* group_name, DdpStore** store) {

@@ -84,6 +84,7 @@ Invitation invite_newcomers(const Store& store, const std::string& terms, int64_
   // The other members are waiting under the group's timeout meanwhile.
   Deadline deadline(std::min(kTimeToAnswer, group_timeout / 4));
   const Store hasty = store.with_timeout(deadline.timeout());
+  hasty.reconnect();
   Keys names = call_newcomers(hasty, with_job_and_release(terms));
   std::erase_if(names, [&](const std::string& name) {
     while (!hasty.check({newcomer_key(name, "answer")})) {

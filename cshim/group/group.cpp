@@ -25,13 +25,34 @@ const Ranks& Group::own_host() const {
   return team_.own_host();
 }
 
-void Group::require_not_reentered() const {
+void Group::queue_behind(const std::shared_ptr<Backlog>& earlier) {
+  const std::lock_guard lock(mutex_);
+  require(!has_earlier_, "the group is a backend of torch.distributed's already");
+  earlier_ = earlier;
+  has_earlier_ = true;
+}
+
+void Group::wait_for(Backlog& backlog) {
+  try {
+    while (!backlog.idle() && !backlog.wait_until_idle(kPollInterval)) poll_interrupt();
+  } catch (...) {
+    fail(current_error());
+    throw;
+  }
+}
+
+void Group::let_earlier_calls_pass() {
+  if (const auto earlier = has_earlier_ ? earlier_.lock() : nullptr) wait_for(*earlier);
+}
+
+void Group::begin_collective() {
   require(!turns_.held_by_this_thread(),
           "a collective cannot start inside another on the same group, as from a signal handler");
+  let_earlier_calls_pass();
 }
 
 void Group::prepare(Request& request) {
-  if (!is_point_to_point(request.op)) require_not_reentered();
+  if (!is_point_to_point(request.op)) begin_collective();
   try {
     validate(request, rank(), size());
     if (options_.join_stock) require_stock_support(request);
@@ -209,6 +230,7 @@ bool Group::refuse(const Request& request, const std::string& reason) {
 void Group::refuse(const std::string& reason) {
   ++refusal_count_;
   if (!transport_->compares_calls() || team_.health().failure()) return;
+  let_earlier_calls_pass();
   const Claim claim = Claim::refusal(reason);
   const auto set_unheard = [this](const std::string& text) {
     const std::lock_guard lock(mutex_);
@@ -233,7 +255,7 @@ void Group::refuse(const std::string& reason) {
 
 void Group::run_custom(const char* name, const std::string& description,
                        const std::function<void(Transport&, Call&)>& body) {
-  require_not_reentered();
+  begin_collective();
   if (options_.join_stock) {
     ddpffi::fail(DDP_ERROR_UNSUPPORTED, name,
                  " is not possible beside stock torch.distributed ranks");

@@ -49,6 +49,11 @@ class Group final : public std::enable_shared_from_this<Group>, private Work::Do
   // For a thread that waits for `work`: runs a backlog of this group's collectives up to that one,
   // as long as the peers are there for them.
   void run_backlog(Backlog& backlog, const Work& work, bool may_block);
+  // Once. From now on a collective first waits for the jobs there, which take their turns only as
+  // they run.
+  void queue_behind(const std::shared_ptr<Backlog>& earlier);
+  // Until it has no jobs, unless this is one of them. An interrupt fails the group.
+  void wait_for(Backlog& backlog);
   // Takes the turn of a collective that could not be made, so that the peers hear why.
   void refuse(const std::string& reason);
   // The same for any request. Returns false for a send or receive with no valid rank and tag.
@@ -88,7 +93,8 @@ class Group final : public std::enable_shared_from_this<Group>, private Work::Do
 
  private:
   void prepare(Request& request);
-  void require_not_reentered() const;
+  void let_earlier_calls_pass();
+  void begin_collective();
   void execute(uint64_t ticket, const Request& request);
   template <class Body, class MakeClaim>
   void take_turn(uint64_t ticket, Call& call, const CallRecord& record, const Body& body,
@@ -124,6 +130,8 @@ class Group final : public std::enable_shared_from_this<Group>, private Work::Do
   // The last refusal, until the peers have heard it.
   std::string unheard_refusal_;
   std::vector<std::weak_ptr<Group>> sharing_failure_;
+  std::weak_ptr<Backlog> earlier_;
+  std::atomic<bool> has_earlier_{false};
 };
 
 }  // namespace ddpffi

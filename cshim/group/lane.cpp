@@ -27,6 +27,13 @@ std::shared_ptr<Lane> Lane::open(std::shared_ptr<Group> group) {
   return lane;
 }
 
+std::shared_ptr<Lane> Lane::share(const std::shared_ptr<Group>& group) {
+  auto lane = open(group);
+  group->queue_behind({lane, &lane->jobs_});
+  group->add_user();
+  return lane;
+}
+
 void Lane::drain_all() {
   const std::vector<std::weak_ptr<Lane>> lanes = ProcessWide<OpenLanes>::lock()->all;
   for (const auto& weak : lanes) {
@@ -48,14 +55,16 @@ bool Lane::settle() {
   return true;
 }
 
-void Lane::require_same_process() const {
+void Lane::require_open() const {
   if (generation_ != fork_generation()) {
     fail(DDP_ERROR_CLOSED, "the process group was inherited through fork()");
   }
+  // The group itself may live on.
+  if (closed_) fail(DDP_ERROR_CLOSED, "the process group is closed");
 }
 
 void Lane::run(Requests& requests) {
-  require_same_process();
+  require_open();
   if (is_free()) {
     for (Request& request : requests) group_->run(request);
     return;
@@ -69,7 +78,7 @@ void Lane::run(Requests& requests) {
 }
 
 std::shared_ptr<Work> Lane::start(Requests requests) {
-  require_same_process();
+  require_open();
   if (requests.size() == 1 && is_point_to_point(requests[0].op)) {
     return group_->start(std::move(requests[0]));
   }
@@ -106,7 +115,7 @@ std::shared_ptr<Work> Lane::start(Requests requests) {
 }
 
 void Lane::refuse(const std::string& reason) {
-  require_same_process();
+  require_open();
   if (is_free()) {
     group_->refuse(reason);
   } else {
@@ -135,20 +144,19 @@ void Lane::hurry() {
 }
 
 void Lane::abort() {
-  require_same_process();
+  if (closed_) return;
+  require_open();
   group_->abort();
 }
 
 void Lane::close() {
   if (generation_ != fork_generation()) return;
-  try {
-    while (!jobs_.wait_until_idle(kPollInterval)) poll_interrupt();
-  } catch (...) {
-    group_->fail(current_error());
-    throw;
-  }
-  group_->close();
-  closed_ = true;
+  group_->wait_for(jobs_);
+  let_group_go();
+}
+
+void Lane::let_group_go() {
+  if (!closed_.exchange(true)) group_->remove_user();
 }
 
 void Lane::close_later() noexcept try {
@@ -157,7 +165,7 @@ void Lane::close_later() noexcept try {
     inherited_ = shared_from_this();
     return;
   }
-  if (!closed_) post([self = shared_from_this()] { self->group_->close(); });
+  if (!closed_) post([self = shared_from_this()] { self->let_group_go(); });
 } catch (...) {  // NOLINT(bugprone-empty-catch): the group's destructor closes it instead.
 }
 

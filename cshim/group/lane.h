@@ -17,7 +17,10 @@ using Requests = SmallVector<Request, 1>;
 
 class Lane final : public std::enable_shared_from_this<Lane>, public Work::Doer {
  public:
+  // Takes the place of the group's first user.
   static std::shared_ptr<Lane> open(std::shared_ptr<Group> group);
+  // For a group that others go on calling directly.
+  static std::shared_ptr<Lane> share(const std::shared_ptr<Group>& group);
   // See ddpffi_drain_torch_backends.
   static void drain_all();
 
@@ -38,18 +41,19 @@ class Lane final : public std::enable_shared_from_this<Lane>, public Work::Doer 
   void hurry() override;
 
   void abort();
-  // Lets pending calls end, and closes the group.
+  // Lets pending calls end, and lets the group go.
   void close();
   // For a caller that may hold a lock which pending calls need, such as Python's.
   void close_later() noexcept;
 
  private:
-  void require_same_process() const;
+  void require_open() const;
   // Whether a call made now has nothing to queue behind.
   bool is_free() const { return jobs_.idle() || is_current_thread(); }
   void post(std::function<void()> job, Backlog::Pace pace = Backlog::kOnOwnThread);
   // Waits a little for all calls, sends and receives included, to be done with the host's objects.
   bool settle();
+  void let_group_go();
 
   const std::shared_ptr<Group> group_;
   const uint64_t generation_ = fork_generation();

@@ -53,6 +53,7 @@ std::shared_ptr<Group> regroup(Group& parent, Millis patience, std::shared_ptr<G
 void form_as_invited(std::shared_ptr<Group>& group, const Store& store,
                      const Invitation& invitation, const GroupOptions& options) {
   const Store meeting = store.with_prefix(invitation.meeting).with_timeout(invitation.timeout);
+  meeting.reconnect();
   const Team team = connect_ranks(meeting, invitation.rank, invitation.size, terms_of(options),
                                   invitation.timeout);
   form_into(group, team, options, invitation.timeout);

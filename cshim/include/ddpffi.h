@@ -677,6 +677,10 @@ DdpError* ddpffi_attach_torch_backend(const char* group_name, const DdpGroupOpti
  * means that the group is the whole job. Since version 2. */
 DdpError* ddpffi_attach_torch_subgroup(const char* group_name, const int64_t* ranks, int64_t count,
                                        const DdpGroupOptions* options);
+/* The same, but the backend is `group` itself, which stays open until both have let it go. A call
+ * made on it directly first waits for the backend's pending ones. Once for a group; no other rank
+ * need call. Since version 2. */
+DdpError* PG_attach_to_torch(DdpGroup* group, const char* group_name);
 /* Gives the pending work of such backends a second to end, and aborts the groups that have any
  * left. A host calls it before its runtime shuts down, as their futures run the host's code. */
 DdpError* ddpffi_drain_torch_backends(void);

@@ -61,6 +61,7 @@ class StoreBackend {
   // Returns when the keys may exist, or sooner, and at the latest when the call expires.
   virtual void sleep(const Keys& /*keys*/, StoreCall& call) { call.pause(); }
   virtual void rest() {}
+  virtual void reconnect(StoreCall& /*call*/) {}
   virtual std::optional<int64_t> port() { return std::nullopt; }
   virtual std::optional<std::string> local_address(StoreCall& /*call*/) { return std::nullopt; }
 

@@ -88,17 +88,19 @@ bool Connection::await_answer(QueryBatch& request, StoreCall& call) {
 std::optional<Values> Connection::complete(QueryBatch& request, StoreCall& call,
                                            const std::function<bool()>& give_up) {
   std::shared_ptr<QueryBatch> sent;
+  uint64_t sent_on = 0;
   while (true) {
     const Millis slice = std::max(call.next_sleep(), Millis(10));
     if (std::unique_lock lock(mutex_, slice); lock) {
       if (!sent) {
+        sent_on = sockets_replaced_;
         channel_.outbox() += std::exchange(request.bytes_, {});
         sent = unanswered_.emplace_back(std::make_shared<QueryBatch>(std::exchange(request, {})));
       }
       if (!sent->awaited_.empty()) pump(slice);
       if (sent->awaited_.empty()) return std::move(sent->answers_);
-      if (channel_.ending()) {
-        unanswered_.clear();
+      if (channel_.ending()) unanswered_.clear();
+      if (channel_.ending() || sent_on != sockets_replaced_) {
         throw Error(DDP_ERROR_PEER_LOST,
                     concat("lost ", server_.text, ": ", describe_ending(channel_)), server_.ranks);
       }
@@ -106,6 +108,20 @@ std::optional<Values> Connection::complete(QueryBatch& request, StoreCall& call,
     call.look_around();
     if (give_up()) return std::nullopt;
   }
+}
+
+bool Connection::has_ended() {
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (lock) pump(Millis(0));
+  return lock && channel_.ending();
+}
+
+void Connection::go_on_with(Connection& fresh) {
+  const std::lock_guard lock(mutex_);
+  if (!channel_.ending()) return;
+  ++sockets_replaced_;
+  unanswered_.clear();
+  channel_ = std::move(fresh.channel_);
 }
 
 void Connection::pump(Millis longest) {

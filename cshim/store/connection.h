@@ -57,6 +57,11 @@ class Connection {
   // For a query that the server answers when it pleases. False if the call expires first.
   bool await_answer(QueryBatch& request, StoreCall& call);
 
+  // False also while another thread is using it.
+  bool has_ended();
+  // Carries on over the socket of `fresh`, if this one has ended.
+  void go_on_with(Connection& fresh);
+
   std::string local_host() const { return SocketAddress::bound_to(channel_.socket()).host(); }
 
  private:
@@ -68,6 +73,7 @@ class Connection {
   const ServerName server_;
   std::timed_mutex mutex_;
   Channel channel_;
+  uint64_t sockets_replaced_ = 0;
   std::deque<std::shared_ptr<QueryBatch>> unanswered_;
 };
 

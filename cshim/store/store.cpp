@@ -160,6 +160,11 @@ int64_t Store::num_keys() const {
 
 void Store::rest() const { backend_->rest(); }
 
+void Store::reconnect() const {
+  StoreCall call = begin_call();
+  backend_->reconnect(call);
+}
+
 Millis Store::timeout() const { return own_timeout_.value_or(backend_->timeout); }
 
 void Store::set_timeout(Millis timeout) const { backend_->timeout = timeout; }

@@ -52,6 +52,9 @@ class Store {
 
   // Between calls. In a large job, a store that serves only the meeting hangs up until the next.
   void rest() const;
+  // Tries to replace a connection that has ended. No other call does, because the server at that
+  // address may be a new one, with none of the keys.
+  void reconnect() const;
 
   Millis timeout() const;
   void set_timeout(Millis timeout) const;

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/meeting_wait.h"
+#include "base/scope_exit.h"
 #include "net/host.h"
 #include "store/connection.h"
 
@@ -148,6 +149,17 @@ class TcpBackend final : public StoreBackend {
     if (options_.rests) main_.reset();
   }
 
+  void reconnect(StoreCall& call) override {
+    if (!main_ || !main_->has_ended() || Clock::now() < next_reconnection_.load()) return;
+    const Clock::time_point start = Clock::now();
+    // A host that stays silent may take a twentieth of the caller's time.
+    const ScopeExit put_off([&] { next_reconnection_ = start + 20 * (Clock::now() - start); });
+    std::string problem;
+    if (const auto fresh = Connection::open(address_, server_, call.timeout() / 4, call, problem)) {
+      main_->go_on_with(*fresh);
+    }
+  }
+
   std::optional<int64_t> port() override {
     return options_.socket_name.empty() ? std::optional(options_.port) : std::nullopt;
   }
@@ -227,6 +239,7 @@ class TcpBackend final : public StoreBackend {
   ServerName server_;
   SocketAddress address_ = SocketAddress::abstract("");
   std::unique_ptr<Connection> main_;
+  std::atomic<Clock::time_point> next_reconnection_{};
   std::mutex spare_mutex_;
   std::unique_ptr<Connection> spare_;
 };

@@ -45,6 +45,9 @@ std::shared_ptr<Work> start_watched(const std::shared_ptr<Group>&, Request&) { r
 void attach_backend(const std::string&, const Ranks&, const GroupOptions&) {
   refuse_without_torch("a backend for torch.distributed");
 }
+void attach_group(const std::string&, const std::shared_ptr<Group>&) {
+  refuse_without_torch("a backend for torch.distributed");
+}
 std::shared_ptr<Store> store_of_torch_group(const std::string&) {
   refuse_without_torch("a store of torch.distributed's");
 }

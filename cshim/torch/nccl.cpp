@@ -1,6 +1,7 @@
 #include "torch/nccl.h"
 
-#include <c10/cuda/CUDAGuard.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/cuda/CUDAStream.h>
 #include <nccl.h>
 
 #include "base/error.h"
@@ -75,7 +76,7 @@ class Communicator final : public Nccl {
     id.copy(unique.internal, sizeof unique.internal);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
-    const c10::cuda::CUDAGuard guard(device_);
+    const c10::DeviceGuard guard({c10::kCUDA, device_});
     check_nccl(ncclCommInitRankConfig(&handle_, size, unique, rank, &config));
   }
   Communicator(const Communicator&) = delete;
@@ -93,7 +94,7 @@ class Communicator final : public Nccl {
   }
 
   void issue(const NcclCall& call, Stream stream) override {
-    const c10::cuda::CUDAGuard guard(device_);
+    const c10::DeviceGuard guard({c10::kCUDA, device_});
     check_nccl(issue(call, c10::cuda::CUDAStream::unpack3(stream.id, device_, c10::kCUDA)));
   }
 

@@ -14,7 +14,7 @@ Millis group_timeout(Millis timeout, Millis fallback) {
   return timeout > Millis(0) ? std::min(timeout, kForever) : fallback;
 }
 
-// The backend of a stock process group, which owns its group.
+// The backend of a stock process group, which is one of its group's users.
 class StockBackend final : public GroupBackend {
  public:
   // No `global_ranks` means that the group is the whole job.
@@ -80,6 +80,8 @@ class StockBackend final : public GroupBackend {
                                                    const Options& options, int64_t rank,
                                                    int64_t size, const Ranks& global_ranks) {
     GroupOptions inherited = lane_->group().options();
+    if (inherited.backend == "nccl") inherited.backend = "auto";
+    inherited.cuda_device.reset();
     inherited.timeout = group_timeout(options.timeout, timeout_);
     try {
       return c10::make_intrusive<StockBackend>(store, rank, size, inherited, global_ranks);
@@ -135,29 +137,46 @@ class StockBackend final : public GroupBackend {
   std::unique_ptr<FlightLog> flight_log_;
 };
 
+c10::intrusive_ptr<c10d::ProcessGroup> group_without_backend(const std::string& name) {
+  c10::intrusive_ptr<c10d::ProcessGroup> group;
+  try {
+    group = c10d::resolve_process_group(name);
+  } catch (const c10::Error&) {
+    fail(DDP_ERROR_INVALID_ARGUMENT, "no process group is registered as '", name, "'");
+  }
+  require(!group->hasBackends(), "the process group '", name, "' has a backend already");
+  return group;
+}
+
+void set_backend(c10d::ProcessGroup& group, const c10::intrusive_ptr<StockBackend>& backend) {
+  constexpr auto kCustom = c10d::ProcessGroup::BackendType::CUSTOM;
+  group.setBackend(c10::kCPU, kCustom, backend);
+  group.setDefaultBackend(kCustom);
+}
+
 }  // namespace
 
 void attach_backend(const std::string& group_name, const Ranks& global_ranks,
                     const GroupOptions& options) {
   require(!options.join_stock && options.backend != "nccl" && !options.cuda_device,
           "the backend for torch.distributed takes CPU tensors, and needs all ranks to use it");
-  c10::intrusive_ptr<c10d::ProcessGroup> group;
-  try {
-    group = c10d::resolve_process_group(group_name);
-  } catch (const c10::Error&) {
-    fail(DDP_ERROR_INVALID_ARGUMENT, "no process group is registered as '", group_name, "'");
-  }
-  constexpr auto kCustom = c10d::ProcessGroup::BackendType::CUSTOM;
-  require(!group->hasBackends(), "the process group '", group_name, "' has a backend already");
+  const auto group = group_without_backend(group_name);
   require(global_ranks.empty() || std::ssize(global_ranks) == group->getSize(), "got ",
           global_ranks.size(), " global ranks for a group of ", group->getSize());
   require(
       std::ranges::all_of(global_ranks, [](int64_t rank) { return rank >= 0 && rank < INT_MAX; }),
       "a global rank is out of range");
-  group->setBackend(c10::kCPU, kCustom,
-                    c10::make_intrusive<StockBackend>(group->getStore(), group->getRank(),
-                                                      group->getSize(), options, global_ranks));
-  group->setDefaultBackend(kCustom);
+  set_backend(*group, c10::make_intrusive<StockBackend>(group->getStore(), group->getRank(),
+                                                        group->getSize(), options, global_ranks));
+}
+
+void attach_group(const std::string& group_name, const std::shared_ptr<Group>& ours) {
+  require(!ours->options().join_stock, "a group that has joined stock ranks cannot be a backend");
+  const auto group = group_without_backend(group_name);
+  require(group->getRank() == ours->rank() && group->getSize() == ours->size(), "this is rank ",
+          ours->rank(), " of ", ours->size(), ", but in the process group '", group_name,
+          "' it is rank ", group->getRank(), " of ", group->getSize());
+  set_backend(*group, c10::make_intrusive<StockBackend>(Lane::share(ours), Ranks()));
 }
 
 }  // namespace ddpffi

@@ -137,7 +137,7 @@ def _(c):
     assert (target.data_ptr(), target.shape) == (source.data_ptr(), (2,))
 
 
-@call("ddpffi_attach_torch_backend", "ddpffi_attach_torch_subgroup")
+@call("ddpffi_attach_torch_backend", "ddpffi_attach_torch_subgroup", "PG_attach_to_torch")
 def _(c):
     c10d, name = torch._C._distributed_c10d, new_path()
     group = torch.distributed.ProcessGroup(torch.distributed.HashStore(), 0, 1)

@@ -1,5 +1,6 @@
 """`ElasticJob`, against one process's training."""
 
+import itertools
 import os
 import signal
 
@@ -105,6 +106,33 @@ def test_a_rank_that_missed_a_step_takes_the_state_of_one_that_finished_it():
         assert job.hear(1) == "finished"
         job.tell(0)
         assert job.hear_from() == [(2, undisturbed())] * 2
+
+
+def test_a_sampler_that_is_cut_again_gives_each_sample_of_the_epoch_once():
+    samples = range(STEPS * BATCH)
+
+    def body(me):
+        sampler, group, taken = ddpffi.DistributedSampler(samples, 1, 0), None, {}
+        with Training().job(me, 3) as job:
+            while job.step < STEPS:
+                with job.attempt():
+                    if job.group is not group:
+                        sampler.resume(job.step * BATCH, job.size, job.rank)
+                        group, indices = job.group, iter(sampler)
+                    mine = torch.tensor(list(itertools.islice(indices, BATCH // job.size)))
+                    if me.rank == 0 and job.step == 3:
+                        os.kill(os.getpid(), signal.SIGKILL)
+                    batch = torch.empty(BATCH, dtype=torch.int64)
+                    job.group.all_gather_into_tensor(batch, mine)
+                    taken[job.step] = sorted(batch.tolist())
+        return taken
+
+    order = list(torch.utils.data.DistributedSampler(samples, 1, 0))
+    expected = {step: sorted(order[step * BATCH :][:BATCH]) for step in range(STEPS)}
+    with Job(body, 3) as job:
+        results = job.hear_from(1, 2)
+    # A rank may have been given the state of a step that it did not finish itself.
+    assert results[0] | results[1] == expected
 
 
 def test_min_size_waits_for_a_newcomer_with_the_right_model(backend):

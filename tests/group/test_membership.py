@@ -2,7 +2,9 @@
 
 import os
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from fault_support import LONG, PROMPT, SHORT, Job, error_of, total_of_ranks
@@ -187,6 +189,32 @@ def test_newcomers_follow_the_members(backend):
         job.tell(2, 3)
         results = job.hear_from()
     assert results[:2] + sorted(results[2:]) == [(backend, (rank, [], 10)) for rank in range(4)]
+
+
+@pytest.mark.parametrize("cut_off", [0, 1])
+def test_a_member_whose_connection_to_the_store_has_ended_still_lets_newcomers_in(cut_off):
+    def body(me):
+        if me.rank == 2:
+            me.hear()
+            return outcome(ddpffi.ProcessGroup.join(me.store, timeout=LONG))
+        before = open_sockets()
+        store = ddpffi.TCPStore("127.0.0.1", me.store.port)
+        (connection,) = open_sockets() - before
+        group = ddpffi.ProcessGroup(store, me.rank, 2, timeout=LONG)
+        if me.rank == cut_off:
+            with socket.socket(fileno=os.dup(connection)) as same:
+                same.shutdown(socket.SHUT_RDWR)
+            assert isinstance(error_of(store.num_keys), ddpffi.PeerLostError)
+        me.say("formed")
+        return outcome(grow_to(group, 3))
+
+    def open_sockets():
+        return {fd for fd in range(1024) if Path(f"/proc/self/fd/{fd}").is_socket()}
+
+    with Job(body, 3) as job:
+        job.hear_from(0, 1)
+        job.tell(2)
+        assert job.hear_from() == [(rank, [], 6) for rank in range(3)]
 
 
 def test_a_group_on_one_host_grows_to_another():

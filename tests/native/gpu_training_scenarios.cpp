@@ -119,11 +119,12 @@ void plain_training(const Owner& group) {
   std::array model{GpuModel(group)};
   const int connections = stand_in::counts().connections;
   for (int step = 0; step < 4; ++step) {
-    const int64_t calls_before = group->team().roster().steps();
+    const int64_t steps_before = group->team().roster().steps();
     const int overlapped = Backward().run(*group, model);
     if (step == 0 || !group->options().uses_nccl()) continue;
     require(overlapped == kLayers, overlapped, " buckets overlapped with backward");
-    const int64_t calls = group->team().roster().steps() - calls_before;
+    // The roster counts the beginning of a call, and its end.
+    const int64_t calls = (group->team().roster().steps() - steps_before) / 2;
     require(calls == 3, "a sync made ", calls,
             " calls, not the agreement, the buffers and the end");
   }

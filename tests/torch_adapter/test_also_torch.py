@@ -1,6 +1,7 @@
 """`init_process_group(also_torch=True)`, and the warning without it."""
 
 import sys
+import time
 import types
 import warnings
 
@@ -40,6 +41,40 @@ def test_stock_sees_the_job_each_time_it_forms(meeting, tmp_path, monkeypatch):
         return seen
 
     assert ddpffi.spawn(work, nprocs=2) == [[(rank, 3, 21, 201)] * 2 for rank in range(2)]
+
+
+def test_both_interfaces_call_one_group():
+    def work(rank):
+        dist.init_process_group(also_torch=True, timeout=60)
+        sums = [torch.full((size,), rank + 1.0) for size in range(1, 41)]
+        sides = [dist if index % 3 == 0 else stock for index in range(len(sums))]
+        time.sleep(0.1 * rank)
+        works = [
+            side.all_reduce(each, async_op=True) for side, each in zip(sides, sums, strict=True)
+        ]
+        for each in works:
+            each.wait()
+        # A library is called on one rank only, where the other goes on with the program.
+        with pytest.raises(ddpffi.MismatchError, match="barrier"):
+            stock.all_reduce(sums[0]) if rank == 0 else dist.barrier()
+        # Some libraries do this when they are done.
+        stock.destroy_process_group()
+        dist.all_reduce(sums[0])
+        dist.destroy_process_group()
+        return [each.unique().tolist() for each in sums]
+
+    assert ddpffi.spawn(work, nprocs=2) == [[[6]] + [[3]] * 39] * 2
+
+
+def test_aborting_the_group_fails_stocks_calls():
+    def work(_):
+        dist.init_process_group(also_torch=True)
+        dist.group.WORLD.abort()
+        with pytest.raises(ddpffi.AbortedError) as failure:
+            stock.all_reduce(torch.ones(1))
+        return str(failure.value)
+
+    assert "rank 0 aborted the group" in ddpffi.spawn(work)[0]
 
 
 def test_a_stock_group_that_exists_is_not_touched():
