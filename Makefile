@@ -42,6 +42,8 @@ test-gpu: $(DONE)/test
 	@$(PY) -m ddpffi build >/dev/null
 	@$(PY) -c "import ddpffi; ddpffi.cuda.set_device(0)"
 	$(PY) -m pytest -m gpu $(ARGS)
+	$(PY) examples/benchmark/train.py --device cuda \
+	  --ranks "$$($(PY) -c 'import ddpffi; print(ddpffi.cuda.device_count())')"
 
 # The tests on each release, in an environment of its own (about 6 GB).
 matrix: $(DONE)/torch

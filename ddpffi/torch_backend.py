@@ -18,7 +18,7 @@ from ddpffi.process_group import ProcessGroup
 __all__ = ["Options", "register"]
 
 _operators = torch.library.Library("ddpffi", "FRAGMENT")  # type: ignore[no-untyped-call]
-# While this is set, a new backend is that group. Options cannot say so: NCCL refuses any but its own.
+# While this is set, a new backend is that group. Options cannot say so, as NCCL gets them too.
 _existing_group: ContextVar[ProcessGroup | None] = ContextVar("existing_group", default=None)
 
 

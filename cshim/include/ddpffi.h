@@ -373,7 +373,7 @@ typedef struct DdpCallOptions {
   int64_t timeout_ms;   /* For work, counted from when its turn comes. Default: the group's. */
   double premul_factor; /* DDP_PREMUL_SUM needs options for this, and takes even 0 as it is. */
   int64_t root_tensor;  /* For PG_broadcast: which of the root's replicas to send. */
-  void* stream;         /* The cudaStream_t to order CUDA tensors on. Default: torch's current. */
+  void* stream;         /* The cudaStream_t that a call comes after. Default: torch's current. */
 } DdpCallOptions;
 
 /* In place. `tensors` are local replicas of one dtype and shape, usually just one: all replicas of
@@ -424,6 +424,7 @@ DdpError* PG_alltoall_single(DdpGroup* group, const DdpTensor* output, const Ddp
                              const int64_t* output_splits, int64_t output_split_count,
                              const int64_t* input_splits, int64_t input_split_count,
                              const DdpCallOptions* options, DdpWork** work);
+/* With the auto or nccl backend it also waits for the current streams of the GPUs in use. */
 DdpError* PG_barrier(DdpGroup* group, const DdpCallOptions* options, DdpWork** work);
 /* Takes the turn of a collective whose arguments the binding itself could not convert, so that the
  * peers get DDP_ERROR_MISMATCH with `reason` and do not wait. Does not block. */

@@ -30,7 +30,8 @@ STOCK_SETTINGS: dict[str, dict[str, Any]] = {
     "stock-view": {"gradient_as_bucket_view": True},
     "stock-static": {"gradient_as_bucket_view": True, "static_graph": True},
 }
-BACKENDS = ["shm", "gloo", *STOCK_SETTINGS]
+# Stock DDP runs on the last of ours.
+BACKENDS = {"cpu": ["shm", "gloo"], "cuda": ["nccl"]}
 
 
 def positive(text: str) -> int:
@@ -45,7 +46,8 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--models", nargs="+", choices=ARCHITECTURES, default=list(ARCHITECTURES))
-    add("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
+    add("--device", choices=BACKENDS, default="cpu", help="with cuda, each rank takes a GPU")
+    add("--backends", nargs="+", choices=[*BACKENDS["cpu"], *BACKENDS["cuda"], *STOCK_SETTINGS])
     add("--ranks", nargs="+", type=positive, default=[2], help="group sizes (default: 2)")
     add("--batch-sizes", nargs="+", type=positive, help="on each rank (default: the model's own)")
     add("--steps", type=positive, help="steps in a turn (default: enough for 0.2 s, at least 3)")
@@ -56,6 +58,12 @@ def parse_options() -> argparse.Namespace:
     options = parser.parse_args()
     if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
         parser.error(f"cannot write a file at {options.json}")
+    if options.device == "cuda" and max(options.ranks) > torch.cuda.device_count():
+        parser.error(
+            f"{max(options.ranks)} ranks need as many GPUs, not {torch.cuda.device_count()}"
+        )
+    chosen = options.backends or [*BACKENDS[options.device], *STOCK_SETTINGS]
+    options.backends = list(dict.fromkeys(chosen))
     return options
 
 
@@ -71,13 +79,21 @@ def make_step(model: nn.Module, inputs: torch.Tensor, targets: torch.Tensor) -> 
     return step
 
 
+def wait_for_gpu() -> None:
+    """Return once the GPU, if one is in use, has done what was queued."""
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        torch.cuda.synchronize()
+
+
 def time_steps(step: Callable[[], None], count: int, control: ddpffi.ProcessGroup) -> float:
     """Return the seconds that a step takes on the slowest rank."""
     step()  # Untimed, to bring the model back into the caches.
+    wait_for_gpu()
     control.barrier()
     start = time.perf_counter()
     for _ in range(count):
         step()
+    wait_for_gpu()
     seconds = torch.tensor((time.perf_counter() - start) / count, dtype=torch.float64)
     control.all_reduce(seconds, ddpffi.ReduceOp.MAX)
     return float(seconds)
@@ -85,7 +101,7 @@ def time_steps(step: Callable[[], None], count: int, control: ddpffi.ProcessGrou
 
 def check_in_step(name: str, model: nn.Module, control: ddpffi.ProcessGroup) -> None:
     """Raise unless this rank's weights are rank 0's, which they are if gradients were averaged."""
-    mine = nn.utils.parameters_to_vector(model.parameters()).detach()
+    mine = nn.utils.parameters_to_vector(model.parameters()).detach().cpu()
     first = mine.clone()
     control.broadcast(first, 0)
     if not torch.equal(mine, first):
@@ -101,9 +117,11 @@ def measure(
     """Return each backend's seconds a step in each round."""
     control = groups["auto"]
     torch.manual_seed(0)
-    network = ARCHITECTURES[architecture].make()
+    network = ARCHITECTURES[architecture].make().to(options.device)
     torch.manual_seed(1 + control.rank)
-    inputs = torch.randn(batch_size, *ARCHITECTURES[architecture].sample_shape)
+    inputs = torch.randn(
+        batch_size, *ARCHITECTURES[architecture].sample_shape, device=options.device
+    )
     targets = torch.randn_like(network(inputs))
 
     with contextlib.ExitStack() as cleanup:
@@ -165,6 +183,8 @@ def run_rank(
 ) -> list[dict[str, Any]]:
     """Measure every case at one group size. Rank 0 returns the rows."""
     torch.set_num_threads(options.threads)
+    if options.device == "cuda":
+        torch.cuda.set_device(rank)
     rows = []
     with contextlib.ExitStack() as cleanup:
         store = cleanup.enter_context(ddpffi.FileStore(str(folder / "ddpffi"), size))
@@ -173,7 +193,8 @@ def run_rank(
             for name in ["auto", *options.backends]
             if name not in STOCK_SETTINGS
         }
-        stock.init_process_group("gloo", (folder / "stock").as_uri(), rank=rank, world_size=size)
+        backend, address = BACKENDS[options.device][-1], (folder / "stock").as_uri()
+        stock.init_process_group(backend, address, rank=rank, world_size=size)
         cleanup.callback(stock.destroy_process_group)
         for model in options.models:
             for batch_size in options.batch_sizes or [ARCHITECTURES[model].batch_size]:
@@ -186,7 +207,6 @@ def run_rank(
 def main() -> int:
     """Run the benchmark."""
     options = parse_options()
-    options.backends = list(dict.fromkeys(options.backends))
     print(f"torch {torch.__version__}, median of {options.rounds} interleaved rounds", flush=True)
     rows = []
     for size in options.ranks:

@@ -1,10 +1,18 @@
 """CUDA with no GPU, in a CPU or a CUDA build. test_gpu.py needs one."""
 
+import os
+import signal
 import sys
+import threading
+import time
 
 import pytest
+import torch
 from installing import TORCH, run
+from torch.utils import backend_registration
 
+import ddpffi
+import ddpffi.distributed
 from ddpffi._build.library import find_library
 from ddpffi._build.torch_install import Torch, find_cuda_headers
 
@@ -83,14 +91,71 @@ def test_the_search_for_headers_says_what_stands_in_the_way(tmp_path, monkeypatc
     assert search().obstacle == "DDPFFI_NO_CUDA is set"
 
 
+STOCK_CALLS = """
+import ctypes, sys, torch, torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+ours = dist.new_group(backend="ddpffi")
+ctypes.CDLL(sys.argv[1]).print_stock_calls(b"gloo")
+value, whole = torch.ones(2), torch.zeros(2)
+for call in (
+    lambda: dist.all_reduce(value),
+    lambda: dist.all_gather([whole], value, async_op=True).wait(),
+    lambda: functional.all_reduce(value, "sum", dist.group.WORLD).wait(),
+    lambda: dist.barrier(),
+    lambda: dist.all_reduce(value, group=ours),
+):
+    call()
+    print(int(whole.sum()), flush=True)
+dist.destroy_process_group()
+"""
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
-def test_the_gpu_paths_agree_with_the_cpu_path_on_cpu_tensors():
+def test_stocks_calls_on_one_backend_can_be_given_their_place_in_the_order():
     build = find_library(TORCH).parents[1]
-    run("ninja", "-C", build, "tests/native/gpu_logic")
-    counts, enough, too_few = run(build / "tests/native/gpu_logic").stdout.splitlines()
-    through_host, through_backend = map(int, counts.split())
-    assert through_host > through_backend > 1000
-    assert enough == "accepted"
-    assert too_few.startswith("more ranks than GPUs")
-    assert "rank 0, rank 2 and rank 3 have 2 GPUs between them" in too_few
+    module = "tests/native/libstock_calls.so"
+    run("ninja", "-C", build, module)
+    printed = run(sys.executable, "-c", STOCK_CALLS, build / module, GLOO_SOCKET_IFNAME="lo").stdout
+    assert printed.split() == ["routed", "0", "routed", "2", "routed", "2", "routed", "2", "2"]
+
+
+def test_a_cuda_build_finds_torchs_nccl():
+    assert ddpffi.distributed.is_nccl_available() == (not find_cuda_headers(TORCH).obstacle)
+
+
+def on_other_device():
+    return torch._C._acc.create_empty_tensor((1,), torch.float32)
+
+
+class FromOtherDevice(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, leaf):
+        return torch.zeros(())
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return on_other_device()
+
+
+def interrupt_a_sync(rank):
+    backend_registration._setup_privateuseone_for_python_backend("other")
+    with ddpffi.ProcessGroup.from_env() as group, group.split(0) as side:
+        with ddpffi.DistributedDataParallel(torch.nn.Linear(2, 1), process_group=group) as model:
+            if rank == 0:
+                # Its node is the last to end, on the device's thread if that runs any.
+                leaf = on_other_device().requires_grad_()
+                leaf.register_hook(lambda gradient: time.sleep(0.1))
+                threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+                with pytest.raises(KeyboardInterrupt):
+                    (FromOtherDevice.apply(leaf) + model(torch.ones(2)).sum()).backward()
+            side.barrier(timeout=30)
+        return torch.autograd.is_multithreading_enabled()
+
+
+def test_ctrl_c_ends_a_sync_after_a_backward_on_another_device():
+    if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
+        pytest.skip("this torch cannot define a device in Python")
+    assert ddpffi.spawn(interrupt_a_sync, nprocs=2) == [True, True]
