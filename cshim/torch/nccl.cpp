@@ -7,21 +7,25 @@
 #include "base/error.h"
 
 // Found when the library is loaded, in whichever NCCL torch brings.
-#pragma weak ncclAllGather
-#pragma weak ncclAllReduce
-#pragma weak ncclBroadcast
-#pragma weak ncclCommAbort
-#pragma weak ncclCommGetAsyncError
-#pragma weak ncclCommInitRankConfig
-#pragma weak ncclGetErrorString
-#pragma weak ncclGetLastError
-#pragma weak ncclGetUniqueId
-#pragma weak ncclGroupEnd
-#pragma weak ncclGroupStart
-#pragma weak ncclRecv
-#pragma weak ncclReduce
-#pragma weak ncclReduceScatter
-#pragma weak ncclSend
+// NOLINTBEGIN(readability-redundant-declaration)
+extern "C" {
+[[gnu::weak]] decltype(ncclAllGather) ncclAllGather;
+[[gnu::weak]] decltype(ncclAllReduce) ncclAllReduce;
+[[gnu::weak]] decltype(ncclBroadcast) ncclBroadcast;
+[[gnu::weak]] decltype(ncclCommAbort) ncclCommAbort;
+[[gnu::weak]] decltype(ncclCommGetAsyncError) ncclCommGetAsyncError;
+[[gnu::weak]] decltype(ncclCommInitRankConfig) ncclCommInitRankConfig;
+[[gnu::weak]] decltype(ncclGetErrorString) ncclGetErrorString;
+[[gnu::weak]] decltype(ncclGetLastError) ncclGetLastError;
+[[gnu::weak]] decltype(ncclGetUniqueId) ncclGetUniqueId;
+[[gnu::weak]] decltype(ncclGroupEnd) ncclGroupEnd;
+[[gnu::weak]] decltype(ncclGroupStart) ncclGroupStart;
+[[gnu::weak]] decltype(ncclRecv) ncclRecv;
+[[gnu::weak]] decltype(ncclReduce) ncclReduce;
+[[gnu::weak]] decltype(ncclReduceScatter) ncclReduceScatter;
+[[gnu::weak]] decltype(ncclSend) ncclSend;
+}
+// NOLINTEND(readability-redundant-declaration)
 
 namespace ddpffi {
 namespace {
