@@ -2,30 +2,17 @@
 
 #include <c10/core/DeviceGuard.h>
 #include <c10/cuda/CUDAStream.h>
+#include <dlfcn.h>
 #include <nccl.h>
 
 #include "base/error.h"
 
-// Found when the library is loaded, in whichever NCCL torch brings.
-// NOLINTBEGIN(readability-redundant-declaration)
-extern "C" {
-[[gnu::weak]] decltype(ncclAllGather) ncclAllGather;
-[[gnu::weak]] decltype(ncclAllReduce) ncclAllReduce;
-[[gnu::weak]] decltype(ncclBroadcast) ncclBroadcast;
-[[gnu::weak]] decltype(ncclCommAbort) ncclCommAbort;
-[[gnu::weak]] decltype(ncclCommGetAsyncError) ncclCommGetAsyncError;
-[[gnu::weak]] decltype(ncclCommInitRankConfig) ncclCommInitRankConfig;
-[[gnu::weak]] decltype(ncclGetErrorString) ncclGetErrorString;
-[[gnu::weak]] decltype(ncclGetLastError) ncclGetLastError;
-[[gnu::weak]] decltype(ncclGetUniqueId) ncclGetUniqueId;
-[[gnu::weak]] decltype(ncclGroupEnd) ncclGroupEnd;
-[[gnu::weak]] decltype(ncclGroupStart) ncclGroupStart;
-[[gnu::weak]] decltype(ncclRecv) ncclRecv;
-[[gnu::weak]] decltype(ncclReduce) ncclReduce;
-[[gnu::weak]] decltype(ncclReduceScatter) ncclReduceScatter;
-[[gnu::weak]] decltype(ncclSend) ncclSend;
-}
-// NOLINTEND(readability-redundant-declaration)
+// The function of whichever NCCL torch has brought into the process, or null.
+#define FROM_NCCL(name)                                                                       \
+  ([] {                                                                                       \
+    static auto* const found = reinterpret_cast<decltype(name)*>(dlsym(RTLD_DEFAULT, #name)); \
+    return found;                                                                             \
+  }())
 
 namespace ddpffi {
 namespace {
@@ -33,7 +20,8 @@ namespace {
 void check_nccl(ncclResult_t result) {
   if (result == ncclSuccess || result == ncclInProgress) return;
   fail(result == ncclRemoteError ? DDP_ERROR_PEER_LOST : DDP_ERROR_SYSTEM,
-       "NCCL failed: ", ncclGetErrorString(result), ": ", ncclGetLastError(nullptr));
+       "NCCL failed: ", FROM_NCCL(ncclGetErrorString)(result), ": ",
+       FROM_NCCL(ncclGetLastError)(nullptr));
 }
 
 ncclDataType_t nccl_type(Dtype dtype) {
@@ -81,18 +69,18 @@ class Communicator final : public Nccl {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
     const c10::DeviceGuard guard({c10::kCUDA, device_});
-    check_nccl(ncclCommInitRankConfig(&handle_, size, unique, rank, &config));
+    check_nccl(FROM_NCCL(ncclCommInitRankConfig)(&handle_, size, unique, rank, &config));
   }
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
   ~Communicator() override {
     // Else a new thread would make a context on GPU 0.
-    if (c10::cuda::SetDevice(device_) == cudaSuccess) ncclCommAbort(handle_);
+    if (c10::cuda::SetDevice(device_) == cudaSuccess) FROM_NCCL(ncclCommAbort)(handle_);
   }
 
   bool is_ready() override {
     ncclResult_t state = ncclSuccess;
-    check_nccl(ncclCommGetAsyncError(handle_, &state));
+    check_nccl(FROM_NCCL(ncclCommGetAsyncError)(handle_, &state));
     check_nccl(state);
     return state == ncclSuccess;
   }
@@ -108,31 +96,35 @@ class Communicator final : public Nccl {
     const ncclRedOp_t op = nccl_op(call.op);
     switch (call.kind) {
       case NcclCall::kAllReduce:
-        return ncclAllReduce(call.input, call.output, call.count, type, op, handle_, stream);
+        return FROM_NCCL(ncclAllReduce)(call.input, call.output, call.count, type, op, handle_,
+                                        stream);
       case NcclCall::kReduce:
-        return ncclReduce(call.input, call.output, call.count, type, op, call.root, handle_,
-                          stream);
+        return FROM_NCCL(ncclReduce)(call.input, call.output, call.count, type, op, call.root,
+                                     handle_, stream);
       case NcclCall::kBroadcast:
-        return ncclBroadcast(call.input, call.output, call.count, type, call.root, handle_, stream);
+        return FROM_NCCL(ncclBroadcast)(call.input, call.output, call.count, type, call.root,
+                                        handle_, stream);
       case NcclCall::kAllGather:
-        return ncclAllGather(call.input, call.output, call.count, type, handle_, stream);
+        return FROM_NCCL(ncclAllGather)(call.input, call.output, call.count, type, handle_, stream);
       case NcclCall::kReduceScatter:
-        return ncclReduceScatter(call.input, call.output, call.count, type, op, handle_, stream);
+        return FROM_NCCL(ncclReduceScatter)(call.input, call.output, call.count, type, op, handle_,
+                                            stream);
       case NcclCall::kExchange:
         break;
     }
     // The end of a group gives the error of any call in it.
-    check_nccl(ncclGroupStart());
+    check_nccl(FROM_NCCL(ncclGroupStart)());
     const std::byte* input = call.input;
     std::byte* output = call.output;
     for (int peer = 0; peer < std::ssize(call.sent); ++peer) {
-      if (call.sent[peer] > 0) ncclSend(input, call.sent[peer], type, peer, handle_, stream);
+      if (call.sent[peer] > 0)
+        FROM_NCCL(ncclSend)(input, call.sent[peer], type, peer, handle_, stream);
       if (call.received[peer] > 0)
-        ncclRecv(output, call.received[peer], type, peer, handle_, stream);
+        FROM_NCCL(ncclRecv)(output, call.received[peer], type, peer, handle_, stream);
       input += call.sent[peer];
       output += call.received[peer];
     }
-    return ncclGroupEnd();
+    return FROM_NCCL(ncclGroupEnd)();
   }
 
   const c10::DeviceIndex device_;
@@ -148,12 +140,12 @@ void require_nccl() {
 
 }  // namespace
 
-bool torch_has_nccl() { return ncclCommInitRankConfig != nullptr; }
+bool torch_has_nccl() { return FROM_NCCL(ncclCommInitRankConfig) != nullptr; }
 
 std::string make_nccl_id() {
   require_nccl();
   ncclUniqueId id{};
-  check_nccl(ncclGetUniqueId(&id));
+  check_nccl(FROM_NCCL(ncclGetUniqueId)(&id));
   return {id.internal, sizeof id.internal};
 }
 

@@ -23,7 +23,7 @@ class StockCallRouter final : public c10::OperatorKernel {
                          stack);
     };
     const bool is_routed =
-        keys.has_backend(c10::toBackendComponent(device_)) &&
+        keys.has(c10::computeDispatchKey(std::nullopt, std::nullopt, device_)) &&
         std::ranges::any_of(torch::jit::last(*stack, op.schema().arguments().size()),
                             [&](const c10::IValue& argument) { return has_backend(argument); });
     is_routed ? issuer_(call) : call();
