@@ -2,7 +2,7 @@
 #include "group/post_office.h"
 
 #include "base/process.h"
-#include "transport/pieces.h"
+#include "transport/shm/copier.h"
 
 namespace ddpffi {
 namespace {
@@ -243,9 +243,12 @@ void PostOffice::take_piece(int64_t sender, std::string_view piece) {
   if (streams.empty() || team_.health().failure()) return;
   Stream& stream = streams.front();
   piece.remove_prefix(kPiecePadding);
-  std::memcpy(&stream.dense.bytes()[stream.moved], piece.data(), piece.size());
+  const Bytes whole = stream.dense.bytes();
+  // The letter lies in the postbox, and is ours until this returns.
+  auto* box = reinterpret_cast<std::byte*>(const_cast<char*>(piece.data()));
+  Copier(2 * whole.size()).swap(whole.subspan(stream.moved, piece.size()), box);
   stream.moved += piece.size();
-  if (stream.moved < stream.dense.bytes().size()) return;
+  if (stream.moved < whole.size()) return;
   stream.dense.write_back();
   confirm(sender, stream.number, std::move(stream.posted));
   streams.pop_front();

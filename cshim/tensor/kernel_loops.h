@@ -26,6 +26,17 @@ void fetch_ahead(const std::byte* now) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(now) + kDistance));
 }
 
+// A box is read and then refilled, this much at a time: a store to the very line that a load is
+// still fetching from another core stalls.
+constexpr size_t kBoxRun = 4 * kRun;
+
+// Nearer than fetch_ahead, as few lines can be on their way from another core at once.
+void fetch_from_peer(const std::byte* now) {
+  constexpr uintptr_t kDistance = 2 << 10;
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(now) + kDistance), 0,
+                     2);
+}
+
 // A format says how elements are stored, and in what wider type they are combined.
 template <class StoredType, class WideType = StoredType>
 struct Plain {
@@ -135,11 +146,8 @@ Wide widen_factor(double factor) {
   }
 }
 
-// What a pass over two sources does besides writing its output.
-enum class Extra : uint8_t { kNothing, kCopiesResult, kCopiesOther };
-
 // At most kRun bytes.
-template <class Format, DdpReduceOp kOp, Extra kExtra>
+template <class Format, DdpReduceOp kOp, bool kCopiesResult>
 [[gnu::always_inline]] inline void reduce_run(const PairPass& pass, size_t offset, size_t bytes) {
   using Stored = typename Format::Stored;
   using Wide = typename Format::Wide;
@@ -152,7 +160,7 @@ template <class Format, DdpReduceOp kOp, Extra kExtra>
   };
   const auto write = [&](const auto& store_at) {
     store_at(pass.output + offset);
-    if constexpr (kExtra == Extra::kCopiesResult) store_at(pass.copy_to + offset);
+    if constexpr (kCopiesResult) store_at(pass.copy_to + offset);
   };
   if constexpr (std::is_same_v<Format, Float16>) {
     alignas(64) Wide wide[2][kRun / sizeof(Stored)];
@@ -170,25 +178,17 @@ template <class Format, DdpReduceOp kOp, Extra kExtra>
     }
     write([&](std::byte* to) { std::memcpy(to, result, bytes); });
   }
-  if constexpr (kExtra == Extra::kCopiesOther) {
-    std::memcpy(pass.copy_to + offset, pass.copy_from + offset, bytes);
-  }
 }
 
 // Two sources need no accumulators: one pass reads both and writes the result.
-template <class Format, DdpReduceOp kOp, Extra kExtra>
-void reduce_pair(PairPass pass, size_t bytes) {
-  size_t offset = 0;
+template <class Format, DdpReduceOp kOp, bool kCopiesResult>
+void reduce_pair(PairPass pass, size_t bytes, size_t offset = 0) {
   for (; offset + kRun <= bytes; offset += kRun) {
-    if constexpr (kExtra == Extra::kCopiesOther) {
-      fetch_ahead(pass.copy_from + offset);
-    } else {
-      fetch_ahead(pass.first + offset);
-      fetch_ahead(pass.second + offset);
-    }
-    reduce_run<Format, kOp, kExtra>(pass, offset, kRun);
+    fetch_ahead(pass.first + offset);
+    fetch_ahead(pass.second + offset);
+    reduce_run<Format, kOp, kCopiesResult>(pass, offset, kRun);
   }
-  if (offset < bytes) reduce_run<Format, kOp, kExtra>(pass, offset, bytes - offset);
+  if (offset < bytes) reduce_run<Format, kOp, kCopiesResult>(pass, offset, bytes - offset);
 }
 
 template <class Format, DdpReduceOp kOp>
@@ -231,7 +231,7 @@ void reduce(std::byte* output, std::span<const std::byte* const> sources, size_t
   auto* stored = reinterpret_cast<Stored*>(output);
   if constexpr (std::is_floating_point_v<Wide> && kOp != DDP_PREMUL_SUM) {
     if (sources.size() == 2 && (kOp != DDP_AVG || reduction.divisor == 2)) {
-      return reduce_pair<Format, kOp, Extra::kNothing>({output, sources[0], sources[1]}, bytes);
+      return reduce_pair<Format, kOp, false>({output, sources[0], sources[1]}, bytes);
     }
   }
   for (size_t start = 0; start < count; start += kBlock) {
@@ -264,12 +264,22 @@ ReduceKernel float_kernel(DdpReduceOp op) {
 }
 
 template <class Format, DdpReduceOp kOp>
-void reduce_pair_and_copy(const PairPass& pass, size_t bytes) {
-  if (pass.copy_from == nullptr) {
-    reduce_pair<Format, kOp, Extra::kCopiesResult>(pass, bytes);
-  } else {
-    reduce_pair<Format, kOp, Extra::kCopiesOther>(pass, bytes);
+void reduce_pair_and_copy(const PairPass& given, size_t bytes) {
+  if (given.copy_from == nullptr) return reduce_pair<Format, kOp, true>(given, bytes);
+  const PairPass pass = given;
+  size_t offset = 0;
+  for (; offset + kBoxRun <= bytes; offset += kBoxRun) {
+    for (size_t run = offset; run < offset + kBoxRun; run += kRun) {
+      fetch_from_peer(pass.copy_to + run);
+      fetch_ahead(pass.copy_from + run);
+      reduce_run<Format, kOp, false>(pass, run, kRun);
+    }
+    for (size_t run = offset; run < offset + kBoxRun; run += kRun) {
+      std::memcpy(pass.copy_to + run, pass.copy_from + run, kRun);
+    }
   }
+  reduce_pair<Format, kOp, false>(pass, bytes, offset);
+  if (offset < bytes) std::memcpy(pass.copy_to + offset, pass.copy_from + offset, bytes - offset);
 }
 
 // Null for a dtype that is no real float.
@@ -344,8 +354,41 @@ void copy_ahead(std::byte* to, const std::byte* from, size_t bytes) {
   if (offset < bytes) std::memcpy(to + offset, from + offset, bytes - offset);
 }
 
-constexpr VectorKernels kThisBuild{find_float_kernel, find_float_pair_kernel, widen_all,
-                                   narrow_all,        copy_ahead<false>,      copy_ahead<true>};
+template <bool kStreams>
+void swap_through_box(std::byte* to, std::byte* box, const std::byte* from, size_t bytes) {
+  const auto swap_rest = [&](size_t offset, size_t end) {
+    if (offset == end) return;
+    std::memcpy(to + offset, box + offset, end - offset);
+    if (from != nullptr) std::memcpy(box + offset, from + offset, end - offset);
+  };
+  const size_t to_line = -reinterpret_cast<uintptr_t>(to) % kRun;
+  size_t offset = to_line < bytes ? to_line : bytes;
+  swap_rest(0, offset);
+  for (; offset + kBoxRun <= bytes; offset += kBoxRun) {
+    for (size_t run = offset; run < offset + kBoxRun; run += kRun) {
+      fetch_from_peer(box + run);
+      copy_run<kStreams>(to + run, box + run);
+    }
+    for (size_t run = offset; run < offset + kBoxRun; run += kRun) {
+      if (from == nullptr) {
+        box[run] = {};
+      } else {
+        fetch_ahead(from + run);
+        copy_run<false>(box + run, from + run);
+      }
+    }
+  }
+  swap_rest(offset, bytes);
+}
+
+constexpr VectorKernels kThisBuild{find_float_kernel,
+                                   find_float_pair_kernel,
+                                   widen_all,
+                                   narrow_all,
+                                   copy_ahead<false>,
+                                   copy_ahead<true>,
+                                   swap_through_box<false>,
+                                   swap_through_box<true>};
 
 }  // namespace
 }  // namespace ddpffi

@@ -170,6 +170,10 @@ CopyKernel find_copy_kernel(bool past_cache) {
   return past_cache ? level().kernels.stream : level().kernels.copy;
 }
 
+SwapKernel find_swap_kernel(bool past_cache) {
+  return past_cache ? level().kernels.swap_and_stream : level().kernels.swap;
+}
+
 const char* vector_level() { return level().name; }
 
 }  // namespace ddpffi

@@ -48,6 +48,10 @@ void narrow_to_halves(Dtype half, std::byte* to, const float* from, size_t count
 // the cache need a fence before another thread may rely on them.
 using CopyKernel = void (*)(std::byte* to, const std::byte* from, size_t bytes);
 CopyKernel find_copy_kernel(bool past_cache);
+// In one pass, copies a box that a peer has filled to `to`, and refills it. With no `from`, it
+// only writes to each of the box's cache lines.
+using SwapKernel = void (*)(std::byte* to, std::byte* box, const std::byte* from, size_t bytes);
+SwapKernel find_swap_kernel(bool past_cache);
 
 // The instructions that the kernels use on this processor: "avx512", "avx2" or "baseline".
 // DDPFFI_VECTOR_LEVEL can lower it.

@@ -12,6 +12,8 @@ struct VectorKernels {
   decltype(&narrow_to_halves) narrow;
   CopyKernel copy;
   CopyKernel stream;
+  SwapKernel swap;
+  SwapKernel swap_and_stream;
 };
 
 #ifdef __x86_64__

@@ -26,12 +26,6 @@ inline bool are_shared_lines_slow() {
 #endif
 }
 
-// For the only reader of `staged`, when it is done and has nothing to put there in turn.
-inline void claim_lines(Bytes staged) {
-  if (!are_shared_lines_slow()) return;
-  for (size_t offset = 0; offset < staged.size(); offset += kAlignment) staged[offset] = {};
-}
-
 // For what several peers read, so that none of them may claim it.
 inline void stage_for_many(std::byte* to, Bytes from) {
   if (!are_shared_lines_slow() || from.size() < (4 << 10)) return stage(to, from);
@@ -51,22 +45,19 @@ class Copier {
     if (exceeds_cache_) finish_streaming();
   }
 
-  // Lines that this rank has not just read are a peer's. Only memcpy overwrites those without
-  // fetching them, which takes three times as long between distant cores.
-  void stage(std::byte* to, Bytes from, bool just_read) const {
-    if (!just_read) return ddpffi::stage(to, from);
-    copy({to, from.size()}, from.data(), false);
-  }
+  // Over lines that this rank has just read. Others are a peer's, and only memcpy overwrites those
+  // without fetching them, which takes three times as long between distant cores.
+  void refill(std::byte* box, Bytes from) const { copy({box, from.size()}, from.data(), false); }
   void deliver(Bytes to, const std::byte* from) const { copy(to, from, true); }
-  // From staging memory. If it `claims` the lines, it does so while they are still near.
-  void deliver(Bytes to, std::byte* from, bool claims) const {
-    if (!claims || !are_shared_lines_slow()) return deliver(to, from);
-    constexpr size_t kBlock = 8 << 10;
-    for (size_t offset = 0; offset < to.size(); offset += kBlock) {
-      const Bytes block = window(to, offset, kBlock);
-      deliver(block, from + offset);
-      claim_lines({from + offset, block.size()});
-    }
+  // For the only reader of a box, which puts `next` there in turn. With none, it still leaves the
+  // lines written if that pays.
+  void swap(Bytes to, std::byte* box, Bytes next = {}) const {
+    const size_t both = std::min(to.size(), next.size());
+    if (both > 0) find_swap_kernel(exceeds_cache_)(to.data(), box, next.data(), both);
+    stage(box + both, next.subspan(both));
+    const Bytes rest = to.subspan(both);
+    if (!are_shared_lines_slow() || rest.empty()) return deliver(rest, box + both);
+    find_swap_kernel(exceeds_cache_)(rest.data(), box + both, nullptr, rest.size());
   }
 
  private:

@@ -65,6 +65,8 @@ class ShmEngine final : public Transport {
   bool is_worth_reading(size_t size) const;
   template <class InputFor, class OutputFrom>
   bool read_peers(Call& call, const InputFor& input_for, const OutputFrom& output_from);
+  template <class InputFor>
+  bool exchange(Call& call, BytesList outputs, const InputFor& input_for);
 
   // reductions.cpp
   bool reduce_staged(Call& call, Bytes data, bool keeps_result, const Reduction& reduction);

@@ -58,7 +58,9 @@ void ShmEngine::broadcast(Call& call, Bytes data, int64_t root) {
     stage(common_outbox(), block.of(data));
   };
   const auto drain = [&](Block block) {
-    if (rank_ != root) copier.deliver(block.of(data), common_inbox(root), size_ == 2);
+    if (rank_ == root) return;
+    if (size_ > 2) return copier.deliver(block.of(data), common_inbox(root));
+    copier.swap(block.of(data), common_inbox(root));
   };
   pipeline(call, data.size(), step, fill, drain, [&](Block last, Block next) {
     drain(last);
@@ -66,49 +68,60 @@ void ShmEngine::broadcast(Call& call, Bytes data, int64_t root) {
   });
 }
 
+// Each rank's part goes to one peer alone, through their box.
+template <class InputFor>
+bool ShmEngine::exchange(Call& call, BytesList outputs, const InputFor& input_for) {
+  size_t longest = 0;
+  size_t footprint = total_size(outputs);
+  for (int64_t rank = 0; rank < size_; ++rank) {
+    longest = std::max(longest, input_for(rank).size());
+    footprint += input_for(rank).size();
+  }
+  const Copier copier(footprint * size_);
+  const auto fill = [&](Block block) {
+    for (const int64_t peer : peers_) stage(board_->outbox(peer), block.of(input_for(peer)));
+  };
+  const auto swap = [&](Block last, Block next) {
+    for (const int64_t peer : peers_) {
+      const Bytes output = last.of(outputs[peer]);
+      const Bytes refill = next.of(input_for(peer));
+      std::byte* box = board_->inbox(peer) + last.position;
+      // The next call will most likely refill a box that has carried data both ways.
+      if (refill.empty() && !last.of(input_for(peer)).empty()) {
+        copier.deliver(output, box);
+      } else {
+        copier.swap(output, box, refill);
+      }
+    }
+    copier.deliver(last.of(outputs[rank_]), last.of(input_for(rank_)).data());
+  };
+  return pipeline(
+      call, longest, slice_, fill, [&](Block last) { swap(last, Block{}); },
+      [&](Block last, Block next) { in_small_blocks(last, next, swap); });
+}
+
 void ShmEngine::all_gather(Call& call, BytesList outputs, Bytes input) {
   const auto input_for = [&](int64_t /*peer*/) { return input; };
   const auto output_from = [&](int64_t rank) { return outputs[rank]; };
   if (is_worth_reading(largest(outputs)) && read_peers(call, input_for, output_from)) return;
+  if (size_ == 2) return static_cast<void>(exchange(call, outputs, input_for));
 
   const Copier copier((total_size(outputs) + input.size()) * size_);
   pipeline(
       call, largest(outputs), chunk_,
-      [&](Block block) {
-        std::byte* to = common_outbox() + block.position;
-        if (size_ > 2) return stage_for_many(to, block.of(input));
-        copier.stage(to, block.of(input), size_ == 2);
-      },
+      [&](Block block) { stage_for_many(board_->next_buffer() + block.position, block.of(input)); },
       [&](Block block) {
         copier.deliver(block.of(outputs[rank_]), block.of(input).data());
         for (const int64_t peer : peers_) {
-          copier.deliver(block.of(outputs[peer]), common_inbox(peer) + block.position,
-                         size_ == 2 && block.of(input).empty());
+          copier.deliver(block.of(outputs[peer]), board_->buffer(peer) + block.position);
         }
       });
 }
 
 void ShmEngine::all_to_all(Call& call, BytesList outputs, BytesList inputs) {
-  const Copier copier((total_size(outputs) + total_size(inputs)) * size_);
-  const auto staged = [&] {
-    return pipeline(
-        call, largest(inputs), slice_,
-        [&](Block block) {
-          for (const int64_t peer : peers_) {
-            copier.stage(board_->outbox(peer) + block.position, block.of(inputs[peer]),
-                         !block.of(outputs[peer]).empty());
-          }
-        },
-        [&](Block block) {
-          copier.deliver(block.of(outputs[rank_]), block.of(inputs[rank_]).data());
-          for (const int64_t peer : peers_) {
-            copier.deliver(block.of(outputs[peer]), board_->inbox(peer) + block.position,
-                           block.of(inputs[peer]).empty());
-          }
-        });
-  };
   const auto input_for = [&](int64_t rank) { return inputs[rank]; };
   const auto output_from = [&](int64_t rank) { return outputs[rank]; };
+  const auto staged = [&] { return exchange(call, outputs, input_for); };
   const bool offers = is_worth_reading(std::max(largest(inputs), largest(outputs)));
   if (!(offers ? read_peers(call, input_for, output_from) : staged())) staged();
 }

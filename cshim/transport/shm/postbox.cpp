@@ -1,6 +1,6 @@
 #include "transport/shm/postbox.h"
 
-#include "transport/shm/copier.h"
+#include "transport/pieces.h"
 
 namespace ddpffi {
 
@@ -55,7 +55,6 @@ bool Postbox::collect(const std::function<void(int64_t, Topic, Bytes)>& read) {
       const Header header = *reinterpret_cast<const Header*>(rest.data());
       if (!header.is_filler)
         read(seat.peer, header.topic, rest.subspan(sizeof header, header.size));
-      if (header.topic == Topic::kPiece) claim_lines(rest.first(header.size));
       position += header.is_filler ? rest.size() : align_up(sizeof header + header.size);
       seat.in.read = position;
       seat.bell.ring();

@@ -20,7 +20,7 @@ void ShmEngine::reduce_scatter(Call& call, Bytes output, BytesList inputs,
       call, largest(inputs), slice_,
       [&](Block block) {
         for (const int64_t peer : peers_) {
-          copier.stage(board_->outbox(peer) + block.position, block.of(inputs[peer]), true);
+          copier.refill(board_->outbox(peer) + block.position, block.of(inputs[peer]));
         }
       },
       [&](Block block) {
@@ -121,7 +121,7 @@ bool ShmEngine::reduce_in_slices(Call& call, Bytes data, bool keeps_result,
   for (size_t index = 0; index <= divide_up(data.size(), step); ++index) {
     const Bytes piece = window(data, index * step, step);
     for (const int64_t peer : peers_) {
-      copier.stage(board_->outbox(peer), share_of(piece, peer, size_), true);
+      copier.refill(board_->outbox(peer), share_of(piece, peer, size_));
     }
     if (index > 0) {
       later_round(call, index);
