@@ -2,8 +2,10 @@
 
 import contextlib
 import importlib
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -161,6 +163,24 @@ def _mpi(ranks: int) -> Contender:
     return Contender(_numpy_empty, prepare)
 
 
+def _deepspeed(rank: int, ranks: int, store: ddpffi.TCPStore) -> Contender:
+    # It names its files in /dev/shm after these, and never removes them.
+    place = {"MASTER_ADDR": "ddpffi-bench", "MASTER_PORT": str(store.port)}
+    os.environ.update(place, LOCAL_SIZE=str(ranks), DS_ACCELERATOR="cpu")
+    builders = importlib.import_module("deepspeed.ops.op_builder")
+    builders.ShareMemCommBuilder().load(verbose=False).initialize(ranks, rank)
+    with ddpffi.ProcessGroup(store, rank, ranks):
+        for file in Path("/dev/shm").glob(f"deepspeed_*_{'_'.join(place.values())}_{rank}"):
+            file.unlink()
+
+    def prepare(case: Case, buffers: Buffers) -> Call | None:
+        if case.collective != "all_reduce" or case.dtype not in ("float32", "float16", "bfloat16"):
+            return None
+        return Call(torch.ops.deepspeed.inference_all_reduce_.default, (buffers.source,))
+
+    return Contender(_torch_empty, prepare)
+
+
 def open_contenders(
     plan: Plan, rank: int, host: str, port: int, cleanup: contextlib.ExitStack
 ) -> dict[str, Contender]:
@@ -170,6 +190,8 @@ def open_contenders(
     for name in plan.backends:
         if name == "mpi":
             contenders[name] = _mpi(plan.ranks)
+        elif name == "deepspeed":
+            contenders[name] = _deepspeed(rank, plan.ranks, store)
         elif name.startswith("torch-"):
             if not stock.is_initialized():
                 stock.init_process_group(

@@ -32,6 +32,7 @@ BACKENDS = {
     "torch-gloo": "stock torch.distributed on Gloo",
     "torch-ddpffi": "stock torch.distributed on our backend for it",
     "mpi": "Open MPI or Intel MPI through mpi4py, on NumPy arrays",
+    "deepspeed": "DeepSpeed's all-reduce over shared memory, which it compiles at first use",
 }
 
 

@@ -21,7 +21,7 @@ _MOST_RANKS = 120  # The sum of the test data must fit in an int8.
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 # Inputs and outputs in three kinds of memory, and the copies that results are checked against.
 _BUFFERS_PER_RANK = 9
-_ONE_HOST_ONLY = ("shm", "shm-numpy", "shm-empty", "mpi")
+_ONE_HOST_ONLY = ("shm", "shm-numpy", "shm-empty", "mpi", "deepspeed")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -87,8 +87,9 @@ def _measure(args: argparse.Namespace, job: "ddpffi.ProcessGroup | None") -> int
     mpi = None if job else launching.find_mpi()
     unusable = {*(() if on_one_host else _ONE_HOST_ONLY), *(() if mpi else ["mpi"])}
     unusable |= set() if importlib.util.find_spec("numpy") else {"shm-numpy"}
-    # On one host, "auto" is "shm".
-    left_out = unusable | ({"auto"} if on_one_host else set())
+    unusable |= set() if importlib.util.find_spec("deepspeed") else {"deepspeed"}
+    # On one host, "auto" is "shm". DeepSpeed takes a minute to compile.
+    left_out = unusable | {"deepspeed"} | ({"auto"} if on_one_host else set())
     backends = args.backends or [name for name in BACKENDS if name not in left_out]
     if problem := _find_problem(args, unusable.intersection(backends), job):
         print(f"ddpffi bench: error: {problem}", file=sys.stderr)
@@ -188,6 +189,8 @@ def _find_problem(
         return "--hosts and the mpi backend start ranks of their own: run this without a launcher"
     if unusable and (args.hosts > 1 or (job and job.local_size < job.size)):
         return f"the {min(unusable)} backend is for one host"
+    if "deepspeed" in unusable:
+        return "the deepspeed backend needs DeepSpeed: pip install deepspeed"
     if unusable:
         return f"the {min(unusable)} backend needs what the bench extra installs"
     if any(ranks % args.hosts for ranks in args.ranks):

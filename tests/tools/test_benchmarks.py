@@ -1,5 +1,6 @@
 """`ddpffi bench` and examples/benchmark work. How fast anything is, is not checked here."""
 
+import importlib.util
 import itertools
 import json
 import shlex
@@ -34,7 +35,7 @@ def test_every_collective_is_checked_and_timed_beside_the_peers(tmp_path):
     assert found.keys() == {
         (collective, dtype, backend)
         for collective, dtype, backend in itertools.product(
-            COLLECTIVES, ["float32", "bfloat16"], BACKENDS.keys() - {"auto"}
+            COLLECTIVES, ["float32", "bfloat16"], BACKENDS.keys() - {"auto", "deepspeed"}
         )
         if (dtype == "float32" or collective not in ("barrier", "ddp_step"))
         and not (
@@ -51,6 +52,18 @@ def test_every_collective_is_checked_and_timed_beside_the_peers(tmp_path):
             assert row[f"speedup_over_{peer.replace('-', '_')}"] == ratio
     assert output.count(" ok\n") == len(results)
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_deepspeeds_all_reduce_is_checked_and_leaves_no_file(tmp_path):
+    if not importlib.util.find_spec("deepspeed"):
+        pytest.skip("needs DeepSpeed")
+    options = ["--backends", "deepspeed", "--collectives", "all_reduce,broadcast", "--sizes", "8K"]
+    run(*BENCH, *BRIEFLY, *options, "--json", tmp_path / "out.json")
+    (row,) = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert (row["collective"], row["correct"]) == ("all_reduce", True)
+    assert not list(Path("/dev/shm").glob("deepspeed_*ddpffi-bench*"))
 
 
 def test_sizes_round_up_and_bus_bandwidth_follows_nccl_tests(tmp_path):
