@@ -9,15 +9,16 @@
 namespace ddpffi {
 
 enum class Topic : uint8_t {
-  kCall,       // Steps that all ranks take in the same order.
-  kStore,      // Keys for Gloo's and NCCL's own set-up.
-  kPairStore,  // The same for a Gloo between two ranks, which may be set up at any time.
-  kOffer,      // A send has been posted.
-  kAccept,     // The receive of a large message has been posted.
-  kReceived,   // A message has been dealt with.
-  kPiece,      // Part of a large message, in a postbox.
-  kDelivered,  // A large message has arrived over the network.
-  kInquiry,    // What the receiver is doing, and whom it waits for.
+  kCall,        // Steps that all ranks take in the same order.
+  kStore,       // Keys for Gloo's and NCCL's own set-up.
+  kPairStore,   // The same for a Gloo between two ranks, which may be set up at any time.
+  kOffer,       // A send has been posted.
+  kAccept,      // The receive of a large message has been posted.
+  kReceived,    // A message has been dealt with.
+  kPiece,       // Part of a large message, in a postbox.
+  kEarlyPiece,  // The same, sent before the receive is known to be posted.
+  kDelivered,   // A large message has arrived over the network.
+  kInquiry,     // What the receiver is doing, and whom it waits for.
   kReport,
   kRollCall,
   kPresent,

@@ -9,6 +9,11 @@ namespace {
 
 // So that the data of a piece starts a cache line.
 constexpr size_t kPiecePadding = kAlignment - Postbox::kHeaderSize;
+// Small enough that both ends copy at once.
+constexpr size_t kPieceSize = 16 << 10;
+// About what can be written while an answer is on its way.
+constexpr size_t kMostEarly = 64 << 10;
+constexpr std::string_view kEarlyTaken = "+";
 
 template <class Value>
 Value take_front(std::string_view& letter) {
@@ -120,6 +125,13 @@ void PostOffice::offer(Posted send) {
                   room = put(put(room, &head, sizeof head), tensor.shape.data(), shape_size);
                   if (payload > 0) pack(tensor, room);
                 });
+  const int64_t peer = send.request->root;
+  if (payload == 0 && courier_.is_near(peer) && !courier_.holds_letters() && is_dense(tensor)) {
+    const Bytes early(tensor.data, std::min(tensor.size_in_bytes(), kMostEarly));
+    while (const size_t sent = send_piece(peer, Topic::kEarlyPiece, early.subspan(send.early))) {
+      send.early += sent;
+    }
+  }
   sends_.emplace_hint(sends_.end(), head.number, std::move(send));
   if (courier_.holds_letters()) has_output_ = true;
 }
@@ -128,7 +140,7 @@ void PostOffice::receive(Posted posted) {
   const int64_t tag = posted.request->tag;
   const int64_t sender = posted.request->root;
   if (const auto offer = offers_.take(tag, sender)) {
-    match(offer->first, offer->second, std::move(posted));
+    match(offer->first, offer->second, std::move(posted), false);
     if (courier_.holds_letters()) has_output_ = true;
     return;
   }
@@ -138,21 +150,27 @@ void PostOffice::receive(Posted posted) {
 }
 
 void PostOffice::read_letter(int64_t peer, Topic topic, std::string_view letter) {
-  if (topic == Topic::kPiece) return take_piece(peer, letter);
+  if (topic == Topic::kEarlyPiece && !takes_early_[peer]) return;
+  if (topic == Topic::kPiece || topic == Topic::kEarlyPiece) return take_piece(peer, letter);
   std::string_view rest = letter;
   if (topic == Topic::kOffer) {
+    takes_early_[peer] = false;
     const int64_t tag = take_front<OfferHead>(rest).tag;
-    if (auto posted = receives_.take(tag, peer)) return match(peer, letter, *std::move(posted));
+    if (auto posted = receives_.take(tag, peer))
+      return match(peer, letter, *std::move(posted), true);
     return offers_.add(tag, peer, {peer, std::string(letter)});
   }
   auto send = sends_.extract(take_front<int64_t>(rest));
   if (!send) return;
-  if (topic == Topic::kAccept) return start_moving(peer, send.key(), std::move(send.mapped()));
+  if (topic == Topic::kAccept) {
+    const size_t moved = rest == kEarlyTaken ? send.mapped().early : 0;
+    return start_moving(peer, send.key(), std::move(send.mapped()), moved);
+  }
   finish(std::move(send.mapped()),
          rest.empty() ? std::nullopt : std::optional(refusal_by(peer, rest)));
 }
 
-void PostOffice::match(int64_t sender, std::string_view offer, Posted posted) {
+void PostOffice::match(int64_t sender, std::string_view offer, Posted posted, bool is_waiting) {
   const auto head = take_front<OfferHead>(offer);
   if (!posted.work) {
     answer(sender, Topic::kReceived, head.number, posted.refusal);
@@ -173,7 +191,9 @@ void PostOffice::match(int64_t sender, std::string_view offer, Posted posted) {
     return confirm(sender, head.number, std::move(posted), error);
   }
   if (tensor.size_in_bytes() > kLargestInOffer) {
-    answer(sender, Topic::kAccept, head.number);
+    const bool takes_early = is_waiting && courier_.is_near(sender) && incoming_[sender].empty();
+    if (takes_early) takes_early_[sender] = true;
+    answer(sender, Topic::kAccept, head.number, takes_early ? kEarlyTaken : "");
     return start_moving(sender, head.number, std::move(posted));
   }
   unpack(tensor,
@@ -181,9 +201,9 @@ void PostOffice::match(int64_t sender, std::string_view offer, Posted posted) {
   confirm(sender, head.number, std::move(posted));
 }
 
-uint64_t PostOffice::answer(int64_t sender, Topic topic, int64_t number, std::string_view refusal) {
-  return courier_.send(sender, topic, sizeof number + refusal.size(), [&](std::byte* room) {
-    put(put(room, &number, sizeof number), refusal.data(), refusal.size());
+uint64_t PostOffice::answer(int64_t sender, Topic topic, int64_t number, std::string_view remark) {
+  return courier_.send(sender, topic, sizeof number + remark.size(), [&](std::byte* room) {
+    put(put(room, &number, sizeof number), remark.data(), remark.size());
   });
 }
 
@@ -195,13 +215,17 @@ void PostOffice::confirm(int64_t sender, int64_t number, Posted receive,
 }
 
 // Both ends queue a pair's messages in the order in which the receiver accepted them.
-void PostOffice::start_moving(int64_t peer, int64_t number, Posted posted) {
+void PostOffice::start_moving(int64_t peer, int64_t number, Posted posted, size_t moved) {
   const bool sending = posted.request->op == Op::kSend;
   posted.work->note_moving();
   try {
+    if (moved == posted.tensor().size_in_bytes()) {
+      sends_.emplace(number, posted);
+      return;
+    }
     if (courier_.is_near(peer)) {
       Dense dense(posted.tensor(), sending ? Dense::kValues : Dense::kAnything);
-      (sending ? outgoing_ : incoming_)[peer].push_back({posted, number, std::move(dense)});
+      (sending ? outgoing_ : incoming_)[peer].push_back({posted, number, std::move(dense), moved});
       return;
     }
     SerialQueue& mover =
@@ -254,20 +278,27 @@ void PostOffice::take_piece(int64_t sender, std::string_view piece) {
   streams.pop_front();
 }
 
+// Returns how much of `rest` it sent.
+size_t PostOffice::send_piece(int64_t peer, Topic topic, Bytes rest) {
+  const Bytes piece = window(rest, 0, kPieceSize);
+  std::byte* room = piece.empty() ? nullptr : postbox_->reserve(peer, kPiecePadding + piece.size());
+  if (room == nullptr) return 0;
+  stage(room + kPiecePadding, piece);
+  postbox_->post(peer, topic, kPiecePadding + piece.size());
+  return piece.size();
+}
+
 bool PostOffice::send_pieces() {
-  // Small enough that both ends copy at once. A few at a time leave the lock to others.
-  constexpr size_t kPiece = 16 << 10;
+  // A few at a time leave the lock to others.
   constexpr int kMostPieces = 16;
   int sent = 0;
   for (auto& [peer, streams] : outgoing_) {
     for (const int most = sent + kMostPieces; !streams.empty() && sent < most; ++sent) {
       Stream& stream = streams.front();
-      const Bytes piece = window(stream.dense.bytes(), stream.moved, kPiece);
-      std::byte* room = postbox_->reserve(peer, kPiecePadding + piece.size());
-      if (room == nullptr) break;
-      stage(room + kPiecePadding, piece);
-      postbox_->post(peer, Topic::kPiece, kPiecePadding + piece.size());
-      stream.moved += piece.size();
+      const size_t size =
+          send_piece(peer, Topic::kPiece, stream.dense.bytes().subspan(stream.moved));
+      if (size == 0) break;
+      stream.moved += size;
       if (stream.moved < stream.dense.bytes().size()) continue;
       sends_.emplace(stream.number, std::move(stream.posted));
       streams.pop_front();

@@ -3,6 +3,9 @@
 // A sender offers its message, and a small one travels inside the offer. A large one moves once its
 // receive has accepted it, so nothing large is ever buffered. A receipt ends the send.
 //
+// Within a host, the first pieces follow the offer at once. A receiver that is waiting takes them,
+// which saves a round trip. Any other drops them, and they are sent again.
+//
 // The mesh's thread reads what comes from other hosts. The postbox has no thread of its own:
 // whoever waits for a message tends it, and the backlog does when nobody waits.
 #pragma once
@@ -59,6 +62,8 @@ class PostOffice final : public Mailbox {
     // After a loss: the roll call whose answer shows that the counterpart is not on its way.
     int64_t question = 0;
     std::string refusal{};
+    // Of a send: the bytes that went as early pieces.
+    size_t early = 0;
   };
   // A large message on its way through the postbox.
   struct Stream {
@@ -80,11 +85,12 @@ class PostOffice final : public Mailbox {
   void offer(Posted send);
   void receive(Posted posted);
   void read_letter(int64_t peer, Topic topic, std::string_view letter);
-  void match(int64_t sender, std::string_view offer, Posted posted);
-  uint64_t answer(int64_t sender, Topic topic, int64_t number, std::string_view refusal = {});
+  void match(int64_t sender, std::string_view offer, Posted posted, bool is_waiting);
+  uint64_t answer(int64_t sender, Topic topic, int64_t number, std::string_view remark = {});
   void confirm(int64_t sender, int64_t number, Posted receive, std::optional<Error> error = {});
-  void start_moving(int64_t peer, int64_t number, Posted posted);
+  void start_moving(int64_t peer, int64_t number, Posted posted, size_t moved = 0);
   void take_piece(int64_t sender, std::string_view piece);
+  size_t send_piece(int64_t peer, Topic topic, Bytes rest);
   bool send_pieces();
   // Does whatever can be done without waiting. Returns whether that was anything.
   bool advance();
@@ -125,6 +131,8 @@ class PostOffice final : public Mailbox {
   // By peer, in the order in which the receiver accepted them.
   std::map<int64_t, std::list<Stream>> outgoing_;
   std::map<int64_t, std::list<Stream>> incoming_;
+  // By sender: whether the early pieces of its last offer are taken.
+  std::vector<bool> takes_early_ = std::vector<bool>(team_.size());
   std::map<int64_t, std::deque<Unconfirmed>> unconfirmed_;
   std::map<std::pair<int64_t, Op>, SerialQueue> movers_;
   std::vector<Posted> ended_;

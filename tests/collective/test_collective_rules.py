@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import random
 
 import pytest
 import torch
@@ -162,6 +163,29 @@ def test_a_refused_call_writes_nothing_and_tells_the_peer(run):
         return all_fives(group)
 
     assert run(refuse_all) == [[[5, 5], [5, 5]]] * 2
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_large_messages_arrive_whole_whether_their_receives_come_first_or_last(pool, seed):
+    def body(group):
+        chance = random.Random(seed)
+        sizes = chance.choices([16384, 16385, 40000, 65536, 65537, 300000], k=12)
+        generator = torch.Generator().manual_seed(seed)
+        sent = [torch.randint(256, (size,), generator=generator).byte() for size in sizes]
+        received = [torch.zeros_like(each) for each in sent]
+        tags = chance.sample(range(len(sizes)), len(sizes))
+        early, late = (tags[:6], tags[6:]) if group.rank == 1 else ([], [])
+        works = [group.irecv(received[tag], 0, tag) for tag in early]
+        group.barrier()
+        if group.rank == 0:
+            works = [group.isend(each, 1, tag) for tag, each in enumerate(sent)]
+        group.barrier()
+        works += [group.irecv(received[tag], 0, tag) for tag in late]
+        for work in works:
+            work.wait()
+        return group.rank == 0 or all(map(torch.equal, received, sent))
+
+    assert pool.run(body, ranks=2) == [True, True]
 
 
 def test_messages_are_matched_by_tag_and_keep_their_order(run):
