@@ -166,7 +166,7 @@ std::shared_ptr<Work> Group::start_collective(Request request) {
 }
 
 Backlog::Pace Group::pace_of(const Request& request) const {
-  constexpr size_t kWorthWaking = 512 << 10;
+  constexpr size_t kWorthWaking = 2 << 20;
   constexpr size_t kLongerThanWaking = 16 << 20;
   if (request.gpu) return Backlog::kOnOwnThread;
   size_t size = 0;

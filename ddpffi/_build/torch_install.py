@@ -16,7 +16,7 @@ from pathlib import Path
 OLDEST_RELEASE = (2, 9)
 NEWEST_RELEASE = (2, 16)
 
-# One header from each package that torch's NCCL headers need.
+# One header from each package that torch's CUDA headers and NCCL need.
 _CUDA_HEADERS = (
     "cuda_runtime_api.h",
     "cublas_v2.h",

@@ -143,7 +143,8 @@ def _(c):
     group = torch.distributed.ProcessGroup(torch.distributed.HashStore(), 0, 1)
     c10d._register_process_group(name, group)
     c.callback(c10d._unregister_process_group, name)
-    yield {"group_name": c.text(name), "ranks": c.new("int64_t[]", [5]), "count": 1}
+    ours = c.own(new_groups(b"shm", 1)[0])
+    yield {"group_name": c.text(name), "ranks": c.new("int64_t[]", [5]), "count": 1, "group": ours}
     tensor = torch.ones(2)
     group.allreduce([tensor]).wait()
     assert tensor.tolist() == [1, 1]
