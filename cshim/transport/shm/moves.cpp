@@ -85,7 +85,7 @@ bool ShmEngine::exchange(Call& call, BytesList outputs, const InputFor& input_fo
     for (const int64_t peer : peers_) {
       const Bytes output = last.of(outputs[peer]);
       const Bytes refill = next.of(input_for(peer));
-      std::byte* box = board_->inbox(peer) + last.position;
+      std::byte* box = board_->inbox(peer);
       // The next call will most likely refill a box that has carried data both ways.
       if (refill.empty() && !last.of(input_for(peer)).empty()) {
         copier.deliver(output, box);
@@ -95,9 +95,7 @@ bool ShmEngine::exchange(Call& call, BytesList outputs, const InputFor& input_fo
     }
     copier.deliver(last.of(outputs[rank_]), last.of(input_for(rank_)).data());
   };
-  return pipeline(
-      call, longest, slice_, fill, [&](Block last) { swap(last, Block{}); },
-      [&](Block last, Block next) { in_small_blocks(last, next, swap); });
+  return pipeline(call, longest, slice_, fill, [&](Block last) { swap(last, Block{}); }, swap);
 }
 
 void ShmEngine::all_gather(Call& call, BytesList outputs, Bytes input) {

@@ -51,25 +51,18 @@ bool ShmEngine::pipeline(Call& call, size_t size, size_t step, const Fill& fill,
   return true;
 }
 
-// So that fetching new input overlaps with fetching the peers' lines.
-template <class Swap>
-void in_small_blocks(Block last, Block next, const Swap& swap) {
-  constexpr size_t kBlock = 8 << 10;
-  for (size_t position = 0; position < last.size; position += kBlock) {
-    const size_t length = std::min(kBlock, last.size - position);
-    swap(Block{last.offset + position, length, position},
-         Block{next.offset + position, length, position});
-  }
-}
-
+// The two take turns on small blocks, so that fetching new input overlaps with fetching the peers'
+// lines.
 template <class Fill, class Drain>
 bool ShmEngine::pipeline(Call& call, size_t size, size_t step, const Fill& fill,
                          const Drain& drain) {
-  return pipeline(call, size, step, fill, drain, [&](Block whole_last, Block whole_next) {
-    in_small_blocks(whole_last, whole_next, [&](Block last, Block next) {
-      drain(last);
-      fill(next);
-    });
+  constexpr size_t kBlock = 8 << 10;
+  return pipeline(call, size, step, fill, drain, [&](Block last, Block next) {
+    for (size_t position = 0; position < step; position += kBlock) {
+      const size_t length = std::min(kBlock, step - position);
+      drain(Block{last.offset + position, length, position});
+      fill(Block{next.offset + position, length, position});
+    }
   });
 }
 
