@@ -72,7 +72,10 @@ class ShmEngine final : public Transport {
   bool reduce_staged(Call& call, Bytes data, bool keeps_result, const Reduction& reduction);
   bool reduce_in_notes(Call& call, Bytes data, bool keeps_result, const Reduction& reduction);
   bool reduce_whole(Call& call, Bytes data, bool keeps_result, const Reduction& reduction);
-  bool reduce_pair(Call& call, Bytes data, PairKernel pair_kernel, const Reduction& reduction);
+  bool is_pair(const Reduction& reduction) const {
+    return size_ == 2 && find_pair_kernel(reduction) != nullptr;
+  }
+  bool reduce_pair(Call& call, Bytes output, Bytes own, Bytes sent, const Reduction& reduction);
   bool reduce_in_slices(Call& call, Bytes data, bool keeps_result, const Reduction& reduction);
   bool reduce_in_place(Call& call, Bytes data, uint64_t number, const SharedMemory& memory,
                        const Reduction& reduction);

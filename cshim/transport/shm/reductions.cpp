@@ -14,6 +14,10 @@ constexpr size_t kSmallestInPlace = 2 << 10;
 
 void ShmEngine::reduce_scatter(Call& call, Bytes output, BytesList inputs,
                                const Reduction& reduction) {
+  if (is_pair(reduction)) {
+    reduce_pair(call, output, inputs[rank_], inputs[1 - rank_], reduction);
+    return;
+  }
   const ReduceKernel kernel = find_kernel(reduction.dtype, reduction.op);
   const Copier copier((output.size() + total_size(inputs)) * size_);
   pipeline(
@@ -50,9 +54,7 @@ bool ShmEngine::reduce_staged(Call& call, Bytes data, bool keeps_result,
   if (data.size() <= sizeof(Board::Note::payload)) {
     return reduce_in_notes(call, data, keeps_result, reduction);
   }
-  if (const PairKernel kernel = find_pair_kernel(reduction); kernel && size_ == 2 && keeps_result) {
-    return reduce_pair(call, data, kernel, reduction);
-  }
+  if (keeps_result && is_pair(reduction)) return reduce_pair(call, data, data, data, reduction);
   return size_ <= 2 || data.size() <= kLargestWhole
              ? reduce_whole(call, data, keeps_result, reduction)
              : reduce_in_slices(call, data, keeps_result, reduction);
@@ -84,30 +86,31 @@ bool ShmEngine::reduce_whole(Call& call, Bytes data, bool keeps_result,
       });
 }
 
-// As reduce_whole, but one pass takes the peer's values out of the box and puts our next ones in.
-bool ShmEngine::reduce_pair(Call& call, Bytes data, PairKernel pair_kernel,
+// One pass takes the peer's values out of the box, and puts the next of those that it is `sent` in.
+bool ShmEngine::reduce_pair(Call& call, Bytes output, Bytes own, Bytes sent,
                             const Reduction& reduction) {
   const int64_t peer = 1 - rank_;
   const auto set_sources = [&](Block block) {
-    sources_[rank_] = block.of(data).data();
+    sources_[rank_] = block.of(own).data();
     sources_[peer] = board_->inbox(peer) + block.position;
+  };
+  const auto fill = [&](Block block) {
+    stage(board_->outbox(peer) + block.position, block.of(sent));
   };
   const auto drain = [&](Block block) {
     set_sources(block);
-    const Bytes mine = block.of(data);
-    find_kernel(reduction.dtype, reduction.op)(mine.data(), sources_, mine.size(), reduction);
+    const Bytes result = block.of(output);
+    find_kernel(reduction.dtype, reduction.op)(result.data(), sources_, result.size(), reduction);
   };
-  return pipeline(
-      call, data.size(), chunk_, [&](Block block) { stage(board_->outbox(peer), block.of(data)); },
-      drain,
-      [&](Block last, Block next) {
-        const Bytes refill = next.of(data);
-        set_sources(last);
-        pair_kernel(
-            {last.of(data).data(), sources_[0], sources_[1], board_->outbox(peer), refill.data()},
-            refill.size());
-        drain(Block{last.offset + refill.size(), last.size - refill.size(), refill.size()});
-      });
+  return pipeline(call, sent.size(), chunk_, fill, drain, [&](Block last, Block next) {
+    const size_t both = std::min(last.of(output).size(), next.of(sent).size());
+    set_sources(last);
+    find_pair_kernel(reduction)({last.of(output).data(), sources_[0], sources_[1],
+                                 board_->outbox(peer), next.of(sent).data()},
+                                both);
+    drain(Block{last.offset + both, last.size - both, both});
+    fill(Block{next.offset + both, next.size - both, both});
+  });
 }
 
 // Each round, a rank sends every peer that peer's share of one piece, and shows all of them the
