@@ -218,10 +218,13 @@ void Reducer::lay_out_buckets(uint64_t parameters_hash, const std::vector<size_t
 
 // A model's buckets are calls like any other to the models wrapped after it, but not the other way
 // round. That gives one order to all of them.
-void Reducer::before_nccl_call() {
+void Reducer::before_nccl_call() { make_way_in(launching_reducer + 1, UINT64_MAX); }
+
+// The reducers whose `order` is at least `first`, and below `end`.
+void Reducer::make_way_in(uint64_t first, uint64_t end) {
   const auto reducers = ProcessWide<LiveReducers>::lock()->all;
-  for (auto later = reducers.upper_bound(launching_reducer); later != reducers.end(); ++later) {
-    if (const auto reducer = later->second.reducer.lock()) reducer->make_way_for_nccl_call();
+  for (auto each = reducers.lower_bound(first); each != reducers.lower_bound(end); ++each) {
+    if (const auto reducer = each->second.reducer.lock()) reducer->make_way_for_nccl_call();
   }
 }
 

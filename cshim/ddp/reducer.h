@@ -58,6 +58,7 @@ class Reducer final : public GradientListener, public std::enable_shared_from_th
   void abandon_backward() override;
 
   static void before_nccl_call();
+  static void make_way_in(uint64_t first, uint64_t end);
   void make_way_for_nccl_call();
   bool is_on_nccl() const { return overlap_ && overlap_->is_on_nccl(); }
 

@@ -105,6 +105,8 @@ bool Reducer::synchronize(Role role, bool divide_by_active) {
     for (const auto& parameter : model_.parameters.all()) parameter->end_sync();
   };
   try {
+    // Buckets of ours may be due before those of an earlier model that has yet to sync.
+    if (is_on_nccl()) make_way_in(0, order);
     synchronizing_ = true;
     const ScopeExit done([&] { synchronizing_ = false; });
     if (identity_ == 0) meet(std::shared_ptr(group_), false);

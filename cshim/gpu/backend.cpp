@@ -191,7 +191,7 @@ void GpuBackend::issue(Watch& watch, const Request& request) {
   const int32_t device = connect(watch, request);
   gpu.streams = side_streams(gpu, device);
   for (const Tensors* list : {&request.outputs, &request.inputs}) {
-    gpu.held.insert(gpu.held.end(), list->begin(), list->end());
+    for (const Tensor& tensor : *list) keep_alive(gpu.held.emplace_back(tensor));
   }
   for (const Stream stream : gpu.streams) {
     for (const auto& event : gpu.start) event->precede(stream);

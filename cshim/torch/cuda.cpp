@@ -29,19 +29,35 @@ c10::Stream torch_stream(Stream stream) {
   return c10::Stream::unpack3(stream.id, index_of(stream.device), c10::kCUDA);
 }
 
+// Each use sets the device first. Else torch would make a context on a new thread's GPU, which is
+// 0.
 class TorchEvent final : public Event {
  public:
-  explicit TorchEvent(Stream stream) : Event(stream.device) { event_.record(torch_stream(stream)); }
+  explicit TorchEvent(Stream stream) : Event(stream.device) {
+    const c10::DeviceGuard guard(gpu(device));
+    event_->record(torch_stream(stream));
+  }
+  TorchEvent(const TorchEvent&) = delete;
+  TorchEvent& operator=(const TorchEvent&) = delete;
+  ~TorchEvent() override {
+    c10::DeviceIndex before = 0;
+    const bool has_driver = c10::cuda::GetDevice(&before) == cudaSuccess &&
+                            c10::cuda::SetDevice(index_of(device)) == cudaSuccess;
+    event_.reset();
+    if (has_driver) static_cast<void>(c10::cuda::MaybeSetDevice(before));
+  }
 
   bool has_passed() const override {
-    // Else a new thread would make a context on GPU 0.
     const c10::DeviceGuard guard(gpu(device));
-    return event_.query();
+    return event_->query();
   }
-  void precede(Stream stream) const override { event_.block(torch_stream(stream)); }
+  void precede(Stream stream) const override {
+    const c10::DeviceGuard guard(gpu(stream.device));
+    event_->block(torch_stream(stream));
+  }
 
  private:
-  c10::Event event_{c10::kCUDA};
+  std::unique_ptr<c10::Event> event_ = std::make_unique<c10::Event>(c10::kCUDA);
 };
 
 class TorchCuda final : public Cuda {
@@ -57,8 +73,13 @@ class TorchCuda final : public Cuda {
   std::vector<int32_t> devices_in_use() override {
     std::vector<int32_t> devices;
     if (!c10::cuda::CUDACachingAllocator::get()->initialized()) return devices;
-    for (int32_t device = 0; device < device_count(); ++device) {
-      if (c10::cuda::hasPrimaryContext(index_of(device))) devices.push_back(device);
+    try {
+      for (int32_t device = 0; device < device_count(); ++device) {
+        if (c10::cuda::hasPrimaryContext(index_of(device))) devices.push_back(device);
+      }
+    } catch (const c10::Error&) {
+      // The driver refuses a child that was forked after its parent had used CUDA.
+      return {};
     }
     return devices;
   }

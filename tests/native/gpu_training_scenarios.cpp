@@ -172,6 +172,27 @@ void busy_training(const Owner& group, bool stock_is_seen) {
   }
 }
 
+// The later model's gradients come first, and so does its sync. Rank 1 fills no bucket in time.
+void syncs_in_reverse(const Owner& group) {
+  std::array models{GpuModel(group), GpuModel(group)};
+  const std::array reversed{&models[1], models.data()};
+  for (int step = 0; step < 5; ++step) {
+    const bool skips = step == 3 && group->rank() == 1;
+    for (GpuModel* model : reversed) {
+      for (int index = kLayers; index-- > 0;) {
+        const auto& layer = model->layers[index];
+        layer->has_gradient = false;
+        if (!skips || index == 0) layer->produce_gradient(6);
+      }
+    }
+    for (GpuModel* model : reversed) {
+      model->reducer->sync();
+      expect_all(cuda()->to_host(model->layers[1]->make_gradient(), true), step == 3 ? 4 : 6,
+                 "a mean");
+    }
+  }
+}
+
 // Each rank's backward raises at another layer, and then all make a call.
 void raising_backward(const Owner& group) {
   std::array model{GpuModel(group)};
@@ -230,6 +251,7 @@ GpuScenarios gpu_training_scenarios() {
   return {{"plain_training", plain_training},
           {"busy_training", [](const Owner& group) { busy_training(group, true); }},
           {"unordered_training", [](const Owner& group) { busy_training(group, false); }},
+          {"syncs_in_reverse", syncs_in_reverse},
           {"raising_backward", raising_backward},
           {"killed_rank", killed_rank},
           {"interrupted_sync", interrupted_sync},

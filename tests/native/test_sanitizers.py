@@ -72,6 +72,7 @@ def run_on_stand_in(sanitizer, scenario, backend, ranks, folder):
         ("plain_training", "nccl", [0, 0, 0]),
         ("plain_training", "shm", [0, 0]),
         ("busy_training", "nccl", [0, 0, 0]),
+        ("syncs_in_reverse", "nccl", [0, 0, 0]),
         ("raising_backward", "nccl", [0, 0, 0]),
         ("killed_rank", "nccl", [0, -9, 0]),
         ("interrupted_sync", "nccl", [0, 0, 0]),

@@ -38,7 +38,9 @@ def run_ranks(body, backend, size):
 def rank_main(rank, body, backend):
     ddpffi.cuda.set_device(rank if backend in ("nccl", "auto") else 0)
     with ddpffi.ProcessGroup.from_env(backend=backend, timeout=60) as group:
-        return body(group)
+        body(group)
+    others = set(range(torch.cuda.device_count())) - {torch.cuda.current_device()}
+    assert not any(map(torch._C._cuda_hasPrimaryContext, others))
 
 
 def values_of(rank, dtype=torch.float32):
@@ -244,6 +246,20 @@ def empty_cache():
     reserved = torch.cuda.memory_reserved()
     ddpffi.cuda.empty_cache()
     assert torch.cuda.memory_reserved() <= reserved - (1 << 28)
+
+
+def fork_after_using_cuda(_):
+    def meet(_):
+        with ddpffi.ProcessGroup.from_env() as group:
+            group.barrier()
+            return group.backend
+
+    torch.ones(1, device="cuda")
+    return ddpffi.spawn(meet, nprocs=2)
+
+
+def test_ranks_that_were_forked_after_cuda_work_on_the_cpu():
+    assert ddpffi.spawn(fork_after_using_cuda) == [["shm", "shm"]]
 
 
 @pytest.mark.parametrize("body", [set_device, empty_cache])
