@@ -38,6 +38,8 @@ std::shared_ptr<Group> regroup(Group& parent, Millis patience, std::shared_ptr<G
         form_into(in_doubt, Team(agreed), parent.options(), parent.options().timeout);
         return in_doubt;
       } catch (const Error& error) {
+        // Ranks behind a leader that has stopped would wait on, and be taken for silent.
+        agreed->repeat_failure();
         const bool may_pass = error.code() != DDP_ERROR_INTERRUPTED &&
                               (may_be_a_loss(error) || agreed->health().gone().any_lost());
         if (!may_pass || ++attempts[members.size()] == kMostAttempts)

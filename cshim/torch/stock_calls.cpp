@@ -36,7 +36,7 @@ class StockCallRouter final : public c10::OperatorKernel {
       return false;
     }
     const Group group = argument.toCustomClass<c10d::ProcessGroup>();
-    return group->hasBackendForDeviceType(device_) &&
+    return std::ranges::count(group->getDeviceTypes(), device_, &c10::Device::type) > 0 &&
            group->getBackend(device_)->getBackendName().find(name_) != std::string::npos;
   }
 
