@@ -179,7 +179,11 @@ void Mesh::serve() {
     try {
       turn();
     } catch (...) {
-      tell_users([error = current_error()](User& user) { user.on_mesh_error(error); });
+      tell_users([error = current_error()](User& user) {
+        user.on_mesh_error(error);
+        // The cause may last, and messages that are pending end only at a tick.
+        user.on_tick();
+      });
       std::this_thread::sleep_for(kPollInterval);
     }
   }

@@ -12,6 +12,7 @@ import pytest
 import torch
 from fault_support import Job, assert_blames, error_of, run, total_of_ranks
 from launching import reserved_port
+from topologies import hosts_or_skip
 
 import ddpffi
 
@@ -64,6 +65,26 @@ def test_too_few_descriptors_at_any_stage_of_forming(backend, victim):
         assert_names_the_rank_that_ran_out(errors, victim, errno.EMFILE, words)
         spare += 2
     assert 4 < spare <= 20
+
+
+def test_a_pending_receive_ends_when_a_caller_cannot_be_accepted():
+    def body(me):
+        hosts[me.rank // 2].enter()
+        group = me.form()
+        group.barrier()
+        if me.rank == 3:
+            leave_descriptors(0)
+            return me.block_in(group.recv, torch.zeros(1), 2)
+        if me.rank == 1:
+            me.hear()
+            # The two have no link yet.
+            error_of(group.send, torch.zeros(1), 3)
+        return me.hear()
+
+    with hosts_or_skip(2) as hosts, Job(body, 4) as job:
+        job.await_blocked(3)
+        job.tell(1)
+        assert job.hear(3).errno == errno.EMFILE
 
 
 def test_one_subgroup_too_many():
