@@ -275,7 +275,10 @@ bool GpuBackend::abort_nccl(const std::function<bool()>& is_quiet) {
         end_of_patience_.emplace(end_of_patience_.value_or(Clock::now() + kPatienceWithNccl));
     lock.unlock();
     bool has_ended = false;
-    poll_until([&] { return (has_ended = !*is_aborting_ && is_quiet()) || Clock::now() > end; });
+    poll_until([&] {
+      has_ended = !*is_aborting_ && is_quiet();
+      return has_ended || Clock::now() > end;
+    });
     return has_ended;
   } catch (...) {
     // The driver has gone, as at exit, or the GPU has failed.
