@@ -339,6 +339,8 @@ void stock_all_reduce(const Tensor& floats, bool is_seen) {
 
 Counts counts() { return {connections, kernels_issued}; }
 
+int communicator_of(int call) { return job->order.at(call) - 1; }
+
 void stall_connections() { connections_stall = true; }
 
 }  // namespace ddpffi::stand_in

@@ -32,6 +32,8 @@ struct Counts {
   int nccl_calls = 0;
 };
 Counts counts();
+// Of the NCCL call with that number. Stock's is 0, and the others count up as they connect.
+int communicator_of(int call);
 // Communicators made from now on never finish connecting.
 void stall_connections();
 

@@ -201,7 +201,7 @@ void streams(const Shared& group) {
   expect_all(message, 7 * size, "a sum after a refusal");
 }
 
-// Each rank's second group is ready first, if its work is left to threads of their own.
+// The second group's call is ready to go before the first's, and so is stock's.
 void two_groups(const Shared& group) {
   const Shared other = split_group(*group, 0, 0, group->options());
   const Stream slow = cuda()->side_stream(cuda()->current_device());
@@ -216,6 +216,10 @@ void two_groups(const Shared& group) {
     stand_in::stock_all_reduce(values[2]);
     for (const auto& work : works) work->wait();
     stand_in::synchronize_device();
+    for (int call = 0; call < 3; ++call) {
+      require(stand_in::communicator_of(3 * static_cast<int>(round) + call) == (call + 1) % 3,
+              "a call overtook another");
+    }
     for (const Tensor& each : values) expect_all(each, static_cast<double>(group->size()), "a sum");
   }
 }
