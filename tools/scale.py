@@ -3,6 +3,7 @@
 usage: scale.py HOSTSxRANKS..., as in `scale.py 2x8 8x8 1x256`
 """
 
+import re
 import shlex
 import subprocess
 import sys
@@ -38,7 +39,9 @@ def measure(program: Path, hosts: int, ranks_per_host: int, file_limit: int = 10
     with simulated_hosts(hosts) as made:
         command = [str(program), made[0].address, str(ranks_per_host), str(file_limit)]
         output = subprocess.check_output([*command, *(host.path for host in made)], text=True)
-    columns = list(zip(*(map(float, line.split()) for line in output.splitlines()), strict=True))
+    # Torch 2.9's Gloo prints there too, at times in pieces.
+    rows = [line.split() for line in output.splitlines() if re.fullmatch(r"[\d. ]{9,}", line)]
+    columns = list(zip(*(map(float, row) for row in rows), strict=True))
     return Counts(*map(max, columns))._replace(store_requests=sum(columns[2]) / len(columns[2]))
 
 

@@ -98,6 +98,8 @@ def main() -> None:
     # What torch itself costs, with nobody to talk to.
     alone = {"ddpffi, group of one": dist.new_subgroups(1, backend="ddpffi")[0]}
     for program in (decoding, pipeline, blocking_call, functional_call):
+        if program is pipeline and torch.__version__.startswith("2.9."):
+            continue  # Its first message is longer than its receive, so Gloo aborts.
         steps = {}
         for name, group in (groups | (alone if "call" in program.__name__ else {})).items():
             torch.manual_seed(0)

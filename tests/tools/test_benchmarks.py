@@ -166,5 +166,6 @@ def test_the_c_trainer_ends_at_the_weights_that_mpi_gives(tmp_path):
 def test_model_parallel_programs_give_gloos_results_and_are_timed():
     program = TRAIN.with_name("model_parallel.py")
     output, _ = run(*RUN, "--nproc-per-node", 2, program, "--rounds", 1, "--seconds", 0)
-    names = [line.partition(":")[0] for line in output.splitlines()]
-    assert names == ["decoding", "pipeline", "blocking_call", "functional_call"]
+    names = [line.partition(":")[0] for line in output.splitlines() if " us" in line]
+    pipeline = [] if torch.__version__.startswith("2.9.") else ["pipeline"]
+    assert names == ["decoding", *pipeline, "blocking_call", "functional_call"]
