@@ -3,7 +3,6 @@
 usage: scale.py HOSTSxRANKS..., as in `scale.py 2x8 8x8 1x256`
 """
 
-import re
 import shlex
 import subprocess
 import sys
@@ -39,8 +38,8 @@ def measure(program: Path, hosts: int, ranks_per_host: int, file_limit: int = 10
     with simulated_hosts(hosts) as made:
         command = [str(program), made[0].address, str(ranks_per_host), str(file_limit)]
         output = subprocess.check_output([*command, *(host.path for host in made)], text=True)
-    # Torch 2.9's Gloo prints there too, at times in pieces.
-    rows = [line.split() for line in output.splitlines() if re.fullmatch(r"[\d. ]{9,}", line)]
+    # Torch 2.9's Gloo prints there too.
+    rows = [line.split() for line in output.splitlines() if not line.startswith("[Gloo]")]
     columns = list(zip(*(map(float, row) for row in rows), strict=True))
     return Counts(*map(max, columns))._replace(store_requests=sum(columns[2]) / len(columns[2]))
 
