@@ -92,7 +92,7 @@ def test_the_search_for_headers_says_what_stands_in_the_way(tmp_path, monkeypatc
 
 
 STOCK_CALLS = """
-import ctypes, sys, torch, torch.distributed as dist
+import ctypes, sys, torch, torch.distributed as dist, ddpffi.torch_backend
 import torch.distributed._functional_collectives as functional
 
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
