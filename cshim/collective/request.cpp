@@ -64,6 +64,25 @@ bool Request::writes(size_t index, int64_t rank) const {
   return kind.written == Operation::kEveryRank || rank != root || !is_source;
 }
 
+std::vector<std::vector<Tensor>> Request::batches() const {
+  const size_t limit = buffer_size > 0 ? buffer_size : 4 << 20;
+  std::vector<std::vector<Tensor>> batches;
+  size_t filled = 0;
+  for (const Tensor& tensor : outputs) {
+    auto batch = batches.end();
+    if (reduces()) {
+      batch = std::ranges::find(batches, tensor.dtype, [](auto& of) { return of[0].dtype; });
+    } else if (!batches.empty() && filled + tensor.size_in_bytes() <= limit) {
+      --batch;
+    } else {
+      filled = 0;
+    }
+    (batch == batches.end() ? batches.emplace_back() : *batch).push_back(tensor);
+    filled += tensor.size_in_bytes();
+  }
+  return batches;
+}
+
 const Tensor* Request::any_tensor() const {
   if (!outputs.empty()) return outputs.data();
   return inputs.empty() ? nullptr : inputs.data();

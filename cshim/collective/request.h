@@ -60,8 +60,10 @@ struct Request {
   const char* name() const { return label != nullptr ? label : op_name(op); }
   bool reduces() const { return operation(op).reduces; }
   bool has_root() const { return operation(op).has_root; }
-  // How many bytes a coalesced broadcast packs at a time.
-  size_t batch_limit() const { return buffer_size > 0 ? buffer_size : 4 << 20; }
+  // The outputs that travel together. A reduction reads all its tensors before it writes any, in
+  // case they overlap, and so has one batch for each dtype. A broadcast packs neighbours of any
+  // dtype until its buffer is full.
+  std::vector<std::vector<Tensor>> batches() const;
   // Whether this rank's call writes `outputs[index]`.
   bool writes(size_t index, int64_t rank) const;
   // The first tensor, or null.

@@ -94,45 +94,25 @@ void Runner::broadcast() {
   }
 }
 
-// A reduction reads all its tensors before it writes any, in case they overlap, and so has one
-// batch for each dtype. A broadcast packs neighbours of any dtype until its buffer is full.
-std::vector<std::vector<const Tensor*>> Runner::batches() const {
-  std::vector<std::vector<const Tensor*>> batches;
-  size_t filled = 0;
-  for (const Tensor& tensor : request.outputs) {
-    auto batch = batches.end();
-    if (request.reduces()) {
-      batch = std::ranges::find(batches, tensor.dtype, [](auto& of) { return of[0]->dtype; });
-    } else if (!batches.empty() && filled + tensor.size_in_bytes() <= request.batch_limit()) {
-      --batch;
-    } else {
-      filled = 0;
-    }
-    (batch == batches.end() ? batches.emplace_back() : *batch).push_back(&tensor);
-    filled += tensor.size_in_bytes();
-  }
-  return batches;
-}
-
 void Runner::run_coalesced() {
   if (request.outputs.empty()) transport.barrier(call);
   const bool reads = request.reduces() || rank_ == request.root;
-  for (const auto& batch : batches()) {
-    const bool in_place = batch.size() == 1 && is_dense(*batch[0]);
+  for (const auto& batch : request.batches()) {
+    const bool in_place = batch.size() == 1 && is_dense(batch[0]);
     size_t size = 0;
-    for (const Tensor* tensor : batch) size += tensor->size_in_bytes();
+    for (const Tensor& tensor : batch) size += tensor.size_in_bytes();
     const Scratch buffer(in_place ? 0 : size);
-    const Bytes bytes = in_place ? Bytes(batch[0]->data, size) : buffer.bytes();
+    const Bytes bytes = in_place ? Bytes(batch[0].data, size) : buffer.bytes();
     const auto copy_each = [&](auto copy) {
       std::byte* next = bytes.data();
-      for (const Tensor* tensor : batch) {
-        copy(*tensor, next);
-        next += tensor->size_in_bytes();
+      for (const Tensor& tensor : batch) {
+        copy(tensor, next);
+        next += tensor.size_in_bytes();
       }
     };
     if (reads && !in_place) copy_each(pack);
     if (request.reduces()) {
-      transport.all_reduce(call, bytes, reduction(batch[0]->dtype));
+      transport.all_reduce(call, bytes, reduction(batch[0].dtype));
     } else {
       transport.broadcast(call, bytes, request.root);
     }

@@ -49,7 +49,6 @@ class Runner {
  private:
   Reduction reduction(Dtype dtype, int64_t replicas = 1) const;
   void all_reduce_replicas();
-  std::vector<std::vector<const Tensor*>> batches() const;
   bool is_in_place(const Tensor& input, const Tensor& output, InPlace allowed) const;
   std::vector<Bytes> split(Bytes whole, const Tensor& tensor,
                            const std::vector<int64_t>& splits) const;

@@ -10,7 +10,7 @@ namespace ddpffi {
 
 enum class Topic : uint8_t {
   kCall,        // Steps that all ranks take in the same order.
-  kStore,       // Keys for Gloo's and NCCL's own set-up.
+  kStore,       // Keys for Gloo's own set-up.
   kPairStore,   // The same for a Gloo between two ranks, which may be set up at any time.
   kOffer,       // A send has been posted.
   kAccept,      // The receive of a large message has been posted.

@@ -68,7 +68,7 @@ void Bucket::unbind() {
 }
 
 void Bucket::find_home(Group& group) {
-  if (looked_for_home_ || stands_alone_ || on_gpu()) return;
+  if (looked_for_home_ || stands_alone_ || gpu_) return;
   const size_t size = count_ * element_size();
   const auto memory =
       group.allocate_shared(concat("empty(", size, " bytes) for a DDP bucket"), size);
@@ -85,8 +85,8 @@ std::byte* Bucket::address(const Tensor& flat, const Slot& slot) const {
 
 // Whether plain copies of bytes can move it to and from the slot.
 bool Bucket::fits(const Slot& slot, const Tensor& gradient) const {
-  return gradient.device_type == DDP_DEVICE_CPU && !on_gpu() && !gradient.intercepts_calls &&
-         gradient.dtype == dtype_ && gradient.count == slot.count;
+  return !gradient.gpu() && !gpu_ && !gradient.intercepts_calls && gradient.dtype == dtype_ &&
+         gradient.count == slot.count;
 }
 
 bool Bucket::lies_in(const Tensor& flat, const Slot& slot,
@@ -118,11 +118,8 @@ void Bucket::adopt(size_t index) {
 }
 
 const Tensor& Bucket::spare() {
-  if (spare_.owner) return spare_;
-  Tensor form = plain_tensor(nullptr, dtype_, {&count_, 1});
-  form.device_type = gpu_ ? DDP_DEVICE_CUDA : DDP_DEVICE_CPU;
-  form.device_id = gpu_.value_or(0);
-  return spare_ = empty_like(form);
+  if (!spare_.owner) spare_ = empty_like(plain_tensor(nullptr, dtype_, {&count_, 1}, gpu_));
+  return spare_;
 }
 
 Tensor Bucket::gather() {

@@ -36,7 +36,6 @@ class Bucket {
   std::shared_ptr<void> record(const char* name) const {
     return record_event(name, {index_, count_ * static_cast<int64_t>(element_size())});
   }
-  bool on_gpu() const { return gpu_.has_value(); }
   std::optional<int32_t> gpu() const { return gpu_; }
   // Links slots and parameters both ways. A bucket is of no use while unbound, but for spare().
   void bind(const ModelTensors& parameters);

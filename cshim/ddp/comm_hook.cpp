@@ -37,7 +37,7 @@ void Averaging::run(Group& group) {
 
 void Averaging::start(Group& group) {
   Request started = request();
-  started.agreed = sent_.device_type == DDP_DEVICE_CUDA;
+  started.agreed = sent_.gpu().has_value();
   work_ = group.start(std::move(started));
 }
 

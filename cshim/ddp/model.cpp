@@ -30,8 +30,7 @@ uint64_t hash_of(TensorsByName& tensors) {
 std::string form_of(const ModelTensor& each) {
   const ModelTensor::Form form = each.form();
   if (!form.has_plain_memory) return "a tensor without plain memory";
-  Tensor shown = plain_tensor(nullptr, form.dtype, form.shape);
-  if (form.gpu) shown.device_type = DDP_DEVICE_CUDA;
+  const Tensor shown = plain_tensor(nullptr, form.dtype, form.shape, form.gpu);
   if (each.trained && form.gradient_dtype != form.dtype) {
     return concat(shown.describe(), ", gradient ", dtype_name(form.gradient_dtype));
   }

@@ -10,11 +10,8 @@ Overlap::~Overlap() {
 
 void Overlap::connect_nccl(int32_t gpu) {
   if (is_on_nccl_ || !group_->options().uses_nccl()) return;
-  Tensor form = plain_tensor(nullptr, DDP_UINT8, {});
-  form.device_type = DDP_DEVICE_CUDA;
-  form.device_id = gpu;
   Request request(Op::kAllReduce);
-  request.outputs.push_back(empty_like(form));
+  request.outputs.push_back(empty_like(plain_tensor(nullptr, DDP_UINT8, {}, gpu)));
   request.label = "connecting DDP to NCCL";
   group_->run(request);
   is_on_nccl_ = true;
@@ -22,15 +19,19 @@ void Overlap::connect_nccl(int32_t gpu) {
 
 void Overlap::plan(const std::vector<Bucket*>& buckets, DdpBuiltinHook hook, bool came_alike) {
   for (Bucket* bucket : buckets) {
-    int64_t calls = came_alike ? 0 : INT64_MAX;
-    for (const Bucket::Slot& slot : bucket->slots()) {
-      if (is_on_nccl_) calls = std::max(calls, arrivals_.nccl_calls_before(*slot.parameter));
-    }
-    plan_.push_back({bucket, calls});
+    plan_.push_back({bucket, came_alike ? nccl_calls_before(*bucket) : INT64_MAX});
   }
   hook_ = hook;
   streams_.clear();
   spoiled_ = false;
+}
+
+int64_t Overlap::nccl_calls_before(const Bucket& bucket) const {
+  int64_t calls = 0;
+  for (const Bucket::Slot& slot : bucket.slots()) {
+    calls = std::max(calls, arrivals_.nccl_calls_before(*slot.parameter));
+  }
+  return calls;
 }
 
 bool Overlap::next_is_due() const {
@@ -96,7 +97,7 @@ std::vector<Bucket*> Overlap::land(Works& on_gpu) {
     const Bucket& bucket = *landed.emplace_back(plan_[flight].bucket);
     const auto event = bucket.record("ddpffi:ddp_wait_for_bucket");
     const auto work = flights_[flight].averaging.land();
-    if (bucket.on_gpu()) on_gpu.push_back(work);
+    if (bucket.gpu()) on_gpu.push_back(work);
   }
   flights_.clear();
   plan_.clear();

@@ -62,6 +62,7 @@ class Overlap {
   };
 
   std::vector<Version> versions_of(const Bucket& bucket) const;
+  int64_t nccl_calls_before(const Bucket& bucket) const;
   bool next_is_due() const;
   bool is_full(const Bucket& bucket) const;
   void launch(bool with_gradients);

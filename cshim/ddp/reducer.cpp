@@ -202,8 +202,10 @@ void Reducer::lay_out_buckets(uint64_t parameters_hash, const std::vector<size_t
   layout_hash_ = parameters_hash;
   bind_buckets();
 
-  const auto on_gpu = std::ranges::find_if(buckets_, &Bucket::on_gpu);
-  const std::optional<int32_t> gpu = on_gpu != buckets_.end() ? (*on_gpu)->gpu() : std::nullopt;
+  std::optional<int32_t> gpu;
+  for (const auto& bucket : buckets_) {
+    if (!gpu) gpu = bucket->gpu();
+  }
   if (gpu) require_gpu("a model on a GPU", *gpu);
   // On shm the reduction is work for the same cores, so starting it early gains nothing.
   if (!overlap_ && (gpu || (!is_on_shm() && buckets_.size() > 1 && group_->size() > 1))) {
@@ -265,8 +267,12 @@ bool Reducer::on_gradient(ModelTensor& parameter, Arrival arrival) {
   arrivals_.note(parameter, arrival);
   if (parameter.bucket == nullptr) return true;
   try {
-    const auto launching = launching_for(order);
-    overlap_ ? overlap_->on_arrival(*parameter.bucket) : parameter.bucket->adopt(parameter.slot);
+    if (overlap_) {
+      const auto launching = launching_for(order);
+      overlap_->on_arrival(*parameter.bucket);
+    } else {
+      parameter.bucket->adopt(parameter.slot);
+    }
   } catch (...) {
     // The end of backward meets the same failure, and can report it properly.
     overlap_spoiled_ = true;

@@ -42,12 +42,10 @@ double read_element(const Tensor& tensor, int64_t element, size_t draw) {
   std::byte* address = address_of(tensor, element);
   if (is_complex(tensor.dtype)) address += draw % 2 * dtype_size(scalar);
   uint64_t fetched = 0;
-  if (tensor.device_type != DDP_DEVICE_CPU) {
+  if (tensor.gpu()) {
     const auto size = static_cast<int64_t>(std::min(dtype_size(scalar), sizeof fetched));
-    Tensor there = plain_tensor(address, DDP_UINT8, {&size, 1});
-    there.device_type = tensor.device_type;
-    there.device_id = tensor.device_id;
-    copy_values(plain_tensor(&fetched, DDP_UINT8, {&size, 1}), there);
+    copy_values(plain_tensor(&fetched, DDP_UINT8, {&size, 1}),
+                plain_tensor(address, DDP_UINT8, {&size, 1}, tensor.gpu()));
     address = reinterpret_cast<std::byte*>(&fetched);
   }
   if (!is_common_float(scalar)) {

@@ -179,9 +179,14 @@ Reducer::Report Reducer::make_report(Agreement& agreement, bool divide_by_active
 namespace {
 
 template <class Report, class Field>
+bool are_alike(const std::vector<Report>& reports, Field Report::* field) {
+  return std::ranges::count(reports, reports[0].*field, field) == std::ssize(reports);
+}
+
+template <class Report, class Field>
 void require_equal(const std::vector<Report>& reports, Field Report::* field, const char* opening,
                    const char* what) {
-  if (std::ranges::count(reports, reports[0].*field, field) == std::ssize(reports)) return;
+  if (are_alike(reports, field)) return;
   std::vector<std::string> texts;
   texts.reserve(reports.size());
   for (const Report& report : reports) texts.push_back(concat(what, report.*field));
@@ -213,8 +218,8 @@ std::vector<Reducer::Report> Reducer::exchange_reports(Agreement& agreement,
   }
 }
 
-void Reducer::require_same_model(const Report& mine, const std::vector<Report>& reports) {
-  if (std::ranges::count(reports, mine.model_hash, &Report::model_hash) != std::ssize(reports)) {
+void Reducer::require_same_model(const std::vector<Report>& reports) {
+  if (!are_alike(reports, &Report::model_hash)) {
     model_.compare_across(*group_, options_.broadcast_buffers, settings());
   }
   require_equal(reports, &Report::hook, "the ranks registered different communication hooks",
@@ -247,8 +252,7 @@ void Reducer::check_replicas(const std::vector<Report>& reports, bool joined) {
 Reducer::Agreement Reducer::agree(Role role, bool divide_by_active) {
   Agreement agreement{role};
   const std::vector<Report> reports = exchange_reports(agreement, divide_by_active);
-  const Report& mine = reports[group_->rank()];
-  require_same_model(mine, reports);
+  require_same_model(reports);
 
   agreement.active_ranks = std::ranges::count(reports, false, &Report::joined);
   if (agreement.active_ranks == 0) return agreement;
@@ -257,13 +261,11 @@ Reducer::Agreement Reducer::agree(Role role, bool divide_by_active) {
                           : group_->size();
   agreement.launched = std::ranges::max(reports, {}, &Report::launched).launched;
   agreement.saw_arrivals = std::ranges::any_of(reports, &Report::saw_arrivals);
-  agreement.caches_alike =
-      std::ranges::count(reports, mine.caches_hash, &Report::caches_hash) == std::ssize(reports);
-  agreement.nccl_calls_alike = std::ranges::count(reports, mine.nccl_calls_hash,
-                                                  &Report::nccl_calls_hash) == std::ssize(reports);
+  agreement.caches_alike = are_alike(reports, &Report::caches_hash);
+  agreement.nccl_calls_alike = are_alike(reports, &Report::nccl_calls_hash);
   leader_ = std::ranges::find(reports, false, &Report::joined) - reports.begin();
   ++sync_count_;
-  check_replicas(reports, mine.joined);
+  check_replicas(reports, agreement.joined());
   if (!std::ranges::all_of(reports, &Report::ordinary)) {
     combine(*group_, agreement.states, DDP_UINT8, DDP_BOR);
   }
@@ -330,9 +332,8 @@ void Reducer::reduce_buckets(Agreement& agreement) {
     }
   }
   arrivals_.learn(parameters);
-  if (overlap_)
-    overlap_->plan(averages() ? used : std::vector<Bucket*>(), builtin_hook_,
-                   agreement.nccl_calls_alike);
+  if (!averages()) used.clear();
+  if (overlap_) overlap_->plan(used, builtin_hook_, agreement.nccl_calls_alike);
 }
 
 // The host's hook runs here and not during backward, so it is called once for each bucket, and its
@@ -342,7 +343,7 @@ void Reducer::run_hook(Bucket& bucket, const Tensor& flat, Agreement& agreement,
   if (!hook) {
     if (!averages()) return;
     Averaging averaging(builtin_hook_, flat, agreement.divisor);
-    if (!bucket.on_gpu()) return averaging.run(*group_);
+    if (!bucket.gpu()) return averaging.run(*group_);
     averaging.start(overlap_->group());
     agreement.on_gpu.push_back(averaging.land());
     return;

@@ -4,29 +4,12 @@
 #include "collective/runner.h"
 #include "gpu/devices.h"
 #include "gpu/nccl_steps.h"
+#include "gpu/polling.h"
 
 namespace ddpffi {
 namespace {
 
 constexpr Millis kPatienceWithNccl{2000};
-
-// Nothing wakes us when a GPU is done, so this spins at first and then naps.
-void poll_until(
-    const std::function<bool()>& is_done, const std::function<void()>& look_around = [] {}) {
-  const Clock::time_point start = Clock::now();
-  for (Clock::time_point looked = start; !is_done();) {
-    const Clock::time_point now = Clock::now();
-    if (now - looked > Millis(10)) {
-      looked = now;
-      look_around();
-    }
-    if (now - start < Millis(1)) {
-      std::this_thread::yield();
-    } else {
-      std::this_thread::sleep_for(std::chrono::microseconds(50));
-    }
-  }
-}
 
 // With kNobody, for something of this rank's own.
 void poll_under(Watch& watch, Watch::Need need, const std::function<bool()>& is_done) {
@@ -271,8 +254,8 @@ bool GpuBackend::abort_nccl(const std::function<bool()>& is_quiet) {
         *is_aborting = false;
       }).detach();
     }
-    const auto end =
-        end_of_patience_.emplace(end_of_patience_.value_or(Clock::now() + kPatienceWithNccl));
+    end_of_patience_ = std::min(end_of_patience_, Clock::now() + kPatienceWithNccl);
+    const Clock::time_point end = end_of_patience_;
     lock.unlock();
     bool has_ended = false;
     poll_until([&] {

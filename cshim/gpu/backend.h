@@ -75,7 +75,7 @@ class GpuBackend {
   // Set once it has connected.
   std::optional<int32_t> nccl_device_;
   // For all the waits that follow an abort.
-  std::optional<Clock::time_point> end_of_patience_;
+  Clock::time_point end_of_patience_ = Clock::time_point::max();
   const std::shared_ptr<std::atomic<bool>> is_aborting_ = std::make_shared<std::atomic<bool>>();
 };
 

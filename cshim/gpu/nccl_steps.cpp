@@ -1,7 +1,6 @@
 #include "gpu/nccl_steps.h"
 
 #include <algorithm>
-#include <map>
 
 #include "tensor/layout.h"
 
@@ -94,10 +93,7 @@ class NcclSteps {
   }
 
   Tensor view(std::byte* data, Dtype dtype, std::span<const int64_t> shape) const {
-    Tensor tensor = plain_tensor(data, dtype, shape);
-    tensor.device_type = DDP_DEVICE_CUDA;
-    tensor.device_id = seat_.device;
-    return tensor;
+    return plain_tensor(data, dtype, shape, seat_.device);
   }
 
   bool is_one_block(List tensors) const {
@@ -156,14 +152,14 @@ class NcclSteps {
                  static_cast<int32_t>(request_.root)});
   }
 
-  // It reads all its tensors before it writes any, in case they overlap.
   void all_reduce() {
-    std::map<Dtype, std::pair<std::vector<Tensor>, Bytes>> batches;
-    for (const Tensor& tensor : outputs_) batches[tensor.dtype].first.push_back(tensor);
-    for (auto& [dtype, batch] : batches) batch.second = read(batch.first);
-    for (const auto& [dtype, batch] : batches) {
-      issue_reduction(NcclCall::kAllReduce, batch.second, batch.second, dtype);
-      write(batch.first, batch.second);
+    const auto batches = request_.batches();
+    std::vector<Bytes> values(batches.size());
+    std::ranges::transform(batches, values.begin(), [&](List batch) { return read(batch); });
+    for (size_t index = 0; const List batch : batches) {
+      const Bytes bytes = values[index++];
+      issue_reduction(NcclCall::kAllReduce, bytes, bytes, batch[0].dtype);
+      write(batch, bytes);
     }
   }
 
@@ -176,14 +172,7 @@ class NcclSteps {
 
   void broadcast() {
     const bool is_root = seat_.rank == request_.root;
-    for (List left = outputs_; !left.empty();) {
-      size_t count = 1;
-      for (size_t filled = left[0].size_in_bytes(); count < left.size(); ++count) {
-        filled += left[count].size_in_bytes();
-        if (filled > request_.batch_limit()) break;
-      }
-      const List batch = left.first(count);
-      left = left.subspan(count);
+    for (const List batch : request_.batches()) {
       const Bytes bytes = is_root ? read(batch) : room_for(batch);
       seat_.issue({.kind = NcclCall::kBroadcast,
                    .input = bytes.data(),

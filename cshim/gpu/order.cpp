@@ -4,7 +4,7 @@
 #include <set>
 
 #include "base/process.h"
-#include "base/waiting.h"
+#include "gpu/polling.h"
 #include "tensor/cuda.h"
 
 namespace ddpffi {
@@ -20,10 +20,7 @@ std::atomic<void (*)()> before_nccl_call{nullptr};
 // The calls before it have timeouts of their own.
 void issue_stock_call(const std::function<void()>& call) {
   const NcclPlace place;
-  while (!place.is_first()) {
-    poll_interrupt();
-    std::this_thread::sleep_for(std::chrono::microseconds(20));
-  }
+  poll_until([&] { return place.is_first(); }, poll_interrupt);
   call();
 }
 

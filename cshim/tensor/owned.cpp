@@ -13,9 +13,7 @@
 namespace ddpffi {
 namespace {
 
-bool is_on_gpu(const Tensor& tensor) { return tensor.device_type == DDP_DEVICE_CUDA; }
-
-bool is_cpu_memory(const Tensor& tensor) { return !is_on_gpu(tensor) && !tensor.intercepts_calls; }
+bool is_cpu_memory(const Tensor& tensor) { return !tensor.gpu() && !tensor.intercepts_calls; }
 
 bool is_dense_floats(const Tensor& tensor) {
   return is_cpu_memory(tensor) && is_common_float(tensor.dtype) && is_dense(tensor);
@@ -48,7 +46,7 @@ void convert_floats(const Tensor& to, const Tensor& from) {
 }  // namespace
 
 Tensor empty_like(const Tensor& form) {
-  if (is_on_gpu(form)) return cuda()->empty_like(form);
+  if (form.gpu()) return cuda()->empty_like(form);
   constexpr size_t kLine = 64;
   void* memory = std::aligned_alloc(kLine, (form.size_in_bytes() / kLine + 1) * kLine);
   if (memory == nullptr) fail(DDP_ERROR_SYSTEM, "out of memory for ", form.describe());
@@ -59,9 +57,8 @@ Tensor empty_like(const Tensor& form) {
 }
 
 Tensor part_of(const Tensor& whole, int64_t offset, std::span<const int64_t> shape) {
-  Tensor part = plain_tensor(whole.data + offset * dtype_size(whole.dtype), whole.dtype, shape);
-  part.device_type = whole.device_type;
-  part.device_id = whole.device_id;
+  Tensor part =
+      plain_tensor(whole.data + offset * dtype_size(whole.dtype), whole.dtype, shape, whole.gpu());
   part.owner = whole.owner;
   return part;
 }
@@ -70,7 +67,7 @@ void copy_values(const Tensor& to, const Tensor& from) {
   if (to.dtype != from.dtype && is_dense_floats(to) && is_dense_floats(from) &&
       !may_overlap(to, from)) {
     convert_floats(to, from);
-  } else if (cuda() != nullptr && (is_on_gpu(to) || is_on_gpu(from))) {
+  } else if (cuda() != nullptr && (to.gpu() || from.gpu())) {
     cuda()->copy(to, &from);
   } else if (!is_cpu_memory(to) || !is_cpu_memory(from) || to.dtype != from.dtype) {
     copy_with_torch(to, &from);
@@ -84,7 +81,7 @@ void copy_values(const Tensor& to, const Tensor& from) {
 }
 
 void fill_with_zeros(const Tensor& dense) {
-  if (is_on_gpu(dense)) return cuda()->copy(dense, nullptr);
+  if (dense.gpu()) return cuda()->copy(dense, nullptr);
   std::fill_n(dense.data, dense.size_in_bytes(), std::byte{0});
 }
 

@@ -61,16 +61,19 @@ std::string Tensor::describe() const {
     text += concat(axis > 0 ? ", " : "", shape[axis]);
   }
   text += ']';
-  return device_type == DDP_DEVICE_CUDA ? text + " on cuda" : text;
+  return gpu() ? text + " on cuda" : text;
 }
 
-Tensor plain_tensor(void* data, Dtype dtype, std::span<const int64_t> shape) {
+Tensor plain_tensor(void* data, Dtype dtype, std::span<const int64_t> shape,
+                    std::optional<int32_t> gpu) {
   require_valid_dtype(dtype);
   require(shape.size() <= kMostDimensions, "a tensor has more than ", kMostDimensions,
           " dimensions");
   Tensor tensor;
   tensor.data = static_cast<std::byte*>(data);
   tensor.dtype = dtype;
+  tensor.device_type = gpu ? DDP_DEVICE_CUDA : DDP_DEVICE_CPU;
+  tensor.device_id = gpu.value_or(0);
   tensor.shape.assign(shape.begin(), shape.end());
   tensor.count = std::ranges::count(shape, 0) > 0 ? 0 : 1;
   for (const int64_t extent : shape) {

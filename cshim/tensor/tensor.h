@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -43,6 +44,9 @@ struct Tensor {
   std::shared_ptr<void> owner;
 
   size_t size_in_bytes() const { return static_cast<size_t>(count) * dtype_size(dtype); }
+  std::optional<int32_t> gpu() const {
+    return device_type == DDP_DEVICE_CUDA ? std::optional(device_id) : std::nullopt;
+  }
   // "float32[100, 8]"
   std::string describe() const;
 };
@@ -55,8 +59,9 @@ enum class Access : uint8_t { kRead, kWrite };
 Tensor borrow_tensor(const DdpTensor& descriptor, Access access);
 // The torch tensor that a descriptor names. Refuses plain memory.
 c10::TensorImpl* torch_tensor_of(const DdpTensor& descriptor);
-// Dense CPU memory.
-Tensor plain_tensor(void* data, Dtype dtype, std::span<const int64_t> shape);
+// Dense memory, of that GPU or else of the CPU.
+Tensor plain_tensor(void* data, Dtype dtype, std::span<const int64_t> shape,
+                    std::optional<int32_t> gpu = {});
 
 // Defined in torch/:
 

@@ -143,15 +143,18 @@ def test_the_rank_that_dies_or_stalls_is_named_on_every_host(hosts, victim, coun
             assert_blames(error, kind, victim)
 
 
-@pytest.mark.parametrize("topology", [(0, 1, 2), (0, 0, 1, 1)])
-def test_a_host_that_loses_large_packets_is_named(topology):
+# The smaller data rides with the signatures, and so also blocks the roll call's link.
+@pytest.mark.parametrize(
+    ("topology", "count"), [((0, 1, 2), 1 << 18), ((0, 0, 1, 1), 1 << 18), ((0, 1, 2), 1 << 14)]
+)
+def test_a_host_that_loses_large_packets_is_named(topology, count):
     def stall(group):
         group.barrier()
         if group.rank == len(topology) - 1:
             # Its peers go on sending packets of the size that was agreed.
             hosts[topology[-1]].ip("link set cable mtu 600")
         group.barrier()
-        return error_of(group.all_reduce, torch.ones(1 << 18), timeout=2 * SHORT)
+        return error_of(group.all_reduce, torch.ones(count), timeout=2 * SHORT)
 
     with hosts_or_skip(3) as hosts:
         for host in hosts:

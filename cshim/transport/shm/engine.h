@@ -72,8 +72,8 @@ class ShmEngine final : public Transport {
   bool reduce_staged(Call& call, Bytes data, bool keeps_result, const Reduction& reduction);
   bool reduce_in_notes(Call& call, Bytes data, bool keeps_result, const Reduction& reduction);
   bool reduce_whole(Call& call, Bytes data, bool keeps_result, const Reduction& reduction);
-  bool is_pair(const Reduction& reduction) const {
-    return size_ == 2 && find_pair_kernel(reduction) != nullptr;
+  PairKernel pair_kernel_for(const Reduction& reduction) const {
+    return size_ == 2 ? find_pair_kernel(reduction) : nullptr;
   }
   bool reduce_pair(Call& call, Bytes output, Bytes own, Bytes sent, const Reduction& reduction);
   bool reduce_in_slices(Call& call, Bytes data, bool keeps_result, const Reduction& reduction);

@@ -14,7 +14,7 @@ constexpr size_t kSmallestInPlace = 2 << 10;
 
 void ShmEngine::reduce_scatter(Call& call, Bytes output, BytesList inputs,
                                const Reduction& reduction) {
-  if (is_pair(reduction)) {
+  if (pair_kernel_for(reduction) != nullptr) {
     reduce_pair(call, output, inputs[rank_], inputs[1 - rank_], reduction);
     return;
   }
@@ -54,7 +54,8 @@ bool ShmEngine::reduce_staged(Call& call, Bytes data, bool keeps_result,
   if (data.size() <= sizeof(Board::Note::payload)) {
     return reduce_in_notes(call, data, keeps_result, reduction);
   }
-  if (keeps_result && is_pair(reduction)) return reduce_pair(call, data, data, data, reduction);
+  if (keeps_result && pair_kernel_for(reduction) != nullptr)
+    return reduce_pair(call, data, data, data, reduction);
   return size_ <= 2 || data.size() <= kLargestWhole
              ? reduce_whole(call, data, keeps_result, reduction)
              : reduce_in_slices(call, data, keeps_result, reduction);
@@ -167,7 +168,7 @@ bool ShmEngine::reduce_in_place(Call& call, Bytes data, uint64_t number, const S
   // Small enough that the result is still in the first cache when it is handed out.
   constexpr size_t kBlock = 4 << 10;
   const ReduceKernel kernel = find_kernel(reduction.dtype, reduction.op);
-  const PairKernel pair_kernel = size_ == 2 ? find_pair_kernel(reduction) : nullptr;
+  const PairKernel pair_kernel = pair_kernel_for(reduction);
   const Bytes mine = share_of(data, rank_, size_);
   for (size_t done = 0;; done += kBlock) {
     // A rank that gave up owns its tensor again, and may have changed the block that we last read.
