@@ -33,7 +33,8 @@ def feed_forward() -> nn.Sequential:
 
 def decoding(group: Any) -> Step:
     """One token through layers that are split among the ranks, as DTensors."""
-    mesh = DeviceMesh.from_group(group, "cpu")
+    # DTensor's cache takes meshes of the same ranks and names for one, whatever their backends.
+    mesh = DeviceMesh.from_group(group, "cpu", mesh_dim_names=(dist.get_backend(group),))
     plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
     layers = [parallelize_module(feed_forward(), mesh, plan) for _ in range(LAYERS)]
     start = torch.randn(1, WIDTH)
@@ -75,6 +76,15 @@ def functional_call(group: Any) -> Step:
     return lambda: functional.wait_tensor(functional.all_reduce(tensor, "sum", group))
 
 
+def check_steps(steps: dict[str, Step], gloo: Any) -> None:
+    """Raise unless ddpffi's step gives Gloo's result, and does so without Gloo."""
+    expected = steps["gloo"]().clone()
+    calls = gloo._get_sequence_number_for_group()
+    torch.testing.assert_close(steps["ddpffi"]().clone(), expected)
+    if gloo._get_sequence_number_for_group() != calls:
+        raise RuntimeError("ddpffi's step ran on Gloo")
+
+
 def time_steps(step: Step, count: int) -> float:
     """Return the seconds that a step takes on the slowest rank."""
     step()  # Untimed, to line the ranks up.
@@ -104,7 +114,7 @@ def main() -> None:
         for name, group in (groups | (alone if "call" in program.__name__ else {})).items():
             torch.manual_seed(0)
             steps[name] = program(group)
-        torch.testing.assert_close(steps["ddpffi"](), steps["gloo"]())
+        check_steps(steps, groups["gloo"])
         counts = {
             name: 1 + int(options.seconds / time_steps(step, 3)) for name, step in steps.items()
         }

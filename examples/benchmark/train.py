@@ -24,6 +24,8 @@ from torch import nn
 import ddpffi
 
 BASELINE = "none"
+# It only waits for the slower rank in each step, as any DDP must.
+BARRIER = "barrier"
 # Which of these is fastest depends on the model, so all run and the best is marked.
 STOCK_SETTINGS: dict[str, dict[str, Any]] = {
     "stock": {},
@@ -67,13 +69,20 @@ def parse_options() -> argparse.Namespace:
     return options
 
 
-def make_step(model: nn.Module, inputs: torch.Tensor, targets: torch.Tensor) -> Callable[[], None]:
+def make_step(
+    model: nn.Module,
+    inputs: torch.Tensor,
+    targets: torch.Tensor,
+    after_backward: Callable[[], object] | None,
+) -> Callable[[], None]:
     """Return a function that makes one step of SGD."""
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
 
     def step() -> None:
         optimizer.zero_grad()
         nn.functional.mse_loss(model(inputs), targets).backward()  # type: ignore[no-untyped-call]
+        if after_backward:
+            after_backward()
         optimizer.step()
 
     return step
@@ -134,8 +143,8 @@ def measure(
                 wrapped = ddpffi.DistributedDataParallel(own, process_group=groups[name])
                 models[name] = cleanup.enter_context(wrapped)
         steps = {
-            name: make_step(model, inputs, targets)
-            for name, model in {BASELINE: network, **models}.items()
+            name: make_step(model, inputs, targets, control.barrier if name == BARRIER else None)
+            for name, model in {BASELINE: network, BARRIER: network, **models}.items()
         }
         warm = {name: time_steps(step, options.warmup, control) for name, step in steps.items()}
         counts = {name: options.steps or max(3, round(0.2 / warm[name])) for name in steps}

@@ -143,7 +143,7 @@ def test_the_rank_that_dies_or_stalls_is_named_on_every_host(hosts, victim, coun
             assert_blames(error, kind, victim)
 
 
-# The smaller data rides with the signatures, and so also blocks the roll call's link.
+# Part of the smaller call rides on the links, and so blocks the roll call too.
 @pytest.mark.parametrize(
     ("topology", "count"), [((0, 1, 2), 1 << 18), ((0, 0, 1, 1), 1 << 18), ((0, 1, 2), 1 << 14)]
 )

@@ -146,7 +146,15 @@ def test_training_is_timed_beside_stock_and_no_communication(tmp_path, models):
     assert output.count("best of stock") == len(models)
     for model in models:
         rows = {row["backend"]: row for row in results if row["model"] == model}
-        assert list(rows) == ["none", "shm", "gloo", "stock", "stock-view", "stock-static"]
+        assert list(rows) == [
+            "none",
+            "barrier",
+            "shm",
+            "gloo",
+            "stock",
+            "stock-view",
+            "stock-static",
+        ]
         for row in rows.values():
             assert row["efficiency"] == rows["none"]["step_seconds"] / row["step_seconds"]
             assert row["samples_per_second"] == 4 / row["step_seconds"]
