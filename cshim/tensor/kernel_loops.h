@@ -37,6 +37,30 @@ void fetch_from_peer(const std::byte* now) {
                      2);
 }
 
+template <bool kStreams>
+void copy_run(std::byte* to, const std::byte* from) {
+#if defined(__AVX512F__)
+  if constexpr (kStreams) {
+    return _mm512_stream_si512(reinterpret_cast<__m512i*>(to), _mm512_loadu_si512(from));
+  }
+#elif defined(__SSE2__)
+  if constexpr (kStreams) {
+    for (size_t i = 0; i < kRun / sizeof(__m128i); ++i) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to) + i,
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from) + i));
+    }
+    return;
+  }
+#endif
+  std::memcpy(to, from, kRun);
+}
+
+// How many of the first `bytes` at `to` lie before its first whole cache line.
+size_t before_line(const std::byte* to, size_t bytes) {
+  const size_t to_line = -reinterpret_cast<uintptr_t>(to) % kRun;
+  return to_line < bytes ? to_line : bytes;
+}
+
 // A format says how elements are stored, and in what wider type they are combined.
 template <class StoredType, class WideType = StoredType>
 struct Plain {
@@ -263,23 +287,43 @@ ReduceKernel float_kernel(DdpReduceOp op) {
   return nullptr;
 }
 
-template <class Format, DdpReduceOp kOp>
-void reduce_pair_and_copy(const PairPass& given, size_t bytes) {
-  if (given.copy_from == nullptr) return reduce_pair<Format, kOp, true>(given, bytes);
-  const PairPass pass = given;
-  size_t offset = 0;
+template <class Format, DdpReduceOp kOp, bool kStreams>
+void reduce_through_box(PairPass pass, size_t bytes) {
+  const auto finish_rest = [&](size_t offset, size_t end) {
+    if (offset == end) return;
+    reduce_pair<Format, kOp, false>(pass, end, offset);
+    std::memcpy(pass.copy_to + offset, pass.copy_from + offset, end - offset);
+  };
+  size_t offset = kStreams ? before_line(pass.output, bytes) : 0;
+  finish_rest(0, offset);
   for (; offset + kBoxRun <= bytes; offset += kBoxRun) {
     for (size_t run = offset; run < offset + kBoxRun; run += kRun) {
       fetch_from_peer(pass.copy_to + run);
       fetch_ahead(pass.copy_from + run);
-      reduce_run<Format, kOp, false>(pass, run, kRun);
+      if constexpr (kStreams) {
+        fetch_ahead((pass.first == pass.copy_to ? pass.second : pass.first) + run);
+        alignas(64) std::byte result[kRun];
+        reduce_run<Format, kOp, false>({result, pass.first + run, pass.second + run}, 0, kRun);
+        copy_run<true>(pass.output + run, result);
+      } else {
+        reduce_run<Format, kOp, false>(pass, run, kRun);
+      }
     }
     for (size_t run = offset; run < offset + kBoxRun; run += kRun) {
       std::memcpy(pass.copy_to + run, pass.copy_from + run, kRun);
     }
   }
-  reduce_pair<Format, kOp, false>(pass, bytes, offset);
-  if (offset < bytes) std::memcpy(pass.copy_to + offset, pass.copy_from + offset, bytes - offset);
+  finish_rest(offset, bytes);
+}
+
+template <class Format, DdpReduceOp kOp>
+void reduce_pair_and_copy(const PairPass& pass, size_t bytes) {
+  if (pass.copy_from == nullptr) return reduce_pair<Format, kOp, true>(pass, bytes);
+  // Only whole lines can be streamed, so each must start with an element.
+  const bool streams =
+      pass.streams_output && before_line(pass.output, kRun) % sizeof(typename Format::Stored) == 0;
+  (streams ? reduce_through_box<Format, kOp, true> : reduce_through_box<Format, kOp, false>)(pass,
+                                                                                             bytes);
 }
 
 // Null for a dtype that is no real float.
@@ -324,27 +368,8 @@ inline void narrow_all(Dtype half, std::byte* to, const float* from, size_t coun
 }
 
 template <bool kStreams>
-void copy_run(std::byte* to, const std::byte* from) {
-#if defined(__AVX512F__)
-  if constexpr (kStreams) {
-    return _mm512_stream_si512(reinterpret_cast<__m512i*>(to), _mm512_loadu_si512(from));
-  }
-#elif defined(__SSE2__)
-  if constexpr (kStreams) {
-    for (size_t i = 0; i < kRun / sizeof(__m128i); ++i) {
-      _mm_stream_si128(reinterpret_cast<__m128i*>(to) + i,
-                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from) + i));
-    }
-    return;
-  }
-#endif
-  std::memcpy(to, from, kRun);
-}
-
-template <bool kStreams>
 void copy_ahead(std::byte* to, const std::byte* from, size_t bytes) {
-  const size_t to_line = -reinterpret_cast<uintptr_t>(to) % kRun;
-  size_t offset = to_line < bytes ? to_line : bytes;
+  size_t offset = before_line(to, bytes);
   if (offset > 0) std::memcpy(to, from, offset);
   for (; offset + kRun <= bytes; offset += kRun) {
     fetch_ahead(from + offset);
@@ -361,8 +386,7 @@ void swap_through_box(std::byte* to, std::byte* box, const std::byte* from, size
     std::memcpy(to + offset, box + offset, end - offset);
     if (from != nullptr) std::memcpy(box + offset, from + offset, end - offset);
   };
-  const size_t to_line = -reinterpret_cast<uintptr_t>(to) % kRun;
-  size_t offset = to_line < bytes ? to_line : bytes;
+  size_t offset = before_line(to, bytes);
   swap_rest(0, offset);
   for (; offset + kBoxRun <= bytes; offset += kBoxRun) {
     for (size_t run = offset; run < offset + kBoxRun; run += kRun) {

@@ -34,6 +34,8 @@ struct PairPass {
   std::byte* copy_to = nullptr;
   // Null for the result.
   const std::byte* copy_from = nullptr;
+  // With `copy_from`: writes `output` past the cache. The caller must finish with a store fence.
+  bool streams_output = false;
 };
 using PairKernel = void (*)(const PairPass& pass, size_t bytes);
 

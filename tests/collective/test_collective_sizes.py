@@ -118,6 +118,12 @@ def pairs_of_floats(group):
             tensor = memory[1:].copy_(terms[group.rank])
             group.all_reduce(tensor, op)
             assert_same(tensor, expected.to(dtype))
+        # So large that the output, which starts inside a cache line, is written past the cache.
+        repeats = 3 * MIB // terms[0].nbytes + 1
+        memory = torch.full((150_011 * repeats + 2,), GUARD, dtype=dtype)
+        group.reduce_scatter_tensor(memory[1:-1], terms[group.rank].repeat(2 * repeats), op)
+        assert_same(memory[1:-1], expected.to(dtype).repeat(repeats))
+        assert memory[0] == memory[-1] == GUARD
 
 
 @pytest.mark.parametrize("level", ["baseline", "avx2", "avx512"])

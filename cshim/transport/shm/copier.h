@@ -45,6 +45,7 @@ class Copier {
     if (exceeds_cache_) finish_streaming();
   }
 
+  bool exceeds_cache() const { return exceeds_cache_; }
   // Over lines that this rank has just read. Others are a peer's, and only memcpy overwrites those
   // without fetching them, which takes three times as long between distant cores.
   void refill(std::byte* box, Bytes from) const { copy({box, from.size()}, from.data(), false); }

@@ -75,7 +75,8 @@ class ShmEngine final : public Transport {
   PairKernel pair_kernel_for(const Reduction& reduction) const {
     return size_ == 2 ? find_pair_kernel(reduction) : nullptr;
   }
-  bool reduce_pair(Call& call, Bytes output, Bytes own, Bytes sent, const Reduction& reduction);
+  bool reduce_pair(Call& call, Bytes output, Bytes own, Bytes sent, const Reduction& reduction,
+                   bool streams_output = false);
   bool reduce_in_slices(Call& call, Bytes data, bool keeps_result, const Reduction& reduction);
   bool reduce_in_place(Call& call, Bytes data, uint64_t number, const SharedMemory& memory,
                        const Reduction& reduction);

@@ -14,12 +14,14 @@ constexpr size_t kSmallestInPlace = 2 << 10;
 
 void ShmEngine::reduce_scatter(Call& call, Bytes output, BytesList inputs,
                                const Reduction& reduction) {
+  const Copier copier((output.size() + total_size(inputs)) * size_);
   if (pair_kernel_for(reduction) != nullptr) {
-    reduce_pair(call, output, inputs[rank_], inputs[1 - rank_], reduction);
+    // In place, the lines have just been read, and are best left in the cache.
+    const bool streams = copier.exceeds_cache() && output.data() != inputs[rank_].data();
+    reduce_pair(call, output, inputs[rank_], inputs[1 - rank_], reduction, streams);
     return;
   }
   const ReduceKernel kernel = find_kernel(reduction.dtype, reduction.op);
-  const Copier copier((output.size() + total_size(inputs)) * size_);
   pipeline(
       call, largest(inputs), slice_,
       [&](Block block) {
@@ -89,7 +91,7 @@ bool ShmEngine::reduce_whole(Call& call, Bytes data, bool keeps_result,
 
 // One pass takes the peer's values out of the box, and puts the next of those that it is `sent` in.
 bool ShmEngine::reduce_pair(Call& call, Bytes output, Bytes own, Bytes sent,
-                            const Reduction& reduction) {
+                            const Reduction& reduction, bool streams_output) {
   const int64_t peer = 1 - rank_;
   const auto set_sources = [&](Block block) {
     sources_[rank_] = block.of(own).data();
@@ -107,7 +109,7 @@ bool ShmEngine::reduce_pair(Call& call, Bytes output, Bytes own, Bytes sent,
     const size_t both = std::min(last.of(output).size(), next.of(sent).size());
     set_sources(last);
     find_pair_kernel(reduction)({last.of(output).data(), sources_[0], sources_[1],
-                                 board_->outbox(peer), next.of(sent).data()},
+                                 board_->outbox(peer), next.of(sent).data(), streams_output},
                                 both);
     drain(Block{last.offset + both, last.size - both, both});
     fill(Block{next.offset + both, next.size - both, both});
