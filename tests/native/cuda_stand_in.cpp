@@ -43,6 +43,7 @@ int32_t job_size = 0;
 std::atomic<int> connections{0};
 std::atomic<int> kernels_issued{0};
 std::atomic<int> kernels_ended{0};
+std::atomic<int> order_offset{0};
 std::atomic<bool> connections_stall{false};
 std::atomic<Cuda::Issuer> stock_issuer{nullptr};
 thread_local std::map<int32_t, int64_t> current_streams;
@@ -99,7 +100,7 @@ class NcclKernel {
         call_(std::move(call)),
         aborted_(std::move(aborted)) {
     int first = 0;
-    if (!job->order.at(place_).compare_exchange_strong(first, communicator + 1) &&
+    if (!job->order.at(order_offset + place_).compare_exchange_strong(first, communicator + 1) &&
         first != communicator + 1) {
       std::cout << concat("the ranks' NCCL calls differ in order at call ", place_, '\n')
                 << std::flush;
@@ -299,6 +300,13 @@ void set_up_rank(int32_t rank, int32_t size) {
   job_size = size;
   streams = new Streams();
   for (int32_t device = 0; device < kGpus; ++device) streams->add();
+}
+
+void resize_job(int32_t size, int epoch) {
+  constexpr int kMostCallsInEpoch = 1000;
+  synchronize_device();
+  job_size = size;
+  order_offset = epoch * kMostCallsInEpoch - kernels_issued;
 }
 
 void queue(Stream stream, std::function<void()> kernel, Millis delay) {

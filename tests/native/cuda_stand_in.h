@@ -16,6 +16,9 @@ inline constexpr int kOrderDiffers = 3;
 // Before the ranks are forked, and then in each.
 void set_up_job();
 void set_up_rank(int32_t rank, int32_t size);
+// The job goes on with its first `size` ranks, whose earlier NCCL calls need not have been the
+// same. All give the same `epoch`, counting from 1.
+void resize_job(int32_t size, int epoch);
 
 void queue(Stream stream, std::function<void()> kernel, Millis delay = Millis(0));
 // As cudaDeviceSynchronize, and as cudaFree does without being asked.

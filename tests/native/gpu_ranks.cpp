@@ -25,7 +25,10 @@ int main(int count, char** arguments) {
     GroupOptions options;
     options.backend = arguments[2];
     options.timeout = std::chrono::minutes(5);
-    const auto group = form_group_at(concat("file://", arguments[4]), rank, size, options);
+    job_store =
+        open_meeting_point(concat("file://", arguments[4]), rank, size, options.timeout, false)
+            .store;
+    const auto group = form_group(job_store, rank, size, options);
     scenarios.at(arguments[1])(group);
     group->close();
     stand_in::synchronize_device();

@@ -13,13 +13,14 @@ using GpuScenarios = std::map<std::string_view, std::function<void(const std::sh
 GpuScenarios gpu_call_scenarios();
 GpuScenarios gpu_training_scenarios();
 
+// Where the ranks met.
+inline std::shared_ptr<Store> job_store;
+
 // Rank r has GPU r.
 inline Stream own_stream() { return cuda()->current_stream(cuda()->current_device()); }
 
 inline Tensor gpu_floats(int64_t count) {
-  Tensor form = plain_tensor(nullptr, DDP_FLOAT32, {&count, 1});
-  form.device_id = cuda()->current_device();
-  return cuda()->empty_like(form);
+  return empty_like(plain_tensor(nullptr, DDP_FLOAT32, {&count, 1}, cuda()->current_device()));
 }
 
 inline std::span<float> floats_in(const Tensor& tensor) {

@@ -3,6 +3,7 @@
 
 #include "ddp/reducer.h"
 #include "gpu_ranks.h"
+#include "group/membership.h"
 
 namespace ddpffi {
 namespace {
@@ -218,6 +219,50 @@ void killed_rank(const Owner& group) {
   require(error.ranks() == Ranks{1}, error.what());
 }
 
+// Of four ranks, the last dies with buckets in flight. The next leaves, and comes back as a
+// newcomer.
+void changing_ranks(const Owner& first) {
+  Owner group = first;
+  std::vector<GpuModel> model;
+  const auto train_on = [&](const Owner& next, int epoch) {
+    stand_in::resize_job(static_cast<int32_t>(next->size()), epoch);
+    std::exchange(group, next)->close();
+    if (model.empty()) {
+      model.emplace_back(group);
+    } else {
+      model[0].reducer->set_group(group);
+    }
+    for (int step = 0; step < 3; ++step) Backward().run(*group, model);
+  };
+  const auto lose_last_rank = [&](const Backward& backward, int epoch) {
+    const Ranks last{group->size() - 1};
+    const Error error = error_of([&] { backward.run(*group, model); }, DDP_ERROR_PEER_LOST);
+    require(error.ranks() == last, error.what());
+    train_on(shrink_group(*group, group->options().timeout), epoch);
+    require(group->size() == last[0], group->size(), " ranks are left");
+  };
+  const auto die = [&](int layer) {
+    if (layer == 1 && group->rank() == 3) raise(SIGKILL);
+  };
+
+  model.emplace_back(group);
+  Backward().run(*group, model);
+  lose_last_rank({-1, die}, 1);
+  if (group->rank() == 2) {
+    model.clear();
+    group->close();
+    train_on(join_group(*job_store, group->options()), 3);
+  } else {
+    lose_last_rank({}, 2);
+    Owner grown;
+    while (!grown) grown = grow_group(*group, *job_store);
+    train_on(grown, 3);
+  }
+  require(group->size() == 3 && group->rank() == first->rank(), "the grown group is another");
+  model.clear();
+  group->close();
+}
+
 // Rank 0 is interrupted in its sync, with buckets in flight that no peer has launched.
 void interrupted_sync(const Owner& group) {
   std::array model{GpuModel(group)};
@@ -254,6 +299,7 @@ GpuScenarios gpu_training_scenarios() {
           {"syncs_in_reverse", syncs_in_reverse},
           {"raising_backward", raising_backward},
           {"killed_rank", killed_rank},
+          {"changing_ranks", changing_ranks},
           {"interrupted_sync", interrupted_sync},
           {"interrupted_wrapping", interrupted_wrapping}};
 }

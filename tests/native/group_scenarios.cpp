@@ -70,7 +70,8 @@ void messages(const Seat& seat) {
       Numbers sent(count, seat.rank + tag);
       Numbers received(count, -1);
       const auto work = group->start(message(Op::kSend, sent, (seat.rank + 1) % seat.size, tag));
-      Request receive = message(Op::kRecv, received, tag == 0 ? DDP_ANY_SOURCE : before, tag);
+      Request receive =
+          message(Op::kRecv, received, tag == 0 ? int64_t{DDP_ANY_SOURCE} : before, tag);
       expect(group->run(receive) == before && received == Numbers(count, before + tag), "recv",
              count);
       work->wait();

@@ -75,6 +75,8 @@ def run_on_stand_in(sanitizer, scenario, backend, ranks, folder):
         ("syncs_in_reverse", "nccl", [0, 0, 0]),
         ("raising_backward", "nccl", [0, 0, 0]),
         ("killed_rank", "nccl", [0, -9, 0]),
+        ("changing_ranks", "nccl", [0, 0, 0, -9]),
+        ("changing_ranks", "shm", [0, 0, 0, -9]),
         ("interrupted_sync", "nccl", [0, 0, 0]),
         ("interrupted_wrapping", "nccl", [0, 0]),
     ],
