@@ -77,6 +77,7 @@ class Reducer final : public GradientListener, public std::enable_shared_from_th
   bool checks_replicas() const;
   bool synchronize(Role role, bool divide_by_active);
   Report make_report(Agreement& agreement, bool divide_by_active);
+  void report_flights(Report& report, Agreement& agreement);
   void require_same_model(const std::vector<Report>& reports);
   void check_replicas(const std::vector<Report>& reports, bool joined);
   std::vector<Report> exchange_reports(Agreement& agreement, bool divide_by_active);

@@ -17,7 +17,7 @@ struct Reducer::Report {
   uint64_t nccl_calls_hash;
   // A parameter whose gradient arrived and has gone again, or -1.
   int32_t lost_gradient;
-  uint32_t launched;
+  uint32_t launched = 0;
   uint32_t hook;
   bool joined;
   bool divide_by_active;
@@ -150,7 +150,6 @@ Reducer::Report Reducer::make_report(Agreement& agreement, bool divide_by_active
                                    : 0,
                 .nccl_calls_hash = arrivals_.nccl_calls_hash(parameters),
                 .lost_gradient = -1,
-                .launched = 0,
                 .hook = static_cast<uint32_t>(host_hook_ ? DDP_HOOK_NOOP + 1 : builtin_hook_),
                 .joined = joined,
                 .divide_by_active = divide_by_active,
@@ -166,14 +165,17 @@ Reducer::Report Reducer::make_report(Agreement& agreement, bool divide_by_active
     if (parameter->trained && state != ModelTensor::kDense) report.ordinary = false;
   }
   if (joined || agreement.parameters_hash != layout_hash_) overlap_spoiled_ = true;
+  return report;
+}
+
+void Reducer::report_flights(Report& report, Agreement& agreement) {
   // A peer that has launched more may be waiting for its GPU, and so never come to agree.
   if (is_on_nccl()) overlap_->launch_up_to(overlap_->planned(), !overlap_spoiled_);
-  if (overlap_) report.launched = overlap_->launched();
-  for (size_t flight = 0; overlap_ && flight < overlap_->planned(); ++flight) {
+  report.launched = overlap_->launched();
+  for (size_t flight = 0; flight < overlap_->planned(); ++flight) {
     agreement.states.push_back(overlap_->is_stale(flight) ? 1 : 0);
     if (agreement.states.back() != 0) report.ordinary = false;
   }
-  return report;
 }
 
 namespace {
@@ -198,8 +200,9 @@ void require_equal(const std::vector<Report>& reports, Field Report::* field, co
 std::vector<Reducer::Report> Reducer::exchange_reports(Agreement& agreement,
                                                        bool divide_by_active) {
   try {
-    const Report mine =
+    Report mine =
         refusing_on_error(*group_, [&] { return make_report(agreement, divide_by_active); });
+    if (overlap_) report_flights(mine, agreement);
     const auto event = record_event("ddpffi:ddp_wait_for_peers");
     std::vector<Report> reports = all_gather(*group_, mine, kSyncLabel);
     require_equal(reports, &Report::identity,
@@ -209,11 +212,7 @@ std::vector<Reducer::Report> Reducer::exchange_reports(Agreement& agreement,
     return reports;
   } catch (...) {
     // NCCL cannot take back the buckets that the peers may never launch.
-    if (is_on_nccl() && overlap_->planned() > 0) {
-      const Text text(name_rank(group_->rank()),
-                      " aborted the group, as a DDP sync on NCCL failed: ", current_error().text());
-      group_->fail(Error(DDP_ERROR_ABORTED, text, {group_->rank()}));
-    }
+    if (is_on_nccl() && overlap_->planned() > 0) group_->fail(current_error());
     throw;
   }
 }
