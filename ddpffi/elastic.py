@@ -5,6 +5,7 @@ import io
 import math
 import os
 import time
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
@@ -21,6 +22,8 @@ from ddpffi.store import Store, _store_at
 
 _LOSSES = (errors.PeerLostError, errors.TimeoutError, errors.AbortedError)
 _POLL_SECONDS = 0.02
+# A failure that costs no rank may be the network's and pass, or the program's own deadlock.
+_MOST_RETRIES = 3
 
 
 class Stateful(Protocol):
@@ -42,6 +45,31 @@ class _Progress(NamedTuple):
     is_between_steps: bool = True
     # Whether it is known to equal that of every other rank that got as far.
     is_shared: bool = False
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"ElasticJob: {message}", RuntimeWarning, stacklevel=2)
+
+
+class _Buffers:
+    """A model's buffers as they are now. A forward pass may change, resize or replace them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._saved = [
+            (module, name, buffer, None if buffer is None else buffer.detach().clone())
+            for module in model.modules()
+            for name, buffer in module._buffers.items()
+        ]
+
+    def restore(self) -> None:
+        for module, name, buffer, values in self._saved:
+            module._buffers[name] = buffer
+            if buffer is None or values is None:
+                continue
+            if buffer.shape == values.shape:
+                buffer.data.copy_(values)
+            else:
+                buffer.data = values
 
 
 class ElasticJob:
@@ -88,6 +116,7 @@ class ElasticJob:
         # A broadcast in place would spoil every copy of the state if its source died midway.
         self._wrapper_options = {**wrapper_options, "init_sync": False}
         self._is_wrapped = self._is_attempting = False
+        self._retries = 0
 
         with contextlib.ExitStack() as cleanup:
             if store is None:
@@ -137,28 +166,26 @@ class ElasticJob:
             raise errors.ClosedError("the ElasticJob has been closed")
         if self._is_attempting:
             raise errors.InvalidArgumentError("an attempt cannot start inside another")
-        # A forward pass changes some, such as batch norm's statistics.
-        buffers = [(buffer, buffer.clone()) for buffer in self._module.buffers()]
+        buffers = _Buffers(self._module)
         self._progress = self._progress._replace(is_between_steps=True)
         self._is_attempting = True
         try:
             yield
-        except _LOSSES:
-            if not self._has_failed():
+        except _LOSSES as error:
+            if not self._can_regroup_after(error):
                 raise
             if self._progress.is_between_steps:
-                for buffer, before in buffers:
-                    buffer.data.copy_(before)
+                buffers.restore()
             self._module.zero_grad()
-            is_lost = True
+            self._regroup_after(error)
+            has_changed = True
         else:
             self._progress = _Progress(True, self.step + 1, is_shared=True)
-            is_lost = False
+            self._retries = 0
+            has_changed = False
         finally:
             self._is_attempting = False
-        if is_lost:
-            self._move_to(self.group.shrink())
-        self._settle(has_changed=is_lost)
+        self._settle(has_changed)
 
     def close(self) -> None:
         """Leave the job, and unwrap the model. Any other ranks go on."""
@@ -178,8 +205,19 @@ class ElasticJob:
     def _note_update(self, *arguments: object) -> None:
         self._progress = self._progress._replace(is_between_steps=False)
 
-    def _has_failed(self) -> bool:
-        return bool(result("int32_t", lib.PG_has_failed, self.group.handle))
+    def _can_regroup_after(self, error: errors.Error) -> bool:
+        # `grow` may have tried to shrink already.
+        return error.operation != "shrink" and bool(
+            result("int32_t", lib.PG_has_failed, self.group.handle)
+        )
+
+    def _regroup_after(self, error: errors.Error) -> None:
+        self._move_to(self.group.shrink())
+        self._retries = 0 if self.group.lost_ranks else self._retries + 1
+        if self._retries > _MOST_RETRIES:
+            raise error
+        if self._retries:
+            _warn(f"no rank was lost; retry {self._retries} of {_MOST_RETRIES} after: {error}")
 
     def _move_to(self, group: ProcessGroup) -> None:
         old, self.group = self.group, group
@@ -197,8 +235,10 @@ class ElasticJob:
                     self._move_to(grown)
                     has_changed = True
                     continue
-            except _LOSSES:
-                self._move_to(self.group.shrink())
+            except _LOSSES as error:
+                if not self._can_regroup_after(error):
+                    raise
+                self._regroup_after(error)
                 has_changed = True
                 continue
             if self.size >= self._min_size:
@@ -243,6 +283,8 @@ class ElasticJob:
                 for item, state in zip(self._state, states, strict=True):
                     item.load_state_dict(state)
         # An update cannot be taken back, so its step counts.
+        if not best.is_between_steps:
+            _warn(f"step {best.step} counts, but its attempt was cut short after the update")
         self._progress = _Progress(True, best.step + (not best.is_between_steps), is_shared=True)
 
         if self._is_wrapped:

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <cstdlib>
 
@@ -52,6 +53,19 @@ void report_group_failure(DdpErrorCode code, const Ranks& launched_ranks_at_faul
   report(code == DDP_ERROR_TIMEOUT ? "late" : "lost", launched_ranks_at_fault);
 }
 
+void report_meeting_failure(const Error& error, int64_t rank, int64_t size,
+                            const Ranks& job_ranks) {
+  if (error.code() != DDP_ERROR_TIMEOUT && error.code() != DDP_ERROR_PEER_LOST) return;
+  if (job_ranks.empty()) {
+    const char* job_size = std::getenv("WORLD_SIZE");
+    if (rank == launched_rank() && job_size != nullptr && parse_integer(job_size) == size) {
+      report_group_failure(error.code(), error.ranks());
+    }
+  } else if (std::ssize(job_ranks) == size && job_ranks[rank] == launched_rank()) {
+    report_group_failure(error.code(), error.renumbered(job_ranks).ranks());
+  }
+}
+
 void report_error(const Error& error) noexcept {
   if (!error.fields().is_bystander || Clock::now() < next_error_report.load()) return;
   next_error_report = Clock::now() + kPauseBetweenErrors;
@@ -63,8 +77,9 @@ void report_membership() noexcept {
   if (!is_known.exchange(true)) report("member", {getpid()});
 }
 
-void report_dropped(int64_t launched_rank, int64_t pid) noexcept {
-  if (launched_rank >= 0) report("dropped", {launched_rank, pid});
+void report_fate(Fate fate, int64_t launched_rank, int64_t pid) noexcept {
+  constexpr std::array kStates{"dropped", "outlived", "silent"};
+  if (launched_rank >= 0) report(kStates[static_cast<size_t>(fate)], {launched_rank, pid});
 }
 
 void report_recovery() noexcept {

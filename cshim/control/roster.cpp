@@ -57,11 +57,11 @@ std::shared_ptr<Roster> Roster::make_successor(uint64_t key, const Ranks& member
   return successor;
 }
 
-void Roster::drop(const Ranks& ranks) {
-  mesh_->keep_port();
+void Roster::tell_fate(Fate fate, const Ranks& ranks) {
+  if (fate == Fate::kDropped && !ranks.empty()) mesh_->keep_port();
   for (const int64_t rank : ranks) {
     const Card& card = topology().card(members_[rank]);
-    report_dropped(card.launched_rank, card.pid);
+    report_fate(fate, card.launched_rank, card.pid);
   }
 }
 

@@ -8,6 +8,7 @@
 #include <deque>
 #include <unordered_map>
 
+#include "control/fault_report.h"
 #include "control/health.h"
 #include "control/logbook.h"
 #include "control/mesh.h"
@@ -40,8 +41,8 @@ class Roster final : private Mesh::User {
   bool claim_succession() { return !has_successor_.exchange(true); }
   // `members` ascend, and include this rank. Those who give the same `key` hear each other.
   std::shared_ptr<Roster> make_successor(uint64_t key, const Ranks& members);
-  // The successor goes on without these, though they may be running.
-  void drop(const Ranks& ranks);
+  // What a shrink made of these.
+  void tell_fate(Fate fate, const Ranks& ranks);
   // The predecessor's ranks that are not in this group.
   const Ranks& lost_ranks() const { return lost_ranks_; }
 

@@ -77,7 +77,10 @@ std::shared_ptr<Roster> Survivors::agree() {
           return heard_.contains(peer) || std::ranges::count(overdue_, peer) == 0;
         });
       }
-      if (!leave_out(view, silent) && waited >= patience_) throw minority_error(view, silent);
+      if (!leave_out(view, silent) && waited >= patience_) {
+        roster_.tell_fate(Fate::kSilent, silent);
+        throw minority_error(view, silent);
+      }
     }
 
     if (!view.proposes_same(mine_)) {
@@ -95,7 +98,8 @@ std::shared_ptr<Roster> Survivors::agree() {
     }
     Ranks dropped;
     std::ranges::set_difference(mine_.out, mine_.exited, std::back_inserter(dropped));
-    if (!dropped.empty()) roster_.drop(dropped);
+    roster_.tell_fate(Fate::kDropped, dropped);
+    roster_.tell_fate(Fate::kOutlived, as_list(mine_.exited));
     in_doubt_ = nullptr;
     rank_in_doubt_.clear();
     return std::exchange(proposed_, nullptr);

@@ -155,7 +155,7 @@ GroupOptions check_options(const DdpGroupOptions& given, const GroupOptions& def
 }
 
 std::shared_ptr<Group> form_group(const std::shared_ptr<Store>& store, int64_t rank, int64_t size,
-                                  const GroupOptions& options) {
+                                  const GroupOptions& options, const Ranks& job_ranks) {
   require(size >= 1 && size <= kMostRanks, "a group's size must be from 1 to ", kMostRanks,
           ", but is ", size);
   require(rank >= 0 && rank < size, "the rank must be from 0 to ", size - 1, ", but is ", rank);
@@ -165,7 +165,12 @@ std::shared_ptr<Group> form_group(const std::shared_ptr<Store>& store, int64_t r
                    &view);
   }
   const std::string terms = concat(size, " ranks, ", terms_of(options));
-  return form_on(connect_ranks(view, rank, size, terms, options.timeout), options);
+  try {
+    return form_on(connect_ranks(view, rank, size, terms, options.timeout), options);
+  } catch (const Error& error) {
+    report_meeting_failure(error, rank, size, job_ranks);
+    throw;
+  }
 }
 
 std::shared_ptr<Group> form_group_at(const std::string& url, int64_t rank, int64_t size,

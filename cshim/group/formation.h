@@ -17,8 +17,9 @@ void form_into(std::shared_ptr<Group>& group, const Team& team, const GroupOptio
                Millis timeout, const Store* stock_store = nullptr);
 
 // See PG_New, PG_NewFromURL, PG_NewSplit and PG_NewSubgroup. The last two may return null.
+// For `job_ranks`, see report_meeting_failure.
 std::shared_ptr<Group> form_group(const std::shared_ptr<Store>& store, int64_t rank, int64_t size,
-                                  const GroupOptions& options);
+                                  const GroupOptions& options, const Ranks& job_ranks = {});
 std::shared_ptr<Group> form_group_at(const std::string& url, int64_t rank, int64_t size,
                                      const GroupOptions& options);
 std::shared_ptr<Group> split_group(Group& parent, int64_t color, int64_t key,

@@ -20,8 +20,9 @@ class StockBackend final : public GroupBackend {
   // No `global_ranks` means that the group is the whole job.
   StockBackend(const c10::intrusive_ptr<c10d::Store>& store, int64_t rank, int64_t size,
                const GroupOptions& options, const Ranks& global_ranks)
-      : StockBackend(Lane::open(form_group(from_c10d_store(store), rank, size, options)),
-                     global_ranks) {}
+      : StockBackend(
+            Lane::open(form_group(from_c10d_store(store), rank, size, options, global_ranks)),
+            global_ranks) {}
   StockBackend(std::shared_ptr<Lane> lane, const Ranks& global_ranks)
       : GroupBackend(lane->group()),
         lane_(std::move(lane)),

@@ -71,7 +71,7 @@ def _command(args: argparse.Namespace) -> list[str]:
         if shutil.which(words[0], os.F_OK) is None:
             raise UsageError(f"no such executable: {words[0]}")
         return words
-    python = os.environ.get("PYTHON_EXEC") or sys.executable
+    python = os.environ.get("PYTHON_EXEC", "").strip() or sys.executable
     if args.module and not args.run_path:
         return [python, "-m", *words]
     if not os.path.exists(words[0]):

@@ -26,6 +26,7 @@ class UsageError(Exception):
 
 def host(text: str) -> str:
     """Parse a host's name or address. IPv6 may be in brackets."""
+    text = text.strip()
     bare = text[1:-1] if text.startswith("[") and text.endswith("]") else text
     with contextlib.suppress(ValueError):
         ipaddress.ip_address(bare)
@@ -36,7 +37,7 @@ def host(text: str) -> str:
 
 
 def _endpoint(text: str) -> tuple[str, int | None] | None:
-    if not text:
+    if not (text := text.strip()):
         return None
     with contextlib.suppress(ValueError, _Invalid):
         parts = urlsplit(f"//{text}")

@@ -54,7 +54,7 @@ def _first_reports(lines: str) -> dict[int, Report]:
         rank = int(reporter)
         if state == "well":
             reports.pop(rank, None)
-        elif state in ("member", "dropped"):
+        elif state not in ("late", "lost", "bystander"):
             continue
         elif time.time() - float(when) < _MEMORY_SECONDS and not (
             rank in reports and reports[rank].at_fault

@@ -4,6 +4,7 @@ Node 0 hosts a store for the length of the job. A job on one host is the case of
 """
 
 import contextlib
+import ipaddress
 import json
 import socket
 import time
@@ -17,6 +18,7 @@ from ddpffi.store import TCPStore
 
 _POLL_SECONDS = 0.05
 _HEARTBEAT_SECONDS = 0.5
+_QUIET_WAIT_SECONDS = 10.0
 
 
 class LaunchError(Exception):
@@ -64,6 +66,16 @@ def _is_local(host: str) -> bool:
                 trial.bind(address)
                 return True
     return False
+
+
+def _why_unreachable(host: str) -> str | None:
+    """Return why the other nodes may not find a node 0 that was given this address."""
+    with contextlib.suppress(ValueError):
+        if host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback:
+            return f"no other host can reach node 0 at {host}: give it this host's own address"
+    if not _is_local(host):
+        return f"{host} seems to be another host: only node 0 may have --node-rank 0"
+    return None
 
 
 def _name_nodes(nodes: Iterable[int]) -> str:
@@ -182,6 +194,8 @@ class Nodes:
 
     def outcome(self) -> Failure | None:
         """Return what `set_outcome` was last given on any node."""
+        if not self._store.check([_key("outcome")]):
+            return Failure("every rank that was still in the job was on a node that was lost", 1)
         failure = json.loads(self._store.get(_key("outcome")))
         return Failure(*failure) if failure else None
 
@@ -259,7 +273,15 @@ class Nodes:
 
     def _meet(self) -> tuple[int, ...]:
         seconds = self._rendezvous.join_timeout
-        if not self._wait_until(lambda: not self._missing("ranks", self._founders), seconds):
+        quiet = min(seconds, _QUIET_WAIT_SECONDS)
+
+        def have_come() -> bool:
+            return not self._missing("ranks", self._founders)
+
+        is_late = not self._wait_until(have_come, quiet)
+        if is_late and self._is_host and (reason := _why_unreachable(self._rendezvous.host)):
+            say(f"waiting for the other nodes, but {reason}")
+        if not self._wait_until(have_come, seconds - quiet):
             late = _name_nodes(self._missing("ranks", self._founders))
             raise LaunchError(f"{late} did not arrive within {seconds:g} s")
         return tuple(int(self._store.get(_key("ranks", node))) for node in self._founders)

@@ -71,6 +71,18 @@ def describe_exit(code: int) -> str:
         return f"was killed by signal {-code}"
 
 
+def _has_members(group: int) -> bool:
+    """Return whether anything is left of the process group of a rank that has been collected."""
+    # As a container's first process, the launcher inherits its orphans.
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(-group, os.WNOHANG)
+    try:
+        os.killpg(group, 0)
+    except OSError:
+        return False
+    return True
+
+
 class Supervisor:
     """Starts ranks. When its `with` block ends, so have they and their descendants.
 
@@ -84,6 +96,8 @@ class Supervisor:
         # Each rank's process id, and a function that returns its exit code once it has one.
         self._running: dict[int, tuple[int, Callable[[], int | None]]] = {}
         self._ended: dict[int, int] = {}
+        # The process groups that were asked to stop. A wrapper script ends before its program.
+        self._stopping: list[int] = []
         program = Path(__file__).with_name("reaper.py")
         self._reaper = subprocess.Popen(
             [sys.executable, "-I", "-S", program, str(os.getpid()), self._mark],
@@ -166,11 +180,13 @@ class Supervisor:
         if self._kill_at is None:
             self._kill_at = time.monotonic() + grace
             self._signal_groups(number)
+            self._stopping = [pid for pid, _ in self._running.values()]
 
     def is_in_grace(self) -> bool:
-        """Return whether a rank that was asked to stop still runs, and has time left."""
+        """Return whether a process that was asked to stop still runs, and has time left."""
         self._poll()
-        return bool(self._running) and time.monotonic() < (self._kill_at or 0)
+        is_alive = bool(self._running) or any(map(_has_members, self._stopping))
+        return is_alive and time.monotonic() < (self._kill_at or 0)
 
     def kill_all(self) -> None:
         """Kill the ranks that still run."""

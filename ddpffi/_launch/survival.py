@@ -14,7 +14,8 @@ from ddpffi._launch.supervisor import Supervisor
 class Survival:
     """Runs until no node has a rank left, other than those that wait to join.
 
-    The job ends as its last rank does. `restart(rank, count, joins)` starts a rank again.
+    The job ends as the last rank does that was still in it.
+    `restart(rank, count, joins)` starts a rank again.
     """
 
     def __init__(
@@ -33,10 +34,14 @@ class Survival:
         self._waiting = set(ranks) if nodes.late_ranks else set()
         # By the process ids that their libraries gave, since a rank's number is used again.
         self._members: dict[int, int] = {}
+        # Those that have noticed a failure, and so are not stuck.
+        self._recovering: set[int] = set()
+        # Those that the job has gone on without.
+        self._former: set[int] = set()
         self._has_formed = bool(nodes.late_ranks)
         self._has_store = True
         self._heard = 0
-        self._outcome: Failure | None = Failure("this node's ranks could not join the job", 1)
+        self._outcome: Failure | None = Failure("none of this node's ranks is in the job", 1)
 
     def watch(self, pause: float) -> Failure | None:
         """Return the job's outcome."""
@@ -74,17 +79,33 @@ class Survival:
                 everything = self._nodes.reports(0)
                 lines, self._heard = everything[self._heard :], len(everything)
         for _, reporter, state, *numbers in map(str.split, lines.splitlines()):
-            if state == "member":
-                self._has_formed = True
-                if int(reporter) in self._running:
-                    self._members[int(reporter)] = int(numbers[0])
-                    self._waiting.discard(int(reporter))
-            elif state == "dropped":
-                rank, pid = map(int, numbers)
-                if self._members.get(rank) == pid:
-                    del self._members[rank]
-                    say(f"the other ranks have left rank {rank} out, so it is stopped")
-                    self._supervisor.abandon(rank)
+            self._note_report(int(reporter), state, *map(int, numbers))
+
+    def _note_report(self, reporter: int, state: str, *numbers: int) -> None:
+        if state in ("late", "lost"):
+            self._recovering.add(reporter)
+        elif state == "well":
+            self._recovering.discard(reporter)
+        elif state == "member":
+            self._has_formed = True
+            self._recovering.discard(reporter)
+            self._former.discard(reporter)
+            if reporter in self._running:
+                self._members[reporter] = numbers[0]
+                self._waiting.discard(reporter)
+        elif state in ("outlived", "dropped", "silent"):
+            self._note_fate(reporter, state, *numbers)
+
+    def _note_fate(self, reporter: int, fate: str, rank: int, pid: int) -> None:
+        # To a minority, the ranks that go on without it are silent too.
+        is_mistaken = fate == "silent" and (rank in self._recovering or reporter in self._former)
+        if is_mistaken or self._members.get(rank, pid) != pid:
+            return
+        self._former.add(rank)
+        if fate != "outlived" and rank in self._members:
+            del self._members[rank]
+            say(f"the other ranks have left rank {rank} out, so it is stopped")
+            self._supervisor.abandon(rank)
 
     def _note_end(self, rank: int, code: int) -> None:
         failure = self._describe_end(rank, code) if code else None
@@ -93,7 +114,7 @@ class Survival:
         count = most = self._job.max_restarts
         is_replaced = False
         with self._using_store():
-            if rank not in self._waiting:
+            if rank not in self._waiting and rank not in self._former:
                 self._outcome = failure
                 if self._has_store:
                     self._nodes.set_outcome(failure)

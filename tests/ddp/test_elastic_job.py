@@ -17,14 +17,16 @@ BATCH = 12
 
 
 class Counted(nn.Linear):
-    """Its buffer counts forward passes, as batch norm's does."""
+    """Its buffers count forward passes: one in place, as batch norm's does, and one anew."""
 
     def __init__(self, width=4):
         super().__init__(width, 1, dtype=torch.float64)
         self.register_buffer("passes", torch.tensor(0))
+        self.register_buffer("replaced", torch.tensor(0))
 
     def forward(self, inputs):
         self.passes += 1
+        self.replaced = self.replaced + 1
         return super().forward(inputs)
 
 
@@ -159,6 +161,38 @@ def test_min_size_waits_for_a_newcomer_with_the_right_model(backend):
         assert job.hear_from(1, 3) == [(2, undisturbed())] * 2
 
 
+def test_a_newcomer_gives_up_once_every_rank_with_the_state_has_died():
+    class Fatal(nn.Module):
+        calls = itertools.count()
+
+        def state_dict(self):
+            # The first is when the job forms.
+            if next(self.calls) > 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return {}
+
+    def body(me):
+        place = {"rank": 0, "world_size": 1} if me.rank == 0 else {}
+        options = {"store": me.store, "timeout": LONG, "min_size": 2, **place}
+        return error_of(lambda: ElasticJob(Counted(), Fatal(), **options))
+
+    with Job(body, 2) as job:
+        assert "every rank that had the job's state was lost" in str(job.hear(1))
+
+
+def test_a_deadlock_of_the_programs_own_is_raised_after_three_retries():
+    def body(me):
+        def deadlock(job, now):
+            job.group.recv(torch.zeros(1), 1 - job.rank, timeout=0.1)
+
+        with pytest.warns(RuntimeWarning, match="no rank was lost") as warned:
+            error = error_of(train, me, 2, deadlock)
+        return type(error), len(warned)
+
+    with Job(body, 2) as job:
+        assert job.hear_from() == [(ddpffi.TimeoutError, 3)] * 2
+
+
 @pytest.fixture
 def alone():
     with ddpffi.HashStore() as store:
@@ -173,6 +207,15 @@ def test_an_error_that_is_no_loss_is_not_swallowed(alone, error):
         assert job.step == 5
     with pytest.raises(ddpffi.ClosedError), job.attempt():
         pass
+
+
+def test_a_failed_attempt_restores_a_buffer_that_it_resized(alone):
+    model = Counted()
+    with ElasticJob(model, **alone) as job, pytest.warns(RuntimeWarning), job.attempt():
+        model.passes.resize_(3).fill_(5)
+        job.group.abort()
+        job.group.barrier()
+    assert (job.step, model.passes.tolist()) == (0, 0)
 
 
 def test_the_wait_for_min_size_ends_at_the_timeout(alone):

@@ -1,5 +1,6 @@
 /* Three ranks, of which rank 2 does the wrong that argv[1] names. Rank 0 suffers from it in a
- * subgroup whose numbers are not the job's, and exits at once. */
+ * subgroup whose numbers are not the job's, and exits at once. With "absent", rank 1 of two never
+ * comes. */
 #include <ddpffi.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,6 +16,12 @@ int main(int argc, char** argv) {
   DdpGroup* job = NULL;
   DdpGroup* pair = NULL;
   int64_t rank = 0;
+  if (!strcmp(fault, "absent")) {
+    const DdpGroupOptions briefly = {.struct_size = sizeof briefly, .timeout_ms = 200};
+    const char* own = getenv("RANK");
+    if (own && !strcmp(own, "1")) pause();
+    return PG_NewFromEnv(&briefly, &job) ? 1 : 0;
+  }
   must(PG_NewFromEnv(NULL, &job));
   must(PG_rank(job, &rank));
   must(PG_NewSubgroup(job, members, 2, NULL, &pair));

@@ -75,6 +75,25 @@ def test_stock_ddp_on_the_backend(tmp_path):
     assert error.endswith("ddpffi run: rank 1 exited with code 1\n")
 
 
+def test_a_rank_that_never_comes_to_a_group_is_named(program, tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import datetime, torch.distributed as dist
+        dist.init_process_group("gloo")
+        if RANK != 0:
+            time.sleep(600)
+        dist.new_group([0, 2], datetime.timedelta(seconds=0.2))
+        """,
+    )
+    with (
+        started(*RUN, "--nproc-per-node", 2, "--no-python", program, "absent") as job,
+        started(*RUN, "--nproc-per-node", 3, "--replace-gloo", script) as subgroup,
+    ):
+        assert "ddpffi run: rank 1 did not arrive in time" in finish(job, 1)[1]
+        assert "ddpffi run: rank 2 did not arrive in time" in finish(subgroup, 1)[1]
+
+
 def test_a_file_that_is_not_the_launchers_is_left_alone(program, tmp_path):
     (file := tmp_path / "file").touch()
     command = [

@@ -8,6 +8,7 @@ import resource
 import signal
 import socket
 import subprocess
+import sys
 import time
 
 import pytest
@@ -187,6 +188,22 @@ def test_a_preempted_rank_has_longer_to_save_than_after_a_failure(tmp_path):
         assert finish(failed, 3)[0] == ""
 
 
+def test_a_preempted_program_under_a_wrapper_script_can_save(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(time.sleep(1) or print("saved")))
+        announce(RANK)
+        time.sleep(600)
+        """,
+    )
+    wrapper = ["--no-python", "sh", "-c", '"$@"; true', "sh", sys.executable, script]
+    with started(*TWO, "--shutdown-timeout", 600, *wrapper) as launcher:
+        announced(tmp_path, 0, 1)
+        launcher.terminate()
+        assert finish(launcher, 143)[0] == "saved\nsaved\n"
+
+
 def test_a_second_ctrl_c_ends_the_grace(tmp_path):
     script = write_script(
         tmp_path,
@@ -333,7 +350,7 @@ def test_a_file_that_cannot_be_executed_is_named(tmp_path):
         ("--heartbeat-timeout 1 -m x", "10 or more"),
         ("--master-addr a..b -m x", "--master-addr: 'a..b' is not a host's name"),
         ("--master-addr= -m x", "--master-addr: '' is not"),
-        ("--nnodes 2 --master-addr localhost\r -m x", r"'localhost\r' is not"),
+        ("--nnodes 2 --master-addr local\rhost -m x", r"'local\rhost' is not"),
         ("--rdzv-endpoint a..b:1 -m x", "is not HOST"),
         ("--rdzv-backend etcd -m x", "use static or c10d"),
         ("--rdzv-conf join_timeout=soon -m x", "join_timeout: 'soon' is not"),

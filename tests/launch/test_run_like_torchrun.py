@@ -95,6 +95,14 @@ def test_a_bad_variable_is_named_unless_an_option_overrides_it(parse, monkeypatc
     assert "the environment variable PET_NNODES: 'two' is not" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("variable", ["PET_MASTER_ADDR", "PET_RDZV_ENDPOINT"])
+def test_spaces_and_line_ends_around_a_variable_do_not_count(parse, monkeypatch, variable):
+    monkeypatch.setenv(variable, " node7 \r\n")
+    monkeypatch.setenv("PYTHON_EXEC", "python3\r")
+    job = parse()
+    assert (job.rendezvous.host, job.command[0]) == ("node7", "python3")
+
+
 def test_the_shutdown_timeout_has_torchruns_default_and_variable(parse, monkeypatch):
     assert parse().shutdown_timeout == 30
     monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "120")

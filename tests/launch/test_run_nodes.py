@@ -139,7 +139,10 @@ def test_a_killed_launcher_ends_the_job(tmp_path, node, victim, message):
     assert not any(map(is_alive, pids))
 
 
-@pytest.mark.parametrize(("number", "message"), [(0, "node 1 did not"), (1, "cannot reach node 0")])
+@pytest.mark.parametrize(
+    ("number", "message"),
+    [(0, "node 1 did not"), (0, "no other host can reach node 0"), (1, "cannot reach node 0")],
+)
 def test_a_node_that_never_comes_is_named(node, number, message):
     limit = [["--join-timeout", 0.2], ["--rdzv-conf", "join_timeout=0.2"]]
     assert message in finish(node(number, *limit[number], "--no-python", "true"), 1)[1]

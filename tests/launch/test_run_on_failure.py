@@ -85,6 +85,47 @@ def test_a_rank_that_is_left_out_is_killed_and_replaced(tmp_path):
     assert "have left rank 1 out" in error
 
 
+def test_a_hung_rank_that_leaves_no_majority_does_not_hold_the_job_up(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import ddpffi
+        group = ddpffi.ProcessGroup.from_env()
+        if RANK == 1:
+            time.sleep(600)
+        try:
+            group.barrier(timeout=0.2)
+        except ddpffi.TimeoutError:
+            group.shrink(timeout=0.2)
+        """,
+    )
+    _, error = run(*RUN, "--nproc-per-node", 2, "--on-failure", "continue", script, code=1)
+    assert "no majority" in error
+    assert "have left rank 1 out" in error
+
+
+def test_a_rank_that_left_the_job_does_not_decide_its_end_by_exiting_last(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import ddpffi
+        with ddpffi.ProcessGroup.from_env() as group:
+            if RANK == 0:
+                try:
+                    group.barrier()
+                except ddpffi.PeerLostError:
+                    group.shrink().close()
+                sys.exit(announce(0))
+        await_files(0)
+        while Path("/proc", (HERE / "0.pid").read_text()).exists():
+            time.sleep(0.02)
+        sys.exit(3)
+        """,
+    )
+    _, error = run(*RUN, "--nproc-per-node", 2, "--on-failure", "continue", script)
+    assert "rank 1 exited with code 3; going on without it" in error
+
+
 def test_a_replacement_that_has_nobody_to_join_does_not_hold_the_job_up(tmp_path):
     script = write_script(tmp_path, REGROUP)
     with started(*RUN, "--on-failure", "replace", "--max-restarts", 1, script, 600) as launcher:
