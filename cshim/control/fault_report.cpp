@@ -20,6 +20,7 @@ constexpr Millis kPauseBetweenErrors{10'000};
 constexpr size_t kMostRanksReported = 64;
 
 std::atomic<bool> has_reported{false};
+std::atomic<bool> is_known_member{false};
 std::atomic<Clock::time_point> next_error_report{Clock::time_point::min()};
 
 void report(const char* state, const Ranks& ranks = {}) noexcept try {
@@ -50,6 +51,7 @@ int64_t launched_rank() {
 }
 
 void report_group_failure(DdpErrorCode code, const Ranks& launched_ranks_at_fault) noexcept {
+  is_known_member = false;
   report(code == DDP_ERROR_TIMEOUT ? "late" : "lost", launched_ranks_at_fault);
 }
 
@@ -73,8 +75,7 @@ void report_error(const Error& error) noexcept {
 }
 
 void report_membership() noexcept {
-  static std::atomic<bool> is_known{false};
-  if (!is_known.exchange(true)) report("member", {getpid()});
+  if (!is_known_member.exchange(true)) report("member", {getpid()});
 }
 
 void report_fate(Fate fate, int64_t launched_rank, int64_t pid) noexcept {

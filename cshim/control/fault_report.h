@@ -21,7 +21,8 @@ void report_meeting_failure(const Error& error, int64_t rank, int64_t size, cons
 void report_error(const Error& error) noexcept;
 // A group is forming, so the process has outlived what it reported. The state is "well".
 void report_recovery() noexcept;
-// A group has formed. The first time gives the state "member", followed by this process's id.
+// A group has formed. The first time, and the first after a failure, give the state "member",
+// followed by this process's id.
 void report_membership() noexcept;
 // What a shrink made of another process. The state is followed by its rank and its id.
 enum class Fate : uint8_t {

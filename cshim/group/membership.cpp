@@ -36,6 +36,7 @@ std::shared_ptr<Group> regroup(Group& parent, Millis patience, std::shared_ptr<G
       in_doubt = nullptr;
       try {
         form_into(in_doubt, Team(agreed), parent.options(), parent.options().timeout);
+        report_membership();
         return in_doubt;
       } catch (const Error& error) {
         // Ranks behind a leader that has stopped would wait on, and be taken for silent.

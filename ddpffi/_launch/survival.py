@@ -34,7 +34,7 @@ class Survival:
         self._waiting = set(ranks) if nodes.late_ranks else set()
         # By the process ids that their libraries gave, since a rank's number is used again.
         self._members: dict[int, int] = {}
-        # Those that have noticed a failure, and so are not stuck.
+        # Those that have noticed a failure and have no new group yet. They are not stuck.
         self._recovering: set[int] = set()
         # Those that the job has gone on without.
         self._former: set[int] = set()
@@ -84,8 +84,6 @@ class Survival:
     def _note_report(self, reporter: int, state: str, *numbers: int) -> None:
         if state in ("late", "lost"):
             self._recovering.add(reporter)
-        elif state == "well":
-            self._recovering.discard(reporter)
         elif state == "member":
             self._has_formed = True
             self._recovering.discard(reporter)

@@ -104,6 +104,30 @@ def test_a_hung_rank_that_leaves_no_majority_does_not_hold_the_job_up(tmp_path):
     assert "have left rank 1 out" in error
 
 
+def test_a_rank_that_is_shrinking_is_not_killed_for_its_silence(tmp_path):
+    """As across a partition, where rank 0 gives up on a rank 1 that is alive and well."""
+    script = write_script(
+        tmp_path,
+        """
+        def report(*lines):
+            with open(os.environ["DDPFFI_FAULT_REPORT"].split()[1], "a") as file:
+                file.write("".join(f"{RANK} {line}\\n" for line in lines))
+
+        if RANK == 1:
+            report(f"member {os.getpid()}", "late 0", "well")
+            announce(1)
+            await_files(0)
+            time.sleep(1)
+            print("alive")
+        else:
+            await_files(1)
+            report(f"silent 1 {(HERE / '1.pid').read_text()}")
+            announce(0)
+        """,
+    )
+    assert run(*RUN, "--nproc-per-node", 2, "--on-failure", "continue", script) == ("alive\n", "")
+
+
 def test_a_rank_that_left_the_job_does_not_decide_its_end_by_exiting_last(tmp_path):
     script = write_script(
         tmp_path,
