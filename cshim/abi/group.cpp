@@ -106,7 +106,7 @@ DdpError* PG_NewShrunk(DdpGroup* parent, int64_t timeout_ms, DdpGroup** group) {
     DdpGroup*& result = required(group, "group");
     const auto old = lookup(parent);
     result =
-        new_handle<DdpGroup>(shrink_group(*old, timeout_or(timeout_ms, old->options().timeout)));
+        new_handle<DdpGroup>(shrink_group(*old, timeout_or(timeout_ms, default_patience(*old))));
   });
 }
 

@@ -96,7 +96,7 @@ std::shared_ptr<Group> grow_group(Group& parent, const Store& store) {
     form_as_invited(grown, store, invitation, options);
   } catch (const Error& error) {
     if (error.code() == DDP_ERROR_INTERRUPTED) throw parent.fail(error);
-    return regroup(parent, options.timeout, std::move(grown));
+    return regroup(parent, default_patience(parent), std::move(grown));
   }
   try {
     welcome(*grown);

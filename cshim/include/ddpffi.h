@@ -293,10 +293,10 @@ DdpError* PG_NewSubgroup(DdpGroup* parent, const int64_t* ranks, int64_t count,
 
 /* Every rank that is left of `parent` calls, once, and all get a group of those ranks in their old
  * order, with the parent's options. It needs no store. The parent fails, if it has not yet, and is
- * still to be freed. A rank that is silent for `timeout_ms` (0: the parent's timeout) is left out,
- * and gets DDP_ERROR_ABORTED if it calls later. The rest must be a majority of the ranks that are
- * not known to have exited, or they get DDP_ERROR_PEER_LOST. If a rank is lost as the call ends,
- * the new group has failed already: shrink that. Since version 2, as are the next four. */
+ * still to be freed. A rank that is silent for `timeout_ms` (0: the parent's timeout and 2 s) is
+ * left out, and gets DDP_ERROR_ABORTED if it calls later. The rest must be a majority of the ranks
+ * that are not known to have exited, or they get DDP_ERROR_PEER_LOST. If a rank is lost as the call
+ * ends, the new group has failed already: shrink that. Since version 2, as are the next four. */
 DdpError* PG_NewShrunk(DdpGroup* parent, int64_t timeout_ms, DdpGroup** group);
 /* A collective that admits the processes that wait in PG_NewJoined on `store`. It gives NULL if
  * there are none, and else a group to use from now on, in which they follow the parent's ranks.

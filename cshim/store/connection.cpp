@@ -59,6 +59,10 @@ std::unique_ptr<Connection> Connection::open(const SocketAddress& address, const
     return nullptr;
   }
   if (echo.front() == wire::kNoRoom) {
+    // Other clients can take the last descriptors before its own host has connected.
+    if (server.is_in_this_process) {
+      throw system_error(EMFILE, {server.text, " has run out of file descriptors (ulimit -n)"});
+    }
     throw Error(
         DDP_ERROR_PEER_LOST,
         {server.text, " refused us: its process has run out of file descriptors (ulimit -n)"},

@@ -40,6 +40,7 @@ class QueryBatch {
 struct ServerName {
   std::string text;
   Ranks ranks;
+  bool is_in_this_process = false;
 };
 
 // Any thread may use it, and a call that gives up leaves it usable: the next one finishes sending

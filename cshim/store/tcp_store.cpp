@@ -67,6 +67,7 @@ class TcpBackend final : public StoreBackend {
                        ? "the store at " + host_and_port(options_.host, options_.port)
                        : "the job's store";
     if (options_.rank_0_hosts) server_ = {server_.text + ", which rank 0 hosts", {0}};
+    server_.is_in_this_process = lease_.has_value();
     connect(call);
     for (int64_t arrived = count_arrivals(1, call); arrived < options_.awaited_stores;) {
       if (call.expired()) {

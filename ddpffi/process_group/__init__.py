@@ -480,7 +480,7 @@ class ProcessGroup(Resource):
     def shrink(self, timeout: Timeout = None) -> "ProcessGroup":
         """Return a group of the ranks that are left, each of which calls once. This one fails.
 
-        A rank that is silent for `timeout`, by default the group's, is left out.
+        A rank that is silent for `timeout`, by default the group's and 2 s, is left out.
         """
         shrunk = type(self).__new__(type(self))
         shrunk._own(result("DdpGroup*", lib.PG_NewShrunk, self._handle, to_milliseconds(timeout)))

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 from fault_support import LONG, PROMPT, SHORT, Job, error_of, total_of_ranks
 from topologies import hosts_or_skip
 
@@ -96,6 +97,22 @@ def test_a_rank_that_a_call_has_timed_out_on_is_not_waited_for_again():
 
     with Job(body, 3) as job:
         assert job.hear_from(0, 1) == [(0, [2], 3), (1, [2], 3)]
+
+
+def test_a_rank_that_waits_out_its_timeout_on_a_stopped_one_is_kept():
+    def body(me):
+        with me.form() as parent:
+            group = parent.split(0, timeout=2 * SHORT)
+            me.idle()
+            if me.rank == 2:
+                error_of(group.recv, torch.zeros(1), 3, timeout=2 * SHORT + 0.2)
+            return outcome(group.shrink())
+
+    with Job(body, 4) as job:
+        job.await_blocked()
+        job.signal(3, signal.SIGSTOP)
+        job.tell(2, 0, 1)
+        assert job.hear_from(0, 1, 2) == [(rank, [3], 6) for rank in range(3)]
 
 
 def test_half_of_the_ranks_are_no_majority():
