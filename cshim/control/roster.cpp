@@ -58,7 +58,6 @@ std::shared_ptr<Roster> Roster::make_successor(uint64_t key, const Ranks& member
 }
 
 void Roster::tell_fate(Fate fate, const Ranks& ranks) {
-  if (fate == Fate::kDropped && !ranks.empty()) mesh_->keep_port();
   for (const int64_t rank : ranks) {
     const Card& card = topology().card(members_[rank]);
     report_fate(fate, card.launched_rank, card.pid);

@@ -41,7 +41,7 @@ class Roster final : private Mesh::User {
   bool claim_succession() { return !has_successor_.exchange(true); }
   // `members` ascend, and include this rank. Those who give the same `key` hear each other.
   std::shared_ptr<Roster> make_successor(uint64_t key, const Ranks& members);
-  // What a shrink made of these.
+  // Tells the launcher what a shrink made of these.
   void tell_fate(Fate fate, const Ranks& ranks);
   // The predecessor's ranks that are not in this group.
   const Ranks& lost_ranks() const { return lost_ranks_; }
@@ -67,6 +67,7 @@ class Roster final : private Mesh::User {
   }
   bool has_sent(int64_t peer, uint64_t mark) { return mesh_->has_sent(members_[peer], mark); }
   bool has_link_ended(int64_t peer) { return mesh_->has_link_ended(members_[peer]); }
+  void keep_port() { mesh_->keep_port(); }
   Ranks unlinked_neighbours();
   // Sends through the leaders, unless there is a link to the peer already.
   void relay(int64_t peer, Topic topic, std::string_view body);

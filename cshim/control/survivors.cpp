@@ -98,6 +98,7 @@ std::shared_ptr<Roster> Survivors::agree() {
     }
     Ranks dropped;
     std::ranges::set_difference(mine_.out, mine_.exited, std::back_inserter(dropped));
+    if (!dropped.empty()) roster_.keep_port();
     roster_.tell_fate(Fate::kDropped, dropped);
     roster_.tell_fate(Fate::kOutlived, as_list(mine_.exited));
     in_doubt_ = nullptr;

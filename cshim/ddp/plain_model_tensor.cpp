@@ -9,7 +9,7 @@
 namespace ddpffi {
 
 PlainModelTensor::PlainModelTensor(Tensor value) : value_(std::move(value)) {
-  if (value_.device_type != DDP_DEVICE_CPU) {
+  if (value_.gpu()) {
     fail(DDP_ERROR_UNSUPPORTED, "a model in plain memory must be on the CPU");
   }
 }

@@ -165,12 +165,16 @@ std::shared_ptr<Group> form_group(const std::shared_ptr<Store>& store, int64_t r
                    &view);
   }
   const std::string terms = concat(size, " ranks, ", terms_of(options));
-  try {
-    return form_on(connect_ranks(view, rank, size, terms, options.timeout), options);
-  } catch (const Error& error) {
-    report_meeting_failure(error, rank, size, job_ranks);
-    throw;
-  }
+  // Once they have met, their roster reports any failure.
+  const auto meet = [&] {
+    try {
+      return connect_ranks(view, rank, size, terms, options.timeout);
+    } catch (const Error& error) {
+      report_meeting_failure(error, rank, size, job_ranks);
+      throw;
+    }
+  };
+  return form_on(meet(), options);
 }
 
 std::shared_ptr<Group> form_group_at(const std::string& url, int64_t rank, int64_t size,

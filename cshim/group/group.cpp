@@ -57,7 +57,7 @@ void Group::prepare(Request& request) {
     validate(request, rank(), size());
     if (options_.join_stock) require_stock_support(request);
     const Tensor* tensor = request.any_tensor();
-    if (tensor ? tensor->device_type != DDP_DEVICE_CPU : request.awaits_gpus) gpu_.prepare(request);
+    if (tensor ? tensor->gpu().has_value() : request.awaits_gpus) gpu_.prepare(request);
   } catch (...) {
     const Error error = current_error().during(request.name());
     refuse(request, error.what());

@@ -24,7 +24,7 @@ bool has_memory(const c10::TensorImpl& impl) {
 }
 
 c10::Device torch_device_of(const Tensor& tensor) {
-  if (tensor.device_type != DDP_DEVICE_CUDA) return c10::kCPU;
+  if (!tensor.gpu()) return c10::kCPU;
   return {c10::kCUDA, static_cast<c10::DeviceIndex>(tensor.device_id)};
 }
 
