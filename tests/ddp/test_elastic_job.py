@@ -110,6 +110,23 @@ def test_a_rank_that_missed_a_step_takes_the_state_of_one_that_finished_it():
         assert job.hear_from() == [(2, undisturbed())] * 2
 
 
+def test_a_step_counts_with_a_warning_if_a_loss_comes_after_its_update(alone):
+    training, expected = Training(), Training()
+    expected.backward(expected.model, 0)
+    expected.optimizer.step()
+    with (
+        ElasticJob(training.model, training.optimizer, **alone) as job,
+        pytest.warns(RuntimeWarning) as warned,
+        job.attempt(),
+    ):
+        training.backward(job.model, 0)
+        training.optimizer.step()
+        job.group.abort()
+        job.group.barrier()
+    assert "step 0 counts, but its attempt was cut short" in str(warned[-1].message)
+    assert (job.step, training.result()) == (1, expected.result())
+
+
 def test_a_sampler_that_is_cut_again_gives_each_sample_of_the_epoch_once():
     samples = range(STEPS * BATCH)
 
