@@ -141,6 +141,8 @@ class FromOtherDevice(torch.autograd.Function):
 
 
 def interrupt_a_sync(rank):
+    # A shell's background job inherits an ignored SIGINT.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     backend_registration._setup_privateuseone_for_python_backend("other")
     with ddpffi.ProcessGroup.from_env() as group, group.split(0) as side:
         with ddpffi.DistributedDataParallel(torch.nn.Linear(2, 1), process_group=group) as model:
