@@ -286,6 +286,8 @@ def test_one_store_serves_many_rounds_and_nothing_leaks(on_stock):
             dist.init_process_group("ddpffi", store=store, rank=rank, world_size=2)
             assert total_of_ones() == [2, 2, 2]
             counts.append(len(os.listdir("/proc/self/fd")))
+            # A peer that has left already would be missing from the count.
+            side.barrier()
         # A socket may still be closing when it is counted.
         return min(counts[-3:]) - max(counts[:3])
 
