@@ -62,8 +62,8 @@ class Copier {
   }
 
  private:
-  // Half of a common one, which has other things to hold. Larger ones serve more cores.
-  static constexpr size_t kCacheSize = 16 << 20;
+  // A common size. Larger ones serve more cores.
+  static constexpr size_t kCacheSize = 32 << 20;
 
   void copy(Bytes to, const std::byte* from, bool past_cache) const {
     if (!exceeds_cache_) return copy_bytes(to, from);

@@ -14,7 +14,8 @@ constexpr size_t kSmallestInPlace = 2 << 10;
 
 void ShmEngine::reduce_scatter(Call& call, Bytes output, BytesList inputs,
                                const Reduction& reduction) {
-  const Copier copier((output.size() + total_size(inputs)) * size_);
+  // Counted twice: a reduction writes so little that streaming pays at half the size.
+  const Copier copier(2 * (output.size() + total_size(inputs)) * size_);
   if (pair_kernel_for(reduction) != nullptr) {
     // In place, the lines have just been read, and are best left in the cache.
     const bool streams = copier.exceeds_cache() && output.data() != inputs[rank_].data();
