@@ -7,7 +7,7 @@ namespace ddpffi {
 // Below this range the system call costs more than the copy that it saves, and above it, pinning
 // the pages does.
 bool ShmEngine::is_worth_reading(size_t size) const {
-  return peer_memory_ && size >= (16 << 10) && size <= (1 << 20);
+  return peer_memory_ && size >= (16 << 10) && size <= (2 << 20);
 }
 
 template <class InputFor, class OutputFrom>
@@ -46,7 +46,9 @@ bool ShmEngine::read_peers(Call& call, const InputFor& input_for, const OutputFr
 void ShmEngine::broadcast(Call& call, Bytes data, int64_t root) {
   const auto input_for = [&](int64_t /*peer*/) { return data; };
   const auto output_from = [&](int64_t rank) { return rank == root ? data : Bytes(); };
-  if (is_worth_reading(data.size()) && read_peers(call, input_for, output_from)) return;
+  // The root is idle while it is read, so staging wins sooner.
+  const bool offers = is_worth_reading(data.size()) && data.size() <= (1 << 20);
+  if (offers && read_peers(call, input_for, output_from)) return;
 
   const Copier copier(data.size() * size_);
   // The others copy one piece out while the root copies the next in, so have several pieces.
