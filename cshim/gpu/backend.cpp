@@ -157,7 +157,7 @@ int32_t GpuBackend::connect(Watch& watch, const Request& request) {
   if (nccl_device_) return *nccl_device_;
   lock.unlock();
   const int32_t device = device_.value_or(request.any_tensor()->device_id);
-  require_enough_gpus(team_.all_gather(cuda()->uuid(device), watch));
+  require_enough_gpus(team_, cuda()->uuid(device), watch);
   const std::string id = team_.all_gather(team_.rank() == 0 ? cuda()->new_nccl_id() : "", watch)[0];
   lock.lock();
   nccl_ = cuda()->connect(id, static_cast<int32_t>(team_.rank()),

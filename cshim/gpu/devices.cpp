@@ -25,12 +25,19 @@ Cuda& require_gpu(const char* user, std::optional<int64_t> device) {
   return *gpus;
 }
 
-void require_enough_gpus(const std::vector<std::string>& choices) {
+void require_enough_gpus(const Team& team, const std::string& own_choices, Watch& watch) {
+  const std::vector<std::string> choices = team.all_gather(own_choices, watch);
   std::map<std::string_view, Ranks> rivals;
   for (int64_t rank = 0; rank < std::ssize(choices); ++rank) rivals[choices[rank]].push_back(rank);
   for (const auto& [gpus, ranks] : rivals) {
     const size_t count = gpus.size() / Cuda::kUuidSize;
     if (count == 0 || ranks.size() <= count) continue;
+    // Refusing fails the group, so first let every rank learn why. The quickest ends this wait.
+    try {
+      team.all_gather("", watch);
+    } catch (const Error& error) {
+      if (error.code() != DDP_ERROR_ABORTED) throw;
+    }
     throw Error(DDP_ERROR_UNSUPPORTED,
                 Text("more ranks than GPUs: NCCL needs a GPU for each rank, but ",
                      name_ranks(ranks), " have ", count, count == 1 ? " GPU" : " GPUs",

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/error.h"
+#include "control/team.h"
 #include "tensor/cuda.h"
 
 namespace ddpffi {
@@ -12,6 +13,6 @@ int32_t gpu_count();
 Cuda& require_gpu(const char* user, std::optional<int64_t> device = std::nullopt);
 // Refuses ranks that outnumber the GPUs that they share. Each gives the UUIDs, end to end, of those
 // from which NCCL will take one for it, or nothing.
-void require_enough_gpus(const std::vector<std::string>& choices);
+void require_enough_gpus(const Team& team, const std::string& own_choices, Watch& watch);
 
 }  // namespace ddpffi

@@ -122,7 +122,7 @@ void form_into(std::shared_ptr<Group>& group, const Team& team, const GroupOptio
       group =
           close_at_exit(std::make_shared<Group>(choose_transport(team, options, watch), options));
       // Nobody sends to a rank that is not listening yet, or leaves one that still needs the store.
-      require_enough_gpus(team.all_gather(gpu_choices(options), watch));
+      require_enough_gpus(team, gpu_choices(options), watch);
     }
   } catch (...) {
     throw team.roster().fail(current_error().during(kForming));
