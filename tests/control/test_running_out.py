@@ -1,5 +1,6 @@
 """A rank runs out of descriptors, threads or memory; and what a group holds, failed or not."""
 
+import contextlib
 import errno
 import os
 import pickle
@@ -123,6 +124,11 @@ def test_no_memory_for_a_copy_or_a_thread(backend, lacking):
         if me.rank == 1:
             resource.setrlimit(resource.RLIMIT_AS, ((kibibytes("VmSize") + 1024) << 10,) * 2)
         if lacking == "memory":
+            # The heap that a rank inherits may have room left by earlier tests.
+            hoard = []
+            with contextlib.suppress(RuntimeError):
+                while me.rank == 1:
+                    hoard.append(torch.empty(strided.numel() // 2))
             return error_of(groups[0].all_reduce, strided)
         # Stacks of threads that have ended may serve a few new ones.
         return error_of(lambda: [group.barrier(async_op=True).wait() for group in groups])
