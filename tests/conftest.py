@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -31,6 +32,17 @@ def pool():
     preload = ["hypothesis.stateful", "numpy", "pytest"]
     with RankPool(4, preload=preload, default_groups=False) as ranks:
         yield ranks
+
+
+@pytest.fixture(scope="session")
+def on_gpus():
+    """Three process ranks that have taken a GPU: `on_gpus(fn, *args, ranks=2, backend="auto")`."""
+    from gpus import with_a_gpu
+
+    from ddpffi.testing import RankPool
+
+    with RankPool(3, preload=["numpy", "pytest"], default_groups=False) as ranks:
+        yield functools.partial(ranks.run, with_a_gpu)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 #include "gpu/devices.h"
 
+#include <cstdlib>
 #include <map>
 
 namespace ddpffi {
@@ -26,11 +27,14 @@ Cuda& require_gpu(const char* user, std::optional<int64_t> device) {
 }
 
 void require_enough_gpus(const Team& team, const std::string& own_choices, Watch& watch) {
-  const std::vector<std::string> choices = team.all_gather(own_choices, watch);
+  // NCCL lets ranks share a GPU if this variable puts them on different hosts.
+  const char* host = std::getenv("NCCL_HOSTID");
+  const std::vector<std::string> choices =
+      team.all_gather(std::string(host != nullptr ? host : "") + '\0' + own_choices, watch);
   std::map<std::string_view, Ranks> rivals;
   for (int64_t rank = 0; rank < std::ssize(choices); ++rank) rivals[choices[rank]].push_back(rank);
-  for (const auto& [gpus, ranks] : rivals) {
-    const size_t count = gpus.size() / Cuda::kUuidSize;
+  for (const auto& [choice, ranks] : rivals) {
+    const size_t count = choice.substr(choice.find('\0') + 1).size() / Cuda::kUuidSize;
     if (count == 0 || ranks.size() <= count) continue;
     // Refusing fails the group, so first let every rank learn why. The quickest ends this wait.
     try {

@@ -91,27 +91,30 @@ def _at(numbers: tuple[int, ...], axis: int) -> int:
 
 
 class Guarded:
-    """A copy of `values` in some layout, with guard bytes around and between its elements."""
+    """A copy of `values` in some layout, with guard bytes around and between its elements.
+
+    It is on the device of `values`. On a GPU it is always a torch tensor, and aligned.
+    """
 
     def __init__(self, values: torch.Tensor, layout: Layout | None = None) -> None:
         layout = layout or Layout()
         dtype, shape, size = values.dtype, values.shape, values.itemsize
-        as_array = layout.numpy and dtype not in _NOT_IN_NUMPY
+        as_array = layout.numpy and values.is_cpu and dtype not in _NOT_IN_NUMPY
         self._dtype = dtype
         self._conj = layout.conj and not as_array and dtype in COMPLEXES[:2]
         self._neg = layout.neg and not as_array and dtype in _NEGATABLE
         self._flips = [a for a in range(len(shape)) if as_array and _at(layout.steps, a) < 0]
 
         strides, span = layout.strides(shape)
-        start = _GUARD_BYTES + layout.offset
+        start = _GUARD_BYTES + (layout.offset if values.is_cpu else layout.offset // size * size)
         end = start + span * size
-        self._memory = torch.full((end + _GUARD_BYTES,), _GUARD_VALUE, dtype=torch.uint8)
+        self._memory = values.new_full((end + _GUARD_BYTES,), _GUARD_VALUE, dtype=torch.uint8)
         self._geometry = (*shape, size), (*(stride * size for stride in strides), 1), start
         stored = bytes_of(self._lazy(values)).flip(self._flips)
         self._memory.as_strided(*self._geometry).copy_(stored)
 
         storage = self._memory.untyped_storage()[start:end]
-        tensor = self._lazy(torch.empty(0, dtype=dtype).set_(storage, 0, shape, strides))
+        tensor = self._lazy(values.new_empty(0).set_(storage, 0, shape, strides))
         #: What to pass to the code under test.
         self.tensor: TensorLike = tensor
         if as_array:
@@ -120,8 +123,8 @@ class Guarded:
             self.tensor = array[(*(slice(None, None, step) for step in steps), ...)]
 
     def values(self) -> torch.Tensor:
-        """Return a dense copy of the present values. Raises `AssertionError` if a guard changed."""
-        memory = self._memory.clone()
+        """Return a dense copy on the CPU. Raises `AssertionError` if a guard changed."""
+        memory = self._memory.to("cpu", copy=True)
         elements = memory.as_strided(*self._geometry)
         stored = bytes_of(elements.flip(self._flips)).reshape(-1).view(self._dtype)
         elements.fill_(_GUARD_VALUE)

@@ -16,7 +16,8 @@ BUCKET_CAPS = [None, 1e-6]
 
 def batch(rank, step=0, shape=(3, 4), dtype=torch.float32):
     generator = torch.Generator().manual_seed(1000 * step + rank)
-    return torch.randn(shape, generator=generator).to(dtype)
+    values = torch.randn(shape, generator=generator, device="cpu")
+    return values.to(torch.get_default_device(), dtype)
 
 
 class Branches(nn.Module):

@@ -15,6 +15,7 @@ from ddp_oracle import (
     mean_backward,
     twins,
 )
+from gpus import making_gpu_tensors
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -24,9 +25,9 @@ import ddpffi
 
 
 @pytest.fixture(params=BUCKET_CAPS, ids=["one-bucket", "many-buckets"])
-def on_ranks(request, pool, backend):
+def on_ranks(request, on_any_device):
     def run(fn, *args, ranks=2):
-        return pool.run(fn, request.param, *args, ranks=ranks, backend=backend)
+        return on_any_device(fn, request.param, *args, ranks=ranks)
 
     return run
 
@@ -91,12 +92,12 @@ class Generated(nn.Module):
 
 
 @st.composite
-def training_runs(draw):
+def training_runs(draw, most_ranks=4):
     kinds = st.sampled_from(
         ["plain", "double", "frozen", "transposed", "tied", "large", "large transposed"]
     )
     layers = draw(st.lists(kinds, min_size=1, max_size=5))
-    ranks = draw(st.integers(1, 4))
+    ranks = draw(st.integers(1, most_ranks))
     use = st.tuples(st.integers(0, len(layers) - 1), st.sampled_from([None, None, True, False]))
     step = st.tuples(
         st.lists(st.lists(use, max_size=4), min_size=ranks, max_size=ranks),
@@ -138,6 +139,15 @@ def run_generated(group, layers, cap, steps):
 def test_generated_models_and_routes(pool, kind, run):
     layers, ranks, cap, steps = run
     pool.run(run_generated, layers, cap, steps, ranks=ranks, backend=kind)
+
+
+@pytest.mark.gpu
+@settings(max_examples=20)
+@given(run=training_runs(most_ranks=3))
+@pytest.mark.parametrize("kind", ["shm", "auto"])
+def test_generated_models_and_routes_on_gpus(on_gpus, kind, run):
+    layers, ranks, cap, steps = run
+    on_gpus(making_gpu_tensors, run_generated, layers, cap, steps, ranks=ranks, backend=kind)
 
 
 def test_a_layer_that_one_rank_uses_counts_as_zero_and_an_unused_one_stays_none(on_ranks):
@@ -287,7 +297,7 @@ def test_mixed_dtypes_scalars_and_empty_parameters(on_ranks):
 
 def test_autocast(on_ranks):
     def loss(model, rank, step):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(torch.get_default_device().type, torch.bfloat16):
             return plain_loss(model, rank, step).float()
 
     on_ranks(lambda group, cap: check_steps(group, loss, bucket_cap_mb=cap).close())
@@ -322,7 +332,8 @@ def test_gradients_that_the_user_keeps_or_provides_behave_as_in_plain_torch(on_r
             plain_loss(ddp, group.rank, step).backward()
             mean_backward(group, plain, lambda m, r, step=step: plain_loss(m, r, step))
             torch.testing.assert_close(flat[16:], plain.layers[1].bias.grad)
-            arrays.append((first.weight.grad.numpy(), plain.layers[0].weight.grad.numpy()))
+            gradients = first.weight.grad, plain.layers[0].weight.grad
+            arrays.append([each.numpy() if each.is_cpu else each.detach() for each in gradients])
         torch.testing.assert_close(*zip(*arrays, strict=True))
 
     on_ranks(rank)
@@ -371,7 +382,7 @@ def test_two_models_in_one_backward_reached_in_either_order_beside_user_collecti
     "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 )
 @pytest.mark.parametrize("outside", [False, True])
-def test_torch_compile(pool, backend, compiler, outside):
+def test_torch_compile(on_any_device, compiler, outside):
     def rank(group):
         torch.manual_seed(0)
         model = Branches()
@@ -384,7 +395,7 @@ def test_torch_compile(pool, backend, compiler, outside):
             mean_backward(group, plain, lambda m, r, step=step: plain_loss(m, r, step))
         assert_same_gradients(group, model, plain)
 
-    pool.run(rank, ranks=2, backend=backend, timeout=280)
+    on_any_device(rank, ranks=2, timeout=280)
 
 
 @pytest.mark.parametrize("over_all_ranks", [True, False])
@@ -412,7 +423,7 @@ def test_uneven_inputs_finish_with_equal_weights(on_ranks, batches, over_all_ran
     on_ranks(rank, ranks=len(batches))
 
 
-def test_large_buckets(pool, backend):
+def test_large_buckets(on_any_device):
     def make():
         return nn.Sequential(nn.Linear(4, 700), nn.Linear(700, 700), nn.Linear(700, 301))
 
@@ -422,7 +433,7 @@ def test_large_buckets(pool, backend):
     def rank(group):
         check_steps(group, loss, make, bucket_cap_mb=1)
 
-    pool.run(rank, ranks=3, backend=backend)
+    on_any_device(rank, ranks=3)
 
 
 def average_in_place(group, bucket):

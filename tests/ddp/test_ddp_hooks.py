@@ -41,7 +41,7 @@ def returning_work(group, bucket):
 
 
 def returning_an_array(group, bucket):
-    values = bucket.buffer().numpy() / group.size
+    values = bucket.buffer().cpu().numpy() / group.size
     group.all_reduce(values)
     return values
 
@@ -66,17 +66,17 @@ def around_a_builtin(group, bucket):
         around_a_builtin,
     ],
 )
-def test_a_hooks_result_becomes_the_gradients(pool, backend, cap, hook):
+def test_a_hooks_result_becomes_the_gradients(on_any_device, cap, hook):
     def rank(group):
         ddp, plain = twins(group, bucket_cap_mb=cap)
         train_and_compare(group, ddp, plain)
         ddp.register_comm_hook(group, hook)
         train_and_compare(group, ddp, plain)
 
-    pool.run(rank, ranks=2, backend=backend)
+    on_any_device(rank, ranks=2)
 
 
-def test_a_bucket_shows_local_gradients_with_their_parameters(pool, backend):
+def test_a_bucket_shows_local_gradients_with_their_parameters(on_any_device):
     def rank(group):
         ddp, plain = twins(group, bucket_cap_mb=160 / 2**20)
         plain(batch(group.rank)).backward()
@@ -101,7 +101,7 @@ def test_a_bucket_shows_local_gradients_with_their_parameters(pool, backend):
             buckets[0].buffer()
         return seen
 
-    assert pool.run(rank, ranks=2, backend=backend) == [[(0, False, 160), (1, True, 80)]] * 2
+    assert on_any_device(rank, ranks=2) == [[(0, False, 160), (1, True, 80)]] * 2
 
 
 @pytest.mark.parametrize("cap", BUCKET_CAPS)
@@ -116,7 +116,7 @@ def test_a_bucket_shows_local_gradients_with_their_parameters(pool, backend):
         (comm_hooks.noop_hook, None),
     ],
 )
-def test_builtin_hooks(pool, backend, cap, hook, dtype):
+def test_builtin_hooks(on_any_device, cap, hook, dtype):
     def rank(group):
         ddp, plain = twins(group, bucket_cap_mb=cap)
         ddp.register_comm_hook(group, hook)
@@ -130,7 +130,7 @@ def test_builtin_hooks(pool, backend, cap, hook, dtype):
             ddp(batch(group.rank)).backward()
             assert all(map(torch.equal, (p.grad for p in ddp.parameters()), expected))
 
-    pool.run(rank, ranks=2, backend=backend)
+    on_any_device(rank, ranks=2)
 
 
 def test_a_buckets_index_does_not_depend_on_which_others_have_gradients(pool, backend):

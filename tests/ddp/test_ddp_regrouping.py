@@ -24,7 +24,7 @@ def train(group, ddp, steps=3):
 
 
 @pytest.mark.parametrize("cap", BUCKET_CAPS)
-def test_survivors_of_a_failed_sync_go_on_and_then_take_in_a_newcomer(pool, backend, cap):
+def test_survivors_of_a_failed_sync_go_on_and_then_take_in_a_newcomer(on_any_device, cap):
     options = {"bucket_cap_mb": cap, "on_divergence": "raise"}
 
     def rank(whole):
@@ -52,10 +52,10 @@ def test_survivors_of_a_failed_sync_go_on_and_then_take_in_a_newcomer(pool, back
             assert ddp.process_group is grown
             train(grown, ddp)
 
-    pool.run(rank, ranks=3, backend=backend)
+    on_any_device(rank, ranks=3)
 
 
-def test_a_newcomer_with_another_model_leaves_the_others_where_they_were(pool, backend):
+def test_a_newcomer_with_another_model_leaves_the_others_where_they_were(on_any_device):
     def rank(whole):
         pair = whole.new_group([0, 1])
         ddp = pair and twins(pair, bucket_cap_mb=1e-6)[0]
@@ -68,7 +68,7 @@ def test_a_newcomer_with_another_model_leaves_the_others_where_they_were(pool, b
             with pair:
                 train(pair, ddp)
 
-    pool.run(rank, ranks=3, backend=backend)
+    on_any_device(rank, ranks=3)
 
 
 def test_hooks_stay_and_old_groups_are_let_go(pool):

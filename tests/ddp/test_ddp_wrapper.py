@@ -38,7 +38,7 @@ def with_buffers():
     return model
 
 
-def test_construction_gives_every_rank_rank_0s_values(pool, backend):
+def test_construction_gives_every_rank_rank_0s_values(on_any_device):
     def rank(group):
         ddp, _ = twins(group, with_buffers)
         torch.manual_seed(0)
@@ -46,7 +46,7 @@ def test_construction_gives_every_rank_rank_0s_values(pool, backend):
         torch.testing.assert_close(ddp.module.state_dict(), expected.state_dict(), rtol=0, atol=0)
         assert torch.equal(ddp.module.expanded, expected.expanded)
 
-    pool.run(rank, ranks=3, backend=backend)
+    on_any_device(rank, ranks=3)
 
 
 def test_broadcasts_can_be_turned_off_or_told_to_ignore_a_name(pool):
@@ -262,7 +262,7 @@ def test_scripted_modules_and_functional_calls(pool):
 @pytest.mark.parametrize("cap", BUCKET_CAPS)
 @pytest.mark.parametrize("set_to_none", [True, False])
 def test_a_backward_that_raised_at_different_points_does_not_spoil_the_next(
-    pool, backend, cap, set_to_none
+    on_any_device, cap, set_to_none
 ):
     def fail(_):
         raise ZeroDivisionError
@@ -283,7 +283,7 @@ def test_a_backward_that_raised_at_different_points_does_not_spoil_the_next(
             mean_backward(group, plain, lambda model, rank: model(batch(rank), [0]))
             assert_same_gradients(group, ddp, plain)
 
-    pool.run(rank, ranks=3, backend=backend)
+    on_any_device(rank, ranks=3)
 
 
 @pytest.mark.parametrize("cap", BUCKET_CAPS)

@@ -35,6 +35,7 @@ class Case:
     # Replicas, or tensors to coalesce.
     count: int = 1
     async_op: bool = False
+    device: str = "cpu"
 
 
 class Trial:
@@ -62,7 +63,8 @@ class Trial:
     def tensor(self, values, expected=None):
         """A tensor that holds `values`, and must end with them unless another end is expected."""
         layouts = self.case.layouts
-        guarded = Guarded(values, layouts[(self.rank + len(self.watched)) % len(layouts)])
+        layout = layouts[(self.rank + len(self.watched)) % len(layouts)]
+        guarded = Guarded(values.to(self.case.device), layout)
         self.watched.append((guarded, values if expected is None else expected))
         return guarded.tensor
 

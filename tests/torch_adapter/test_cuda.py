@@ -1,4 +1,4 @@
-"""CUDA with no GPU, in a CPU or a CUDA build. test_gpu.py needs one."""
+"""CUDA with no GPU, in a CPU or a CUDA build. The tests in gpu/ need one."""
 
 import os
 import signal

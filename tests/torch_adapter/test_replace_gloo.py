@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from gpus import take_gpu
 from launching import RUN, run, write_script
 
 import ddpffi
@@ -104,18 +105,21 @@ def test_gloo_keeps_gpu_tensors_if_any_member_has_a_gpu(ranks_with_gpus, monkeyp
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["cpu:gloo,cuda:nccl", "cpu:ddpffi,cuda:nccl"])
-def test_nccl_is_left_alone(name):
+@pytest.mark.parametrize("name", ["gloo", "cpu:gloo,cuda:nccl", "cpu:ddpffi,cuda:nccl"])
+def test_the_backend_for_gpus_is_left_alone(name):
     def work(rank):
         import ddpffi.torch_backend  # noqa: F401
 
+        take_gpu(rank)
         dist.init_process_group(name)
-        total = torch.ones(1)
-        dist.all_reduce(total)
-        backends = [dist.group.WORLD._get_backend(device).name() for device in (CPU, CUDA)]
-        return dist.get_backend(), backends, total.item()
+        totals = {}
+        for device in CPU, CUDA:
+            total = torch.ones(1, device=device)
+            dist.all_reduce(total)
+            totals[dist.group.WORLD._get_backend(device).name()] = total.item()
+        return dist.get_backend(), totals
 
-    assert switched(work) == [(name, ["ddpffi", "nccl"], 2)] * 2
+    assert switched(work) == [(name, {"ddpffi": 2, name.split(":")[-1]: 2})] * 2
 
 
 @pytest.mark.parametrize("name", ["cpu:gloo,cuda:nccl", "cpu:ddpffi,cuda:nccl"])

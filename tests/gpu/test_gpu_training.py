@@ -1,0 +1,120 @@
+"""DDP on GPUs beside other collectives. Its other GPU tests are in ddp/."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as stock
+from gpus import GROUPS
+from torch import nn
+
+import ddpffi
+
+pytestmark = pytest.mark.gpu
+
+
+class Summed(torch.autograd.Function):
+    """The sum over the ranks, by a collective of the user's in forward and another in backward."""
+
+    @staticmethod
+    def forward(ctx, values, group):
+        ctx.group, total = group, values.clone()
+        group.all_reduce(total)
+        return total
+
+    @staticmethod
+    def backward(ctx, gradient):
+        total = gradient.clone()
+        ctx.group.all_reduce(total, async_op=True).wait()
+        return total, None
+
+
+class Network(nn.Module):
+    """Its layers fill a bucket each. Some samples skip the last."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.middle, self.extra = (nn.Linear(32, 32).double() for _ in range(3))
+        self.norm = nn.BatchNorm1d(32).double()
+
+    def forward(self, inputs, extended_rows, group=None):
+        hidden = self.first(inputs)
+        hidden = hidden if self.norm is None else self.norm(hidden)
+        squares = hidden.square().sum(0)
+        hidden = self.middle(hidden / (Summed.apply(squares, group) if group else squares).sqrt())
+        loss = hidden.square().sum()
+        return loss + self.extra(hidden[extended_rows]).square().sum() if extended_rows else loss
+
+
+def training(group, with_batch_norm=False):
+    alone = Network()
+    alone.norm = alone.norm if with_batch_norm else None
+    together = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(alone)).cuda()
+    optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (alone, together)]
+    with ddpffi.DistributedDataParallel(together, process_group=group, bucket_cap_mb=0.009) as ddp:
+        for step in range(8):
+            generator = torch.Generator().manual_seed(step)
+            inputs = torch.randn(4 * group.size, 32, dtype=torch.float64, generator=generator)
+            # In one step, only rank 0 uses the extra layer.
+            extended = [0] if step == 4 else range(group.size)
+            (alone(inputs, [4 * rank for rank in extended]) / group.size).backward()
+            mine = inputs[4 * group.rank :][:4].cuda()
+            ddp(mine, [0] * (group.rank in extended), group).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+    for got, expected in zip(together.parameters(), alone.parameters(), strict=True):
+        torch.testing.assert_close(got.cpu(), expected)
+
+
+@pytest.mark.parametrize(("backend", "size"), GROUPS)
+def test_a_collective_inside_forward_and_backward(on_gpus, backend, size):
+    on_gpus(training, ranks=size, backend=backend)
+
+
+@pytest.mark.parametrize(("backend", "size"), GROUPS)
+def test_stocks_sync_batch_norm(on_gpus, backend, size, tmp_path):
+    def rank(group):
+        stock.init_process_group(
+            "nccl", f"file://{tmp_path}/store", rank=group.rank, world_size=size
+        )
+        try:
+            training(group, with_batch_norm=True)
+        finally:
+            stock.destroy_process_group()
+
+    on_gpus(rank, ranks=size, backend=backend)
+
+
+@pytest.mark.parametrize("name", ["nccl", "gloo", "cpu:ddpffi,cuda:nccl"])
+def test_on_a_stock_group(on_gpus, name, tmp_path):
+    def rank(group):
+        import ddpffi.torch_backend
+
+        stock.init_process_group(name, f"file://{tmp_path}/store", rank=group.rank, world_size=2)
+        try:
+            layer = nn.Linear(1, 1, bias=False).cuda()
+            with ddpffi.DistributedDataParallel(layer, [torch.cuda.current_device()]) as ddp:
+                for _ in range(3):
+                    ddp(torch.tensor([group.rank + 1.0])).backward()
+            stock.all_reduce(layer.weight.grad)
+            return layer.weight.grad.item()
+        finally:
+            stock.destroy_process_group()
+
+    assert on_gpus(rank, ranks=2) == [9, 9]
+
+
+def test_replicas_that_part_are_found(on_gpus):
+    def rank(group):
+        layer = nn.Linear(4, 4).cuda()
+        with ddpffi.DistributedDataParallel(
+            layer, process_group=group, on_divergence="raise"
+        ) as ddp:
+            layer.bias.data += group.rank
+            with pytest.raises(ddpffi.MismatchError, match="bias"):
+                for _ in range(128):
+                    ddp(torch.ones(4, device="cuda")).sum().backward()
+
+    on_gpus(rank, ranks=2)
