@@ -103,7 +103,7 @@ class Job:
                 max_restarts=most_restarts,
                 late_ranks=nodes.late_ranks,
             )
-            failure = _Attempt(self, nodes, placement).run(signals)
+            failure = _Attempt(self, nodes, placement, signals).run()
             if failure is None or not failure.restartable or attempt == most_restarts:
                 return failure
             attempt += 1
@@ -113,8 +113,9 @@ class Job:
 class _Attempt:
     """One life of this host's ranks."""
 
-    def __init__(self, job: Job, nodes: Nodes, placement: Placement) -> None:
+    def __init__(self, job: Job, nodes: Nodes, placement: Placement, signals: Signals) -> None:
         self._job = job
+        self._signals = signals
         self._nodes = nodes
         self._placement = placement
         self._number = placement.restart_count
@@ -127,8 +128,8 @@ class _Attempt:
         self._reports = ReportFile()
         self._supervisor = Supervisor(min(GRACE_SECONDS, job.shutdown_timeout))
 
-    def run(self, signals: Signals) -> Failure | None:
-        signals.supervisor = self._supervisor
+    def run(self) -> Failure | None:
+        self._signals.supervisor = self._supervisor
         try:
             with self._reports, Output() as output, self._streams, self._supervisor:
                 failure = self._run_ranks(output)
@@ -239,9 +240,11 @@ class _Attempt:
         environment, stdout, stderr = self._settings[rank]
         if joins:
             environment[JOIN_VARIABLE] = "1"
-        self._supervisor.start_command(
-            rank, self._job.command, environment, stdout, stderr, self._local(rank).cpus
-        )
+        # A rank runs before the supervisor knows of it, and would miss a signal meanwhile.
+        with self._signals.put_off():
+            self._supervisor.start_command(
+                rank, self._job.command, environment, stdout, stderr, self._local(rank).cpus
+            )
 
     def _describe_end(self, rank: int, code: int) -> Failure:
         place = f" on {socket.gethostname()}" if self._has_peers else ""

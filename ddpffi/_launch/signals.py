@@ -1,7 +1,8 @@
 """What the launcher does with the signals that it gets."""
 
+import contextlib
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ddpffi._launch.nodes import Failure
@@ -28,6 +29,7 @@ class Signals:
         self._ending: dict[int, int] = dict.fromkeys(ending, signal.SIGTERM)
         self._ending.update({number: number for number in passed_on})
         self._received: list[int] = []
+        self._put_off: list[int] | None = None
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> "Signals":
@@ -39,7 +41,21 @@ class Signals:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
+    @contextlib.contextmanager
+    def put_off(self) -> Iterator[None]:
+        """Act on signals only once the block has ended."""
+        numbers = self._put_off = []
+        try:
+            yield
+        finally:
+            self._put_off = None
+            for number in numbers:
+                self._handle(number, None)
+
     def _handle(self, number: int, frame: object) -> None:
+        if self._put_off is not None:
+            self._put_off.append(number)
+            return
         if number not in self._ending:
             if self.supervisor:
                 self.supervisor.signal_ranks(number)

@@ -239,6 +239,34 @@ def test_user_signals_reach_the_ranks_and_end_the_job_only_if_named(tmp_path):
         assert finish(launcher, 140) == ("got SIGUSR2\n" * 2, "ddpffi run: got SIGUSR2\n")
 
 
+SLOW_TO_NOTE_A_START = """
+from ddpffi._cli import main
+from ddpffi._launch.supervisor import Supervisor
+
+def add_late(*arguments, add=Supervisor._add):
+    await_files(0)
+    signal.raise_signal(int(sys.argv[1]))
+    add(*arguments)
+
+Supervisor._add = add_late
+sys.exit(main(["run", str(HERE / "script.py")]))
+"""
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGUSR1, 0), (signal.SIGTERM, 143)])
+def test_a_signal_reaches_a_rank_that_has_only_just_started(tmp_path, number, code):
+    write_script(
+        tmp_path,
+        f"""
+        signal.pthread_sigmask(signal.SIG_BLOCK, [{number:d}])
+        announce(0)
+        print("told" if signal.sigtimedwait([{number:d}], 20) else "missed")
+        """,
+    )
+    launcher = write_script(tmp_path, SLOW_TO_NOTE_A_START, "launcher.py")
+    assert run(sys.executable, launcher, int(number), code=code)[0] == "told\n"
+
+
 def test_ranks_may_open_as_many_files_as_the_hard_limit_allows():
     output, _ = run(
         *[*RUN, "--no-python", "sh", "-c", "ulimit -Sn"],
