@@ -249,7 +249,9 @@ void behind_a_stuck_kernel(const Shared& group) {
   _exit(0);
 }
 
+// Rank 3 is on that GPU too, but NCCL takes it for another host's.
 void shared_gpu(const Shared& group) {
+  if (group->rank() == 3) setenv("NCCL_HOSTID", "a name as long as the UUID of a GPU", 1);
   Tensor form = plain_tensor(nullptr, DDP_FLOAT32, {});
   form.device_id = group->rank() == 1 ? 1 : 0;
   Request sum = all_reduce_of(cuda()->empty_like(form));

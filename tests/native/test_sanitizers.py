@@ -65,7 +65,7 @@ def run_on_stand_in(sanitizer, scenario, backend, ranks, folder):
         ("streams", "nccl", [0, 0, 0]),
         ("streams", "shm", [0, 0]),
         ("two_groups", "auto", [0, 0, 0]),
-        ("shared_gpu", "auto", [0, 0, 0]),
+        ("shared_gpu", "auto", [0, 0, 0, 0]),
         ("stalled_connection", "nccl", [0, 0]),
         ("behind_a_stuck_kernel", "nccl", [0, 0]),
         ("plain_training", "nccl", [0]),
