@@ -24,6 +24,14 @@ def pytest_xdist_auto_num_workers():
     return usable_cores()
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        from gpus import has_a_gpu
+
+        if not has_a_gpu():
+            pytest.skip("needs a CUDA build and a GPU")
+
+
 @pytest.fixture(scope="session")
 def pool():
     """Four process ranks: `pool.run(fn, *args, ranks=2, backend=backend)`."""

@@ -1,5 +1,6 @@
 """Ranks on GPUs, of which one is enough."""
 
+import functools
 import os
 
 import torch
@@ -8,6 +9,12 @@ import ddpffi
 
 # Backends and sizes. "auto" sends GPU tensors over NCCL.
 GROUPS = [("auto", 1), ("auto", 2), ("auto", 3), ("gloo", 2), ("shm", 2)]
+
+
+@functools.cache
+def has_a_gpu():
+    # A process that has started CUDA cannot fork ranks that use it.
+    return ddpffi.spawn(lambda _: ddpffi.cuda.is_available())[0]
 
 
 def take_gpu(rank):
