@@ -4,7 +4,7 @@ import signal
 
 import pytest
 import torch
-from fault_support import Job, error_of
+from fault_support import LONG, Job, error_of
 from gpus import take_gpu
 from torch import nn
 
@@ -31,12 +31,11 @@ def train(model, rank, steps=3):
 def test_a_sync_that_waits_for_a_peer_ends(backend, fault):
     def body(me):
         take_gpu(me.rank)
-        model = wrap(me.form(timeout=10 if fault == "timeout" else 600))
+        model = wrap(me.form(timeout=10 if fault == "timeout" else LONG))
         train(model, me.rank)
-        me.say("blocking")
         if me.rank == 1:
-            return me.hear()
-        error = error_of(train, model, me.rank)
+            return me.idle()
+        error = me.block_in(train, model, me.rank)
         # No kernel is left waiting.
         torch.cuda.synchronize()
         return type(error), getattr(error, "ranks", None)

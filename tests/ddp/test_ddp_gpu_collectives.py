@@ -1,10 +1,11 @@
-"""DDP on GPUs beside other collectives. Its other GPU tests are in ddp/."""
+"""DDP on GPUs, beside the user's collectives and stock's."""
 
 import copy
 
 import pytest
 import torch
 import torch.distributed as stock
+from ddp_oracle import stock_world
 from gpus import GROUPS
 from torch import nn
 
@@ -76,13 +77,8 @@ def test_a_collective_inside_forward_and_backward(on_gpus, backend, size):
 @pytest.mark.parametrize(("backend", "size"), GROUPS)
 def test_stocks_sync_batch_norm(on_gpus, backend, size, tmp_path):
     def rank(group):
-        stock.init_process_group(
-            "nccl", f"file://{tmp_path}/store", rank=group.rank, world_size=size
-        )
-        try:
+        with stock_world(group, tmp_path, "nccl"):
             training(group, with_batch_norm=True)
-        finally:
-            stock.destroy_process_group()
 
     on_gpus(rank, ranks=size, backend=backend)
 
@@ -90,18 +86,13 @@ def test_stocks_sync_batch_norm(on_gpus, backend, size, tmp_path):
 @pytest.mark.parametrize("name", ["nccl", "gloo", "cpu:ddpffi,cuda:nccl"])
 def test_on_a_stock_group(on_gpus, name, tmp_path):
     def rank(group):
-        import ddpffi.torch_backend
-
-        stock.init_process_group(name, f"file://{tmp_path}/store", rank=group.rank, world_size=2)
-        try:
+        with stock_world(group, tmp_path, name):
             layer = nn.Linear(1, 1, bias=False).cuda()
             with ddpffi.DistributedDataParallel(layer, [torch.cuda.current_device()]) as ddp:
                 for _ in range(3):
                     ddp(torch.tensor([group.rank + 1.0])).backward()
             stock.all_reduce(layer.weight.grad)
             return layer.weight.grad.item()
-        finally:
-            stock.destroy_process_group()
 
     assert on_gpus(rank, ranks=2) == [9, 9]
 
