@@ -23,6 +23,13 @@ def train_and_compare(group, ddp, plain, steps=2):
         assert_same_gradients(group, ddp, plain)
 
 
+def train_without_and_with(group, hook, cap):
+    ddp, plain = twins(group, bucket_cap_mb=cap)
+    train_and_compare(group, ddp, plain)
+    ddp.register_comm_hook(group, hook)
+    train_and_compare(group, ddp, plain)
+
+
 def the_stock_way(group, bucket):
     work = group.all_reduce(bucket.buffer(), async_op=True)
     return work.get_future().then(lambda done: done.value()[0] / group.size)
@@ -41,7 +48,7 @@ def returning_work(group, bucket):
 
 
 def returning_an_array(group, bucket):
-    values = bucket.buffer().cpu().numpy() / group.size
+    values = bucket.buffer().numpy() / group.size
     group.all_reduce(values)
     return values
 
@@ -61,19 +68,17 @@ def around_a_builtin(group, bucket):
         the_stock_way,
         in_two_stages,
         returning_work,
-        returning_an_array,
         in_place_on_each_gradient,
         around_a_builtin,
     ],
 )
 def test_a_hooks_result_becomes_the_gradients(on_any_device, cap, hook):
-    def rank(group):
-        ddp, plain = twins(group, bucket_cap_mb=cap)
-        train_and_compare(group, ddp, plain)
-        ddp.register_comm_hook(group, hook)
-        train_and_compare(group, ddp, plain)
+    on_any_device(train_without_and_with, hook, cap, ranks=2)
 
-    on_any_device(rank, ranks=2)
+
+@pytest.mark.parametrize("cap", BUCKET_CAPS)
+def test_on_the_cpu_that_result_may_be_an_array(pool, backend, cap):
+    pool.run(train_without_and_with, returning_an_array, cap, ranks=2, backend=backend)
 
 
 def test_a_bucket_shows_local_gradients_with_their_parameters(on_any_device):
