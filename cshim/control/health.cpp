@@ -72,8 +72,8 @@ GonePeers Health::gone() const {
   return gone_;
 }
 
-std::optional<Error> Health::await_cause() const {
-  for (Deadline end(5 * kPollInterval); !failure() && !gone().any_lost() && !end.expired();) {
+std::optional<Error> Health::await_cause(Millis timeout) const {
+  for (Deadline end(timeout); !failure() && !gone().any_lost() && !end.expired();) {
     std::this_thread::sleep_for(Millis(2));
   }
   if (auto error = failure()) return error;

@@ -48,7 +48,7 @@ class Health {
 
   // For a rank that has met only the effect of some trouble: the links tell of its cause at about
   // the same time. Waits a moment for that.
-  std::optional<Error> await_cause() const;
+  std::optional<Error> await_cause(Millis timeout = 5 * kPollInterval) const;
 
  private:
   mutable std::mutex mutex_;

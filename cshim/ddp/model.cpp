@@ -41,9 +41,12 @@ std::string form_of(const ModelTensor& each) {
 void collapse_expanded(Tensor& tensor) {
   if (tensor.count == 0) return;
   for (size_t axis = 0; axis < tensor.strides.size(); ++axis) {
-    if (tensor.strides[axis] != 0) continue;
+    if (tensor.strides[axis] != 0 || tensor.shape[axis] == 1) continue;
     tensor.count /= tensor.shape[axis];
     tensor.shape[axis] = 1;
+    // From here on it is plain memory, since the torch tensor has the old shape.
+    keep_alive(tensor);
+    tensor.impl = nullptr;
   }
 }
 
@@ -195,7 +198,7 @@ void broadcast_tensors(Group& group, const ModelTensors& tensors, int64_t root, 
       const ModelTensor::Form form = each->form();
       if (!form.has_plain_memory || form.gpu.has_value() != is_gpu) continue;
       request.outputs.push_back(each->value(Access::kWrite));
-      if (!is_gpu) collapse_expanded(request.outputs.back());
+      collapse_expanded(request.outputs.back());
     }
     if (request.outputs.empty()) continue;
     if (is_gpu && on_gpu != nullptr) {

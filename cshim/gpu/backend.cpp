@@ -10,6 +10,8 @@ namespace ddpffi {
 namespace {
 
 constexpr Millis kPatienceWithNccl{2000};
+// A killed process can close NCCL's sockets, then free its GPU, and only then close our links.
+constexpr Millis kTimeForGpuProcessToEnd{5000};
 
 // With kNobody, for something of this rank's own.
 void poll_under(Watch& watch, Watch::Need need, const std::function<bool()>& is_done) {
@@ -136,16 +138,22 @@ Nccl& GpuBackend::nccl() const {
   return *nccl_;
 }
 
-bool GpuBackend::nccl_is_ready() {
+void GpuBackend::use_nccl(const std::function<void(Nccl&)>& body) {
   std::unique_lock lock(mutex_);
   Nccl& connected = nccl();
   try {
-    return connected.is_ready();
+    body(connected);
   } catch (const Error& error) {
     lock.unlock();
     // NCCL cannot say which rank has gone.
-    throw team_.health().await_cause().value_or(error);
+    throw team_.health().await_cause(kTimeForGpuProcessToEnd).value_or(error);
   }
+}
+
+bool GpuBackend::nccl_is_ready() {
+  bool is_ready = false;
+  use_nccl([&](Nccl& connected) { is_ready = connected.is_ready(); });
+  return is_ready;
 }
 
 void GpuBackend::wait_until_nccl_is_ready(Watch& watch) {
@@ -180,9 +188,7 @@ void GpuBackend::issue(Watch& watch, const Request& request) {
     for (const auto& event : gpu.start) event->precede(stream);
   }
   const auto issue_call = [&](const NcclCall& call) {
-    std::unique_lock lock(mutex_);
-    nccl().issue(call, gpu.streams[0]);
-    lock.unlock();
+    use_nccl([&](Nccl& connected) { connected.issue(call, gpu.streams[0]); });
     wait_until_nccl_is_ready(watch);
   };
   cuda()->on_streams(gpu.streams, [&] {

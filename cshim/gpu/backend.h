@@ -58,6 +58,7 @@ class GpuBackend {
   void wait_for_callers_streams(Watch& watch, const GpuCall& gpu) const;
   // Under the lock.
   Nccl& nccl() const;
+  void use_nccl(const std::function<void(Nccl&)>& body);
   bool nccl_is_ready();
   void wait_until_nccl_is_ready(Watch& watch);
   int32_t connect(Watch& watch, const Request& request);

@@ -52,7 +52,7 @@ def training(group, with_batch_norm=False):
     alone = Network()
     alone.norm = alone.norm if with_batch_norm else None
     together = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(alone)).cuda()
-    optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (alone, together)]
+    optimizers = [torch.optim.SGD(each.parameters(), 0.01) for each in (alone, together)]
     with ddpffi.DistributedDataParallel(together, process_group=group, bucket_cap_mb=0.009) as ddp:
         for step in range(8):
             generator = torch.Generator().manual_seed(step)

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 import torch
-from fault_support import LONG, Job, error_of
+from fault_support import LONG, Job, assert_blames, error_of
 from gpus import take_gpu
 from torch import nn
 
@@ -60,7 +60,7 @@ def test_survivors_train_on(backend):
         model = wrap(group)
         before = train(model, me.rank)
         me.idle()
-        assert error_of(train, model, me.rank).ranks == (2,)
+        assert_blames(error_of(train, model, me.rank), ddpffi.PeerLostError, 2)
         model.set_process_group(group.shrink())
         return before, train(model, me.rank)
 
