@@ -4,33 +4,34 @@ import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
-from ddpffi import _also_torch
+from ddpffi import _torch_view
 from ddpffi._ffi.arguments import Arguments
 from ddpffi._ffi.calls import Timeout, result
 from ddpffi._ffi.native import ffi, lib
+from ddpffi._stock_calls import StockCalls
 from ddpffi.errors import InvalidArgumentError, UnsupportedError
 from ddpffi.process_group import Device, ProcessGroup
 from ddpffi.store import Store, _store_at
 
-#: None for the default group, or what `new_group` returned. A rank outside a subgroup may pass
-#: its `GroupMember.NON_GROUP_MEMBER` to a collective, which then does nothing.
-Group: TypeAlias = ProcessGroup | int | None
+#: None for the default group, what `new_group` returned, or a stock group. A rank outside a
+#: subgroup may pass its `GroupMember.NON_GROUP_MEMBER` to a collective, which then does nothing.
+Group: TypeAlias = ProcessGroup | torch.distributed.ProcessGroup | int | None
 
 
 @dataclass
 class _World:
     group: ProcessGroup | None = None
     subgroups: list[ProcessGroup] = field(default_factory=list)
-    in_stock: _also_torch.StockDefault | None = None
 
     @property
     def initialized(self) -> bool:
-        # A forked child inherits the parent's group as a closed one, and may make its own.
-        return self.group is not None and not self.group.closed
+        # Also in a forked child, which may ask for the rank and the size.
+        return self.group is not None and bool(self.group._owner)
 
     def default(self) -> ProcessGroup:
         if self.group is None:
@@ -71,15 +72,27 @@ class Backend(str):
 def member_of(group: Group) -> ProcessGroup | None:
     if group is None:
         return world.default()
-    if isinstance(group, ProcessGroup):
+    if isinstance(group, ProcessGroup | StockCalls):
         return group
+    if isinstance(group, torch.distributed.ProcessGroup):
+        owner = None if is_dynamo_compiling() else _torch_view.owner_of(group)
+        return cast(ProcessGroup, owner or StockCalls(group))
     if group != GroupMember.NON_GROUP_MEMBER:
-        raise TypeError(f"expected a ddpffi process group, not {type(group).__qualname__}")
+        raise TypeError(f"expected a process group, not {type(group).__qualname__}")
     return None
 
 
+def traceable_member_of(group: Group, async_op: bool = False) -> ProcessGroup | None:
+    """As `member_of`, for the calls that torch.compile can trace in torch.distributed."""
+    # The usual case calls no further function, which would cost 3% of a small all-reduce.
+    found = (group is None and world.group) or member_of(group)
+    if is_dynamo_compiling() and not async_op and isinstance(found, ProcessGroup) and found._view:
+        return cast(ProcessGroup, StockCalls(found._view.group))
+    return found
+
+
 def _required(group: Group) -> ProcessGroup:
-    if (found := member_of(group)) is None:
+    if (found := traceable_member_of(group)) is None:
         raise InvalidArgumentError("this rank is not in the group")
     return found
 
@@ -101,7 +114,7 @@ def required_peer(group: ProcessGroup, rank: int | None, group_rank: int | None)
 def root_in(
     group: ProcessGroup, rank: int | None, group_rank: int | None, default: int | None = None
 ) -> int:
-    with Arguments(group):
+    with Arguments(group) if isinstance(group, ProcessGroup) else contextlib.nullcontext():
         chosen = default if rank is None and group_rank is None else rank
         return required_peer(group, chosen, group_rank)
 
@@ -175,55 +188,69 @@ def init_process_group(
 ) -> None:
     """Form the default group through `store`, or at `init_method` ("env://" if neither is given).
 
-    `also_torch=True` makes it stock torch.distributed's default group too, for libraries that call
-    that. False says that it is meant to stay uninitialised.
+    It becomes stock torch.distributed's default group too, for libraries that call that, unless
+    there is one already or `also_torch` is False. If it is True, an existing one is an error.
 
     `group_name` is ignored, as in torch. See `ProcessGroup` for the rest.
     """
+    if world.group is not None and world.group.closed:
+        # It may be a parent process's.
+        destroy_process_group()
     if world.initialized:
         raise InvalidArgumentError("the default process group exists already: destroy it first")
     if store is not None and init_method is not None:
         raise InvalidArgumentError("give init_method or store, not both")
     _refuse_options(pg_options)
+    if also_torch and join_stock:
+        raise InvalidArgumentError("also_torch cannot be combined with join_stock")
+    if also_torch and torch.distributed.is_initialized():
+        raise InvalidArgumentError(
+            "also_torch is set, but torch.distributed is initialised already"
+        )
     options: dict[str, Any] = {"check": check, "join_stock": join_stock, "device_id": device_id}
-    if also_torch:
-        _also_torch.require_possible(join_stock)
-        with contextlib.ExitStack() as cleanup:
+    has_view = not join_stock and (also_torch is None or also_torch)
+    with contextlib.ExitStack() as cleanup:
+        if has_view and not torch.distributed.is_initialized():
             if store is None:
                 store, rank, world_size = _store_at(init_method, rank, world_size, timeout)
                 cleanup.enter_context(store)
             ours = ProcessGroup(store, rank, world_size, backend, timeout, **options)
-            cleanup.enter_context(ours)
-            world.in_stock = _also_torch.StockDefault(ours, store, timeout, device_id, cleanup)
-            world.group = ours
-    elif store is None:
-        url = init_method or "env://"
-        world.group = ProcessGroup.from_url(url, rank, world_size, backend, timeout, **options)
-    else:
-        world.group = ProcessGroup(store, rank, world_size, backend, timeout, **options)
-    _also_torch.reminder.watch(also_torch is None and world.group.size > 1)
+            with contextlib.ExitStack() as on_error:
+                on_error.enter_context(ours)
+                ours._view = _torch_view.TorchView.initialize(
+                    ours, store, timeout, device_id, cleanup
+                )
+                on_error.pop_all()
+        elif store is None:
+            url = init_method or "env://"
+            ours = ProcessGroup.from_url(url, rank, world_size, backend, timeout, **options)
+        else:
+            ours = ProcessGroup(store, rank, world_size, backend, timeout, **options)
+    ours._may_be_torchs_default = has_view
+    if has_view:
+        ours.as_torch()
+    world.group = ours
 
 
 def destroy_process_group(group: Group = None) -> None:
-    """Close a subgroup, or the default group and all its subgroups."""
+    """Close a subgroup, or the default group and all its subgroups: see `ProcessGroup.close`."""
     found = member_of(group)
-    if found is world.group:
-        for subgroup in world.subgroups:
-            subgroup.close()
-        world.group = None
-        in_stock, world.in_stock = world.in_stock, None
-        if in_stock:
-            in_stock.close()
-        _also_torch.reminder.check()
-        _also_torch.reminder.watch(False)
-    if found is not None:
-        found.close()
-    world.subgroups = [subgroup for subgroup in world.subgroups if not subgroup.closed]
+    with contextlib.ExitStack() as closing:
+        if found is not None:
+            closing.callback(found.close)
+        if found is world.group:
+            world.group = None
+            for subgroup in world.subgroups:
+                closing.callback(subgroup.close)
+        world.subgroups = [each for each in world.subgroups if world.group and each is not found]
 
 
 def _keep(subgroup: ProcessGroup | None) -> ProcessGroup | None:
     if subgroup is not None:
         world.subgroups.append(subgroup)
+        # Compiled code cannot make one.
+        if world.default()._view is not None:
+            subgroup.as_torch()
     return subgroup
 
 
@@ -317,12 +344,12 @@ def new_subgroups(
 
 def get_rank(group: Group = None) -> int:
     """Return this rank's number in `group`, or -1 if it is not a member."""
-    return found.rank if (found := member_of(group)) else -1
+    return found.rank if (found := traceable_member_of(group)) else -1
 
 
 def get_world_size(group: Group = None) -> int:
     """Return the number of ranks in `group`, or -1 if this rank is not a member."""
-    return found.size if (found := member_of(group)) else -1
+    return found.size if (found := traceable_member_of(group)) else -1
 
 
 def get_backend(group: Group = None) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import torch
 
-from ddpffi._default_group import world
+from ddpffi._default_group import member_of
 from ddpffi._ffi.calls import CData, check, result
 from ddpffi._ffi.native import ffi, lib
 from ddpffi._ffi.tensors import TensorLike, describe_all, tensor_from
@@ -73,7 +73,8 @@ def _average(
     buffer = bucket.buffer()
     compresses = dtype is not None and buffer.is_floating_point() and buffer.element_size() > 2
     sent = buffer.to(dtype) if compresses else buffer
-    work = (group or world.default()).all_reduce(sent, ReduceOp.AVG, async_op=True)
+    member = member_of(group)
+    work = member.all_reduce(sent, ReduceOp.AVG, True) if member else None
     assert work is not None
     return work.get_future().then(lambda done: buffer.copy_(done.value()[0]))
 

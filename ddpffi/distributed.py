@@ -1,13 +1,14 @@
 """torch.distributed's functions over a default ddpffi group.
 
 Names, argument order and meanings are torch's: `src` and `dst` are ranks of the default group, and
-`group_src` and `group_dst` are ranks of `group`. Stock torch.distributed sees the job only after
-`init_process_group(also_torch=True)`.
+`group_src` and `group_dst` are ranks of `group`. Any name that is not defined here is torch's own.
 """
 
 from collections.abc import Callable, MutableSequence, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from ddpffi._default_group import Backend as Backend
 from ddpffi._default_group import Group as Group
@@ -37,6 +38,7 @@ from ddpffi._default_group import peer_in as _peer_in
 from ddpffi._default_group import required_peer as _required_peer
 from ddpffi._default_group import root_in as _root_in
 from ddpffi._default_group import split_group as split_group
+from ddpffi._default_group import traceable_member_of as _traceable_member_of
 from ddpffi._ffi.arguments import AnyReduceOp
 from ddpffi._ffi.calls import Timeout
 from ddpffi._ffi.tensors import TensorLike
@@ -56,7 +58,8 @@ def all_reduce(
     tensor: TensorLike, op: AnyReduceOp = ReduceOp.SUM, group: Group = None, async_op: bool = False
 ) -> Work | None:
     """See `ProcessGroup.all_reduce`."""
-    return pg.all_reduce(tensor, op, async_op) if (pg := _member_of(group)) else None
+    pg = _traceable_member_of(group, async_op)
+    return pg.all_reduce(tensor, op, async_op) if pg else None
 
 
 def all_reduce_coalesced(
@@ -117,14 +120,15 @@ def all_gather(
     async_op: bool = False,
 ) -> Work | None:
     """See `ProcessGroup.all_gather`."""
-    return pg.all_gather(tensor_list, tensor, async_op) if (pg := _member_of(group)) else None
+    pg = _traceable_member_of(group, async_op)
+    return pg.all_gather(tensor_list, tensor, async_op) if pg else None
 
 
 def all_gather_into_tensor(
     output_tensor: TensorLike, input_tensor: TensorLike, group: Group = None, async_op: bool = False
 ) -> Work | None:
     """See `ProcessGroup.all_gather_into_tensor`."""
-    pg = _member_of(group)
+    pg = _traceable_member_of(group, async_op)
     return pg.all_gather_into_tensor(output_tensor, input_tensor, async_op) if pg else None
 
 
@@ -177,7 +181,7 @@ def reduce_scatter_tensor(
     async_op: bool = False,
 ) -> Work | None:
     """See `ProcessGroup.reduce_scatter_tensor`."""
-    pg = _member_of(group)
+    pg = _traceable_member_of(group, async_op)
     return pg.reduce_scatter_tensor(output, input, op, async_op) if pg else None
 
 
@@ -201,7 +205,7 @@ def all_to_all_single(
     async_op: bool = False,
 ) -> Work | None:
     """See `ProcessGroup.all_to_all_single`."""
-    pg, splits = _member_of(group), (output_split_sizes, input_split_sizes)
+    pg, splits = _traceable_member_of(group, async_op), (output_split_sizes, input_split_sizes)
     return pg.all_to_all_single(output, input, *splits, async_op) if pg else None
 
 
@@ -364,3 +368,13 @@ def recv_object_list(
 # torch has two names for each of these.
 all_gather_single = all_gather_into_tensor
 reduce_scatter_single = reduce_scatter_tensor
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("__") or not hasattr(torch.distributed, name):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(torch.distributed, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *dir(torch.distributed)})

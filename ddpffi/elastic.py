@@ -1,13 +1,12 @@
 """A training job that goes on when ranks are lost, and takes in new ones."""
 
 import contextlib
-import io
 import math
 import os
 import time
 import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -16,6 +15,8 @@ from ddpffi import errors
 from ddpffi._ffi.calls import Timeout, result, to_int64, to_milliseconds
 from ddpffi._ffi.native import lib
 from ddpffi._launch.environment import JOIN_VARIABLE
+from ddpffi._state import Stateful as Stateful
+from ddpffi._state import broadcast_state
 from ddpffi.parallel import DistributedDataParallel
 from ddpffi.process_group import Device, ProcessGroup
 from ddpffi.store import Store, _store_at
@@ -24,16 +25,6 @@ _LOSSES = (errors.PeerLostError, errors.TimeoutError, errors.AbortedError)
 _POLL_SECONDS = 0.02
 # A failure that costs no rank may be the network's and pass, or the program's own deadlock.
 _MOST_RETRIES = 3
-
-
-class Stateful(Protocol):
-    """An optimizer, a scheduler, or anything else that can save and load itself."""
-
-    def state_dict(self) -> Any:
-        """Return the state."""
-
-    def load_state_dict(self, state_dict: Any, /) -> object:
-        """Take on a state."""
 
 
 class _Progress(NamedTuple):
@@ -273,15 +264,7 @@ class ElasticJob:
                 raise errors.MismatchError(message, [self.rank])
 
         if not best.is_shared or any(progress != best for progress, _ in claims):
-            packed = io.BytesIO()
-            if self.rank == source:
-                torch.save([item.state_dict() for item in self._state], packed)
-            parcel = [packed.getvalue()]
-            self.group.broadcast_object_list(parcel, source)
-            if self.rank != source:
-                states = torch.load(io.BytesIO(parcel[0]), "cpu", weights_only=False)
-                for item, state in zip(self._state, states, strict=True):
-                    item.load_state_dict(state)
+            broadcast_state(self.group, dict(enumerate(self._state)), source)
         # An update cannot be taken back, so its step counts.
         if not best.is_between_steps:
             _warn(f"step {best.step} counts, but its attempt was cut short after the update")

@@ -1,6 +1,5 @@
 """Importing this module makes `"ddpffi"` a backend of stock `torch.distributed`."""
 
-import atexit
 import uuid
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -13,13 +12,13 @@ from torch._C import _distributed_c10d as c10d
 from ddpffi import _c10d_patches
 from ddpffi._ffi.calls import check, make_error, new_options, to_milliseconds, to_text
 from ddpffi._ffi.native import ffi, lib
-from ddpffi.process_group import ProcessGroup
+from ddpffi._ffi.resource import Resource
 
 __all__ = ["Options", "register"]
 
 _operators = torch.library.Library("ddpffi", "FRAGMENT")  # type: ignore[no-untyped-call]
 # While this is set, a new backend is that group. Options cannot say so, as NCCL gets them too.
-_existing_group: ContextVar[ProcessGroup | None] = ContextVar("existing_group", default=None)
+_existing_group: ContextVar[Resource | None] = ContextVar("existing_group", default=None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,5 +71,4 @@ _operators.define(  # type: ignore[no-untyped-call]
     "raise_error(int code, str message, int[] ranks, str call, bool bystander, int errno) -> ()"
 )
 _operators.impl("raise_error", _raise_error, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
-atexit.register(lambda: check(lib.ddpffi_drain_torch_backends()))
 register()

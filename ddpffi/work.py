@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ddpffi._ffi.callbacks import implements, lend
-from ddpffi._ffi.calls import CData, Timeout, address_of, check, read_error, result
+from ddpffi._ffi.calls import CData, Timeout, check, read_error, result
 from ddpffi._ffi.native import ffi, lib, quick
 from ddpffi._ffi.resource import Owner, after_closing
 from ddpffi._ffi.tensors import TensorLike
@@ -48,27 +48,17 @@ class _Future(torch.futures.Future[Any]):
 class Work(Owner):
     """A call made with `async_op=True`. Dropping or closing it lets the call go on.
 
+    A failure that nobody has waited for is raised by the group's next call, or by its close.
+
     Under asyncio, `await work` gives what `result()` does. Cancelling that leaves the call pending.
     """
 
+    # It owns the handle, and keeps what is borrowed alive until the work has ended.
+    _pending: object
+    _outputs: list[TensorLike]
+    # So that the collector does not close the group under its pending work.
+    _group: object
     _future: _Future | None = None
-
-    def __init__(
-        self,
-        start: Callable[[CData], CData],
-        outputs: list[TensorLike],
-        borrowed: list[object],
-        group: object,
-    ) -> None:
-        self._outputs = outputs
-        # So that the collector does not close the group under its pending work.
-        self._group = group
-        received = ffi.new("DdpWork**")
-        try:
-            check(start(received))
-        finally:
-            # It owns the handle, and keeps what is borrowed alive until the work has ended.
-            self._pending = quick.adopt(address_of(received[0]), borrowed)
 
     @property
     def handle(self) -> CData:

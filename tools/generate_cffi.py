@@ -14,6 +14,7 @@ import cffi
 _CALLBACKS = """
 extern "Python" void py_release(void*);
 extern "Python" void py_warn_of_divergence(const char*);
+extern "Python" int64_t py_thread_order(void);
 extern "Python" void py_work_done(void*, const DdpError*);
 extern "Python" int32_t py_ddp_failed(void*, const DdpError*);
 extern "Python" DdpError* py_presync_hook(void*);

@@ -1,6 +1,6 @@
 #include "abi/boundary.h"
 #include "group/formation.h"
-#include "group/lane.h"
+#include "group/open_groups.h"
 #include "torch/attach.h"
 
 using namespace ddpffi;
@@ -23,7 +23,9 @@ DdpError* PG_attach_to_torch(DdpGroup* group, const char* group_name) {
   return guard([&] { attach_group(std::string(text(group_name, "group_name")), lookup(group)); });
 }
 
-DdpError* ddpffi_drain_torch_backends(void) { return guard_without_torch(Lane::drain_all); }
+DdpError* ddpffi_drain_torch_backends(void) {
+  return guard_without_torch([] { prepare_exit(0); });
+}
 
 DdpError* Store_NewFromTorch(const char* group_name, DdpStore** store) {
   return guard([&] {

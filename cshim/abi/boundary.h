@@ -42,7 +42,7 @@ inline std::string_view text(const char* pointer, const char* name) {
   return &required(pointer, name);
 }
 
-inline constexpr int64_t kMostListItems = 1 << 20;
+inline constexpr int64_t kMostListItems = int64_t{1} << 30;
 
 template <class T>
 std::span<T> list(T* items, int64_t count, const char* name) {

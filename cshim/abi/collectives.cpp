@@ -40,14 +40,19 @@ DdpError* submit(Op op, DdpGroup* handle, const DdpCallOptions* options, DdpWork
       if (options != nullptr) request.take_options(options);
       require(options != nullptr || request.reduce_op != DDP_PREMUL_SUM,
               "PREMUL_SUM needs options, for its factor");
+      for (size_t index = 0; const Tensor& output : request.outputs) {
+        if (request.writes(index++, group->rank()) && output.impl != nullptr)
+          note_overwritten(output);
+      }
     } catch (...) {
       group->refuse(request, current_error().what());
       throw;
     }
     const bool watched = is_watched(request);
     if (work != nullptr) {
-      *work = new_handle<DdpWork>(watched ? start_watched(group, request)
-                                          : group->start(std::move(request)));
+      auto started = watched ? start_watched(group, request) : group->start(std::move(request));
+      started->report_to(group->unreported());
+      *work = new_handle<DdpWork>(std::move(started));
       return;
     }
     const int64_t source = watched ? run_watched(group, request) : group->run(request);

@@ -35,6 +35,7 @@ ReducerOptions check_reducer_options(const DdpReducerOptions& given) {
   options.broadcast_buffers = given.skip_buffer_broadcast == 0;
   options.broadcast_at_start = given.skip_init_broadcast == 0;
   options.meet_at_first_sync = given.meet_at_first_sync != 0;
+  options.checks_for_replaced = given.skip_rebind_check == 0;
   require(
       given.on_divergence >= DDP_DIVERGENCE_DEFAULT && given.on_divergence <= DDP_DIVERGENCE_IGNORE,
       "unknown choice for on_divergence: ", given.on_divergence);
@@ -112,6 +113,14 @@ DdpError* DDP_join(DdpReducer* reducer, int32_t divide_by_active) {
 
 DdpError* DDP_join_step(DdpReducer* reducer, int32_t divide_by_active) {
   return guard([&] { lookup(reducer)->join_step(divide_by_active != 0); });
+}
+
+DdpError* DDP_last_to_join(DdpReducer* reducer, int64_t* rank) {
+  return guard([&] { required(rank, "rank") = lookup(reducer)->last_to_join(); });
+}
+
+DdpError* DDP_update_buffers(DdpReducer* reducer) {
+  return guard([&] { lookup(reducer)->update_buffers(); });
 }
 
 DdpError* DDP_set_group(DdpReducer* reducer, DdpGroup* group) {

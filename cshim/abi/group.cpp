@@ -2,6 +2,7 @@
 #include "base/json.h"
 #include "group/formation.h"
 #include "group/membership.h"
+#include "group/open_groups.h"
 
 using namespace ddpffi;
 using namespace ddpffi::abi;
@@ -45,6 +46,12 @@ DdpError* new_subgroup(DdpGroup* parent, const DdpGroupOptions* options, DdpGrou
     });
     auto part = form(*whole, checked);
     *group = part ? new_handle<DdpGroup>(std::move(part)) : nullptr;
+  });
+}
+
+DdpError* free_group(DdpGroup* group, Closing how) {
+  return guard([&] {
+    if (const auto error = take(group)->disown(how)) throw Error(*error);
   });
 }
 
@@ -131,7 +138,7 @@ DdpError* PG_NewJoined(DdpStore* store, const DdpGroupOptions* options, DdpGroup
 
 DdpError* PG_lost_ranks(DdpGroup* group, const int64_t** ranks, int64_t* count) {
   return guard([&] {
-    const auto found = lookup(group);
+    const auto found = lookup_constants(group);
     const Ranks& lost = found->team().roster().lost_ranks();
     required(ranks, "ranks");
     required(count, "count") = std::ssize(lost);
@@ -147,8 +154,12 @@ DdpError* PG_has_failed(DdpGroup* group, int32_t* has_failed) {
   });
 }
 
-DdpError* PG_Free(DdpGroup* group) {
-  return guard([&] { take(group)->disown(); });
+DdpError* PG_Free(DdpGroup* group) { return free_group(group, Closing::kClean); }
+
+DdpError* PG_FreeAfterError(DdpGroup* group) { return free_group(group, Closing::kOnError); }
+
+DdpError* PG_FreeInFinalizer(DdpGroup* group) {
+  return guard([&] { report_at_exit(take(group)->disown(Closing::kClean)); });
 }
 
 DdpError* PG_abort(DdpGroup* group) {
@@ -156,32 +167,39 @@ DdpError* PG_abort(DdpGroup* group) {
 }
 
 DdpError* PG_rank(DdpGroup* group, int64_t* rank) {
-  return guard([&] { required(rank, "rank") = lookup(group)->rank(); });
+  return guard([&] { required(rank, "rank") = lookup_constants(group)->rank(); });
 }
 
 DdpError* PG_size(DdpGroup* group, int64_t* size) {
-  return guard([&] { required(size, "size") = lookup(group)->size(); });
+  return guard([&] { required(size, "size") = lookup_constants(group)->size(); });
 }
 
 DdpError* PG_local_rank(DdpGroup* group, int64_t* rank) {
   return guard([&] {
-    const auto found = lookup(group);
+    const auto found = lookup_constants(group);
     const Ranks& host = found->own_host();
     required(rank, "rank") = std::ranges::find(host, found->rank()) - host.begin();
   });
 }
 
 DdpError* PG_local_size(DdpGroup* group, int64_t* size) {
-  return guard([&] { required(size, "size") = std::ssize(lookup(group)->own_host()); });
+  return guard([&] { required(size, "size") = std::ssize(lookup_constants(group)->own_host()); });
 }
 
 DdpError* PG_backend(DdpGroup* group, const char** backend) {
-  return guard([&] { required(backend, "backend") = lookup(group)->backend(); });
+  return guard([&] { required(backend, "backend") = lookup_constants(group)->backend(); });
+}
+
+DdpError* PG_id(DdpGroup* group, int64_t* id) {
+  return guard([&] {
+    required(id, "id") =
+        static_cast<int64_t>(lookup_constants(group)->team().roster().unique_id() >> 1);
+  });
 }
 
 DdpError* PG_global_rank(DdpGroup* group, int64_t rank, int64_t* global_rank) {
   return guard([&] {
-    const auto found = lookup(group);
+    const auto found = lookup_constants(group);
     require(rank >= 0 && rank < found->size(), "the rank must be from 0 to ", found->size() - 1,
             ", but is ", rank);
     required(global_rank, "global_rank") = found->global_ranks()[rank];

@@ -35,20 +35,20 @@ void* insert_handle(const char* kind, std::shared_ptr<void> object) {
   return reinterpret_cast<void*>(handle);  // NOLINT(performance-no-int-to-ptr): never dereferenced
 }
 
-std::shared_ptr<void> find_handle(const char* kind, const void* handle, bool remove) {
+std::shared_ptr<void> find_handle(const char* kind, const void* handle, HandleUse use) {
   require(handle != nullptr, "the ", kind, " handle is NULL");
   const auto number = reinterpret_cast<uintptr_t>(handle);
   auto table = ProcessWide<Table>::lock();
   require(number >= kFirstHandle && number < table->next && number % kHandleStep == 0, "the ", kind,
           " handle is not one that ddpffi gave out");
-  if (number < table->first_own) {
+  if (number < table->first_own && use != HandleUse::kConstants) {
     fail(DDP_ERROR_CLOSED, "the ", kind, " belongs to the process that this one was forked from");
   }
   const auto found = table->entries.find(number);
   if (found == table->entries.end()) fail(DDP_ERROR_CLOSED, "the ", kind, " is closed");
   require(found->second.kind == kind, "wrong kind of handle: expected ", kind, ", got ",
           found->second.kind);
-  if (!remove) return found->second.object;
+  if (use != HandleUse::kRemove) return found->second.object;
   std::shared_ptr<void> object = std::move(found->second.object);
   table->entries.erase(found);
   return object;

@@ -41,7 +41,8 @@ template <class Handle>
 using ObjectOf = std::shared_ptr<typename Kind<Handle>::Object>;
 
 void* insert_handle(const char* kind, std::shared_ptr<void> object);
-std::shared_ptr<void> find_handle(const char* kind, const void* handle, bool remove);
+enum class HandleUse : uint8_t { kAny, kRemove, kConstants };
+std::shared_ptr<void> find_handle(const char* kind, const void* handle, HandleUse use);
 
 template <class Handle>
 Handle* new_handle(ObjectOf<Handle> object) {
@@ -52,14 +53,21 @@ Handle* new_handle(ObjectOf<Handle> object) {
 template <class Handle>
 ObjectOf<Handle> lookup(const Handle* handle) {
   return std::static_pointer_cast<typename Kind<Handle>::Object>(
-      find_handle(Kind<Handle>::kName, handle, false));
+      find_handle(Kind<Handle>::kName, handle, HandleUse::kAny));
+}
+
+// As lookup, but it also works in a forked child. Read only what never changes, and take no lock.
+template <class Handle>
+std::shared_ptr<const typename Kind<Handle>::Object> lookup_constants(const Handle* handle) {
+  return std::static_pointer_cast<typename Kind<Handle>::Object>(
+      find_handle(Kind<Handle>::kName, handle, HandleUse::kConstants));
 }
 
 // As lookup, and ends the handle. Calls that are still using the object keep it alive.
 template <class Handle>
 ObjectOf<Handle> take(const Handle* handle) {
   return std::static_pointer_cast<typename Kind<Handle>::Object>(
-      find_handle(Kind<Handle>::kName, handle, true));
+      find_handle(Kind<Handle>::kName, handle, HandleUse::kRemove));
 }
 
 }  // namespace ddpffi::abi

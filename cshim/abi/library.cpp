@@ -1,6 +1,7 @@
 #include "abi/boundary.h"
 #include "base/waiting.h"
 #include "base/warning.h"
+#include "group/open_groups.h"
 #include "tensor/kernels.h"
 
 using namespace ddpffi;
@@ -41,5 +42,18 @@ DdpError* ddpffi_set_warning_handler(DdpWarningHandler handler, void* user_data,
   return guard_without_torch([&] {
     auto callback = std::make_shared<WarningHandler>(handler, user_data, release);
     set_warning_handler(handler != nullptr ? callback : nullptr);
+  });
+}
+
+DdpError* ddpffi_set_thread_order(DdpThreadOrder order, void* user_data, DdpRelease release) {
+  return guard_without_torch([&] {
+    auto callback = std::make_shared<ThreadOrder>(order, user_data, release);
+    set_thread_order(order != nullptr ? callback : nullptr);
+  });
+}
+
+DdpError* ddpffi_prepare_exit(int32_t exit_status) {
+  return guard_without_torch([&] {
+    if (prepare_exit(exit_status)) fail(DDP_ERROR_ABORTED, "this process has lost pending work");
   });
 }

@@ -19,5 +19,6 @@ DdpError* ddpffi_shard_indices(int64_t sample_count, int64_t rank, int64_t size,
     require(length == shard.length(), "the shard's length is ", shard.length(), ", not ", length);
     require(indices != nullptr || length == 0, "indices is NULL");
     shard.fill({indices, static_cast<size_t>(length)});
+    shard.announce_pass();
   });
 }

@@ -31,12 +31,21 @@ DdpError* Work_on_completion(DdpWork* work, DdpWorkCallback callback, void* user
     const auto found = lookup(work);
     require(callback != nullptr, "callback is NULL");
     const auto host = std::make_shared<HostCallback<DdpWorkCallback>>(callback, user_data, release);
-    found->on_completion([host](const Error* error) { (*host)(LentError(error).get()); });
+    found->deliver_outcome_to([host](const Error* error) { (*host)(LentError(error).get()); });
   });
 }
 
 DdpError* Work_Free(DdpWork* work) {
-  return guard([&] { take(work); });
+  return guard([&] { take(work)->drop(); });
+}
+
+DdpError* Work_FreeAndRelease(DdpWork* work, void* user_data, DdpRelease release) {
+  return guard([&] {
+    lookup(work)->on_completion([=](const Error*) {
+      if (release != nullptr) release(user_data);
+    });
+    take(work)->drop();
+  });
 }
 
 DdpError* PG_completion_fd(DdpGroup* group, int32_t* fd) {

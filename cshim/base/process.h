@@ -40,7 +40,8 @@ std::chrono::system_clock::time_point process_start();
 std::string random_token();
 
 // The process's one T, behind a lock that no fork can catch held. It is never destroyed, because
-// threads may outlive static destructors. T::after_fork(), if there is one, runs in the child.
+// threads may outlive static destructors. If T has them, before_fork() and
+// after_fork_in_parent() run under that lock, and after_fork() runs in the child.
 template <class T>
 class ProcessWide {
  public:
@@ -58,13 +59,25 @@ class ProcessWide {
   static State& state() {
     static State* const instance = [] {
       auto* created = new State();
-      pthread_atfork([] { state().mutex.lock(); }, [] { state().mutex.unlock(); },
-                     [] {
-                       if constexpr (requires(T value) { value.after_fork(); }) {
-                         state().value.after_fork();
-                       }
-                       state().mutex.unlock();
-                     });
+      pthread_atfork(
+          [] {
+            state().mutex.lock();
+            if constexpr (requires(T value) { value.before_fork(); }) {
+              state().value.before_fork();
+            }
+          },
+          [] {
+            if constexpr (requires(T value) { value.after_fork_in_parent(); }) {
+              state().value.after_fork_in_parent();
+            }
+            state().mutex.unlock();
+          },
+          [] {
+            if constexpr (requires(T value) { value.after_fork(); }) {
+              state().value.after_fork();
+            }
+            state().mutex.unlock();
+          });
       return created;
     }();
     return *instance;

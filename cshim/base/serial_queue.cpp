@@ -9,6 +9,16 @@ thread_local const void* served_state = nullptr;
 
 }  // namespace
 
+void SerialQueue::start_thread() {
+  if (thread_.joinable() || state_->stopped) return;
+  thread_ = start_library_thread(thread_name_, [state = state_] { serve(*state); });
+}
+
+void SerialQueue::start() {
+  const std::lock_guard lock(state_->mutex);
+  start_thread();
+}
+
 void SerialQueue::post(std::function<void()> job) {
   std::unique_lock lock(state_->mutex);
   if (state_->stopped) {
@@ -16,9 +26,7 @@ void SerialQueue::post(std::function<void()> job) {
     job();
     return;
   }
-  if (!thread_.joinable()) {
-    thread_ = start_library_thread(thread_name_, [state = state_] { serve(*state); });
-  }
+  start_thread();
   state_->jobs.push_back(std::move(job));
   state_->changed.notify_one();
 }

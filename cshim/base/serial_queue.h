@@ -18,6 +18,8 @@ class SerialQueue {
   SerialQueue& operator=(const SerialQueue&) = delete;
   ~SerialQueue() { stop(); }
 
+  // Starts the thread now, so that no later post() can fail to.
+  void start();
   // A job must not throw. After stop() it runs on the calling thread.
   void post(std::function<void()> job);
   // Runs what is queued and ends the thread. A job may call this, or destroy the queue.
@@ -37,6 +39,8 @@ class SerialQueue {
     bool drained = false;
   };
 
+  // With the lock held.
+  void start_thread();
   static void serve(State& state);
 
   const char* thread_name_;

@@ -30,7 +30,7 @@ uint64_t balance_of(const Request& request, int64_t rank, int64_t size) {
       if (is_split) {
         hash.add(split_count(list[0], splits, peer, size));
       } else {
-        add_tensor(hash, list[index], request.ignores_shapes);
+        add_tensor(hash, list[index], request.is_from_c10d);
       }
       total += hash.value();
     }
@@ -105,7 +105,7 @@ Signature signature_of(const Request& request, int64_t rank, int64_t size) {
     return {hash.value(), balance_of(request, rank, size)};
   }
   for (const Tensor& tensor : compared == Operation::kInputs ? request.inputs : request.outputs) {
-    add_tensor(hash, tensor, request.ignores_shapes);
+    add_tensor(hash, tensor, request.is_from_c10d);
   }
   return {hash.value(), 0};
 }

@@ -18,6 +18,7 @@ inline constexpr std::array kReduceOpNames = {"SUM",  "AVG", "PRODUCT", "MIN",  
 inline const char* op_name(Op op) { return operation(op).name; }
 
 struct GpuCall;
+enum class ThreadSwitch : uint8_t;
 
 struct Request {
   explicit Request(Op op) : op(op) {}
@@ -52,10 +53,17 @@ struct Request {
   const char* label = nullptr;
   // An earlier call has shown that the ranks agree on this one.
   bool agreed = false;
-  // Tensors match if they have as many elements, as in stock torch.distributed.
-  bool ignores_shapes = false;
   // The tag is negative, so that it meets none of the user's messages.
   bool has_private_tag = false;
+  // Of a message that carries values of any length: how many. Both ends must agree.
+  std::optional<int64_t> value_count;
+  // It came from stock torch.distributed. There tensors match if they have as many elements, and a
+  // message's timeout starts with the wait for it.
+  bool is_from_c10d = false;
+  // It runs as a blocking call on behalf of work that has been handed out already.
+  bool is_deferred = false;
+  // Set on the thread that makes the call.
+  std::optional<ThreadSwitch> thread_switch;
 
   const char* name() const { return label != nullptr ? label : op_name(op); }
   bool reduces() const { return operation(op).reduces; }

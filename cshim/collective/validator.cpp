@@ -89,7 +89,7 @@ void Validator::check_message() const {
 }
 
 void Validator::check_same_shape(const Tensor& a, const Tensor& b, const char* what) const {
-  if (request_.ignores_shapes ? a.count != b.count : a.shape != b.shape) {
+  if (request_.is_from_c10d ? a.count != b.count : a.shape != b.shape) {
     expect(false, what, " must have one shape, but are ", a.describe(), " and ", b.describe());
   }
 }

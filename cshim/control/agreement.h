@@ -30,8 +30,9 @@ struct Tally {
     greatest = std::max(greatest, other.greatest);
     balance += other.balance;
   }
+  bool agrees() const { return least == greatest && least != Signature::kRefused && balance == 0; }
   void require_agreement() const {
-    if (least != greatest || least == Signature::kRefused || balance != 0) throw Disagreement();
+    if (!agrees()) throw Disagreement();
   }
 
   uint64_t least;

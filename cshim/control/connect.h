@@ -8,7 +8,7 @@ namespace ddpffi {
 
 inline constexpr const char* kForming = "forming the process group";
 // Goes up whenever ranks of two releases could misunderstand each other.
-inline constexpr int kProtocolVersion = 2;
+inline constexpr int kProtocolVersion = 3;
 
 // `terms` is what all ranks must agree on, in words: "2 ranks, backend auto". Returns once every
 // rank has the links to its neighbours, and this one needs the store no more.

@@ -8,6 +8,7 @@
 #include <cstdlib>
 
 #include "base/fd.h"
+#include "base/process.h"
 #include "base/waiting.h"
 #include "store/backend.h"
 
@@ -23,11 +24,24 @@ std::atomic<bool> has_reported{false};
 std::atomic<bool> is_known_member{false};
 std::atomic<Clock::time_point> next_error_report{Clock::time_point::min()};
 
+// The library's threads take the value that a caller's thread read last: getenv races with setenv.
+std::string report_setting() {
+  struct Setting {
+    std::string text;
+  };
+  auto last_read = ProcessWide<Setting>::lock();
+  if (!on_library_thread()) {
+    const char* value = std::getenv(kReportVariable);
+    last_read->text = value == nullptr ? "" : value;
+  }
+  return last_read->text;
+}
+
 void report(const char* state, const Ranks& ranks = {}) noexcept try {
-  const char* setting = std::getenv(kReportVariable);
+  const std::string setting = report_setting();
   const int64_t rank = launched_rank();
-  if (setting == nullptr || rank < 0) return;
-  const char* path = setting + std::string_view(setting).find(' ') + 1;
+  if (rank < 0) return;
+  const char* path = &setting[setting.find(' ') + 1];
   const Fd file(open(path, O_WRONLY | O_APPEND | O_CLOEXEC | O_NONBLOCK | O_NOCTTY), "report");
   // In another namespace of process ids, the path may lead to someone else's file.
   if (fcntl(file.get(), F_GET_SEALS) != (F_SEAL_SEAL | F_SEAL_SHRINK)) return;
@@ -43,8 +57,7 @@ void report(const char* state, const Ranks& ranks = {}) noexcept try {
 }  // namespace
 
 int64_t launched_rank() {
-  const char* setting = std::getenv(kReportVariable);
-  const std::string_view text = setting == nullptr ? "" : setting;
+  const std::string text = report_setting();
   const size_t space = text.find(' ');
   if (space == std::string_view::npos) return -1;
   return parse_integer(text.substr(0, space)).value_or(-1);

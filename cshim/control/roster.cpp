@@ -57,6 +57,12 @@ std::shared_ptr<Roster> Roster::make_successor(uint64_t key, const Ranks& member
   return successor;
 }
 
+uint64_t Roster::unique_id() const {
+  if (!mesh_)
+    ddpffi::fail(DDP_ERROR_UNSUPPORTED, "a group of stock torch.distributed ranks has no id");
+  return Hash().add(topology().card(members_[0]).secret).add(id_).value();
+}
+
 void Roster::tell_fate(Fate fate, const Ranks& ranks) {
   for (const int64_t rank : ranks) {
     const Card& card = topology().card(members_[rank]);

@@ -49,6 +49,8 @@ class Roster final : private Mesh::User {
   int64_t rank() const { return rank_; }
   int64_t size() const { return std::ssize(members_); }
   const Ranks& global_ranks() const { return members_; }
+  // See PG_id.
+  uint64_t unique_id() const;
   bool has_links() const { return mesh_ != nullptr; }
   const Topology& topology() const { return mesh_->topology(); }
   int64_t leader_of(int64_t rank) const { return leader_of_[rank]; }

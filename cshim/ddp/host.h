@@ -5,7 +5,9 @@
 #include <mutex>
 #include <optional>
 #include <utility>
+#include <vector>
 
+#include "base/error.h"
 #include "tensor/tensor.h"
 
 namespace ddpffi {
@@ -35,6 +37,10 @@ class GradientListener {
   virtual bool finish_backward() = 0;
   // In place of that, if backward raised. From any thread, so it must not block.
   virtual void abandon_backward() = 0;
+  // If finish_backward() threw where the runtime cannot.
+  virtual void report_later(const Error& error) = 0;
+  // Whether a sync would fail because a parameter has been replaced without DDP_rebind.
+  virtual bool has_replaced_parameter() = 0;
 
   // The listeners of one backward finish in the order in which they were made.
   const uint64_t order;
@@ -59,6 +65,14 @@ class ModelTensor {
   // Bits that ranks combine with "or". The rest of a sparse gradient's counts its sparse
   // dimensions.
   enum GradientState : uint8_t { kNone = 0, kDense = 1, kSparse = 2 };
+  // Who else uses a buffer's memory.
+  enum class Sharing : uint8_t {
+    kNobody,
+    // Another tensor, which a graph may have saved.
+    kAlias,
+    // Probably a graph that awaits a backward.
+    kGraph
+  };
   // Changes when the gradient is replaced or written to.
   using GradientVersion = std::pair<const void*, int64_t>;
 
@@ -69,16 +83,29 @@ class ModelTensor {
   virtual Form form() const = 0;
   virtual Tensor value(Access access) const = 0;
 
+  // For a sparse tensor: the dense ones that hold its indices and values.
+  virtual std::vector<Tensor> sparse_parts() const { return {}; }
+  // For one without plain memory, in words that are equal on ranks whose parts can be copied.
+  virtual std::string describe_layout() const { return {}; }
+  // Throws if it has values that cannot be copied to another rank.
+  virtual void require_copyable(const std::string& /*given_name*/) const {}
+  virtual Sharing sharing() { return Sharing::kNobody; }
+  // Makes autograd refuse the graphs that saved its earlier values.
+  virtual void note_changed() {}
+
   // The rest is for parameters. This throws for a tensor that cannot be one.
   virtual void check_as_parameter(const std::string& given_name) const = 0;
   virtual void report_to(const std::weak_ptr<GradientListener>& /*listener*/) {}
   // Whether this thread is in a backward that will give it a gradient. Asked only before the first
   // gradient of a backward, and after its sync.
   virtual bool awaits_gradient() const { return false; }
+  // Whether only the reducer still holds it.
+  virtual bool is_abandoned() const { return false; }
   // Starts a sync. Unless the rank has joined, the gradient can be written to afterwards.
   virtual uint8_t prepare_gradient(bool joined) = 0;
-  // After one that went well.
-  virtual void end_sync() {}
+  // After one that went well. `is_mean` says that other ranks have added to the gradient.
+  virtual void end_sync(bool /*is_mean*/) {}
+  virtual void remove_gradient() {}
   virtual GradientVersion gradient_version() const = 0;
   // Nothing if it is missing or sparse.
   virtual std::optional<Tensor> gradient(Access access) const = 0;
@@ -98,8 +125,8 @@ class ModelTensor {
   bool trained = false;
   Bucket* bucket = nullptr;
   size_t slot = 0;
-  // The largest of its elements that has been sampled.
-  double magnitude = 0;
+  // It was bound after the ranks had met, and they have yet to compare all its elements.
+  bool is_new = false;
   struct {
     // By the clock of Arrivals.
     int64_t latest = 0;
@@ -116,6 +143,13 @@ class ModelTensor {
 // Defined in torch/:
 
 std::shared_ptr<ModelTensor> torch_model_tensor(c10::TensorImpl* impl);
+// While the result lasts, a backward on this thread that reaches no listener still finishes this
+// one if it has a replaced parameter.
+std::shared_ptr<void> check_every_backward(const std::weak_ptr<GradientListener>& listener);
+// Whether this thread is in a backward that retains its graph.
+bool backward_keeps_graph();
+// Of what decides how torch rounds on the CPU: its vector instructions and its number of threads.
+uint64_t torch_arithmetic_hash();
 // Runs `body` with autograd recording nothing, and outside inference mode.
 void without_autograd(const std::function<void()>& body);
 // An event in torch's profiler, which lasts until the result has gone. Null if none is recording.

@@ -18,7 +18,10 @@ uint64_t hash_of(TensorsByName& tensors) {
   hash.add(tensors.names_hash());
   for (const auto& each : tensors.all()) {
     const ModelTensor::Form form = each->form();
-    if (!form.has_plain_memory) continue;
+    if (!form.has_plain_memory) {
+      hash.add(each->describe_layout());
+      continue;
+    }
     each->trained = each->trained || (each->is_parameter && form.requires_grad);
     hash.add(form.dtype << 1 | int{form.gpu.has_value()});
     hash.add(each->trained ? form.gradient_dtype : 0);
@@ -29,25 +32,12 @@ uint64_t hash_of(TensorsByName& tensors) {
 
 std::string form_of(const ModelTensor& each) {
   const ModelTensor::Form form = each.form();
-  if (!form.has_plain_memory) return "a tensor without plain memory";
+  if (!form.has_plain_memory) return each.describe_layout();
   const Tensor shown = plain_tensor(nullptr, form.dtype, form.shape, form.gpu);
   if (each.trained && form.gradient_dtype != form.dtype) {
     return concat(shown.describe(), ", gradient ", dtype_name(form.gradient_dtype));
   }
   return shown.describe() + (each.is_parameter && !each.trained ? ", frozen" : "");
-}
-
-// One element stands for a whole expanded dimension, which could not be written as it is.
-void collapse_expanded(Tensor& tensor) {
-  if (tensor.count == 0) return;
-  for (size_t axis = 0; axis < tensor.strides.size(); ++axis) {
-    if (tensor.strides[axis] != 0 || tensor.shape[axis] == 1) continue;
-    tensor.count /= tensor.shape[axis];
-    tensor.shape[axis] = 1;
-    // From here on it is plain memory, since the torch tensor has the old shape.
-    keep_alive(tensor);
-    tensor.impl = nullptr;
-  }
 }
 
 std::vector<std::string> gather_descriptions(Group& group, const char* description,
@@ -157,10 +147,10 @@ void Model::bind_buffer(const NamedTensor& buffer) {
 }
 
 void Model::broadcast_buffers(Group& group, int64_t root, const char* label, bool caches_alike,
-                              Works* on_gpu) {
-  broadcast_tensors(group, buffers.all(), root, label, on_gpu);
+                              Works* on_gpu, BufferUpdates* updates) {
+  broadcast_tensors(group, buffers.all(), root, label, on_gpu, updates);
   broadcast_tensors(group, caches_alike ? caches.all() : common_tensors(group, caches.all()), root,
-                    label, on_gpu);
+                    label, on_gpu, updates);
 }
 
 void Model::compare_across(Group& group, bool with_buffers, const std::string& settings) {
@@ -189,19 +179,26 @@ void Model::compare_across(Group& group, bool with_buffers, const std::string& s
 }
 
 void broadcast_tensors(Group& group, const ModelTensors& tensors, int64_t root, const char* label,
-                       Works* on_gpu) {
-  for (const bool is_gpu : {false, true}) {
-    Request request(Op::kBroadcastCoalesced);
+                       Works* on_gpu, BufferUpdates* updates) {
+  if (tensors.empty()) return;
+  // For the CPU, and for GPUs.
+  std::array requests{Request(Op::kBroadcastCoalesced), Request(Op::kBroadcastCoalesced)};
+  const auto add = [&](Tensor values) {
+    requests[values.gpu() ? 1 : 0].outputs.push_back(std::move(values));
+  };
+  for (const auto& each : tensors) {
+    if (!each->form().has_plain_memory) {
+      std::ranges::for_each(each->sparse_parts(), add);
+    } else {
+      add(updates != nullptr && group.rank() != root ? updates->target_for(each)
+                                                     : writable_values(*each));
+    }
+  }
+  for (Request& request : requests) {
     request.root = root;
     request.label = label;
-    for (const auto& each : tensors) {
-      const ModelTensor::Form form = each->form();
-      if (!form.has_plain_memory || form.gpu.has_value() != is_gpu) continue;
-      request.outputs.push_back(each->value(Access::kWrite));
-      collapse_expanded(request.outputs.back());
-    }
     if (request.outputs.empty()) continue;
-    if (is_gpu && on_gpu != nullptr) {
+    if (request.outputs[0].gpu() && on_gpu != nullptr) {
       request.agreed = true;
       on_gpu->push_back(group.start(std::move(request)));
     } else {

@@ -4,7 +4,7 @@
 #include <list>
 #include <unordered_map>
 
-#include "ddp/host.h"
+#include "ddp/buffer_updates.h"
 #include "group/group.h"
 
 namespace ddpffi {
@@ -55,16 +55,16 @@ struct Model {
   void compare_across(Group& group, bool with_buffers, const std::string& settings);
   // Every rank calls. Of the caches, only those that all ranks have in one form are sent.
   void broadcast_buffers(Group& group, int64_t root, const char* label, bool caches_alike = false,
-                         Works* on_gpu = nullptr);
+                         Works* on_gpu = nullptr, BufferUpdates* updates = nullptr);
 
   TensorsByName parameters;
   TensorsByName buffers;
   TensorsByName caches;
 };
 
-// Every rank calls. Does not count as a change for autograd, which may have saved a buffer for a
-// second backward. With `on_gpu`, the ranks have agreed already, and a GPU's part is only started.
+// Every rank calls. With `on_gpu`, the ranks have agreed already, and a GPU's part is only started.
+// With `updates`, that chooses where the values are received.
 void broadcast_tensors(Group& group, const ModelTensors& tensors, int64_t root, const char* label,
-                       Works* on_gpu = nullptr);
+                       Works* on_gpu = nullptr, BufferUpdates* updates = nullptr);
 
 }  // namespace ddpffi

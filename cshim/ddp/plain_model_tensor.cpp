@@ -1,12 +1,36 @@
 #include "ddp/plain_model_tensor.h"
 
 #include <algorithm>
+#include <cstring>
 
-#include "base/error.h"
+#include "base/hash.h"
 #include "tensor/floats.h"
 #include "tensor/layout.h"
 
 namespace ddpffi {
+namespace {
+
+// Fletcher's sums in several lanes, which compile to vector additions and keep up with memory.
+uint64_t checksum(Bytes bytes) {
+  constexpr size_t kLanes = 8;
+  std::array<uint64_t, kLanes> sums{};
+  std::array<uint64_t, kLanes> sums_of_sums{};
+  for (; bytes.size() >= sizeof sums; bytes = bytes.subspan(sizeof sums)) {
+#pragma GCC unroll 8
+    for (size_t lane = 0; lane < kLanes; ++lane) {
+      uint64_t word = 0;
+      std::memcpy(&word, &bytes[lane * sizeof word], sizeof word);
+      // Otherwise changes of the highest bit, which is a sign, would cancel in pairs.
+      sums[lane] += word ^ word >> 32;
+      sums_of_sums[lane] += sums[lane];
+    }
+  }
+  Hash hash;
+  for (size_t lane = 0; lane < kLanes; ++lane) hash.add(sums[lane]).add(sums_of_sums[lane]);
+  return hash.add({reinterpret_cast<const char*>(bytes.data()), bytes.size()}).value();
+}
+
+}  // namespace
 
 PlainModelTensor::PlainModelTensor(Tensor value) : value_(std::move(value)) {
   if (value_.gpu()) {
@@ -42,7 +66,6 @@ void PlainModelTensor::place_gradient(Tensor gradient) {
           " overlaps itself or its parameter");
   gradient_ = std::move(gradient);
   is_ready_ = has_result_ = false;
-  ++version_;
 }
 
 const Tensor& PlainModelTensor::placed_gradient() const {
@@ -56,7 +79,12 @@ const Tensor& PlainModelTensor::placed_gradient() const {
 void PlainModelTensor::mark_ready() {
   placed_gradient();
   is_ready_ = true;
-  ++version_;
+}
+
+// The runtime can write to its memory without a word, so only the values can tell.
+ModelTensor::GradientVersion PlainModelTensor::gradient_version() const {
+  if (!is_ready_) return {};
+  return {this, static_cast<int64_t>(checksum(Dense(placed_gradient(), Dense::kValues).bytes()))};
 }
 
 uint8_t PlainModelTensor::prepare_gradient(bool joined) {

@@ -20,8 +20,8 @@ class PlainModelTensor final : public ModelTensor {
 
   void check_as_parameter(const std::string& given_name) const override;
   uint8_t prepare_gradient(bool joined) override;
-  void end_sync() override { has_result_ = std::exchange(is_ready_, false); }
-  GradientVersion gradient_version() const override { return {this, version_}; }
+  void end_sync(bool /*is_mean*/) override { has_result_ = std::exchange(is_ready_, false); }
+  GradientVersion gradient_version() const override;
   std::optional<Tensor> gradient(Access /*access*/) const override {
     return is_ready_ ? gradient_ : std::nullopt;
   }
@@ -35,7 +35,6 @@ class PlainModelTensor final : public ModelTensor {
   std::optional<Tensor> gradient_;
   bool is_ready_ = false;
   bool has_result_ = false;
-  int64_t version_ = 0;
 };
 
 }  // namespace ddpffi

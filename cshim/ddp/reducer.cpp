@@ -21,6 +21,9 @@ struct LiveReducers {
   void after_fork() { all.clear(); }
 };
 
+// How many reducers hold values for buffers that a graph needs.
+std::atomic<int> reducers_with_buffer_updates{0};
+
 // The `order` of the reducer whose buckets this thread may be launching, or 0.
 thread_local uint64_t launching_reducer = 0;
 
@@ -85,6 +88,7 @@ void Reducer::meet(const std::shared_ptr<Group>& group, bool broadcasts) {
     }
     move_to(group);
     identity_ = identity;
+    for (const auto& parameter : model_.parameters.all()) parameter->is_new = false;
     lay_out_buckets(model_.parameters_hash(), reverse_order(model_.parameters.all().size()));
   });
 }
@@ -94,9 +98,11 @@ void Reducer::move_to(std::shared_ptr<Group> group) {
   overlap_.reset();
   buckets_.clear();
   identity_ = layout_hash_ = 0;
-  sync_count_ = leader_ = 0;
+  sync_count_ = leader_ = inexact_syncs_ = 0;
+  buffer_updates_.clear();
+  note_buffer_updates();
   replicas_ = {};
-  has_parted_ = follows_arrivals_ = backward_has_raised_ = false;
+  has_parted_ = has_uneven_steps_ = follows_arrivals_ = backward_has_raised_ = false;
   if (group) {
     ProcessWide<LiveReducers>::lock()->all[order] = {weak_from_this(), group};
     group->add_user();
@@ -135,14 +141,52 @@ void Reducer::rebind(const NamedTensors& parameters, const NamedTensors& buffers
   require(!synchronizing_, "a model cannot be changed from inside a communication hook");
   if (!group_) return;
   for (const NamedTensor& parameter : parameters) {
-    if (parameter.tensor) parameter.tensor->check_as_parameter(parameter.name);
+    if (!parameter.tensor) continue;
+    parameter.tensor->check_as_parameter(parameter.name);
+    if (options_.broadcast_at_start) parameter.tensor->require_copyable(parameter.name);
+  }
+  for (const NamedTensor& buffer : buffers) {
+    if (buffer.tensor && options_.broadcast_buffers) buffer.tensor->require_copyable(buffer.name);
   }
   if (!parameters.empty()) unbind_buckets();
   for (const NamedTensor& parameter : parameters) {
     const std::shared_ptr<ModelTensor> record = model_.parameters.bind(parameter);
-    if (record && !std::exchange(record->is_parameter, true)) record->report_to(weak_from_this());
+    if (!record || std::exchange(record->is_parameter, true)) continue;
+    record->is_new = true;
+    record->report_to(weak_from_this());
+    if (options_.checks_for_replaced && !backward_check_ &&
+        dynamic_cast<PlainModelTensor*>(record.get()) == nullptr) {
+      backward_check_ = check_every_backward(weak_from_this());
+    }
   }
   for (const NamedTensor& buffer : buffers) model_.bind_buffer(buffer);
+}
+
+void Reducer::note_buffer_updates() {
+  const bool has_any = !buffer_updates_.empty();
+  reducers_with_buffer_updates += int{has_any} - int{std::exchange(has_buffer_updates_, has_any)};
+}
+
+void Reducer::update_buffers() {
+  const std::lock_guard lock(mutex_);
+  if (!has_buffer_updates_ || synchronizing_) return;
+  without_autograd([&] { buffer_updates_.apply(true); });
+  note_buffer_updates();
+}
+
+// The backward that frees a graph may reach only another model.
+void Reducer::update_unused_buffers() {
+  if (reducers_with_buffer_updates == 0) return;
+  const auto reducers = ProcessWide<LiveReducers>::lock()->all;
+  for (const auto& [number, entry] : reducers) {
+    const auto reducer = entry.reducer.lock();
+    if (!reducer) continue;
+    const std::unique_lock lock(reducer->mutex_, std::try_to_lock);
+    if (!lock || reducer->synchronizing_ || reducer->syncing_thread_ != std::this_thread::get_id())
+      continue;
+    without_autograd([&] { reducer->buffer_updates_.apply(false); });
+    reducer->note_buffer_updates();
+  }
 }
 
 void Reducer::set_hook(DdpBuiltinHook builtin, HostHook host) {
@@ -261,6 +305,7 @@ bool Reducer::on_gradient(ModelTensor& parameter, Arrival arrival) {
   ++gradient_count_;
   if (!sync_enabled_ || synchronizing_ || !group_) return false;
   if (arrival == Arrival::kAnnounced) {
+    if (const auto error = group_->unreported()->take_dropped()) throw Error(*error);
     overlap_spoiled_ = true;
     return true;
   }
@@ -283,6 +328,19 @@ bool Reducer::on_gradient(ModelTensor& parameter, Arrival arrival) {
 void Reducer::abandon_backward() {
   overlap_spoiled_ = backward_has_raised_ = true;
   arrivals_.start_afresh();
+}
+
+void Reducer::report_later(const Error& error) {
+  const std::lock_guard lock(mutex_);
+  // So that no optimizer steps on this rank's own gradients.
+  for (const auto& parameter : model_.parameters.all()) parameter->remove_gradient();
+  if (group_) group_->unreported()->add_unconditionally(error.during(kSyncLabel));
+}
+
+bool Reducer::has_replaced_parameter() {
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  return lock && sync_enabled_ && !synchronizing_ && group_ && !group_->is_spent() &&
+         std::ranges::any_of(model_.parameters.all(), &ModelTensor::is_abandoned);
 }
 
 bool Reducer::finish_backward() {

@@ -13,6 +13,7 @@ struct ReducerOptions {
   bool broadcast_buffers = true;
   bool broadcast_at_start = true;
   bool meet_at_first_sync = false;
+  bool checks_for_replaced = true;
   DdpOnDivergence on_divergence = DDP_DIVERGENCE_DEFAULT;
 };
 
@@ -45,6 +46,8 @@ class Reducer final : public GradientListener, public std::enable_shared_from_th
   void sync();
   void join(bool divide_by_active);
   void join_step(bool divide_by_active);
+  int64_t last_to_join() const { return last_to_join_; }
+  void update_buffers();
 
  private:
   struct Report;
@@ -56,6 +59,8 @@ class Reducer final : public GradientListener, public std::enable_shared_from_th
   bool on_gradient(ModelTensor& parameter, Arrival arrival) override;
   bool finish_backward() override;
   void abandon_backward() override;
+  void report_later(const Error& error) override;
+  bool has_replaced_parameter() override;
 
   static void before_nccl_call();
   static void make_way_in(uint64_t first, uint64_t end);
@@ -68,6 +73,8 @@ class Reducer final : public GradientListener, public std::enable_shared_from_th
   void meet(const std::shared_ptr<Group>& group, bool broadcasts);
   void move_to(std::shared_ptr<Group> group);
   void take_over_from_others();
+  static void update_unused_buffers();
+  void note_buffer_updates();
   bool is_on_shm() const { return std::string_view(group_->backend()) == "shm"; }
   void unbind_buckets();
   void bind_buckets();
@@ -79,7 +86,7 @@ class Reducer final : public GradientListener, public std::enable_shared_from_th
   Report make_report(Agreement& agreement, bool divide_by_active);
   void report_flights(Report& report, Agreement& agreement);
   void require_same_model(const std::vector<Report>& reports);
-  void check_replicas(const std::vector<Report>& reports, bool joined);
+  void check_replicas(const std::vector<Report>& reports, Agreement& agreement);
   std::vector<Report> exchange_reports(Agreement& agreement, bool divide_by_active);
   Agreement agree(Role role, bool divide_by_active);
   bool update_layout(const Agreement& agreement);
@@ -93,6 +100,7 @@ class Reducer final : public GradientListener, public std::enable_shared_from_th
   FailureCallback on_failure_;
   std::atomic<bool> sync_enabled_{true};
   std::atomic<int64_t> gradient_count_{0};
+  std::atomic<int64_t> last_to_join_{-1};
   // See Overlap. Any thread may be the one to notice that a backward has raised.
   std::atomic<bool> overlap_spoiled_{false};
   std::atomic<bool> backward_has_raised_{false};
@@ -102,6 +110,11 @@ class Reducer final : public GradientListener, public std::enable_shared_from_th
   bool synchronizing_ = false;
   bool in_presync_hook_ = false;
   Model model_;
+  BufferUpdates buffer_updates_;
+  bool has_buffer_updates_ = false;
+  // Of the last sync. Another thread must not write buffers, as a forward may be reading them.
+  std::thread::id syncing_thread_;
+  std::shared_ptr<void> backward_check_;
   Arrivals arrivals_;
   DdpBuiltinHook builtin_hook_ = DDP_HOOK_ALLREDUCE;
   std::shared_ptr<HostHook> host_hook_;
@@ -116,6 +129,10 @@ class Reducer final : public GradientListener, public std::enable_shared_from_th
   int64_t leader_ = 0;
   ReplicaCheck replicas_;
   bool has_parted_ = false;
+  // Since the last DDP_join ended, some rank has synced while another had joined.
+  bool has_uneven_steps_ = false;
+  // Since the parameters were last broadcast, the syncs in which rounding had made them differ.
+  int64_t inexact_syncs_ = 0;
   std::string untold_warning_;
   std::vector<std::unique_ptr<Bucket>> buckets_;
   // The parameters' hash when the buckets were laid out.

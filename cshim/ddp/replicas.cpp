@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cmath>
+#include <fstream>
 #include <iomanip>
 
 #include "base/hash.h"
@@ -12,17 +13,15 @@
 namespace ddpffi {
 namespace {
 
-// Elements of each parameter in each sync.
-constexpr size_t kSampled = 8;
-// Each read from a GPU waits for it.
+// Each read from a GPU waits for it. Two syncs in a row show how far a step moves an element.
 constexpr size_t kSampledOnGpu = 2;
 constexpr int64_t kSyncsPerGpuSample = 128;
 // Stands for NaN and the infinities.
 constexpr double kNotFinite = 1e300;
 
-// Steps of the golden ratio spread a sample over the tensor, and fill its gaps in later syncs.
-int64_t sampled_element(int64_t count, int64_t sync, size_t draw) {
-  const uint64_t fraction = (sync * kSampled + draw) * 0x9e3779b97f4a7c15;
+// Steps of the golden ratio spread the draws over the tensor, and later ones fill the gaps.
+int64_t sampled_element(int64_t count, uint64_t draw) {
+  const uint64_t fraction = draw * 0x9e3779b97f4a7c15;
   return static_cast<int64_t>(static_cast<__uint128_t>(fraction) * count >> 64);
 }
 
@@ -85,79 +84,211 @@ std::pair<Text, Ranks> describe_camps(const std::vector<double>& values, double 
   return {text, at_fault};
 }
 
+// A number that belongs to one element of a parameter.
+struct Reading {
+  double value = 0;
+  int64_t element = 0;
+};
+
+// Both are dense, and on the CPU.
+Reading widest_difference(const Tensor& mine, const Tensor& other) {
+  Reading widest;
+  if (std::ranges::equal(bytes_of(mine), bytes_of(other))) return widest;
+  for (int64_t element = 0; element < mine.count; ++element) {
+    for (size_t part = 0; part < (is_complex(mine.dtype) ? 2 : 1); ++part) {
+      const double size =
+          std::abs(read_element(mine, element, part) - read_element(other, element, part));
+      if (size > widest.value) widest = {size, element};
+    }
+  }
+  return widest;
+}
+
 }  // namespace
 
+// Math libraries choose their kernels by the processor's model, unless these variables say.
+uint64_t arithmetic_hash() {
+  static const uint64_t processor = [] {
+    Hash hash;
+    std::ifstream facts("/proc/cpuinfo");
+    for (std::string line; std::getline(facts, line) && !line.empty();) {
+      if (line.starts_with("model") || line.starts_with("flags") || line.starts_with("CPU part"))
+        hash.add(line);
+    }
+    for (const char* name : {"MKL_CBWR", "MKL_ENABLE_INSTRUCTIONS", "ONEDNN_MAX_CPU_ISA",
+                             "OPENBLAS_CORETYPE", "NPY_DISABLE_CPU_FEATURES"}) {
+      if (const char* value = std::getenv(name)) hash.add(name).add(value);
+    }
+    return hash.value();
+  }();
+  return processor + torch_arithmetic_hash();
+}
+
 uint64_t ReplicaCheck::take_sample(const ModelTensors& parameters, int64_t sync) {
-  sample_.assign(parameters.size() * kSampled, 0);
+  records_.resize(parameters.size());
   Hash hash;
   for (size_t index = 0; index < parameters.size(); ++index) {
-    ModelTensor& parameter = *parameters[index];
-    const ModelTensor::Form form = parameter.form();
-    if (form.count == 0 || (form.gpu && sync % kSyncsPerGpuSample != 2)) continue;
-    const Tensor value = parameter.value(Access::kRead);
-    for (size_t draw = 0; draw < (form.gpu ? kSampledOnGpu : kSampled); ++draw) {
-      const double read = read_element(value, sampled_element(form.count, sync, draw), draw);
-      sample_[index * kSampled + draw] = read;
-      if (read != kNotFinite) parameter.magnitude = std::max(parameter.magnitude, std::abs(read));
-      hash.add(std::bit_cast<uint64_t>(read));
+    const ModelTensor::Form form = parameters[index]->form();
+    Record& record = records_[index];
+    if (parameters[index]->is_new) record = {};
+    if (first_inexact_sync_) record.squared_steps += record.squared_step;
+    const int64_t phase = sync % kSyncsPerGpuSample;
+    if (form.count == 0 || (form.gpu && phase != 1 && phase != 2)) continue;
+
+    // Half of the elements were read in the last sync too.
+    const size_t count = form.gpu ? kSampledOnGpu : kSampled;
+    const size_t repeated = form.gpu ? count : count / 2;
+    const auto first_draw =
+        static_cast<uint64_t>(form.gpu ? sync / kSyncsPerGpuSample : sync) * repeated;
+    const Tensor value = parameters[index]->value(Access::kRead);
+    double step = 0;
+    for (size_t draw = 0; draw < count; ++draw) {
+      const int64_t element = sampled_element(form.count, first_draw + draw);
+      const double read = read_element(value, element, draw);
+      if (const size_t before = draw + count - repeated;
+          before < count && record.sync == sync - 1 && record.sync > 0 &&
+          record.elements[before] == element) {
+        step = std::max(step, std::abs(read - record.values[before]));
+      }
+      record.elements[draw] = element;
+      record.values[draw] = read;
+      if (read != kNotFinite) record.magnitude = std::max(record.magnitude, std::abs(read));
+      // On a GPU, the first of the two syncs only prepares the second.
+      if (!form.gpu || phase == 2) hash.add(std::bit_cast<uint64_t>(read));
     }
+    record.sync = sync;
+    if (step < kNotFinite / 2) record.squared_step = step * step;
   }
   return hash.value();
 }
 
-// Against the parameter's magnitude, since an element near zero keeps the errors of larger days.
-double ReplicaCheck::tolerance(Dtype dtype, double magnitude) const {
-  const auto syncs = static_cast<double>(inexact_syncs_);
-  const Dtype scalar = scalar_of(dtype);
-  if (!is_common_float(scalar)) return 0;
-  if (dtype_size(scalar) > 2) {
-    return magnitude * 0x1p-23 * (16 + std::min(2 * syncs, 32 * std::sqrt(syncs)));
+// Puts the element in which the ranks differ most into the sample of each new parameter. Returns
+// which parameters are new on any rank.
+std::vector<uint8_t> ReplicaCheck::sample_widest_differences(Group& group,
+                                                             const ModelTensors& parameters,
+                                                             const Occasion& occasion) {
+  std::vector<uint8_t> is_new(parameters.size());
+  if (!occasion.has_new_parameters) return is_new;
+  std::ranges::transform(parameters, is_new.begin(), &ModelTensor::is_new);
+  combine(group, is_new, DDP_UINT8, DDP_BOR);
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    if (is_new[index] == 0 || parameters[index]->form().count == 0) continue;
+    const Tensor mine = dense_cpu_copy(parameters[index]->value(Access::kRead));
+    Request broadcast(Op::kBroadcast);
+    broadcast.outputs.push_back(dense_cpu_copy(mine));
+    broadcast.root = occasion.leader;
+    broadcast.label = kSyncLabel;
+    group.run(broadcast);
+    const Reading own =
+        occasion.took_sample ? widest_difference(mine, broadcast.outputs[0]) : Reading();
+    const int64_t element =
+        std::ranges::max(all_gather(group, own, kSyncLabel), {}, &Reading::value).element;
+    Record& record = records_[index];
+    for (size_t draw = 0; draw < 2; ++draw) {
+      record.elements[draw] = element;
+      record.values[draw] = read_element(mine, element, draw);
+    }
+    record.sync = occasion.sync;
   }
-  // Half types are computed in float32, so their last bit seldom differs.
-  return magnitude * (scalar == DDP_FLOAT16 ? 0x1p-10 : 0x1p-7) * (2 + std::sqrt(syncs) / 4);
+  return is_new;
+}
+
+// Against the parameter's magnitude, since an element near zero keeps the errors that it had while
+// it was larger. `travel` is the root of the sum of the squared steps.
+double ReplicaCheck::tolerance(const ModelTensor::Form& form, double magnitude, double travel,
+                               const Occasion& occasion) const {
+  const Dtype scalar = scalar_of(form.dtype);
+  if (!is_common_float(scalar)) return 0;
+  const int64_t unseen = form.gpu ? std::min(occasion.sync - 1, kSyncsPerGpuSample) : 1;
+  const auto syncs =
+      static_cast<double>(occasion.sync - first_inexact_sync_.value_or(occasion.sync) + unseen);
+  const bool differs = occasion.arithmetic_differs || form.gpu;
+  // An optimizer may compute its step in a half type, as Muon does, so its errors scale with the
+  // step.
+  const double of_steps = differs ? travel / 16 : 0;
+  if (dtype_size(scalar) > 2) {
+    return of_steps + magnitude * 0x1p-23 * (16 + std::min(2 * syncs, 32 * std::sqrt(syncs)));
+  }
+  // Half types are computed in float32. Their last bit seldom differs, unless one rank's kernel
+  // rounds twice where another's rounds once.
+  const double last_bits =
+      2 + (differs ? std::min(2 * syncs, 4 * std::sqrt(syncs)) : std::sqrt(syncs) / 4);
+  return of_steps + magnitude * (scalar == DDP_FLOAT16 ? 0x1p-10 : 0x1p-7) * last_bits;
 }
 
 std::optional<Error> ReplicaCheck::compare(Group& group, const ModelTensors& parameters,
-                                           int64_t sync, bool took_sample) {
-  ++inexact_syncs_;
-  const size_t count = parameters.size() * kSampled;
-  // The greatest values, the least ones negated, and the parameters' magnitudes.
-  std::vector<double> extremes(2 * count + parameters.size(), -HUGE_VAL);
-  for (size_t place = 0; place < count && took_sample; ++place) {
-    extremes[place] = sample_[place];
-    extremes[count + place] = -sample_[place];
-    extremes[2 * count + place / kSampled] = parameters[place / kSampled]->magnitude;
-  }
-  combine(group, extremes, DDP_FLOAT64, DDP_MAX);
-
-  const auto allowed_for = [&](size_t index) {
-    return tolerance(parameters[index]->form().dtype, extremes[2 * count + index]);
+                                           const Occasion& occasion) {
+  records_.resize(parameters.size());
+  const std::vector<uint8_t> is_new = sample_widest_differences(group, parameters, occasion);
+  // For each parameter, the greatest of each of these over the ranks.
+  struct Extremes {
+    std::array<double, kSampled> value;
+    std::array<double, kSampled> negated;
+    double magnitude;
+    double squared_steps;
   };
-  // One place in each parameter that differs.
-  std::vector<size_t> parted;
+  std::vector<double> numbers(parameters.size() * sizeof(Extremes) / sizeof(double), -HUGE_VAL);
+  for (size_t index = 0; index < parameters.size() && occasion.took_sample; ++index) {
+    const Record& record = records_[index];
+    const bool is_gpu = parameters[index]->form().gpu.has_value();
+    const bool is_due = !is_gpu || is_new[index] != 0 || occasion.sync % kSyncsPerGpuSample == 2;
+    if (record.sync != occasion.sync || !is_due) continue;
+    const int64_t unseen = is_gpu ? std::min(occasion.sync - 1, kSyncsPerGpuSample) : 1;
+    Extremes mine{record.values,
+                  {},
+                  record.magnitude,
+                  record.squared_steps + record.squared_step * static_cast<double>(unseen)};
+    std::ranges::transform(record.values, mine.negated.begin(), std::negate());
+    std::memcpy(&numbers[index * sizeof mine / sizeof(double)], &mine, sizeof mine);
+  }
+  combine(group, numbers, DDP_FLOAT64, DDP_MAX);
+
+  struct Parting {
+    size_t index;
+    size_t draw;
+    double allowed;
+  };
+  std::vector<Parting> parted;
+  bool is_inexact = false;
   for (size_t index = 0; index < parameters.size(); ++index) {
-    const double allowed = allowed_for(index);
-    for (size_t place = index * kSampled; place < (index + 1) * kSampled; ++place) {
-      if (extremes[place] + extremes[count + place] <= allowed) continue;
-      parted.push_back(place);
+    Extremes all{};
+    std::memcpy(&all, &numbers[index * sizeof all / sizeof(double)], sizeof all);
+    if (all.magnitude < 0) continue;
+    const double allowed =
+        tolerance(parameters[index]->form(), all.magnitude, std::sqrt(all.squared_steps), occasion);
+    for (size_t draw = 0; draw < kSampled; ++draw) {
+      const double spread = all.value[draw] + all.negated[draw];
+      is_inexact = is_inexact || spread > 0;
+      if (spread <= allowed) continue;
+      parted.push_back({index, draw, allowed});
       break;
     }
   }
-  if (parted.empty()) return std::nullopt;
+  if (parted.empty()) {
+    if (is_inexact && !first_inexact_sync_) first_inexact_sync_ = occasion.sync;
+    return std::nullopt;
+  }
 
-  const size_t first = parted[0];
-  const ModelTensor& parameter = *parameters[first / kSampled];
-  const auto [values, at_fault] =
-      describe_camps(all_gather(group, took_sample ? sample_[first] : HUGE_VAL, kSyncLabel),
-                     allowed_for(first / kSampled));
+  const auto [index, draw, allowed] = parted[0];
+  const auto samples =
+      all_gather(group,
+                 Reading{occasion.took_sample ? records_[index].values[draw] : HUGE_VAL,
+                         records_[index].elements[draw]},
+                 kSyncLabel);
+  std::vector<double> values(samples.size());
+  std::ranges::transform(samples, values.begin(), &Reading::value);
+  const auto [described, at_fault] = describe_camps(values, allowed);
   const Text text(
-      "the ranks' parameters differ at sync ", sync, ": element ",
-      sampled_element(parameter.form().count, sync, first % kSampled), " of ", parameter.name,
-      " is ", values,
+      "the ranks' parameters differ at sync ", occasion.sync, ": element ",
+      samples[occasion.leader].element, " of ", parameters[index]->name, " is ", described,
       parted.size() > 1 ? concat(" (", parted.size(), " parameters differ in all)") : "",
-      ". The usual causes are a rank that ran an extra backward, skipped an optimizer step or "
-      "loaded a checkpoint, and a learning rate, loss scale or optimizer state that differs, as "
-      "after a join");
+      is_new[index] != 0
+          ? ". It was replaced or added after the model was wrapped: give it the same values on "
+            "all "
+            "ranks, or wrap the model again to copy rank 0's"
+          : ". The usual causes are a rank that ran an extra backward, skipped an optimizer step "
+            "or "
+            "loaded a checkpoint, and a learning rate, loss scale or optimizer state that differs");
   return Error(DDP_ERROR_MISMATCH, text, at_fault);
 }
 

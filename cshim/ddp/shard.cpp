@@ -4,7 +4,7 @@
 #include <random>
 #include <vector>
 
-#include "base/error.h"
+#include "group/open_groups.h"
 
 namespace ddpffi {
 namespace {
@@ -50,12 +50,32 @@ int64_t Shard::length() const {
   return left / size_ + (has_one_more ? 1 : 0);
 }
 
+uint32_t Shard::seed() const {
+  return static_cast<uint32_t>(options_.seed) + static_cast<uint32_t>(options_.epoch);
+}
+
+void Shard::announce_pass() const {
+  if (size_ == 1) return;
+  const SamplerPass pass{
+      rank_, concat(options_.skip_shuffle != 0 ? "unshuffled"
+                                               : concat("shuffled with seed + epoch = ", seed()),
+                    options_.start > 0 ? concat(", from sample ", options_.start) : "")};
+  const auto groups = open_groups();
+  // Another rank number than the group's is a sign of a mistake only if the group is the whole job.
+  const bool takes_any_rank = std::ranges::none_of(groups, [&](const auto& group) {
+    return group->size() > size_ || (group->size() == size_ && group->rank() == rank_);
+  });
+  for (const auto& group : groups) {
+    if (group->size() == size_ && (takes_any_rank || group->rank() == rank_)) {
+      group->recent_passes().note(sample_count_, pass, group->rank());
+    }
+  }
+}
+
 void Shard::fill(std::span<int64_t> indices) const {
   if (indices.empty()) return;
-  const uint32_t seed =
-      static_cast<uint32_t>(options_.seed) + static_cast<uint32_t>(options_.epoch);
   const std::vector<int64_t> order =
-      shuffled_order(options_.skip_shuffle != 0 ? 0 : sample_count_, seed);
+      shuffled_order(options_.skip_shuffle != 0 ? 0 : sample_count_, seed());
   int64_t place = options_.start + rank_;
   for (int64_t& index : indices) {
     place %= sample_count_;

@@ -14,8 +14,12 @@ class Shard {
   int64_t length() const;
   // Takes length() of them.
   void fill(std::span<int64_t> indices) const;
+  // Has the next collective of each group that these may be the ranks of compare their shards.
+  void announce_pass() const;
 
  private:
+  uint32_t seed() const;
+
   int64_t sample_count_;
   int64_t rank_;
   int64_t size_;

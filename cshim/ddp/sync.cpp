@@ -15,6 +15,7 @@ struct Reducer::Report {
   // 0 if the rank took no sample.
   uint64_t sample_hash;
   uint64_t nccl_calls_hash;
+  uint32_t arithmetic_hash;
   // A parameter whose gradient arrived and has gone again, or -1.
   int32_t lost_gradient;
   uint32_t launched = 0;
@@ -22,6 +23,8 @@ struct Reducer::Report {
   bool joined;
   bool divide_by_active;
   bool saw_arrivals;
+  bool has_new_parameters = false;
+  bool keeps_graph;
   // Every parameter has a dense gradient, and no launched bucket is stale.
   bool ordinary;
 };
@@ -35,6 +38,7 @@ struct Reducer::Agreement {
   bool saw_arrivals = false;
   bool caches_alike = false;
   bool nccl_calls_alike = false;
+  bool realigns_parameters = false;
   // What the sync has started on GPUs, to wait for once at its end.
   Works on_gpu{};
   // A GradientState for each parameter, then whether each planned bucket is stale.
@@ -78,6 +82,9 @@ void Reducer::join(bool divide_by_active) {
   const auto lock = lock_between_syncs();
   while (synchronize(Role::kJoined, divide_by_active)) {
   }
+  last_to_join_ = std::exchange(has_uneven_steps_, false) ? leader_ : -1;
+  buffer_updates_.clear();
+  note_buffer_updates();
   failing_on_error(*group_, [&] {
     broadcast_tensors(*group_, model_.parameters.all(), leader_, "DDP's join");
     if (options_.broadcast_buffers) model_.broadcast_buffers(*group_, leader_, "DDP's join");
@@ -99,15 +106,23 @@ bool Reducer::synchronize(Role role, bool divide_by_active) {
     reduce_sparse(agreement);
     if (options_.broadcast_buffers) {
       model_.broadcast_buffers(*group_, leader_, "DDP's broadcast of buffers",
-                               agreement.caches_alike, &agreement.on_gpu);
+                               agreement.caches_alike, &agreement.on_gpu, &buffer_updates_);
+    }
+    if (agreement.realigns_parameters) {
+      broadcast_tensors(*group_, model_.parameters.all(), leader_, "DDP's broadcast of parameters",
+                        &agreement.on_gpu);
     }
     wait_for_gpus(agreement.on_gpu);
-    for (const auto& parameter : model_.parameters.all()) parameter->end_sync();
+    buffer_updates_.confirm();
+    note_buffer_updates();
+    const bool is_mean = group_->size() > 1 && builtin_hook_ != DDP_HOOK_NOOP;
+    for (const auto& parameter : model_.parameters.all()) parameter->end_sync(is_mean);
   };
   try {
     // Buckets of ours may be due before those of an earlier model that has yet to sync.
     if (is_on_nccl()) make_way_in(0, order);
     synchronizing_ = true;
+    syncing_thread_ = std::this_thread::get_id();
     const ScopeExit done([&] { synchronizing_ = false; });
     if (identity_ == 0) meet(std::shared_ptr(group_), false);
     failing_on_error(*group_, [&] { without_autograd(exchange); });
@@ -117,6 +132,7 @@ bool Reducer::synchronize(Role role, bool divide_by_active) {
   }
   arrivals_.start_afresh();
   backward_has_raised_ = false;
+  update_unused_buffers();
   // Only now, so that a host which makes an error of it leaves no peer waiting.
   if (!untold_warning_.empty()) warn(DDP_WARNING_DIVERGENCE, std::exchange(untold_warning_, {}));
   return any_trained;
@@ -133,7 +149,7 @@ bool Reducer::checks_replicas() const {
   if (options_.on_divergence == DDP_DIVERGENCE_IGNORE || has_parted_ || group_->size() == 1) {
     return false;
   }
-  return options_.on_divergence != DDP_DIVERGENCE_DEFAULT || averages();
+  return options_.on_divergence != DDP_DIVERGENCE_DEFAULT || builtin_hook_ != DDP_HOOK_NOOP;
 }
 
 Reducer::Report Reducer::make_report(Agreement& agreement, bool divide_by_active) {
@@ -149,13 +165,22 @@ Reducer::Report Reducer::make_report(Agreement& agreement, bool divide_by_active
                                    ? replicas_.take_sample(parameters, sync_count_ + 1)
                                    : 0,
                 .nccl_calls_hash = arrivals_.nccl_calls_hash(parameters),
+                .arithmetic_hash = static_cast<uint32_t>(arithmetic_hash()),
                 .lost_gradient = -1,
                 .hook = static_cast<uint32_t>(host_hook_ ? DDP_HOOK_NOOP + 1 : builtin_hook_),
                 .joined = joined,
                 .divide_by_active = divide_by_active,
                 .saw_arrivals = arrivals_.any(),
+                .keeps_graph = backward_keeps_graph(),
                 .ordinary = true};
   for (const auto& parameter : parameters) {
+    if (options_.checks_for_replaced && parameter->is_abandoned()) {
+      fail(DDP_ERROR_INVALID_ARGUMENT, "only the reducer still holds the parameter ",
+           parameter->name,
+           ", so the model has replaced or removed it: tell DDP_rebind, or else each rank trains "
+           "alone");
+    }
+    if (parameter->is_new) report.has_new_parameters = true;
     const uint8_t state = parameter->prepare_gradient(joined);
     if (state == ModelTensor::kNone && !joined && builtin_hook_ != DDP_HOOK_NOOP &&
         arrivals_.had_gradient(*parameter)) {
@@ -234,18 +259,32 @@ void Reducer::require_same_model(const std::vector<Report>& reports) {
   throw SharedError(Error(DDP_ERROR_UNSUPPORTED, text, {rank}));
 }
 
-void Reducer::check_replicas(const std::vector<Report>& reports, bool joined) {
+void Reducer::check_replicas(const std::vector<Report>& reports, Agreement& agreement) {
+  // Rounding that differs adds up, in a half type to a large part of a weight.
+  constexpr int64_t kInexactSyncsPerBroadcast = 64;
   const uint64_t leaders = reports[leader_].sample_hash;
-  if (std::ranges::all_of(reports, [&](const Report& each) {
-        return each.joined || each.sample_hash == leaders;
-      })) {
-    return;
+  const ReplicaCheck::Occasion occasion{
+      .sync = sync_count_,
+      .leader = leader_,
+      .took_sample = !agreement.joined(),
+      .has_new_parameters =
+          leaders != 0 && std::ranges::any_of(reports, &Report::has_new_parameters),
+      .arithmetic_differs = !are_alike(reports, &Report::arithmetic_hash)};
+  const bool is_exact = std::ranges::all_of(
+      reports, [&](const Report& each) { return each.joined || each.sample_hash == leaders; });
+  if (is_exact && !occasion.has_new_parameters) return;
+
+  const ModelTensors& parameters = model_.parameters.all();
+  if (const auto parting = replicas_.compare(*group_, parameters, occasion)) {
+    if (options_.on_divergence != DDP_DIVERGENCE_WARN) throw Error(*parting);
+    has_parted_ = true;
+    untold_warning_ = parting->what();
+  } else if (occasion.arithmetic_differs && ++inexact_syncs_ >= kInexactSyncsPerBroadcast &&
+             std::ranges::none_of(reports, &Report::keeps_graph)) {
+    agreement.realigns_parameters = true;
+    inexact_syncs_ = 0;
   }
-  const auto parting = replicas_.compare(*group_, model_.parameters.all(), sync_count_, !joined);
-  if (!parting) return;
-  if (options_.on_divergence == DDP_DIVERGENCE_RAISE) throw Error(*parting);
-  has_parted_ = true;
-  untold_warning_ = parting->what();
+  for (const auto& parameter : parameters) parameter->is_new = false;
 }
 
 Reducer::Agreement Reducer::agree(Role role, bool divide_by_active) {
@@ -264,7 +303,8 @@ Reducer::Agreement Reducer::agree(Role role, bool divide_by_active) {
   agreement.nccl_calls_alike = are_alike(reports, &Report::nccl_calls_hash);
   leader_ = std::ranges::find(reports, false, &Report::joined) - reports.begin();
   ++sync_count_;
-  check_replicas(reports, agreement.joined());
+  if (agreement.active_ranks < group_->size()) has_uneven_steps_ = true;
+  check_replicas(reports, agreement);
   if (!std::ranges::all_of(reports, &Report::ordinary)) {
     combine(*group_, agreement.states, DDP_UINT8, DDP_BOR);
   }

@@ -1,15 +1,15 @@
 #include "group/formation.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <set>
 
+#include "base/hash.h"
 #include "base/lookout.h"
-#include "base/process.h"
 #include "base/wire.h"
 #include "control/connect.h"
 #include "control/fault_report.h"
 #include "gpu/devices.h"
+#include "group/open_groups.h"
 #include "group/stock.h"
 #include "transport/two_level/two_level.h"
 
@@ -18,28 +18,6 @@ namespace {
 
 // Every rank reads a card from every other when they meet.
 constexpr int64_t kMostRanks = 1 << 14;
-
-struct OpenGroups {
-  std::vector<std::weak_ptr<Group>> all;
-
-  void after_fork() { all.clear(); }
-};
-
-// Our threads must not be inside torch while its static objects are destroyed.
-void close_open_groups() {
-  const std::vector<std::weak_ptr<Group>> groups = ProcessWide<OpenGroups>::lock()->all;
-  for (const auto& weak : groups) {
-    if (const auto group = weak.lock()) group->close();
-  }
-}
-
-std::shared_ptr<Group> close_at_exit(std::shared_ptr<Group> group) {
-  [[maybe_unused]] static const int registered = std::atexit(close_open_groups);
-  auto groups = ProcessWide<OpenGroups>::lock();
-  std::erase_if(groups->all, [](const auto& weak) { return weak.expired(); });
-  groups->all.push_back(group);
-  return group;
-}
 
 std::unique_ptr<Transport> choose_transport(const Team& team, const GroupOptions& options,
                                             Watch& watch) {
@@ -78,6 +56,21 @@ std::shared_ptr<Group> form_on(const Team& team, const GroupOptions& options,
   return group;
 }
 
+// Torch gives the groups that ranks ask for at one point one place in the store, whatever lists
+// they gave. Every rank reads every other's terms, so a long list is cut short.
+std::string describe_members(const Ranks& job_ranks) {
+  constexpr size_t kMaxShown = 16;
+  if (job_ranks.empty()) return "";
+  Hash hash;
+  std::string listed;
+  for (size_t index = 0; index < job_ranks.size(); ++index) {
+    hash.add(job_ranks[index]);
+    if (index < kMaxShown) listed += concat(index > 0 ? ", " : "", job_ranks[index]);
+  }
+  if (job_ranks.size() > kMaxShown) listed += concat(" and more, with the hash ", hash.value());
+  return concat("new_group([", listed, "]), ");
+}
+
 // `choose_members` gives this rank's fellow members in order, or none.
 std::shared_ptr<Group> form_among(Group& parent, const std::string& description,
                                   const GroupOptions& options,
@@ -107,7 +100,8 @@ std::shared_ptr<Group> form_among(Group& parent, const std::string& description,
 }  // namespace
 
 std::string terms_of(const GroupOptions& options) {
-  return concat("backend ", options.backend, options.check ? "" : ", no checks");
+  return concat("backend ", options.backend, options.check ? "" : ", no checks",
+                options.skip_nccl ? ", no NCCL" : "");
 }
 
 void form_into(std::shared_ptr<Group>& group, const Team& team, const GroupOptions& options,
@@ -115,12 +109,12 @@ void form_into(std::shared_ptr<Group>& group, const Team& team, const GroupOptio
   Watch watch(team, kForming, timeout);
   try {
     if (stock_store != nullptr) {
-      group = close_at_exit(
+      group = register_open_group(
           std::make_shared<Group>(join_stock_ranks(team, watch, *stock_store), options));
     } else {
       await_links(team, watch);
-      group =
-          close_at_exit(std::make_shared<Group>(choose_transport(team, options, watch), options));
+      group = register_open_group(
+          std::make_shared<Group>(choose_transport(team, options, watch), options));
       // Nobody sends to a rank that is not listening yet, or leaves one that still needs the store.
       require_enough_gpus(team, gpu_choices(options), watch);
     }
@@ -136,6 +130,7 @@ GroupOptions check_options(const DdpGroupOptions& given, const GroupOptions& def
   warn_after();  // Refuses a bad value while the peers can still be told.
   options.check = defaults.check && given.skip_check == 0;
   options.join_stock = given.join_stock != 0;
+  options.skip_nccl = defaults.skip_nccl || given.skip_nccl != 0;
   if (given.backend != nullptr && *given.backend != '\0') {
     options.backend = given.backend;
     for (char& letter : options.backend) letter = static_cast<char>(std::tolower(letter & 0xff));
@@ -145,6 +140,7 @@ GroupOptions check_options(const DdpGroupOptions& given, const GroupOptions& def
           "unknown backend '", backend, "': use auto, shm, gloo or nccl");
   require(!options.join_stock || backend == "auto" || backend == "gloo",
           "only the gloo backend can join stock ranks, not ", backend);
+  require(!options.skip_nccl || backend != "nccl", "the nccl backend cannot skip NCCL");
   require(given.device_type >= 0 && given.device_type <= DDP_DEVICE_CUDA, "unknown device type ",
           given.device_type);
   if (given.device_type == DDP_DEVICE_CUDA) options.cuda_device = given.device_id;
@@ -164,7 +160,8 @@ std::shared_ptr<Group> form_group(const std::shared_ptr<Store>& store, int64_t r
     return form_on(Team(std::make_shared<Roster>(nullptr, 0, all_ranks(size), rank)), options,
                    &view);
   }
-  const std::string terms = concat(size, " ranks, ", terms_of(options));
+  const std::string terms =
+      concat(size, " ranks, ", describe_members(job_ranks), terms_of(options));
   // Once they have met, their roster reports any failure.
   const auto meet = [&] {
     try {

@@ -25,35 +25,43 @@ const Ranks& Group::own_host() const {
   return team_.own_host();
 }
 
-void Group::queue_behind(const std::shared_ptr<Backlog>& earlier) {
-  const std::lock_guard lock(mutex_);
-  require(!has_earlier_, "the group is a backend of torch.distributed's already");
-  earlier_ = earlier;
-  has_earlier_ = true;
-}
-
-void Group::wait_for(Backlog& backlog) {
+void Group::wait_for_c10d_jobs() {
   try {
-    while (!backlog.idle() && !backlog.wait_until_idle(kPollInterval)) poll_interrupt();
+    while (!c10d_jobs_.idle() && !c10d_jobs_.wait_until_idle(kPollInterval)) poll_interrupt();
   } catch (...) {
     fail(current_error());
     throw;
   }
 }
 
-void Group::let_earlier_calls_pass() {
-  if (const auto earlier = has_earlier_ ? earlier_.lock() : nullptr) wait_for(*earlier);
-}
-
 void Group::begin_collective() {
   require(!turns_.held_by_this_thread(),
           "a collective cannot start inside another on the same group, as from a signal handler");
-  let_earlier_calls_pass();
+  wait_for_c10d_jobs();
+}
+
+void Group::note_caller(Request& request, bool is_behind_blocking_call) {
+  if (request.thread_switch) return;
+  request.thread_switch = callers_.note_call(
+      [&] { return is_behind_blocking_call || (turns_.held() && worker_.idle()); });
+}
+
+void Group::throw_if_dropped_work_failed() {
+  // A group that has failed says so anyway.
+  if (!unreported_->has_dropped() || team_.health().failure()) return;
+  if (const auto error = unreported_->take_dropped()) throw Error(*error);
 }
 
 void Group::prepare(Request& request) {
-  if (!is_point_to_point(request.op)) begin_collective();
+  if (!is_point_to_point(request.op)) {
+    note_caller(request);
+    begin_collective();
+  }
   try {
+    if (unreported_->has_dropped() && !request.agreed && !request.is_deferred &&
+        !request.has_private_tag) {
+      throw_if_dropped_work_failed();
+    }
     validate(request, rank(), size());
     if (options_.join_stock) require_stock_support(request);
     const Tensor* tensor = request.any_tensor();
@@ -66,34 +74,79 @@ void Group::prepare(Request& request) {
   if (request.timeout == Millis(0)) request.timeout = options_.timeout;
 }
 
-// Only a mismatch leaves the group usable: after anything else the ranks may be out of step.
+CallContext Group::context_for(const Call& call, ThreadSwitch thread_switch, bool with_passes) {
+  CallContext context{.has_several_threads = callers_.are_several()};
+  const bool has_passes = with_passes && recent_passes_.any();
+  if ((thread_switch == ThreadSwitch::kUnknown && !has_passes) || call.agreed ||
+      !transport_->compares_calls()) {
+    return context;
+  }
+  context.thread_switch = thread_switch;
+  if (has_passes) context.passes = recent_passes_.take();
+  return context;
+}
+
+// Returns the mismatch, if there is one.
 template <class Body, class MakeClaim>
-void Group::take_turn(uint64_t ticket, Call& call, const CallRecord& record, const Body& body,
-                      const MakeClaim& make_claim) {
+std::optional<Error> Group::run_compared(Call& call, const CallContext& context, const Body& body,
+                                         const MakeClaim& make_claim) {
+  const Signature plain = call.signature;
+  call.signature.hash = context.mix_into(plain.hash, team_);
+  for (bool is_retry = false;; is_retry = true, call.signature = plain) {
+    try {
+      body();
+      transport_->finish(call);
+      return std::nullopt;
+    } catch (const Disagreement&) {
+      const ContextComparison found = compare_contexts(team_, call.watch, plain, context);
+      // Earlier results may be wrong, so the group must not go on.
+      if (found.swapped_threads) throw Error(*found.swapped_threads);
+      if (found.calls_agree && !found.overlapping_samplers && !is_retry) continue;
+      ++mismatch_count_;
+      if (found.calls_agree && found.overlapping_samplers) return found.overlapping_samplers;
+      ErrorFields mismatch = explain_disagreement(team_, call.watch, make_claim()).fields();
+      mismatch.text.add(found.advice);
+      return Error(std::move(mismatch));
+    }
+  }
+}
+
+// `body` returns a mismatch. Only that leaves the group usable: after anything else the ranks may
+// be out of step.
+template <class Body>
+void Group::take_turn(uint64_t ticket, Call& call, const CallRecord& record, Work* work,
+                      const Body& body) {
   std::optional<Error> mismatch;
   try {
     const Turns::Turn turn(turns_, ticket, call.watch);
     try {
       roster_.begin_call(record);
-      try {
-        body();
-        transport_->finish(call);
-      } catch (const Disagreement&) {
-        mismatch = explain_disagreement(team_, call.watch, make_claim());
-        ++mismatch_count_;
-      }
+      mismatch = body();
       roster_.end_call();
     } catch (...) {
       // Before the turn passes on, so that the next call does not start.
       throw fail(current_error().during(call.watch.what()));
     }
+    // Likewise, so that the next call can report it if the work was dropped.
+    if (mismatch && work != nullptr) return work->finish(mismatch->during(call.watch.what()));
   } catch (const Error& error) {
     throw(team_.health().failure() ? error : fail(error)).during(call.watch.what());
   }
   if (mismatch) throw mismatch->during(call.watch.what());
 }
 
-void Group::execute(uint64_t ticket, const Request& request) {
+// For a blocking call that has its turn, by when all earlier collectives have ended.
+std::optional<Error> Group::refuse_for_dropped_work(Call& call) {
+  std::optional<Error> error = unreported_->take_dropped();
+  if (!error) return std::nullopt;
+  if (!transport_->compares_calls()) throw Error(*error);
+  call.signature = {};
+  run_compared(
+      call, {}, [&] { transport_->barrier(call); }, [&] { return Claim::refusal(error->what()); });
+  return error;
+}
+
+void Group::execute(uint64_t ticket, const Request& request, Work* work) {
   Watch watch(team_, request.name(), request.timeout);
   Call call{watch, signature_of(request, rank(), size()), request.agreed};
   const auto carry_out = [&] {
@@ -103,17 +156,40 @@ void Group::execute(uint64_t ticket, const Request& request) {
   const ScopeExit settled([&] {
     if (request.gpu) gpu_.settle(*request.gpu);
   });
-  take_turn(ticket, call, record_of(request, call.signature.hash), carry_out,
-            [&] { return Claim{describe(request)}; });
+  take_turn(ticket, call, record_of(request, call.signature.hash), work, [&] {
+    if (unreported_->has_dropped() && work == nullptr && !request.agreed && !request.is_deferred) {
+      if (auto error = refuse_for_dropped_work(call)) return error;
+    }
+    // The library's own background calls have nobody to tell of a mismatch.
+    const bool with_passes = work == nullptr || request.label == nullptr;
+    return run_compared(
+        call,
+        context_for(call, request.thread_switch.value_or(ThreadSwitch::kUnknown), with_passes),
+        carry_out, [&] { return Claim{describe(request)}; });
+  });
+}
+
+template <class Body>
+auto Group::reporting_errors(bool reaches_program, const Body& body) {
+  try {
+    return body();
+  } catch (const Error& error) {
+    if (reaches_program && team_.health().failure()) unreported_->note_reported(error);
+    throw;
+  }
 }
 
 int64_t Group::run(Request& request) {
-  prepare(request);
-  if (!is_point_to_point(request.op)) {
+  return reporting_errors(!request.is_deferred, [&]() -> int64_t {
+    prepare(request);
+    if (is_point_to_point(request.op)) return run_transfer(request);
     worker_.hurry();
     execute(turns_.take_ticket(), request);
     return -1;
-  }
+  });
+}
+
+int64_t Group::run_transfer(const Request& request) {
   const std::shared_ptr<Work> work = start_transfer(request, true);
   try {
     work->wait();
@@ -127,16 +203,18 @@ int64_t Group::run(Request& request) {
 }
 
 std::shared_ptr<Work> Group::start(Request request) {
-  prepare(request);
-  try {
-    for (Tensor& tensor : request.outputs) keep_alive(tensor);
-    for (Tensor& tensor : request.inputs) keep_alive(tensor);
-    return is_point_to_point(request.op) ? start_transfer(std::move(request), false)
-                                         : start_collective(std::move(request));
-  } catch (...) {
-    // With no memory for the call there is none for its refusal, and the peers must not wait.
-    throw fail(current_error());
-  }
+  return reporting_errors(true, [&] {
+    prepare(request);
+    try {
+      for (Tensor& tensor : request.outputs) keep_alive(tensor);
+      for (Tensor& tensor : request.inputs) keep_alive(tensor);
+      return is_point_to_point(request.op) ? start_transfer(std::move(request), false)
+                                           : start_collective(std::move(request));
+    } catch (...) {
+      // With no memory for the call there is none for its refusal, and the peers must not wait.
+      throw fail(current_error());
+    }
+  });
 }
 
 std::shared_ptr<Work> Group::start_collective(Request request) {
@@ -149,18 +227,21 @@ std::shared_ptr<Work> Group::start_collective(Request request) {
   const auto job = [this, request = shared.get(), work](uint64_t ticket) {
     std::optional<Error> error;
     try {
-      execute(ticket, *request);
+      execute(ticket, *request, work.get());
     } catch (...) {
       error = current_error();
     }
-    work->finish(error);
+    if (!work->has_ended()) work->finish(error);
+    --pending_collectives_;
   };
   // A callback that waited for this work's callbacks would otherwise wait for itself.
   if (notifier_->is_current_thread()) {
     worker_.hurry();
+    ++pending_collectives_;
     job(turns_.take_ticket());
   } else {
     enqueue(job, pace_of(*shared));
+    ++pending_collectives_;
   }
   return work;
 }
@@ -230,7 +311,7 @@ bool Group::refuse(const Request& request, const std::string& reason) {
 void Group::refuse(const std::string& reason) {
   ++refusal_count_;
   if (!transport_->compares_calls() || team_.health().failure()) return;
-  let_earlier_calls_pass();
+  wait_for_c10d_jobs();
   const Claim claim = Claim::refusal(reason);
   const auto set_unheard = [this](const std::string& text) {
     const std::lock_guard lock(mutex_);
@@ -242,9 +323,10 @@ void Group::refuse(const std::string& reason) {
         Watch watch(team_, "a call that this rank refused", options_.timeout);
         Call call{watch, {}};
         try {
-          take_turn(
-              ticket, call, {watch.what()}, [&] { transport_->barrier(call); },
-              [&] { return Claim(claim); });
+          take_turn(ticket, call, {watch.what()}, nullptr, [&] {
+            return run_compared(
+                call, {}, [&] { transport_->barrier(call); }, [&] { return Claim(claim); });
+          });
         } catch (...) {
           // The caller has had its error, and the next call meets any failure of the group.
           set_unheard("");
@@ -267,8 +349,13 @@ void Group::run_custom(const char* name, const std::string& description,
     body(*transport_, call);
   };
   worker_.hurry();
-  take_turn(turns_.take_ticket(), call, {name, call.signature.hash}, compare_and_run,
-            [&] { return Claim{description}; });
+  reporting_errors(true, [&] {
+    take_turn(turns_.take_ticket(), call, {name, call.signature.hash}, nullptr, [&] {
+      if (auto error = refuse_for_dropped_work(call)) return error;
+      return run_compared(call, context_for(call, ThreadSwitch::kUnknown, false), compare_and_run,
+                          [&] { return Claim{description}; });
+    });
+  });
 }
 
 std::shared_ptr<std::byte> Group::allocate_shared(const std::string& description, size_t size) {
@@ -281,7 +368,10 @@ std::shared_ptr<std::byte> Group::allocate_shared(const std::string& description
 }
 
 void Group::abort() {
-  fail(Error(DDP_ERROR_ABORTED, {name_rank(rank()), " aborted the group"}, {rank()}));
+  const Error error(DDP_ERROR_ABORTED, {name_rank(rank()), " aborted the group"}, {rank()});
+  // The program has given up its pending work.
+  unreported_->note_reported(error);
+  fail(error);
 }
 
 void Group::share_failure_with(const std::shared_ptr<Group>& other) {
@@ -302,36 +392,6 @@ void Group::on_trouble() {
   for (const auto& other : others) {
     if (const auto group = other.lock()) group->fail(*failure);
   }
-}
-
-void Group::close() {
-  if (closed_.exchange(true)) return;
-  worker_.hurry();
-  const auto idle = [&] { return turns_.idle() && mailbox_->idle(); };
-  for (Deadline grace(Millis(1000)); !idle() && !grace.expired();) {
-    if (team_.health().failure() || turns_.held_by_this_thread()) break;
-    std::this_thread::sleep_for(Millis(1));
-  }
-  if (idle()) {
-    roster_.leave();
-  } else {
-    std::unique_lock lock(mutex_);
-    const std::string state =
-        unheard_refusal_.empty() ? "with a call pending" : "after it called " + unheard_refusal_;
-    lock.unlock();
-    fail(Error(DDP_ERROR_ABORTED, {name_rank(rank()), " closed the group ", state}, {rank()}));
-  }
-  worker_.stop();
-  Deadline patience(Millis(2000));
-  // A call on another thread must be out of Gloo before the process may exit.
-  while (turns_.held() && !turns_.held_by_this_thread() && !patience.expired()) {
-    std::this_thread::sleep_for(Millis(1));
-  }
-  mailbox_->stop();
-  gpu_.close();
-  roster_.stop();
-  // A callback may be waiting for this very thread, as Node's do.
-  notifier_->stop_unless_stuck(Millis(1000));
 }
 
 }  // namespace ddpffi

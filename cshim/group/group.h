@@ -4,6 +4,7 @@
 #include "collective/request.h"
 #include "gpu/backend.h"
 #include "group/backlog.h"
+#include "group/call_context.h"
 #include "group/completions.h"
 #include "group/mailbox.h"
 #include "group/turns.h"
@@ -18,11 +19,17 @@ struct GroupOptions {
   Millis timeout = kDefaultTimeout;
   bool check = true;
   bool join_stock = false;
+  bool skip_nccl = false;
   // The GPU that the group is bound to.
   std::optional<int32_t> cuda_device;
 
-  bool uses_nccl() const { return !join_stock && (backend == "auto" || backend == "nccl"); }
+  bool uses_nccl() const {
+    return !join_stock && !skip_nccl && (backend == "auto" || backend == "nccl");
+  }
 };
+
+// Whether pending collectives and sends get the group's timeout to finish, or only a second.
+enum class Closing : uint8_t { kClean, kOnError };
 
 class Group final : public std::enable_shared_from_this<Group>, private Work::Doer {
  public:
@@ -30,7 +37,7 @@ class Group final : public std::enable_shared_from_this<Group>, private Work::Do
   Group(std::unique_ptr<Transport> transport, GroupOptions options);
   Group(const Group&) = delete;
   Group& operator=(const Group&) = delete;
-  ~Group() { close(); }
+  ~Group() { close(Closing::kOnError); }
 
   int64_t rank() const { return team_.rank(); }
   int64_t size() const { return team_.size(); }
@@ -40,6 +47,12 @@ class Group final : public std::enable_shared_from_this<Group>, private Work::Do
   const Ranks& own_host() const;
   const Ranks& global_ranks() const { return roster_.global_ranks(); }
   Completions& completions() { return *completions_; }
+  const std::shared_ptr<UnreportedFailures>& unreported() const { return unreported_; }
+  RecentPasses& recent_passes() { return recent_passes_; }
+  // For a collective, on the thread that makes it. Only the first time counts.
+  void note_caller(Request& request, bool is_behind_blocking_call = false);
+  // Throws the failure of work that was dropped without a wait, once.
+  void throw_if_dropped_work_failed();
 
   // Blocks. Returns a receive's sender.
   int64_t run(Request& request);
@@ -49,11 +62,11 @@ class Group final : public std::enable_shared_from_this<Group>, private Work::Do
   // For a thread that waits for `work`: runs a backlog of this group's collectives up to that one,
   // as long as the peers are there for them.
   void run_backlog(Backlog& backlog, const Work& work, bool may_block);
-  // Once. From now on a collective first waits for the jobs there, which take their turns only as
-  // they run.
-  void queue_behind(const std::shared_ptr<Backlog>& earlier);
-  // Until it has no jobs, unless this is one of them. An interrupt fails the group.
-  void wait_for(Backlog& backlog);
+  // Stock torch.distributed's pending collectives, which take their turns only as they run. Any
+  // other collective first waits for them.
+  Backlog& c10d_jobs() { return c10d_jobs_; }
+  // Returns at once inside one of them. An interrupt fails the group.
+  void wait_for_c10d_jobs();
   // Takes the turn of a collective that could not be made, so that the peers hear why.
   void refuse(const std::string& reason);
   // The same for any request. Returns false for a send or receive with no valid rank and tag.
@@ -78,27 +91,37 @@ class Group final : public std::enable_shared_from_this<Group>, private Work::Do
   // A group starts with one user, and closes when its last has gone. Calls in progress are not
   // users: they keep the object alive, but closing ends them.
   void add_user() { ++users_; }
-  void remove_user() {
-    if (--users_ == 0) close();
-  }
-  // remove_user() for the user that the group started with.
-  void disown() {
-    disowned_ = true;
-    remove_user();
-  }
+  // If that closes the group and loses work, the process's exit reports it.
+  void remove_user();
+  // For the user that the group started with. Its calls end, even if other users remain. Returns
+  // the failure of any work that the program has not heard of.
+  std::optional<Error> disown(Closing how);
   // Whether it has failed, or lives on only for later users.
   bool is_spent() const { return disowned_ || team_.health().failure(); }
-  void close();
+  // Lets pending work finish, cancels unmatched receives, and fails the group if anything is left.
+  // Returns the error of an interrupt that cut this short.
+  std::optional<Error> finish_work(Closing how) { return finish_work(how, true); }
+  std::optional<Error> close(Closing how = Closing::kClean);
   bool transfers_have_settled() const { return mailbox_->settled(); }
 
  private:
   void prepare(Request& request);
-  void let_earlier_calls_pass();
   void begin_collective();
-  void execute(uint64_t ticket, const Request& request);
+  template <class Body>
+  auto reporting_errors(bool reaches_program, const Body& body);
+  int64_t run_transfer(const Request& request);
+  // With `work`, a mismatch finishes that and is not thrown.
+  void execute(uint64_t ticket, const Request& request, Work* work = nullptr);
+  CallContext context_for(const Call& call, ThreadSwitch thread_switch, bool with_passes);
   template <class Body, class MakeClaim>
-  void take_turn(uint64_t ticket, Call& call, const CallRecord& record, const Body& body,
-                 const MakeClaim& make_claim);
+  std::optional<Error> run_compared(Call& call, const CallContext& context, const Body& body,
+                                    const MakeClaim& make_claim);
+  template <class Body>
+  void take_turn(uint64_t ticket, Call& call, const CallRecord& record, Work* work,
+                 const Body& body);
+  std::optional<Error> refuse_for_dropped_work(Call& call);
+  // Unless `for_all_users`, only the first user's work.
+  std::optional<Error> finish_work(Closing how, bool for_all_users);
   std::shared_ptr<Work> start_collective(Request request);
   std::shared_ptr<Work> start_transfer(Request request, bool is_awaited);
   template <class Job>
@@ -119,7 +142,12 @@ class Group final : public std::enable_shared_from_this<Group>, private Work::Do
   Backlog worker_{"ddpffi-work"};
   const std::shared_ptr<SerialQueue> notifier_ = std::make_shared<SerialQueue>("ddpffi-notify");
   const std::shared_ptr<Completions> completions_ = std::make_shared<Completions>();
+  const std::shared_ptr<UnreportedFailures> unreported_ = std::make_shared<UnreportedFailures>();
   std::unique_ptr<Mailbox> mailbox_;
+  Callers callers_;
+  RecentPasses recent_passes_;
+  // Asynchronous collectives that have not ended.
+  std::atomic<int64_t> pending_collectives_{0};
   std::atomic<uint64_t> refusal_count_{0};
   std::atomic<uint64_t> mismatch_count_{0};
   std::atomic<int> users_{1};
@@ -130,8 +158,8 @@ class Group final : public std::enable_shared_from_this<Group>, private Work::Do
   // The last refusal, until the peers have heard it.
   std::string unheard_refusal_;
   std::vector<std::weak_ptr<Group>> sharing_failure_;
-  std::weak_ptr<Backlog> earlier_;
-  std::atomic<bool> has_earlier_{false};
+  // Last, since its jobs use the rest.
+  Backlog c10d_jobs_{"ddpffi-lane"};
 };
 
 }  // namespace ddpffi

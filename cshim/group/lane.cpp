@@ -1,58 +1,30 @@
 #include "group/lane.h"
 
-#include <cstdlib>
+#include "base/scope_exit.h"
+#include "group/open_groups.h"
 
 namespace ddpffi {
 namespace {
 
-constexpr Millis kGrace{1000};
-
-struct OpenLanes {
-  std::vector<std::weak_ptr<Lane>> all;
-
-  void after_fork() { all.clear(); }
-};
+// A message has no place among the collectives. A GPU's call comes after the caller's streams, so
+// the caller's thread must make it.
+bool bypasses_lane(const Requests& requests) {
+  const Tensor* tensor = requests.empty() ? nullptr : requests[0].any_tensor();
+  return tensor != nullptr && (is_point_to_point(requests[0].op) || tensor->gpu());
+}
 
 }  // namespace
 
 std::shared_ptr<Work> make_inline_work() { return std::make_shared<Work>(nullptr, nullptr); }
 
 std::shared_ptr<Lane> Lane::open(std::shared_ptr<Group> group) {
-  // Our thread must not be inside torch while its static objects are destroyed.
-  [[maybe_unused]] static const int registered = std::atexit(drain_all);
-  auto lane = std::make_shared<Lane>(std::move(group));
-  auto lanes = ProcessWide<OpenLanes>::lock();
-  std::erase_if(lanes->all, [](const auto& weak) { return weak.expired(); });
-  lanes->all.push_back(lane);
-  return lane;
+  return std::make_shared<Lane>(std::move(group), true);
 }
 
 std::shared_ptr<Lane> Lane::share(const std::shared_ptr<Group>& group) {
-  auto lane = open(group);
-  group->queue_behind({lane, &lane->jobs_});
+  auto lane = std::make_shared<Lane>(group, false);
   group->add_user();
   return lane;
-}
-
-void Lane::drain_all() {
-  const std::vector<std::weak_ptr<Lane>> lanes = ProcessWide<OpenLanes>::lock()->all;
-  for (const auto& weak : lanes) {
-    const auto lane = weak.lock();
-    if (!lane || lane->settle()) continue;
-    const int64_t rank = lane->group_->rank();
-    lane->group_->fail(
-        Error(DDP_ERROR_ABORTED, concat("rank ", rank, " exited with a call pending"), {rank}));
-    lane->settle();
-  }
-}
-
-bool Lane::settle() {
-  if (!jobs_.wait_until_idle(kGrace)) return false;
-  for (Deadline grace(kGrace); !group_->transfers_have_settled();) {
-    if (grace.expired()) return false;
-    std::this_thread::sleep_for(Millis(1));
-  }
-  return true;
 }
 
 void Lane::require_open() const {
@@ -65,11 +37,14 @@ void Lane::require_open() const {
 
 void Lane::run(Requests& requests) {
   require_open();
-  if (is_free()) {
+  if (is_free() || bypasses_lane(requests)) {
     for (Request& request : requests) group_->run(request);
     return;
   }
   try {
+    for (Request& request : requests) group_->note_caller(request, waiting_callers_ > 0);
+    ++waiting_callers_;
+    const ScopeExit done([&] { --waiting_callers_; });
     start(std::move(requests))->wait();
   } catch (const Error& error) {
     if (error.code() == DDP_ERROR_INTERRUPTED) group_->fail(error);
@@ -79,14 +54,14 @@ void Lane::run(Requests& requests) {
 
 std::shared_ptr<Work> Lane::start(Requests requests) {
   require_open();
-  if (requests.size() == 1 && is_point_to_point(requests[0].op)) {
-    return group_->start(std::move(requests[0]));
-  }
+  if (bypasses_lane(requests)) return start_directly(std::move(requests));
   std::shared_ptr<Work> work;
   std::function<void()> job;
   Backlog::Pace pace = Backlog::kSoon;
   try {
+    group_->throw_if_dropped_work_failed();
     for (Request& request : requests) {
+      group_->note_caller(request, waiting_callers_ > 0);
       validate(request, group_->rank(), group_->size());
       pace = std::max(pace, group_->pace_of(request));
       for (Tensor& tensor : request.outputs) keep_alive(tensor);
@@ -112,6 +87,12 @@ std::shared_ptr<Work> Lane::start(Requests requests) {
     post(std::move(job), pace);
   }
   return work;
+}
+
+std::shared_ptr<Work> Lane::start_directly(Requests requests) {
+  for (Request& request : requests) request.is_deferred = false;
+  for (size_t index = 0; index + 1 < requests.size(); ++index) group_->run(requests[index]);
+  return group_->start(std::move(requests.back()));
 }
 
 void Lane::refuse(const std::string& reason) {
@@ -151,12 +132,15 @@ void Lane::abort() {
 
 void Lane::close() {
   if (generation_ != fork_generation()) return;
-  group_->wait_for(jobs_);
-  let_group_go();
+  group_->wait_for_c10d_jobs();
+  if (const auto lost = let_group_go()) throw Error(*lost);
 }
 
-void Lane::let_group_go() {
-  if (!closed_.exchange(true)) group_->remove_user();
+std::optional<Error> Lane::let_group_go() {
+  if (closed_.exchange(true)) return std::nullopt;
+  if (owns_group_) return group_->disown(Closing::kClean);
+  group_->remove_user();
+  return std::nullopt;
 }
 
 void Lane::close_later() noexcept try {
@@ -165,7 +149,7 @@ void Lane::close_later() noexcept try {
     inherited_ = shared_from_this();
     return;
   }
-  if (!closed_) post([self = shared_from_this()] { self->let_group_go(); });
+  if (!closed_) post([self = shared_from_this()] { report_at_exit(self->let_group_go()); });
 } catch (...) {  // NOLINT(bugprone-empty-catch): the group's destructor closes it instead.
 }
 

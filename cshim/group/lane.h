@@ -21,11 +21,10 @@ class Lane final : public std::enable_shared_from_this<Lane>, public Work::Doer 
   static std::shared_ptr<Lane> open(std::shared_ptr<Group> group);
   // For a group that others go on calling directly.
   static std::shared_ptr<Lane> share(const std::shared_ptr<Group>& group);
-  // See ddpffi_drain_torch_backends.
-  static void drain_all();
 
-  // Use open().
-  explicit Lane(std::shared_ptr<Group> group) : group_(std::move(group)) {}
+  // Use those.
+  Lane(std::shared_ptr<Group> group, bool owns_group)
+      : group_(std::move(group)), owns_group_(owns_group) {}
 
   Group& group() const { return *group_; }
 
@@ -41,7 +40,7 @@ class Lane final : public std::enable_shared_from_this<Lane>, public Work::Doer 
   void hurry() override;
 
   void abort();
-  // Lets pending calls end, and lets the group go.
+  // Lets pending calls end, and lets the group go. Throws if work was lost.
   void close();
   // For a caller that may hold a lock which pending calls need, such as Python's.
   void close_later() noexcept;
@@ -51,16 +50,20 @@ class Lane final : public std::enable_shared_from_this<Lane>, public Work::Doer 
   // Whether a call made now has nothing to queue behind.
   bool is_free() const { return jobs_.idle() || is_current_thread(); }
   void post(std::function<void()> job, Backlog::Pace pace = Backlog::kOnOwnThread);
-  // Waits a little for all calls, sends and receives included, to be done with the host's objects.
-  bool settle();
-  void let_group_go();
+  // Runs all but the last at once, and returns the last one's work.
+  std::shared_ptr<Work> start_directly(Requests requests);
+  // Returns lost work that is this lane's to report.
+  std::optional<Error> let_group_go();
 
   const std::shared_ptr<Group> group_;
+  const bool owns_group_;
   const uint64_t generation_ = fork_generation();
   std::shared_ptr<Lane> inherited_;
 
+  // Blocking calls that wait behind jobs.
+  std::atomic<int> waiting_callers_{0};
   std::atomic<bool> closed_{false};
-  Backlog jobs_{"ddpffi-lane"};
+  Backlog& jobs_ = group_->c10d_jobs();
 };
 
 // Work whose callbacks run on the thread that finishes it.

@@ -17,6 +17,15 @@ class Mailbox : public Work::Doer {
   // Takes the place of a send or receive, so that its counterpart fails with `message`.
   virtual void refuse(Op /*op*/, int64_t /*peer*/, int64_t /*tag*/,
                       const std::string& /*message*/) {}
+  struct Unfinished {
+    // Sends, and receives whose message is on its way.
+    bool has_transfers = false;
+    bool has_unmatched_receives = false;
+  };
+  // These two leave out stock torch.distributed's messages unless `with_c10d`.
+  virtual Unfinished unfinished(bool with_c10d) = 0;
+  // Ends the receives that no message has come for with `error`, if that is possible.
+  virtual void cancel_receives(bool /*with_c10d*/, const Error& /*error*/) {}
   virtual bool idle() = 0;
   // Idle, and no thread of ours has still to run a callback or let a tensor go.
   virtual bool settled() { return idle(); }

@@ -44,6 +44,12 @@ class WaitingList {
   void for_each(const Visit& visit) {
     for (auto& [key, item] : items_) visit(item);
   }
+  template <class Predicate>
+  void remove_if(const Predicate& predicate) {
+    for (auto each = items_.begin(); each != items_.end();) {
+      each = predicate(each->second) ? items_.erase(each) : std::next(each);
+    }
+  }
   void clear() { items_.clear(); }
 
  private:

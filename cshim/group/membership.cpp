@@ -23,7 +23,8 @@ std::shared_ptr<Group> regroup(Group& parent, Millis patience, std::shared_ptr<G
   require(roster.claim_succession(), "a group can shrink only once: use the group that it gave");
   const GonePeers gone = roster.health().gone();
   const Text shrinking(name_rank(parent.rank()), " is shrinking the group");
-  parent.fail(gone.empty() ? Error(DDP_ERROR_ABORTED, shrinking, {parent.rank()}) : gone.blame());
+  parent.unreported()->note_reported(parent.fail(
+      gone.empty() ? Error(DDP_ERROR_ABORTED, shrinking, {parent.rank()}) : gone.blame()));
 
   Survivors survivors(roster, patience);
   std::map<size_t, int> attempts;

@@ -61,8 +61,8 @@ void PostOffice::post(std::shared_ptr<const Request> request, std::shared_ptr<Wo
                       bool is_awaited) {
   const int64_t peer = request->root;
   const bool is_large = request->any_tensor()->size_in_bytes() > kLargestInOffer;
-  const Clock::time_point deadline = Clock::now() + request->timeout;
-  Posted posted{std::move(request), std::move(work), deadline};
+  if (!request->is_from_c10d) work->start_timeout();
+  Posted posted{std::move(request), std::move(work)};
   try {
     const Locked lock(*this);
     team_.health().throw_if_failed();
@@ -88,7 +88,7 @@ void PostOffice::refuse(Op op, int64_t peer, int64_t tag, const std::string& mes
   const Locked lock(*this);
   if (team_.health().failure()) return;
   if (op == Op::kSend) {
-    const OfferHead head{0, tag, 0, 0, 0, true};
+    const OfferHead head{0, tag, 0, -1, 0, 0, true};
     const std::string_view reason = std::string_view(message).substr(0, kLargestInOffer);
     courier_.send(peer, Topic::kOffer, sizeof head + reason.size(), [&](std::byte* room) {
       put(put(room, &head, sizeof head), reason.data(), reason.size());
@@ -97,7 +97,7 @@ void PostOffice::refuse(Op op, int64_t peer, int64_t tag, const std::string& mes
     const auto request = std::make_shared<Request>(op);
     request->root = peer;
     request->tag = tag;
-    receive({request, nullptr, Clock::time_point::max(), 0, message.substr(0, kLargestInOffer)});
+    receive({request, nullptr, 0, message.substr(0, kLargestInOffer)});
   }
   advance();
 }
@@ -115,6 +115,7 @@ void PostOffice::offer(Posted send) {
   const OfferHead head{++sends_posted_,
                        send.request->tag,
                        tensor.count,
+                       send.request->value_count.value_or(-1),
                        tensor.dtype,
                        static_cast<int16_t>(tensor.shape.size()),
                        false};
@@ -170,6 +171,20 @@ void PostOffice::read_letter(int64_t peer, Topic topic, std::string_view letter)
          rest.empty() ? std::nullopt : std::optional(refusal_by(peer, rest)));
 }
 
+Error PostOffice::describe_misfit(int64_t sender, const OfferHead& head, std::string_view shape,
+                                  const Request& receive) const {
+  Tensor sent;
+  sent.dtype = head.dtype;
+  while (std::ssize(sent.shape) < head.dimensions) sent.shape.push_back(take_front<int64_t>(shape));
+  return {DDP_ERROR_MISMATCH,
+          {name_rank(sender), " sent ",
+           head.value_count < 0 ? sent.describe() : concat(head.value_count, " values"),
+           " with tag ", head.tag, ", which does not fit ", name_rank(team_.rank()), "'s recv ",
+           receive.value_count ? concat("of ", *receive.value_count, " values")
+                               : "into " + receive.outputs[0].describe()},
+          {sender}};
+}
+
 void PostOffice::match(int64_t sender, std::string_view offer, Posted posted, bool is_waiting) {
   const auto head = take_front<OfferHead>(offer);
   if (!posted.work) {
@@ -178,16 +193,9 @@ void PostOffice::match(int64_t sender, std::string_view offer, Posted posted, bo
   }
   if (head.is_refusal) return finish(std::move(posted), refusal_by(sender, offer));
   const Tensor& tensor = posted.tensor();
-  if (tensor.dtype != head.dtype || tensor.count != head.count) {
-    Tensor sent;
-    sent.dtype = head.dtype;
-    while (std::ssize(sent.shape) < head.dimensions)
-      sent.shape.push_back(take_front<int64_t>(offer));
-    const Error error(
-        DDP_ERROR_MISMATCH,
-        {name_rank(sender), " sent ", sent.describe(), " with tag ", head.tag,
-         ", which does not fit ", name_rank(team_.rank()), "'s recv into ", tensor.describe()},
-        {sender});
+  if (tensor.dtype != head.dtype || tensor.count != head.count ||
+      posted.request->value_count.value_or(-1) != head.value_count) {
+    const Error error = describe_misfit(sender, head, offer, *posted.request);
     return confirm(sender, head.number, std::move(posted), error);
   }
   if (tensor.size_in_bytes() > kLargestInOffer) {
@@ -209,7 +217,7 @@ uint64_t PostOffice::answer(int64_t sender, Topic topic, int64_t number, std::st
 
 void PostOffice::confirm(int64_t sender, int64_t number, Posted receive,
                          std::optional<Error> error) {
-  const uint64_t mark = answer(sender, Topic::kReceived, number);
+  const uint64_t mark = answer(sender, Topic::kReceived, number, error ? error->what() : "");
   if (mark == 0) return finish(std::move(receive), error, sender);
   unconfirmed_[sender].push_back({std::move(receive), mark, std::move(error)});
 }

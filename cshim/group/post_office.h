@@ -34,6 +34,8 @@ class PostOffice final : public Mailbox {
 
   // tending.cpp
   bool idle() override { return unfinished_ == 0; }
+  Unfinished unfinished(bool with_c10d) override;
+  void cancel_receives(bool with_c10d, const Error& error) override;
   void stop() override;
   void lend_a_hand(Work& work, bool may_block) override;
   void hurry() override;
@@ -48,17 +50,19 @@ class PostOffice final : public Mailbox {
     int64_t number;
     int64_t tag;
     int64_t count;
+    // See Request::value_count. -1 for a tensor.
+    int64_t value_count;
     Dtype dtype;
     int16_t dimensions;
     bool is_refusal;
   };
   struct Posted {
     const Tensor& tensor() const { return *request->any_tensor(); }
+    Clock::time_point deadline() const;
 
     std::shared_ptr<const Request> request;
     // Null for a refused receive, which has no tensor either.
     std::shared_ptr<Work> work;
-    Clock::time_point deadline;
     // After a loss: the roll call whose answer shows that the counterpart is not on its way.
     int64_t question = 0;
     std::string refusal{};
@@ -85,6 +89,8 @@ class PostOffice final : public Mailbox {
   void offer(Posted send);
   void receive(Posted posted);
   void read_letter(int64_t peer, Topic topic, std::string_view letter);
+  Error describe_misfit(int64_t sender, const OfferHead& head, std::string_view shape,
+                        const Request& receive) const;
   void match(int64_t sender, std::string_view offer, Posted posted, bool is_waiting);
   uint64_t answer(int64_t sender, Topic topic, int64_t number, std::string_view remark = {});
   void confirm(int64_t sender, int64_t number, Posted receive, std::optional<Error> error = {});

@@ -57,6 +57,40 @@ void PostOffice::tend_until_idle() {
   } while (is_needed() && !tending_is_arranged_.exchange(true));
 }
 
+Clock::time_point PostOffice::Posted::deadline() const {
+  const auto start = work->timeout_start();
+  return start ? *start + request->timeout : Clock::time_point::max();
+}
+
+Mailbox::Unfinished PostOffice::unfinished(bool with_c10d) {
+  if (idle()) return {};
+  const Locked lock(*this);
+  int64_t transfers = unfinished_;
+  bool has_unmatched_receives = false;
+  const auto counts = [&](const Posted& posted) {
+    return with_c10d || !posted.request->is_from_c10d;
+  };
+  receives_.for_each([&](const Posted& receive) {
+    if (!receive.work || !counts(receive)) return;
+    has_unmatched_receives = true;
+    --transfers;
+  });
+  // What is moving between hosts is in no list, and so always counts.
+  for_each_posted([&](const Posted& posted, int64_t /*peer*/) {
+    if (posted.work && !counts(posted)) --transfers;
+  });
+  return {transfers > 0, has_unmatched_receives};
+}
+
+void PostOffice::cancel_receives(bool with_c10d, const Error& error) {
+  const Locked lock(*this);
+  receives_.remove_if([&](Posted& receive) {
+    if (!receive.work || (!with_c10d && receive.request->is_from_c10d)) return false;
+    finish(std::move(receive), error);
+    return true;
+  });
+}
+
 void PostOffice::stop() {
   on_tick();
   if (postbox_ != nullptr) postbox_->bell().ring();
@@ -121,11 +155,11 @@ std::optional<Error> PostOffice::find_trouble() {
   for_each_posted([&](Posted& posted, int64_t peer) {
     if (!posted.work) return;
     any_doomed = any_doomed || (!gone.empty() && is_doomed(posted, peer, gone, asked));
-    if (posted.deadline > now + kPollInterval) return;
-    if (first_due == nullptr || posted.deadline < first_due->deadline) first_due = &posted;
+    if (posted.deadline() > now + kPollInterval) return;
+    if (first_due == nullptr || posted.deadline() < first_due->deadline()) first_due = &posted;
     late.insert(peer);
   });
-  const bool has_run_out = first_due != nullptr && first_due->deadline <= now;
+  const bool has_run_out = first_due != nullptr && first_due->deadline() <= now;
   if (any_doomed || (has_run_out && gone.any_lost())) return gone.blame();
   if (!has_run_out) return std::nullopt;
   const Request& request = *first_due->request;

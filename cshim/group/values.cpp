@@ -11,10 +11,9 @@ using Lengths = std::vector<int64_t>;
 // The one message that a send of values has under the user's tag. What does not fit follows under a
 // tag of its own, so that threads which share the user's cannot get each other's halves.
 struct Envelope {
-  // DLPack's opaque type, which no tensor of the user's is likely to have.
+  // DLPack's opaque type.
   static constexpr Dtype kDtype = 0x14003;
 
-  int64_t count = 0;
   // Of the body: each value's length, and then their bytes.
   int64_t size = 0;
   int64_t body_tag = 0;
@@ -99,9 +98,11 @@ void ValueCall::run(Op op, const char* label, int64_t root, const Fill& fill) {
   group_.run(step);
 }
 
-int64_t ValueCall::transfer(Op op, Tensor tensor, int64_t peer, int64_t tag, bool is_private) {
+int64_t ValueCall::transfer(Op op, Tensor tensor, int64_t peer, int64_t tag,
+                            std::optional<int64_t> value_count, bool is_private) {
   Request step = request(op, op == Op::kSend ? "send_bytes" : "recv_bytes", peer);
   step.tag = tag;
+  step.value_count = value_count;
   step.has_private_tag = is_private;
   (op == Op::kSend ? step.inputs : step.outputs).push_back(std::move(tensor));
   return group_.run(step);
@@ -201,11 +202,11 @@ void ValueCall::send(ValueViews values, int64_t destination, int64_t tag) {
     transfer(Op::kSend, value_tensor(body), destination, tag);
     return;
   }
-  Envelope envelope{std::ssize(values), std::ssize(body), next_private_tag()};
+  Envelope envelope{std::ssize(body), next_private_tag()};
   if (envelope.holds_body()) std::ranges::copy(body, envelope.body.begin());
-  transfer(Op::kSend, envelope.tensor(), destination, tag);
+  transfer(Op::kSend, envelope.tensor(), destination, tag, std::ssize(values));
   if (envelope.holds_body()) return;
-  transfer(Op::kSend, value_tensor(body), destination, envelope.body_tag, true);
+  transfer(Op::kSend, value_tensor(body), destination, envelope.body_tag, std::nullopt, true);
 }
 
 Values ValueCall::receive(int64_t count, int64_t& source, int64_t tag) {
@@ -218,7 +219,7 @@ Values ValueCall::receive(int64_t count, int64_t& source, int64_t tag) {
     return cut_into(lengths, std::move(body));
   }
   Envelope envelope;
-  source = transfer(Op::kRecv, envelope.tensor(), source, tag);
+  source = transfer(Op::kRecv, envelope.tensor(), source, tag, count);
   if (envelope.holds_body()) {
     body.assign(envelope.body.data(), envelope.size);
   } else {
@@ -229,18 +230,12 @@ Values ValueCall::receive(int64_t count, int64_t& source, int64_t tag) {
       no_memory = std::current_exception();
     }
     try {
-      transfer(Op::kRecv, value_tensor(body), source, envelope.body_tag, true);
+      transfer(Op::kRecv, value_tensor(body), source, envelope.body_tag, std::nullopt, true);
     } catch (const Error& error) {
       // An empty receive drops the body, so the sender does not wait.
       if (no_memory && error.code() == DDP_ERROR_MISMATCH) std::rethrow_exception(no_memory);
       throw;
     }
-  }
-  if (envelope.count != count) {
-    throw Error(DDP_ERROR_MISMATCH,
-                concat("rank ", source, " sent ", envelope.count, " values with tag ", tag,
-                       ", but rank ", group_.rank(), " expected ", count),
-                {source});
   }
   const size_t start = body.copy(reinterpret_cast<char*>(lengths.data()), count * sizeof(int64_t));
   return cut_into(lengths, std::move(body), start);

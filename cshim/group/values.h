@@ -32,7 +32,8 @@ class ValueCall {
   Request request(Op op, const char* label, int64_t root) const;
   template <class Fill>
   void run(Op op, const char* label, int64_t root, const Fill& fill);
-  int64_t transfer(Op op, Tensor tensor, int64_t peer, int64_t tag, bool is_private = false);
+  int64_t transfer(Op op, Tensor tensor, int64_t peer, int64_t tag,
+                   std::optional<int64_t> value_count = {}, bool is_private = false);
   Values collect(std::string_view mine, std::optional<int64_t> root);
 
   Group& group_;

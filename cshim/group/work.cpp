@@ -10,6 +10,45 @@ void Work::set_message(const Request& request, Logbook& logbook) {
   logbook.count_message(static_cast<int64_t>(request.any_tensor()->size_in_bytes()));
 }
 
+void Work::report_to(std::shared_ptr<UnreportedFailures> unreported) {
+  const std::lock_guard lock(mutex_);
+  unreported_ = std::move(unreported);
+  record_unreported_failure();
+}
+
+void Work::record_unreported_failure() {
+  if (!error_ || !unreported_) return;
+  // A receive that no message came for has lost nothing.
+  const bool is_unmatched_receive = message_ != nullptr && message_->op == Op::kRecv &&
+                                    !is_moving_ && error_->code() != DDP_ERROR_MISMATCH;
+  if (has_delivering_callback_) {
+    unreported_->note_reported(*error_, this);
+  } else if (!is_unmatched_receive) {
+    unreported_->add(is_dropped_ ? nullptr : this, *error_);
+  }
+}
+
+void Work::note_reported() {
+  const std::lock_guard lock(mutex_);
+  if (error_ && unreported_) unreported_->note_reported(*error_, this);
+}
+
+void Work::drop() {
+  const std::lock_guard lock(mutex_);
+  is_dropped_ = true;
+  if (error_ && unreported_) unreported_->note_dropped(this);
+}
+
+void Work::start_timeout() {
+  Clock::time_point never;
+  timeout_start_.compare_exchange_strong(never, Clock::now());
+}
+
+std::optional<Clock::time_point> Work::timeout_start() const {
+  const Clock::time_point start = timeout_start_;
+  return start == Clock::time_point() ? std::nullopt : std::optional(start);
+}
+
 void Work::finish(std::optional<Error> error, int64_t sender) {
   try {
     if (last_step_ && !error) last_step_();
@@ -20,6 +59,7 @@ void Work::finish(std::optional<Error> error, int64_t sender) {
   std::unique_lock lock(mutex_);
   error_ = std::move(error);
   sender_ = sender;
+  record_unreported_failure();
   completed_.store(true, std::memory_order_release);
   std::vector<Callback> callbacks = std::move(callbacks_);
   lock.unlock();
@@ -42,8 +82,9 @@ bool Work::wait_for(Millis timeout) {
   const auto doer = has_ended() ? nullptr : doer_.lock();
   if (doer) timeout > Millis(0) ? doer->lend_a_hand(*this, timeout == kForever) : doer->hurry();
   if (!has_ended() && !sleep_until_ended(deadline, doer)) return false;
-  if (error_) throw Error(*error_);
-  return true;
+  if (!error_) return true;
+  note_reported();
+  throw Error(*error_);
 }
 
 void Work::order_streams_after() {
@@ -96,12 +137,22 @@ int64_t Work::sender() const {
 void Work::on_completion(Callback callback) {
   std::unique_lock lock(mutex_);
   if (!completed_) {
+    // Here a lack of threads has a caller to tell, which it would not have in finish().
+    if (notifier_) notifier_->start();
     callbacks_.push_back(std::move(callback));
     lock.unlock();
     return hurry();
   }
   lock.unlock();
   callback(error_ ? &*error_ : nullptr);
+}
+
+void Work::deliver_outcome_to(Callback callback) {
+  on_completion(std::move(callback));
+  std::unique_lock lock(mutex_);
+  has_delivering_callback_ = true;
+  lock.unlock();
+  note_reported();
 }
 
 }  // namespace ddpffi

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/serial_queue.h"
 #include "base/waiting.h"
+#include "group/unreported.h"
 #include "tensor/cuda.h"
 
 namespace ddpffi {
@@ -52,6 +53,16 @@ class Work : public std::enable_shared_from_this<Work> {
   // For a collective that is on its streams already, before anyone has the work.
   void set_end_on_gpus(Events end) { end_on_gpus_ = std::move(end); }
 
+  // For work that the program is given, before it is. A failure goes to `unreported` unless a wait
+  // or a callback passes it on.
+  void report_to(std::shared_ptr<UnreportedFailures> unreported);
+  // The program has let go of its handle.
+  void drop();
+  // For a message whose timeout counts from here. Only the first call counts.
+  void start_timeout();
+  // Nothing before that.
+  std::optional<Clock::time_point> timeout_start() const;
+
   // Once.
   void finish(std::optional<Error> error, int64_t sender = -1);
 
@@ -70,9 +81,14 @@ class Work : public std::enable_shared_from_this<Work> {
   int64_t sender() const;
   // On this thread if the work has ended. The callback must not throw.
   void on_completion(Callback callback);
+  // The same, for a callback that passes the error on to the program.
+  void deliver_outcome_to(Callback callback);
 
  private:
   void hurry() const;
+  // With the lock held.
+  void record_unreported_failure();
+  void note_reported();
   bool sleep_until_ended(Deadline& deadline, const std::shared_ptr<Doer>& doer);
 
   mutable std::mutex mutex_;
@@ -90,6 +106,10 @@ class Work : public std::enable_shared_from_this<Work> {
   Logbook* logbook_ = nullptr;
   std::atomic<bool> is_moving_{false};
   std::atomic<Clock::time_point> first_awaited_{};
+  std::atomic<Clock::time_point> timeout_start_{};
+  std::shared_ptr<UnreportedFailures> unreported_;
+  bool is_dropped_ = false;
+  bool has_delivering_callback_ = false;
 };
 
 }  // namespace ddpffi

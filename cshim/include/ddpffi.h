@@ -4,7 +4,7 @@
  *
  * Threads. Any handle works from any thread. Collectives on one group run in the order in which
  * they were called, and every rank must call them in the same order. A handle inherited through
- * fork() is an error to use.
+ * fork() is an error to use, except to ask a group for its ranks, its size or its backend.
  *
  * Errors. A fallible call returns NULL, or an error that the caller frees with Error_Free. Results
  * come last, through pointers, and are written only on success.
@@ -30,7 +30,7 @@ extern "C" {
 #endif
 
 /* Goes up when something is added. Nothing is ever changed or removed. */
-#define DDP_ABI_VERSION 2
+#define DDP_ABI_VERSION 3
 
 typedef struct DdpError DdpError;
 typedef struct DdpBytes DdpBytes;
@@ -100,7 +100,9 @@ DdpError* ddpffi_set_interrupt_check(DdpInterruptCheck check, void* user_data, D
 /* Since version 2. Later versions may add kinds. */
 enum DdpWarningKind {
   DDP_WARNING_DIVERGENCE = 1, /* The ranks' parameters differ. From the thread that syncs. */
-  DDP_WARNING_LONG_WAIT = 2   /* A call has waited long for other ranks, and goes on waiting. */
+  DDP_WARNING_LONG_WAIT = 2,  /* A call has waited long for other ranks, and goes on waiting. */
+  /* Work failed, and no call is left to return its error. The process will not exit with 0. */
+  DDP_WARNING_LOST_WORK = 3
 };
 /* `message` is one line without its end, lent for the call. */
 typedef void (*DdpWarningHandler)(void* user_data, int32_t kind, const char* message);
@@ -108,6 +110,21 @@ typedef void (*DdpWarningHandler)(void* user_data, int32_t kind, const char* mes
  * process; NULL restores the default, which writes a line to stderr. Since version 2. */
 DdpError* ddpffi_set_warning_handler(DdpWarningHandler handler, void* user_data,
                                      DdpRelease release);
+
+/* Returns a positive number for the calling thread, such that of two threads the same one has the
+ * greater number on every rank. Threads that take over each other's tasks, as a pool's do, have the
+ * same number. 0 means unknown. Since version 3, as are the next two functions. */
+typedef int64_t (*DdpThreadOrder)(void* user_data);
+/* If two threads use a group in one order on some ranks and in the opposite order on others, the
+ * group fails with an error that says so. Without `order`, the library can tell two threads apart
+ * only while both are in blocking calls. There is one for the process; NULL removes it. */
+DdpError* ddpffi_set_thread_order(DdpThreadOrder order, void* user_data, DdpRelease release);
+
+/* Does for the pending work of all groups what exit() would: with an `exit_status` of 0 it finishes
+ * as in PG_Free, and otherwise as in PG_FreeAfterError. Lost work gives DDP_WARNING_LOST_WORK, and
+ * this fails if there has ever been any. A runtime calls this before it shuts down, since pending
+ * work uses its memory and its callbacks. */
+DdpError* ddpffi_prepare_exit(int32_t exit_status);
 
 /* ---- Bytes ----------------------------------------------------------------------------------- */
 
@@ -258,6 +275,9 @@ typedef struct DdpGroupOptions {
   int32_t join_stock;
   int32_t device_type; /* DDP_DEVICE_CUDA binds the group to the GPU `device_id`. */
   int32_t device_id;
+  /* Nonzero makes "auto" copy CUDA tensors through CPU memory, as "shm" and "gloo" do. Since
+   * version 3. */
+  int64_t skip_nccl;
 } DdpGroupOptions;
 
 /* Every rank calls one of these, and it blocks until all have. A store serves one group after
@@ -310,10 +330,20 @@ DdpError* PG_lost_ranks(DdpGroup* group, const int64_t** ranks, int64_t* count);
 /* Nonzero if the group has failed, or this rank has heard that a peer died or failed. */
 DdpError* PG_has_failed(DdpGroup* group, int32_t* has_failed);
 
-/* Gives pending work a second to end, and aborts what is left. Peers need not call it together, and
- * it succeeds on a failed group too. It waits for the callbacks of the group's work, but leaves one
- * that takes over a second, and those after it, to run later. */
+/* Lets pending collectives and sends finish, within the group's timeout. Receives that no message
+ * has come for, and other threads' blocking calls, get a second and are then aborted. No work of
+ * this handle's touches its memory afterwards, even if a reducer still uses the group.
+ *
+ * The handle is always freed. The error, if there is one, is an interrupt or that of work whose
+ * failure the program has not been told of. Peers need not call it together. It waits for the
+ * callbacks of the group's work, but leaves one that takes over a second, and those after it, to
+ * run later. */
 DdpError* PG_Free(DdpGroup* group);
+/* The same for a program that is handling an error: all pending work gets only a second. Since
+ * version 3, as is the next. */
+DdpError* PG_FreeAfterError(DdpGroup* group);
+/* PG_Free for a caller that cannot pass an error on. Lost work gives DDP_WARNING_LOST_WORK. */
+DdpError* PG_FreeInFinalizer(DdpGroup* group);
 /* Ends blocked and pending calls with DDP_ERROR_ABORTED, here and on the peers. */
 DdpError* PG_abort(DdpGroup* group);
 
@@ -325,6 +355,10 @@ DdpError* PG_local_rank(DdpGroup* group, int64_t* rank);
 DdpError* PG_local_size(DdpGroup* group, int64_t* size);
 /* "shm", "gloo" or "nccl", as text that lasts as long as the process. */
 DdpError* PG_backend(DdpGroup* group, const char** backend);
+/* A number that is the same on all ranks of the group, and almost surely on no other group. It can
+ * name a prefix in a store that other groups use too. Unsupported beside stock ranks. Since version
+ * 3. */
+DdpError* PG_id(DdpGroup* group, int64_t* id);
 /* The number that `rank` has in the group that the first split started from. */
 DdpError* PG_global_rank(DdpGroup* group, int64_t rank, int64_t* global_rank);
 /* What this rank has done in the group, as a JSON object to which later versions may add fields:
@@ -346,7 +380,11 @@ DdpError* PG_empty(DdpGroup* group, int32_t dtype, const int64_t* shape, int32_t
  * A rank may exit as soon as its call has ended, whether or not its peers' calls have.
  *
  * Work progresses without a wait. The call that starts it reports only invalid arguments and a
- * group that has failed; a mismatch, like all that happens later, comes from the wait.
+ * group that has failed; a mismatch, like all that happens later, comes from the wait. If failed
+ * work is freed without a wait or a callback, the group's next call is refused with its error.
+ *
+ * For torch's autograd, an output has been changed in place by an operation with no derivative, so
+ * a backward that would need its old values or pass through it fails.
  *
  * A call that this rank refuses as invalid still takes its turn, so that the peers' matching call
  * fails with DDP_ERROR_MISMATCH. After a timeout, a lost peer, an interrupt or an abort, the
@@ -432,7 +470,7 @@ DdpError* PG_refuse(DdpGroup* group, const char* reason);
 
 /* Only the two ranks call. A send ends once it has been received. Messages of one sender and tag
  * (0 to 2^31 - 1) arrive in order, independently of collectives. If dtype or element count differ,
- * the message is dropped and the receiver gets DDP_ERROR_MISMATCH. */
+ * the message is dropped and both ranks get DDP_ERROR_MISMATCH. */
 DdpError* PG_send(DdpGroup* group, const DdpTensor* tensor, int64_t destination, int64_t tag,
                   const DdpCallOptions* options, DdpWork** work);
 /* `source` may be DDP_ANY_SOURCE. A blocking call writes the sender to `sender` unless that is
@@ -492,6 +530,9 @@ DdpError* Work_on_completion(DdpWork* work, DdpWorkCallback callback, void* user
                              DdpRelease release);
 /* Pending work goes on, and still borrows its plain memory. */
 DdpError* Work_Free(DdpWork* work);
+/* The same, and `release` runs once the work has ended, so that it can let that memory go. Since
+ * version 3. */
+DdpError* Work_FreeAndRelease(DdpWork* work, void* user_data, DdpRelease release);
 
 /* For event loops; since version 2. None of the three blocks.
  *
@@ -507,7 +548,10 @@ DdpError* PG_collect_work(DdpGroup* group, DdpWork** ended);
 /* ---- Sharing out a data set ------------------------------------------------------------------ */
 
 /* Since version 2. An epoch visits the samples 0 to `sample_count` - 1 in one order, which is dealt
- * to the ranks in turn. The order is that of torch's DistributedSampler. Nothing is sent. */
+ * to the ranks in turn. The order is that of torch's DistributedSampler. These calls send
+ * nothing. But the next collective of a group that has `size` ranks compares the calls of
+ * ddpffi_shard_indices that its ranks have made, and gives DDP_ERROR_MISMATCH if their shares
+ * overlap. */
 
 /* What happens when the ranks cannot all have as many samples. */
 enum DdpShardTail {
@@ -547,17 +591,20 @@ typedef struct DdpNamedTensor {
  * while all ranks have it with one dtype and shape. Since version 2. */
 enum DdpBufferFlag { DDP_BUFFER_IS_CACHE = 0x100 };
 
-/* Each sync compares a few elements of every parameter across the ranks. This is what all of them
- * do if those differ by more than rounding. Since version 2. */
+/* Each sync compares a few elements of every parameter across the ranks, and all elements of one
+ * that DDP_rebind has just given. This is what all ranks do if those differ by more than rounding.
+ * Since version 2. */
 enum DdpOnDivergence {
-  DDP_DIVERGENCE_DEFAULT = 0, /* WARN, but IGNORE under the no-op hook or a hook of the host's. */
+  DDP_DIVERGENCE_DEFAULT = 0, /* RAISE, but IGNORE under the no-op hook. */
   DDP_DIVERGENCE_WARN = 1,    /* One DDP_WARNING_DIVERGENCE. */
   DDP_DIVERGENCE_RAISE = 2,   /* DDP_ERROR_MISMATCH, with the gradients still local. */
   DDP_DIVERGENCE_IGNORE = 3
 };
 
 /* Told of a failure inside backward, on the thread that runs it; `error` is lent for the call.
- * Returns nonzero if the host will report it. Otherwise backward throws a C++ exception. */
+ * Returns nonzero if the host will report it. Otherwise backward throws a C++ exception. Compiled
+ * autograd cannot throw at its end, so there the gradients are removed, and the next backward, the
+ * group's next call or PG_Free gives the error. */
 typedef int32_t (*DdpFailureCallback)(void* user_data, const DdpError* error);
 
 typedef struct DdpReducerOptions {
@@ -573,6 +620,9 @@ typedef struct DdpReducerOptions {
   /* Nonzero makes DDP_New send nothing, so that a rank may call it alone. The first sync compares
    * the models instead, and no starting values are broadcast. */
   int32_t meet_at_first_sync;
+  /* Nonzero says that the runtime never fails to call DDP_rebind, which saves a check in every
+   * backward. Since version 3. */
+  int64_t skip_rebind_check;
 } DdpReducerOptions;
 
 /* Every rank calls. Compares the models, broadcasts rank 0's values, and hooks the parameters. From
@@ -585,7 +635,8 @@ DdpError* DDP_New(DdpGroup* group, const DdpNamedTensor* parameters, int64_t par
 /* Removes the hooks. The model and its gradients stay usable. */
 DdpError* DDP_Free(DdpReducer* reducer);
 /* Replaces or adds the named tensors, and forgets names whose `data` is NULL. Sends nothing. A
- * host must call it when it replaces a parameter: the new one is not synced until then. */
+ * host must call it when it replaces a parameter. Otherwise backward fails with
+ * DDP_ERROR_INVALID_ARGUMENT, as soon as only the reducer holds the old torch tensor. */
 DdpError* DDP_rebind(DdpReducer* reducer, const DdpNamedTensor* parameters, int64_t parameter_count,
                      const DdpNamedTensor* buffers, int64_t buffer_count);
 /* While disabled, backward only accumulates. The next sync averages the total. */
@@ -600,6 +651,14 @@ DdpError* DDP_join(DdpReducer* reducer, int32_t divide_by_active);
 /* Adds zeros to one sync as DDP_join does, but receives the mean, for a rank that has other calls
  * to make between the syncs. DDP_join still ends it all. Since version 2. */
 DdpError* DDP_join_step(DdpReducer* reducer, int32_t divide_by_active);
+/* After DDP_join: the rank whose parameters all have taken, or -1 if all ranks had synced equally
+ * often. The ranks that finished early have missed steps, so copy the optimizer's state from that
+ * rank. Since version 3, as is the next. */
+DdpError* DDP_last_to_join(DdpReducer* reducer, int64_t* rank);
+/* A sync does not overwrite a buffer that an autograd graph has saved. It keeps rank 0's values
+ * until a later sync finds the graph gone, for 32 syncs at most. This writes them now, as suits the
+ * start of a forward. It sends nothing. A graph that needed other values can then not be used. */
+DdpError* DDP_update_buffers(DdpReducer* reducer);
 /* Moves to `group`, which may have another size, whatever state the old group is in. Every rank of
  * `group` calls this or DDP_New: it compares and broadcasts as that does, with the options given
  * then. Hooks stay. After a mismatch the reducer is still on its old group. Since version 2. */
@@ -623,8 +682,9 @@ DdpError* DDP_register_presync_hook(DdpReducer* reducer, DdpPresyncHook hook, vo
  * memory has the parameter's dtype and shape. It is borrowed as the parameter's is, or until this
  * is called again, but touched only during calls. It starts unmarked. */
 DdpError* DDP_set_gradient(DdpReducer* reducer, const char* name, const DdpTensor* gradient);
-/* Does not block, but may start to send a copy, so mark a gradient again if it changes. The mark
- * lasts until a sync succeeds. Marks made while syncing is disabled send nothing. */
+/* Does not block, but may start to send a copy, which the sync sends again if the gradient has
+ * changed. The mark lasts until a sync succeeds. Marks made while syncing is disabled send nothing.
+ */
 DdpError* DDP_mark_ready(DdpReducer* reducer, const char* name);
 /* Whether it is marked, or the last sync wrote to it. */
 DdpError* DDP_has_gradient(DdpReducer* reducer, const char* name, int32_t* has_gradient);
@@ -679,11 +739,10 @@ DdpError* ddpffi_attach_torch_backend(const char* group_name, const DdpGroupOpti
 DdpError* ddpffi_attach_torch_subgroup(const char* group_name, const int64_t* ranks, int64_t count,
                                        const DdpGroupOptions* options);
 /* The same, but the backend is `group` itself, which stays open until both have let it go. A call
- * made on it directly first waits for the backend's pending ones. Once for a group; no other rank
- * need call. Since version 2. */
+ * made on it directly first waits for the backend's pending ones. No other rank need call. Since
+ * version 2. */
 DdpError* PG_attach_to_torch(DdpGroup* group, const char* group_name);
-/* Gives the pending work of such backends a second to end, and aborts the groups that have any
- * left. A host calls it before its runtime shuts down, as their futures run the host's code. */
+/* The same as ddpffi_prepare_exit with a status of 0, but lost work is not its error. */
 DdpError* ddpffi_drain_torch_backends(void);
 
 #ifdef __cplusplus

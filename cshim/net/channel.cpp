@@ -64,6 +64,8 @@ void Channel::flush() {
     if (sent < 0 && !attaches) {
       // What the peer sent before it left is still worth reading, so receive() reports the end.
       if (send_error_ == 0) send_error_ = errno;
+      // The bytes are dropped, so later ones must not follow even if the error passes.
+      shutdown(socket_.get(), SHUT_WR);
       sent = static_cast<ssize_t>(size);
     }
     // Passing descriptors may be forbidden. The bytes then go without.

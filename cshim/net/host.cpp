@@ -5,6 +5,7 @@
 #include <netinet/in.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/utsname.h>
 #include <unistd.h>
 
 #include <cstring>
@@ -39,12 +40,6 @@ std::vector<Interface> interfaces() {
   return found;
 }
 
-std::string boot_id() {
-  std::string id;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
-  return id;
-}
-
 ino_t namespace_inode(const char* path) {
   struct stat status{};
   return stat(path, &status) == 0 ? status.st_ino : 0;
@@ -55,6 +50,18 @@ bool reaches_other_hosts(const std::string& host) {
 }
 
 }  // namespace
+
+std::string boot_id() {
+  std::string id;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
+  return id;
+}
+
+std::string host_name() {
+  utsname system{};
+  uname(&system);
+  return system.nodename;
+}
 
 std::string network_identity() {
   // Machines cloned from one snapshot share a boot id, but not their addresses.

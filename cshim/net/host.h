@@ -5,6 +5,9 @@
 
 namespace ddpffi {
 
+// Changes when the host boots, and is the same in all its containers. Empty if unknown.
+std::string boot_id();
+std::string host_name();
 // Equal in two processes if they share a loopback interface.
 std::string network_identity();
 // Equal in two processes if a process id means the same to both. Empty if unknown.

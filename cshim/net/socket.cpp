@@ -6,9 +6,12 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <limits>
 
 #include "base/error.h"
+#include "base/process.h"
 
 namespace ddpffi {
 namespace {
@@ -29,12 +32,26 @@ Value socket_option(const Fd& socket, int name) {
 }
 
 // How long a host may be silent before it counts as gone.
+// The library's threads take the value that a caller's thread read last: getenv races with setenv.
 int host_timeout_ms() {
   constexpr const char* kName = "DDPFFI_HOST_TIMEOUT";
-  const Millis timeout = seconds_from_environment(kName, std::chrono::seconds(30));
-  require(timeout >= std::chrono::seconds(1) && timeout <= std::chrono::hours(24), kName,
-          " must be from 1 to 86400 seconds");
-  return static_cast<int>(timeout.count());
+  constexpr Millis kDefault = std::chrono::seconds(30);
+  static std::atomic<Millis> last_read{kDefault};
+  if (!on_library_thread()) {
+    const Millis timeout = seconds_from_environment(kName, kDefault);
+    require(timeout >= std::chrono::seconds(1) && timeout <= std::chrono::hours(24), kName,
+            " must be from 1 to 86400 seconds");
+    last_read = timeout;
+  }
+  return static_cast<int>(last_read.load().count());
+}
+
+// accept(2) also passes on the network's errors for the one connection that it was taking.
+bool spares_listener(int accept_error) {
+  constexpr std::array kErrors{EAGAIN,     EINTR,       ECONNABORTED, EPERM,  EPROTO,
+                               ENETDOWN,   ENOPROTOOPT, EHOSTDOWN,    ENONET, EHOSTUNREACH,
+                               EOPNOTSUPP, ENETUNREACH, ETIMEDOUT};
+  return std::ranges::count(kErrors, accept_error) > 0;
 }
 
 // A host that vanishes sends nothing. Probes notice that on an idle connection, and the user
@@ -85,7 +102,7 @@ Fd accept_from(const Fd& listener) {
   // accept() fails for want of a descriptor even when nobody is waiting.
   if (!await_socket(listener, POLLIN, Millis(0))) return {};
   const int accepted = accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
-  if (accepted < 0 && (errno == EAGAIN || errno == EINTR || errno == ECONNABORTED)) return {};
+  if (accepted < 0 && spares_listener(errno)) return {};
   Fd socket(accepted, "accept a connection");
   if (socket_option<int>(socket, SO_DOMAIN) != AF_UNIX) {
     tune_tcp(socket);

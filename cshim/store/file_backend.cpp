@@ -13,6 +13,7 @@
 
 #include "base/error.h"
 #include "base/fd.h"
+#include "net/host.h"
 #include "store/table_backend.h"
 #include "store/wire.h"
 
@@ -25,6 +26,10 @@ constexpr char kClosedKey[] = "cleanup/";
 constexpr char kOursOpenKey[] = "ddpffi/";
 // Nonzero if the second file was there before our stores were, and so is someone else's.
 constexpr char kBorrowedKey[] = "ddpffi/borrowed";
+// Nonzero if a store with no world_size made the file, whose values then always stay.
+constexpr char kPermanentKey[] = "ddpffi/permanent";
+// How many of our stores one host has open. Its boot id, a slash and its name follow.
+constexpr std::string_view kHostKeyStart = "ddpffi/host/";
 // A record whose key starts with this deletes the key that follows.
 constexpr char kDeleteMark = '-';
 // How long closing waits for a stopped process's lock.
@@ -134,16 +139,40 @@ class FileBackend final : public TableBackend {
                                  ? counters_[kBorrowedKey] != 0
                                  : access(presence_path_.c_str(), F_OK) == 0;
     Fd presence = open_or_create(presence_path_);
-    if (counters_[kOursOpenKey] > 0 && try_flock(presence, LOCK_EX, presence_path_)) start_fresh();
+    if (!keeps_values() && counters_[kOursOpenKey] > 0 &&
+        try_flock(presence, LOCK_EX, presence_path_)) {
+      start_fresh();
+    }
     if (!try_flock(presence, LOCK_SH, presence_path_)) fail_errno("lock " + presence_path_);
-    add_to_counters({{kOpenKey, 1}, {kOursOpenKey, 1}});
+    const bool is_new = read_to_ == 0;
+    add_to_counters({{kOpenKey, 1}, {kOursOpenKey, 1}, {host_key_.c_str(), 1}});
+    if (is_new && world_size_ == 0) add_to_counters({{kPermanentKey, 1}});
     if (const int64_t change = (is_borrowed ? 1 : 0) - counters_[kBorrowedKey]; change != 0) {
       add_to_counters({{kBorrowedKey, change}});
     }
     presence_ = std::move(presence);
   }
 
+  bool keeps_values() { return world_size_ == 0 || counters_[kPermanentKey] != 0; }
+
+  // The name of another host that has stores open, by the log. Its locks may not be visible here,
+  // as with NFS's nolock or Lustre's localflock. A host that has rebooted keeps its name.
+  std::optional<std::string> other_open_host() const {
+    for (const auto& [key, open] : counters_) {
+      if (open <= 0 || !key.starts_with(kHostKeyStart)) continue;
+      const std::string name = key.substr(key.find('/', kHostKeyStart.size()) + 1);
+      if (name != host_name() && !key.starts_with(concat(kHostKeyStart, boot_id(), '/')))
+        return name;
+    }
+    return std::nullopt;
+  }
+
   void start_fresh() {
+    if (const auto host = other_open_host()) {
+      fail(DDP_ERROR_SYSTEM, "the store's file ", path_, " is open on the host ", *host,
+           ", which holds no lock on it. If that job has died, the file is stale: remove it. If "
+           "not, this file system keeps its locks local to each host: use a TCP store");
+    }
     // Stock stores leave no sign of life, and one that has just opened the file would misread it.
     if (counters_[kOpenKey] > counters_[kOursOpenKey]) {
       fail(DDP_ERROR_SYSTEM, "the store's file ", path_,
@@ -158,11 +187,11 @@ class FileBackend final : public TableBackend {
   void leave() {
     if (!is_linked()) return;
     catch_up();
-    add_to_counters({{kOpenKey, -1}, {kOursOpenKey, -1}, {kClosedKey, 1}});
+    add_to_counters({{kOpenKey, -1}, {kOursOpenKey, -1}, {host_key_.c_str(), -1}, {kClosedKey, 1}});
     const bool last_of_ours = try_flock(presence_, LOCK_EX, presence_path_);
     flock(presence_.get(), LOCK_UN);
     presence_ = Fd();
-    if (!last_of_ours) return;
+    if (!last_of_ours || other_open_host()) return;
     struct stat lock_file{};
     if (counters_[kBorrowedKey] == 0 && stat(presence_path_.c_str(), &lock_file) == 0 &&
         lock_file.st_size == 0) {
@@ -170,8 +199,8 @@ class FileBackend final : public TableBackend {
     }
     const bool stock_is_open = counters_[kOpenKey] > counters_[kOursOpenKey];
     const bool some_died = counters_[kOursOpenKey] > 0;
-    const bool all_came = world_size_ > 0 && counters_[kClosedKey] >= world_size_;
-    if (!stock_is_open && (some_died || all_came)) unlink(path_.c_str());
+    const bool all_came = counters_[kClosedKey] >= world_size_;
+    if (!keeps_values() && !stock_is_open && (some_died || all_came)) unlink(path_.c_str());
   }
 
   // A mistyped path must not cost anyone a file.
@@ -261,6 +290,7 @@ class FileBackend final : public TableBackend {
   }
 
   const int64_t world_size_;
+  const std::string host_key_ = concat(kHostKeyStart, boot_id(), '/', host_name());
   std::string path_;
   std::string presence_path_;
   std::mutex mutex_;  // flock does not keep out the threads that share a descriptor.

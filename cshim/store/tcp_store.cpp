@@ -83,7 +83,7 @@ class TcpBackend final : public StoreBackend {
   void set(Entries entries, StoreCall& call) override {
     QueryBatch request;
     for (const auto& [key, value] : entries) request.ask(Query::kSet).key(key).sized(value);
-    main(call).exchange(request.ping(), call);
+    main(call)->exchange(request.ping(), call);
   }
 
   // Asked for a missing key, stock servers answer with an empty value or hang up. So we check
@@ -92,7 +92,7 @@ class TcpBackend final : public StoreBackend {
     if (!check(keys, call)) return std::nullopt;
     QueryBatch request;
     for (const std::string& key : keys) request.ask(Query::kGet).key(key);
-    Values answers = main(call).exchange(request.ask(Query::kCheck).keys(keys), call);
+    Values answers = main(call)->exchange(request.ask(Query::kCheck).keys(keys), call);
     if (!is_ready(answers.back())) return std::nullopt;
     answers.pop_back();
     return answers;
@@ -101,7 +101,14 @@ class TcpBackend final : public StoreBackend {
   // The protocol has no way to refuse an addition but to hang up, so we look first.
   int64_t add(const std::string& key, int64_t amount, StoreCall& call) override {
     if (const auto values = try_get({key}, call)) counter_plus(key, values->front(), amount);
-    return as_number(ask(QueryBatch().ask(Query::kAdd).key(key).number(amount), call));
+    const int64_t total =
+        as_number(ask(QueryBatch().ask(Query::kAdd).key(key).number(amount), call));
+    // A stock server wraps around if another client's addition came between the look and ours.
+    if (int64_t before = 0; __builtin_sub_overflow(total, amount, &before)) {
+      fail(DDP_ERROR_INVALID_ARGUMENT, "adding ", amount, " to the key ", quote(key),
+           " overflowed 64 bits, and the server has left ", total, " in it");
+    }
+    return total;
   }
 
   std::string compare_set(const std::string& key, const std::string& expected,
@@ -127,7 +134,7 @@ class TcpBackend final : public StoreBackend {
     // Less the count of arrivals, which is not the user's.
     if (prefix.empty()) return as_number(ask(QueryBatch().ask(Query::kNumKeys), call)) - 1;
     const std::string start = wire::kUserMark + prefix;
-    return std::ranges::count_if(main(call).exchange(QueryBatch().ask(Query::kListKeys), call),
+    return std::ranges::count_if(main(call)->exchange(QueryBatch().ask(Query::kListKeys), call),
                                  [&](const std::string& key) { return key.starts_with(start); });
   }
 
@@ -138,7 +145,7 @@ class TcpBackend final : public StoreBackend {
       std::unique_ptr<Connection> spare = take_spare(call);
       if (!spare) return call.pause(kPollInterval);
       if (!spare->await_answer(QueryBatch().ask(Query::kWait).keys(keys), call)) return;
-      const std::lock_guard lock(spare_mutex_);
+      const std::lock_guard lock(connections_mutex_);
       spare_ = std::move(spare);
     } catch (const Error& error) {
       if (error.code() != DDP_ERROR_PEER_LOST && error.code() != DDP_ERROR_SYSTEM) throw;
@@ -147,17 +154,18 @@ class TcpBackend final : public StoreBackend {
   }
 
   void rest() override {
-    if (options_.rests) main_.reset();
+    if (options_.rests) set_main(nullptr);
   }
 
   void reconnect(StoreCall& call) override {
-    if (!main_ || !main_->has_ended() || Clock::now() < next_reconnection_.load()) return;
+    const auto ended = open_main();
+    if (!ended || !ended->has_ended() || Clock::now() < next_reconnection_.load()) return;
     const Clock::time_point start = Clock::now();
     // A host that stays silent may take a twentieth of the caller's time.
     const ScopeExit put_off([&] { next_reconnection_ = start + 20 * (Clock::now() - start); });
     std::string problem;
     if (const auto fresh = Connection::open(address_, server_, call.timeout() / 4, call, problem)) {
-      main_->go_on_with(*fresh);
+      ended->go_on_with(*fresh);
     }
   }
 
@@ -166,23 +174,36 @@ class TcpBackend final : public StoreBackend {
   }
 
   std::optional<std::string> local_address(StoreCall& call) override {
-    if (!lease_ || !lease_->address().is_wildcard()) return main(call).local_host();
+    if (!lease_ || !lease_->address().is_wildcard()) return main(call)->local_host();
     std::string problem;
     return source_host_toward(resolve(options_.host, options_.port, call.patience(), problem));
   }
 
  private:
-  Connection& main(StoreCall& call) {
+  // Shared, because another thread may hang up in rest() while a call uses it.
+  std::shared_ptr<Connection> main(StoreCall& call) {
     if (lease_) lease_->throw_if_starved();
+    if (auto open = open_main()) return open;
     std::string problem;
-    if (!main_) main_ = Connection::open(address_, server_, kForever, call, problem);
-    if (!main_)
+    std::shared_ptr opened = Connection::open(address_, server_, kForever, call, problem);
+    if (!opened)
       throw Error(DDP_ERROR_PEER_LOST, {"lost ", server_.text, ": ", problem}, server_.ranks);
-    return *main_;
+    set_main(opened);
+    return opened;
+  }
+
+  std::shared_ptr<Connection> open_main() {
+    const std::lock_guard lock(connections_mutex_);
+    return main_;
+  }
+
+  void set_main(std::shared_ptr<Connection> connection) {
+    const std::lock_guard lock(connections_mutex_);
+    main_.swap(connection);
   }
 
   std::string ask(QueryBatch& request, StoreCall& call) {
-    return std::move(main(call).exchange(request, call).front());
+    return std::move(main(call)->exchange(request, call).front());
   }
 
   int64_t count_arrivals(int64_t amount, StoreCall& call) {
@@ -227,7 +248,7 @@ class TcpBackend final : public StoreBackend {
   }
 
   std::unique_ptr<Connection> take_spare(StoreCall& call) {
-    if (const std::lock_guard lock(spare_mutex_); spare_) return std::move(spare_);
+    if (const std::lock_guard lock(connections_mutex_); spare_) return std::move(spare_);
     std::string problem;
     auto opened = Connection::open(address_, server_, kConnectPatience, call, problem);
     // A new server may have taken the port since. If so, the main connection is dead.
@@ -239,9 +260,9 @@ class TcpBackend final : public StoreBackend {
   std::optional<ServerLease> lease_;  // Before the connections, so that it outlives them.
   ServerName server_;
   SocketAddress address_ = SocketAddress::abstract("");
-  std::unique_ptr<Connection> main_;
   std::atomic<Clock::time_point> next_reconnection_{};
-  std::mutex spare_mutex_;
+  std::mutex connections_mutex_;
+  std::shared_ptr<Connection> main_;
   std::unique_ptr<Connection> spare_;
 };
 

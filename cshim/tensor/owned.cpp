@@ -85,6 +85,12 @@ void fill_with_zeros(const Tensor& dense) {
   std::fill_n(dense.data, dense.size_in_bytes(), std::byte{0});
 }
 
+Tensor dense_cpu_copy(const Tensor& tensor) {
+  Tensor copy = empty_like(plain_tensor(nullptr, tensor.dtype, tensor.shape));
+  copy_values(copy, tensor);
+  return copy;
+}
+
 OwnedTensor::OwnedTensor(Tensor tensor)
     : tensor_(std::move(tensor)), strides_(tensor_.strides), aten_(share_with_torch(tensor_)) {
   if (!strides_.empty()) return;

@@ -14,6 +14,11 @@ Tensor part_of(const Tensor& whole, int64_t offset, std::span<const int64_t> sha
 // must be dense.
 void copy_values(const Tensor& to, const Tensor& from);
 void fill_with_zeros(const Tensor& dense);
+// Row-major, in memory of its own.
+Tensor dense_cpu_copy(const Tensor& tensor);
+inline std::span<const std::byte> bytes_of(const Tensor& dense) {
+  return {dense.data, dense.size_in_bytes()};
+}
 
 // A tensor that we hand out, with the descriptors that refer to it.
 class OwnedTensor {

@@ -80,8 +80,12 @@ Tensor plain_tensor(void* data, Dtype dtype, std::span<const int64_t> shape,
     require(extent >= 0, "a tensor's shape has the negative extent ", extent);
     tensor.count = checked_product(tensor.count, extent);
   }
-  checked_product(tensor.count, static_cast<int64_t>(dtype_size(dtype)));
+  require_possible_size(tensor);
   return tensor;
+}
+
+void require_possible_size(const Tensor& tensor) {
+  checked_product(tensor.count, static_cast<int64_t>(dtype_size(tensor.dtype)));
 }
 
 c10::TensorImpl* torch_tensor_of(const DdpTensor& descriptor) {

@@ -63,11 +63,16 @@ c10::TensorImpl* torch_tensor_of(const DdpTensor& descriptor);
 Tensor plain_tensor(void* data, Dtype dtype, std::span<const int64_t> shape,
                     std::optional<int32_t> gpu = {});
 
+// Refuses a tensor whose elements would take more than 2^48 bytes, as an expanded one's can.
+void require_possible_size(const Tensor& tensor);
+
 // Defined in torch/:
 
 c10::TensorImpl* unwrap_torch_tensor(int32_t kind, void* pointer);
 Tensor borrow_tensor(c10::TensorImpl* impl, Access access);
 // Makes a torch tensor and its memory last as long as `tensor`. It may take Python's lock.
 void keep_alive(Tensor& tensor);
+// Tells autograd that a call which it cannot differentiate writes to a torch tensor.
+void note_overwritten(const Tensor& tensor);
 
 }  // namespace ddpffi

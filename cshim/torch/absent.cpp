@@ -28,6 +28,7 @@ void require_matching_torch() {}
 c10::TensorImpl* unwrap_torch_tensor(int32_t, void*) { refuse_tensor(); }
 Tensor borrow_tensor(c10::TensorImpl*, Access) { refuse_tensor(); }
 void keep_alive(Tensor&) {}
+void note_overwritten(const Tensor&) {}
 std::shared_ptr<void> share_with_torch(const Tensor&) { return nullptr; }
 void copy_with_torch(const Tensor&, const Tensor*) {
   refuse_without_torch("converting these values");
@@ -36,6 +37,11 @@ void alias_tensor(c10::TensorImpl*, c10::TensorImpl*) { refuse_tensor(); }
 void all_reduce_sparse(Transport&, Call&, const Request&) { refuse_tensor(); }
 
 std::shared_ptr<ModelTensor> torch_model_tensor(c10::TensorImpl*) { refuse_tensor(); }
+std::shared_ptr<void> check_every_backward(const std::weak_ptr<GradientListener>&) {
+  return nullptr;
+}
+bool backward_keeps_graph() { return false; }
+uint64_t torch_arithmetic_hash() { return 0; }
 void without_autograd(const std::function<void()>& body) { body(); }
 std::shared_ptr<void> record_event(const char*, std::initializer_list<int64_t>) { return nullptr; }
 

@@ -63,7 +63,10 @@ Tensor borrow_tensor(c10::TensorImpl* impl, Access access) {
   if (impl->layout() != c10::kStrided) {
     fail(DDP_ERROR_UNSUPPORTED, "tensors of layout ", impl->layout(), " are not supported");
   }
-  if (!impl->is_contiguous()) tensor.strides.assign(impl->strides().begin(), impl->strides().end());
+  if (!impl->is_contiguous()) {
+    require_possible_size(tensor);
+    tensor.strides.assign(impl->strides().begin(), impl->strides().end());
+  }
   tensor.conjugated = impl->is_conj();
   tensor.negated = impl->is_neg();
   if (tensor.count == 0) return tensor;

@@ -1,5 +1,6 @@
 #include "torch/autograd.h"
 
+#include <ATen/record_function.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
@@ -8,7 +9,7 @@
 
 #include "base/error.h"
 #include "base/process.h"
-#include "base/warning.h"
+#include "torch/aten.h"
 
 namespace ddpffi {
 
@@ -113,6 +114,19 @@ auto belongs_to(const GradientHook::State* state) {
   };
 }
 
+struct Refusal final : autograd::FunctionPreHook {
+  explicit Refusal(const char* message) : message(message) {}
+
+  variable_list operator()(const variable_list& /*gradients*/) override {
+    fail(DDP_ERROR_UNSUPPORTED, message);
+  }
+  void compiled_args(CompiledNodeArgs& /*args*/) const override {
+    fail(DDP_ERROR_UNSUPPORTED, message);
+  }
+
+  const char* message;
+};
+
 // The finishers that one run of the engine has gathered. The engine's callback owns this, so it is
 // destroyed unfinished if backward raises. Compiled autograd drops its callbacks without running
 // them, so there its destruction is the end of backward.
@@ -122,11 +136,13 @@ class Backward {
   Backward(const Backward&) = delete;
   Backward& operator=(const Backward&) = delete;
   ~Backward() {
-    try {
-      if (is_compiled_ && std::uncaught_exceptions() == exceptions_at_start_) finish();
-    } catch (...) {
-      warn(DDP_WARNING_DIVERGENCE,
-           concat("the gradients were not averaged: ", current_error().what()));
+    const bool has_ended_well = is_compiled_ && std::uncaught_exceptions() == exceptions_at_start_;
+    while (const auto finisher = has_ended_well ? take_next() : nullptr) {
+      try {
+        if (!finisher->finish_backward()) break;
+      } catch (...) {
+        finisher->report_later(current_error());
+      }
     }
     while (const auto finisher = take_next()) finisher->abandon_backward();
   }
@@ -174,7 +190,88 @@ class Backward {
 // By the engine's number for the run. Not by thread: one run's nodes may be on several.
 using RunningBackwards = ProcessWide<std::map<int, std::weak_ptr<Backward>>>;
 
+// A model whose parameters have all been replaced gets no gradient, so no hook of ours would run.
+// But torch tells observers of every node that a backward runs. One per thread is enough.
+struct BackwardObserver {
+  static BackwardObserver& of_this_thread() {
+    thread_local BackwardObserver observer;
+    return observer;
+  }
+
+  static std::unique_ptr<at::ObserverContext> before_node(const at::RecordFunction& /*node*/) {
+    BackwardObserver& self = of_this_thread();
+    const int current = autograd::get_current_graph_task_id();
+    if (current == -1 || std::exchange(self.last_backward, current) == current) return nullptr;
+    std::erase_if(self.listeners, [](const auto& each) { return each.expired(); });
+    for (const auto& each : self.listeners) {
+      const auto listener = each.lock();
+      if (!listener || !listener->lock() || !listener->has_replaced_parameter()) continue;
+      autograd::Engine::get_default_engine().queue_callback([each, current] {
+        // A backward that reached a reducer has had its check, or belongs to another model.
+        if (RunningBackwards::lock()->contains(current)) return;
+        if (const auto live = each.lock()) live->finish_backward();
+      });
+    }
+    return nullptr;
+  }
+
+  std::vector<std::weak_ptr<GradientListener>> listeners;
+  int last_backward = -1;
+  std::weak_ptr<void> registration;
+};
+
 }  // namespace
+
+std::shared_ptr<void> check_every_backward(const std::weak_ptr<GradientListener>& listener) {
+  BackwardObserver& observer = BackwardObserver::of_this_thread();
+  observer.listeners.push_back(listener);
+  if (auto registration = observer.registration.lock()) return registration;
+  const at::CallbackHandle handle =
+      at::addThreadLocalCallback(at::RecordFunctionCallback(BackwardObserver::before_node)
+                                     .scopes({at::RecordScope::BACKWARD_FUNCTION}));
+  std::shared_ptr<void> registration(
+      &observer, [handle, thread = std::this_thread::get_id()](void*) {
+        if (std::this_thread::get_id() == thread && !autograd::get_current_node())
+          at::removeCallback(handle);
+      });
+  observer.registration = registration;
+  return registration;
+}
+
+bool backward_keeps_graph() {
+  return autograd::get_current_graph_task_id() != -1 &&
+         autograd::get_current_graph_task_keep_graph();
+}
+
+void refuse_backward_through(const at::Tensor& tensor, const char* message) {
+  if (const auto& node = tensor.grad_fn()) node->add_pre_hook(std::make_unique<Refusal>(message));
+}
+
+void note_overwritten(const Tensor& tensor) {
+  if (tensor.impl->version_counter().enabled()) tensor.impl->bump_version();
+  if (tensor.impl->autograd_meta() == nullptr || !at::GradMode::is_enabled() || tensor.sparse ||
+      tensor.intercepts_calls || !tensor.impl->requires_grad()) {
+    return;
+  }
+  const at::Tensor overwritten = aten_tensor(tensor.impl);
+  const at::Tensor whole = overwritten.is_view() ? at::Tensor(overwritten._base()) : overwritten;
+  if (whole.is_leaf()) return;
+  try {
+    // This copies nothing. It gives the tensor a new node, so that what was computed from the old
+    // values can still be differentiated.
+    overwritten.copy_(overwritten);
+  } catch (const c10::Error&) {
+    // Autograd allows no write to this view, and will itself refuse to use it from now on.
+    return;
+  }
+  refuse_backward_through(
+      whole,
+      "backward reached a tensor that a ddpffi collective or receive overwrote, which autograd "
+      "cannot differentiate. To only look at the result, pass tensor.detach().clone(). To "
+      "differentiate it, use torch.distributed.nn.functional or an autograd.Function");
+}
+
+size_t GradientHook::reference_count() const { return state_->accumulator ? 2 : 1; }
 
 void GradientHook::State::hook_accumulator() {
   auto current = autograd::impl::grad_accumulator(parameter);

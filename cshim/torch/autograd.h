@@ -25,11 +25,17 @@ class GradientHook {
   // has not heard of.
   bool awaits_gradient(const GradientListener& listener) const;
 
+  // How many references to the parameter this holds, by itself and through its accumulator.
+  size_t reference_count() const;
+
   struct State;
 
  private:
   std::shared_ptr<State> state_;
 };
+
+// Makes a backward fail with `message` if it reaches the node that computed `tensor`.
+void refuse_backward_through(const at::Tensor& tensor, const char* message);
 
 // From a hook, under the listener's lock. It finishes when the outermost backward has computed all
 // gradients. Asking twice in one backward is asking once.

@@ -1,4 +1,6 @@
 // A torch parameter or buffer, as the reducer sees it.
+#include <ATen/Parallel.h>
+#include <ATen/Version.h>
 #include <ATen/core/ivalue.h>
 #include <ATen/ops/_sparse_coo_tensor_with_dims.h>
 #include <ATen/ops/empty_like.h>
@@ -7,6 +9,7 @@
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 
+#include "base/hash.h"
 #include "base/scope_exit.h"
 #include "torch/aten.h"
 #include "torch/autograd.h"
@@ -22,7 +25,7 @@ bool is_strided(const at::Tensor& tensor) {
 
 class TorchTensor final : public ModelTensor, public std::enable_shared_from_this<TorchTensor> {
  public:
-  explicit TorchTensor(at::Tensor tensor) : tensor_(std::move(tensor)) {}
+  explicit TorchTensor(at::Tensor tensor) : tensor_(std::move(tensor)) { count_users(); }
 
   const void* identity() const override { return tensor_.unsafeGetTensorImpl(); }
   Tensor value(Access access) const override { return borrow_tensor(tensor_, access); }
@@ -37,6 +40,49 @@ class TorchTensor final : public ModelTensor, public std::enable_shared_from_thi
             {tensor_.sizes().data(), tensor_.sizes().size()},
             tensor_.numel(),
             tensor_.is_contiguous()};
+  }
+
+  std::vector<Tensor> sparse_parts() const override {
+    std::vector<Tensor> parts;
+    for (const at::Tensor& part : sparse_components()) parts.push_back(hold_tensor(part));
+    return parts;
+  }
+
+  std::string describe_layout() const override {
+    std::string parts;
+    for (const Tensor& part : sparse_parts())
+      parts += concat(parts.empty() ? "" : " and ", part.describe());
+    if (parts.empty()) return "a tensor without plain memory";
+    return concat(tensor_.layout(), tensor_.sizes(),
+                  tensor_.is_sparse() && tensor_.is_coalesced() ? ", coalesced" : "",
+                  ", stored as ", parts);
+  }
+
+  // A subclass's values are in other tensors, which the binding names, and a meta tensor has none.
+  void require_copyable(const std::string& given_name) const override {
+    if (!has_plain_memory() && !is_subclass() && !tensor_.is_meta() &&
+        sparse_components().empty()) {
+      fail(DDP_ERROR_UNSUPPORTED, given_name,
+           " cannot be copied between ranks, since it is "
+           "quantized, nested or on another device than the CPU or a GPU: tell DDP to ignore it");
+    }
+  }
+
+  Sharing sharing() override {
+    const auto [users, storage_users] = count_users();
+    const bool has_alias = storage_users > fewest_storage_users_;
+    // Beyond the model and us, an unknown holder may have been there whenever we counted.
+    const bool may_be_saved = has_alias || users > 2 || storage_users > 1;
+    if (users > fewest_users_ || (may_be_saved && backward_keeps_graph())) return Sharing::kGraph;
+    return has_alias ? Sharing::kAlias : Sharing::kNobody;
+  }
+
+  void note_changed() override {
+    if (!tensor_.is_inference()) tensor_.unsafeGetTensorImpl()->bump_version();
+  }
+
+  bool is_abandoned() const override {
+    return tensor_.requires_grad() && tensor_.use_count() <= 1 + hook_->reference_count();
   }
 
   void check_as_parameter(const std::string& given_name) const override {
@@ -71,6 +117,19 @@ class TorchTensor final : public ModelTensor, public std::enable_shared_from_thi
     if (!gradient.is_sparse()) return kDense;
     return static_cast<uint8_t>(kSparse | gradient.sparse_dim() << 2);
   }
+
+  void end_sync(bool is_mean) override {
+    if (const at::Tensor& gradient = tensor_.grad();
+        is_mean && gradient.defined() && gradient.requires_grad()) {
+      refuse_backward_through(
+          gradient,
+          "this gradient came from backward(create_graph=True) and was then averaged over the "
+          "ranks, which autograd cannot differentiate. For this rank's own gradient with a graph, "
+          "use torch.autograd.grad(loss, parameters, create_graph=True)");
+    }
+  }
+
+  void remove_gradient() override { tensor_.mutable_grad().reset(); }
 
   GradientVersion gradient_version() const override {
     const at::Tensor& gradient = tensor_.grad();
@@ -113,8 +172,31 @@ class TorchTensor final : public ModelTensor, public std::enable_shared_from_thi
  private:
   bool has_plain_memory() const {
     return is_strided(tensor_) && !tensor_.is_nested() && !tensor_.is_quantized() &&
-           !tensor_.unsafeGetTensorImpl()->is_python_dispatch() &&
-           (tensor_.is_cpu() || tensor_.is_cuda());
+           !is_subclass() && (tensor_.is_cpu() || tensor_.is_cuda());
+  }
+
+  bool is_subclass() const { return tensor_.unsafeGetTensorImpl()->is_python_dispatch(); }
+
+  std::vector<at::Tensor> sparse_components() const {
+    if (is_subclass() || !(tensor_.is_cpu() || tensor_.is_cuda())) return {};
+    const c10::Layout layout = tensor_.layout();
+    if (layout == c10::kSparse) return {tensor_._indices(), tensor_._values()};
+    if (layout == c10::kSparseCsr || layout == c10::kSparseBsr) {
+      return {tensor_.crow_indices(), tensor_.col_indices(), tensor_.values()};
+    }
+    if (layout == c10::kSparseCsc || layout == c10::kSparseBsc) {
+      return {tensor_.ccol_indices(), tensor_.row_indices(), tensor_.values()};
+    }
+    return {};
+  }
+
+  // Of the tensor, and of its memory. The fewest that there have been belong to the model.
+  std::pair<size_t, size_t> count_users() {
+    const size_t users = tensor_.use_count();
+    const size_t storage_users = tensor_.has_storage() ? tensor_.storage().use_count() : 0;
+    fewest_users_ = std::min(fewest_users_, users);
+    fewest_storage_users_ = std::min(fewest_storage_users_, storage_users);
+    return {users, storage_users};
   }
 
   void require_plain_if_trained(const std::string& given_name) const {
@@ -164,6 +246,8 @@ class TorchTensor final : public ModelTensor, public std::enable_shared_from_thi
   }
 
   const at::Tensor tensor_;
+  size_t fewest_users_ = SIZE_MAX;
+  size_t fewest_storage_users_ = SIZE_MAX;
   std::weak_ptr<GradientListener> listener_;
   std::unique_ptr<GradientHook> hook_;
   const at::Tensor* incoming_ = nullptr;
@@ -177,6 +261,11 @@ class TorchTensor final : public ModelTensor, public std::enable_shared_from_thi
 
 std::shared_ptr<ModelTensor> torch_model_tensor(c10::TensorImpl* impl) {
   return std::make_shared<TorchTensor>(aten_tensor(impl));
+}
+
+uint64_t torch_arithmetic_hash() {
+  static const uint64_t instructions = Hash().add(at::get_cpu_capability()).value();
+  return Hash().add(instructions).add(at::get_num_threads()).value();
 }
 
 void without_autograd(const std::function<void()>& body) {

@@ -54,6 +54,16 @@ class StockMailbox final : public Mailbox {
     pending.waiter = start_library_thread("ddpffi-p2p", [this, &pending] { wait_for(pending); });
   }
 
+  Unfinished unfinished(bool /*with_c10d*/) override {
+    Unfinished found;
+    const std::lock_guard lock(mutex_);
+    for (const Pending& one : pending_) {
+      if (one.ended) continue;
+      (one.request->op == Op::kSend ? found.has_transfers : found.has_unmatched_receives) = true;
+    }
+    return found;
+  }
+
   bool idle() override {
     const std::lock_guard lock(mutex_);
     return std::ranges::all_of(pending_, [](const Pending& one) { return one.ended.load(); });

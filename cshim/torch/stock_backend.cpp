@@ -93,7 +93,8 @@ class StockBackend final : public GroupBackend {
 
   c10::intrusive_ptr<TorchWork> perform(Job& job) override {
     for (Request& request : job.requests) {
-      request.ignores_shapes = true;
+      request.is_from_c10d = true;
+      request.is_deferred = !job.blocking;
       if (request.timeout == Millis(0)) request.timeout = timeout_;
     }
     const uint64_t number = is_point_to_point(job.op) ? collectives_.load() : ++collectives_;
@@ -102,7 +103,9 @@ class StockBackend final : public GroupBackend {
       lane_->run(job.requests);
       work = c10::make_intrusive<TorchWork>(rank_, job.op, nullptr, std::move(job.results));
     } else {
-      work = c10::make_intrusive<TorchWork>(rank_, job.op, lane_->start(std::move(job.requests)),
+      auto started = lane_->start(std::move(job.requests));
+      started->report_to(lane_->group().unreported());
+      work = c10::make_intrusive<TorchWork>(rank_, job.op, std::move(started),
                                             std::move(job.results), lane_);
     }
     work->set_number(number);

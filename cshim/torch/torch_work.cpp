@@ -64,6 +64,11 @@ TorchWork::TorchWork(int rank, Op op, std::shared_ptr<ddpffi::Work> work, TorchT
       results_(std::move(results)),
       lane_(std::move(lane)) {}
 
+// Without a lane, the work goes on under a handle of the C ABI's.
+TorchWork::~TorchWork() {
+  if (work_ && lane_) work_->drop();
+}
+
 WorkPointer TorchWork::join(int rank, std::vector<c10::intrusive_ptr<TorchWork>> parts,
                             std::shared_ptr<Lane> lane) {
   struct Tally {
@@ -84,9 +89,10 @@ WorkPointer TorchWork::join(int rank, std::vector<c10::intrusive_ptr<TorchWork>>
   TorchTensors results;
   for (const auto& part : parts) {
     results.insert(results.end(), part->results_.begin(), part->results_.end());
-    part->on_completion(count);
+    part->deliver_outcome_to(count);
   }
   count(nullptr);
+  all->report_to(lane->group().unreported());
   auto joined =
       c10::make_intrusive<TorchWork>(rank, Op::kBarrier, all, std::move(results), std::move(lane));
   joined->opType_ = c10d::OpType::COALESCED;
@@ -102,6 +108,19 @@ void TorchWork::on_completion(const ddpffi::Work::Callback& callback) {
   }
 }
 
+void TorchWork::deliver_outcome_to(const ddpffi::Work::Callback& callback) {
+  if (work_) {
+    work_->deliver_outcome_to(callback);
+  } else {
+    callback(nullptr);
+  }
+}
+
+void TorchWork::start_timeouts() {
+  if (work_ && is_point_to_point(op_)) work_->start_timeout();
+  for (const auto& part : parts_) part->start_timeouts();
+}
+
 void TorchWork::end_with(const std::shared_ptr<Span>& span) {
   span_ = span;
   on_completion([span](const Error*) { span->end(); });
@@ -110,7 +129,7 @@ void TorchWork::end_with(const std::shared_ptr<Span>& span) {
 std::exception_ptr TorchWork::exception() const {
   std::exception_ptr thrown;
   if (work_ && work_->is_completed()) {
-    work_->on_completion([&](const Error* error) {
+    work_->deliver_outcome_to([&](const Error* error) {
       if (error != nullptr) thrown = std::make_exception_ptr(*error);
     });
   }
@@ -123,10 +142,11 @@ int TorchWork::sourceRank() const {
 }
 
 bool TorchWork::wait(Millis timeout) {
-  const bool is_on_lane = lane_ && !is_point_to_point(op_);
+  const bool is_on_lane = lane_ && work_ && !is_point_to_point(op_);
   try {
     if (is_on_lane) lane_->catch_up_with(*work_);
     // Here 0 means no limit, unlike in a call's options.
+    if (timeout <= Millis(0)) start_timeouts();
     if (work_) work_->wait(timeout > Millis(0) ? std::min(timeout, kForever) : kForever);
   } catch (const Error& error) {
     synchronize();
@@ -158,7 +178,8 @@ c10::intrusive_ptr<c10::ivalue::Future> TorchWork::getFuture() {
   const c10::IValue value = nested_.empty() ? c10::IValue(results_) : c10::IValue(nested_);
   const auto future = future_ = c10::make_intrusive<c10::ivalue::Future>(value.type());
   lock.unlock();
-  on_completion([future, value](const Error* error) {
+  start_timeouts();
+  deliver_outcome_to([future, value](const Error* error) {
     try {
       if (error != nullptr) {
         report_error(*error);
@@ -175,7 +196,8 @@ c10::intrusive_ptr<c10::ivalue::Future> TorchWork::getFuture() {
 
 c10::intrusive_ptr<c10::ivalue::Future> TorchWork::getFutureResult() {
   auto future = c10::make_intrusive<c10::ivalue::Future>(c10::AnyEnumType::get());
-  on_completion([future](const Error* error) {
+  start_timeouts();
+  deliver_outcome_to([future](const Error* error) {
     using enum c10d::WorkResult;
     const auto failure = error && error->code() == DDP_ERROR_TIMEOUT ? TIMEOUT : COMM_ERROR;
     future->markCompleted(static_cast<int64_t>(error ? failure : SUCCESS));

@@ -41,6 +41,7 @@ class TorchWork final : public c10d::Work {
   // `work` is null for a call that has ended well. `lane` is that of a stock process group.
   TorchWork(int rank, Op op, std::shared_ptr<ddpffi::Work> work, TorchTensors results,
             std::shared_ptr<Lane> lane = nullptr);
+  ~TorchWork() override;
   // Ends when all of `parts` have, with the first error among them.
   static WorkPointer join(int rank, std::vector<c10::intrusive_ptr<TorchWork>> parts,
                           std::shared_ptr<Lane> lane);
@@ -66,6 +67,9 @@ class TorchWork final : public c10d::Work {
 
  private:
   void on_completion(const ddpffi::Work::Callback& callback);
+  // The same, for a callback that passes the error on to the program.
+  void deliver_outcome_to(const ddpffi::Work::Callback& callback);
+  void start_timeouts();
 
   const Op op_;
   const std::shared_ptr<ddpffi::Work> work_;

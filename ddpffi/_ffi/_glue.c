@@ -94,6 +94,19 @@ static DdpError* glue_watch_signals(unsigned long thread) {
   return ddpffi_set_interrupt_check(run_signal_handlers, NULL, NULL);
 }
 
+static int64_t py_thread_order(void);
+
+/* The main thread runs no Python here, since a Ctrl-C would be lost in a callback. */
+static int64_t order_of_thread(void* unused) {
+  (void)unused;
+  if (PyThread_get_thread_ident() == main_thread) return 1;
+  return Py_IsInitialized() && PyGILState_GetThisThreadState() != NULL ? py_thread_order() : 0;
+}
+
+static DdpError* glue_order_threads(void) {
+  return ddpffi_set_thread_order(order_of_thread, NULL, NULL);
+}
+
 static void py_warn_of_divergence(const char* message);
 static int32_t py_ddp_failed(void* user_data, const DdpError* error);
 
@@ -141,11 +154,14 @@ static DdpError* glue_route_warnings(void) {
 
 static DdpError* py_presync_hook(void* gate);
 
+/* A gate that was shut lets one sync pass without Python, and is then open again. */
 static DdpError* pass_gate_if_open(void* gate) {
   PyGILState_STATE gil = PyGILState_Ensure();
   PyObject* is_open = PyObject_GetAttrString(gate, "is_open");
   int passes = is_open != Py_False;
-  if (is_open == NULL) PyErr_Clear();
+  if (is_open == NULL || (!passes && PyObject_SetAttrString(gate, "is_open", Py_True) != 0)) {
+    PyErr_Clear();
+  }
   Py_XDECREF(is_open);
   PyGILState_Release(gil);
   return passes ? py_presync_hook(gate) : NULL;

@@ -128,8 +128,7 @@ typedef struct {
 /* What is written to a copy would be lost. */
 enum { PACKED_READ_ONLY = 1, PACKED_COPY = 2 };
 
-/* A capsule without a version cannot say whether it may be written to: `writable` decides. */
-static bool describe_dlpack(PyObject* value, bool writable, DdpTensor* descriptor, Loan** loans) {
+static bool describe_dlpack(PyObject* value, DdpTensor* descriptor, Loan** loans) {
   PyObject* capsule = PyObject_CallFunctionObjArgs(hooks.export_dlpack, value, NULL);
   if (capsule == NULL) return false;
   /* It is never consumed, so it goes on owning the memory. */
@@ -139,6 +138,8 @@ static bool describe_dlpack(PyObject* value, bool writable, DdpTensor* descripto
   count_as_memory(*loans);
 
   const PackedTensor* tensor = NULL;
+  /* A capsule without a version cannot say that it may be written to. */
+  bool writable = false;
   if (PyCapsule_IsValid(capsule, "dltensor_versioned")) {
     const VersionedTensor* versioned = PyCapsule_GetPointer(capsule, "dltensor_versioned");
     if (versioned->major != 1) {
@@ -171,14 +172,14 @@ static bool is_export_refused(void) {
 }
 
 /* The buffer protocol has no bfloat16 and no GPU memory, which the same array may give by DLPack.
- * Such an array may be immutable, as JAX's are. */
+ */
 static bool describe_array(PyObject* value, DdpTensor* descriptor, Loan** loans) {
   if (describe_buffer(value, descriptor, loans)) return true;
   if (!is_export_refused()) return false;
   PyObject *type, *reason, *traceback;
   PyErr_Fetch(&type, &reason, &traceback);
-  const bool described = PyObject_HasAttrString(value, "__dlpack__") &&
-                         describe_dlpack(value, false, descriptor, loans);
+  const bool described =
+      PyObject_HasAttrString(value, "__dlpack__") && describe_dlpack(value, descriptor, loans);
   if (!described && (PyErr_Occurred() == NULL || is_export_refused())) {
     PyErr_Format(hooks.unsupported_error, "this array is not supported: %S", reason);
   }
@@ -207,7 +208,7 @@ bool describe_tensor(PyObject* value, DdpTensor* descriptor, Loan** loans) {
   const int is_tensor = PyObject_IsInstance(value, hooks.tensor_type);
   if (is_tensor != 0) return is_tensor > 0 && describe_torch(value, descriptor);
   if (PyObject_HasAttrString(value, "__dlpack__")) {
-    return describe_dlpack(value, true, descriptor, loans);
+    return describe_dlpack(value, descriptor, loans);
   }
   raise_wrong_type("a torch tensor, a NumPy array, a DLPack producer or a buffer", value);
   return false;

@@ -8,11 +8,6 @@ typedef struct {
 
 static const char kPendingName[] = "ddpffi pending call";
 
-static void ignore_outcome(void* loans, const DdpError* error) {
-  (void)loans;
-  (void)error;
-}
-
 static void end_loans_on_any_thread(void* loans) {
   if (!Py_IsInitialized()) return;
   PyGILState_STATE gil = PyGILState_Ensure();
@@ -29,11 +24,13 @@ static Loan* take_loans(Pending* pending) {
 /* Work goes on without its handle, and must not write to memory that has been freed. */
 static void let_go(DdpWork* work, Loan* loans) {
   if (work != NULL && lends_memory(loans)) {
-    DdpError* error = Work_on_completion(work, ignore_outcome, loans, end_loans_on_any_thread);
+    DdpError* error = Work_FreeAndRelease(work, loans, end_loans_on_any_thread);
+    /* After any other error the work is still pending, so its memory is leaked. */
     if (Error_code(error) != DDP_ERROR_CLOSED) loans = NULL;
     Error_Free(error);
+  } else if (work != NULL) {
+    Error_Free(Work_Free(work));
   }
-  if (work != NULL) Error_Free(Work_Free(work));
   end_loans(loans);
 }
 
@@ -55,17 +52,6 @@ PyObject* new_pending(DdpWork* work, Loan* loans) {
   PyMem_Free(pending);
   let_go(work, loans);
   return PyErr_NoMemory();
-}
-
-static PyObject* adopt(PyObject* module, PyObject* args) {
-  (void)module;
-  unsigned long long work = 0;
-  PyObject* borrowed = NULL;
-  Loan* loans = NULL;
-  if (!PyArg_ParseTuple(args, "KO", &work, &borrowed)) return NULL;
-  if (borrow_space(&loans, 0, borrowed) == NULL) return NULL;
-  count_as_memory(loans);
-  return new_pending((DdpWork*)(uintptr_t)work, loans);
 }
 
 static PyObject* address_of(PyObject* module, PyObject* capsule) {
@@ -107,7 +93,6 @@ static PyObject* wait_pending(PyObject* module, PyObject* const* args, Py_ssize_
 }
 
 PyMethodDef pending_methods[] = {
-    {"adopt", adopt, METH_VARARGS, NULL},
     {"address_of", address_of, METH_O, NULL},
     {"close", close_pending, METH_O, NULL},
     {"wait", (PyCFunction)(void (*)(void))wait_pending, METH_FASTCALL, NULL},

@@ -2,11 +2,13 @@
 
 import atexit
 import os
+import sys
 import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
+from ddpffi._ffi import exiting, threads
 from ddpffi._ffi.calls import CData, address_of, check
 from ddpffi._ffi.native import ffi
 
@@ -44,12 +46,15 @@ class Owner:
 
     def close(self) -> None:
         """Free the handle. Closing again does nothing."""
+        self._free_with(type(self)._free)
+
+    def _free_with(self, function: Any) -> None:
         try:
             owner = (self._owner or []).pop()
         except IndexError:
             return
         if owner == os.getpid():
-            check(type(self)._free(self._handle))
+            check(function(self._handle))
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -70,9 +75,14 @@ class Resource(Owner):
         super()._own(handle)
         _open[id(self)] = self
 
-    def __del__(self) -> None:
-        if not self.closed:
-            self.close()
+    def _close_unattended(self) -> None:
+        """Close where no caller could be given an error."""
+        self.close()
+
+    # Late in the interpreter's shutdown, this module's globals are gone.
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing() and not self.closed:
+            self._close_unattended()
             if self._warns_if_dropped:
                 message = f"unclosed {type(self).__name__}"
                 warnings.warn(message, ResourceWarning, stacklevel=2, source=self)
@@ -81,7 +91,12 @@ class Resource(Owner):
 @atexit.register
 def _close_all() -> None:
     # The library's threads may need the interpreter, so they must end before it does.
+    exiting.finish_pending_work()
     for resource in reversed(list(_open.values())):
-        resource.close()
+        resource._close_unattended()
     for step in after_closing:
         step()
+
+
+exiting.install()
+threads.install()

@@ -1,6 +1,7 @@
 """Data-parallel training: a model whose gradients are averaged across the ranks."""
 
 import copy
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -10,14 +11,16 @@ import torch
 from torch import nn
 from torch.distributed.algorithms.join import Join, JoinHook, _JoinConfig
 from torch.utils._pytree import tree_map_only
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from ddpffi._ffi.arguments import Arguments
 from ddpffi._ffi.calls import CData
 from ddpffi._ffi.native import ffi, lib
+from ddpffi._state import broadcast_state
 from ddpffi.errors import ClosedError, InvalidArgumentError, UnsupportedError
 from ddpffi.parallel import _groups
 from ddpffi.parallel._arrays import ArrayDataParallel
-from ddpffi.parallel._join import ListeningJoinHook
+from ddpffi.parallel._join import ListeningJoinHook, training_state
 from ddpffi.parallel._model_watch import ModelWatch, refuse_sync_batch_norm
 from ddpffi.parallel._reducer import CommHook, OnDivergence, PresyncGate, Reducer, reducer_options
 from ddpffi.process_group import ProcessGroup
@@ -25,7 +28,16 @@ from ddpffi.process_group import ProcessGroup
 __all__ = ["ArrayDataParallel", "DistributedDataParallel"]
 
 # What ties a wrapper to its process, and so is left out of a copy.
-_TIES = ("_reducer", "_watch", "_gate", "_group", "_join_config", "process_group", "device_mesh")
+_TIES = (
+    "_reducer",
+    "_watch",
+    "_gate",
+    "_group",
+    "_chosen",
+    "_join_config",
+    "_triggers",
+    "device_mesh",
+)
 
 
 def _check_module(module: nn.Module) -> None:
@@ -71,6 +83,15 @@ def _input_device(
     return device
 
 
+def _sync_after_backward(reference: "weakref.ref[DistributedDataParallel]", _: object) -> None:
+    def sync() -> None:
+        # Only the first of a backward's calls finds no reducer.
+        if (wrapper := reference()) is not None and wrapper._reducer is None and wrapper._syncs:
+            wrapper.sync()
+
+    torch.autograd.Variable._execution_engine.queue_callback(sync)
+
+
 class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     """Averages `module`'s gradients across `process_group` at the end of every backward.
 
@@ -80,8 +101,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     buffers. Of a `bucket_cap_mb_list`, the largest is the cap. Forward never communicates. Inputs
     are moved to the one device in `device_ids`, if there is one.
 
-    `on_divergence` says what happens when the ranks' parameters turn out to differ: "warn", "raise"
-    or "ignore". The default is to warn, except under the no-op hook or a hook of yours.
+    `on_divergence` says what happens when the ranks' parameters turn out to differ: "raise", "warn"
+    or "ignore". The default is to raise, except under the no-op hook.
 
     The other arguments are stock DDP's. Three are refused, from `delay_all_reduce_named_params` to
     `mixed_precision`. The rest change nothing: unused parameters, for one, always work. This is a
@@ -156,13 +177,17 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self._attach(chosen, group)
 
     def _start_detached(self) -> None:
-        self.process_group: Any = None
+        # The group as the script gave it: ours, or one of stock's.
+        self._chosen: Any = None
+        self._has_shown_group = False
+        self._triggers: list[RemovableHandle] = []
         self.device_mesh = None
         self._reducer: Reducer | None = None
         self._join_config = _JoinConfig.construct_disabled_join_config()  # type: ignore[no-untyped-call]
         self._gate = PresyncGate(self._before_sync)
 
     def _attach(self, chosen: Any, group: ProcessGroup, as_copy: bool = False) -> None:
+        self._remove_triggers()
         borrowed: list[object] = []
         watch = ModelWatch(self.module, self.parameters_to_ignore, self._gate)
         with nullcontext() if as_copy else Arguments(group):
@@ -173,7 +198,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         watch.start(reducer.rebind)
         if not (self._broadcasts_buffers or self._options["skip_buffer_broadcast"]):
             watch.watch_buffers(False)
-        self.process_group, self._group, self._watch, self._reducer = chosen, group, watch, reducer
+        self._chosen, self._group, self._watch, self._reducer = chosen, group, watch, reducer
 
     def _attached_reducer(self) -> Reducer:
         """Return the reducer. A copy that has no group yet takes the default one now."""
@@ -185,19 +210,40 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             assert self._reducer is not None
         return self._reducer
 
+    def _attach_copy(self, chosen: Any) -> None:
+        """Hook a copy into `chosen`, without waiting for any other rank."""
+        if group := _groups.existing_group(chosen):
+            self._attach(chosen, group, as_copy=True)
+        elif isinstance(chosen, torch.distributed.ProcessGroup):
+            # Our group of its ranks has yet to be formed, which the first sync will do.
+            self._remove_triggers()
+            trigger = unserializable_hook(partial(_sync_after_backward, weakref.ref(self)))  # type: ignore[no-untyped-call]
+            trained: Iterator[Any] = (each for each in self.module.parameters() if each.requires_grad)
+            self._triggers = [each.register_post_accumulate_grad_hook(trigger) for each in trained]
+
+    def _remove_triggers(self) -> None:
+        while self._triggers:
+            self._triggers.pop().remove()
+
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         """Call the module."""
-        is_detached = self._reducer is None and not self._is_closed
-        if is_detached and torch.is_grad_enabled() and _groups.default_group() is not None:
-            torch.compiler.disable(self._attached_reducer)()  # type: ignore[no-untyped-call]
+        is_compiling = torch.compiler.is_dynamo_compiling()
+        if self._reducer is None:
+            if (
+                not self._is_closed
+                and torch.is_grad_enabled()
+                and (default := _groups.default_group())
+            ):
+                torch.compiler.disable(self._attach_copy)(default)  # type: ignore[no-untyped-call]
+        elif not is_compiling and self._watch.has_buffers and not self._reducer.closed:
+            self._reducer.call(lib.DDP_update_buffers)
         if (device := self._device) is not None:
             move = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), (inputs, keywords))
             inputs, keywords = move
         output = self.module(*inputs, **keywords)
-        if torch.compiler.is_dynamo_compiling():
-            self._gate.is_open = True
-        else:
+        if not is_compiling:
             self._notice_changes()
+        self._gate.is_open = is_compiling or self._join_config.enable
         return output
 
     def _notice_changes(self) -> None:
@@ -205,7 +251,6 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             self._watch.check()
 
     def _before_sync(self) -> None:
-        self._gate.is_open = self._join_config.enable
         if counting := Join.notify_join_context(self):
             counting.wait()
         with nullcontext() if self._group.closed else Arguments(self._group):
@@ -215,6 +260,17 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         reducer = self._attached_reducer()
         self._notice_changes()
         reducer.call(function, *arguments)
+
+    @property
+    def group(self) -> ProcessGroup | None:
+        """The ddpffi group on which the model syncs. A loaded copy may have none yet."""
+        return None if self._reducer is None else self._group
+
+    @property
+    def process_group(self) -> Any:  # type: ignore[override]
+        """That group as torch.distributed takes it, or the stock group that was given."""
+        self._has_shown_group = True
+        return self._chosen and _groups.as_stock(self._chosen)
 
     @property
     def reducer(self) -> Reducer | None:  # type: ignore[override]
@@ -304,7 +360,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         if self._reducer is None and not self._is_closed:
             self._attach(chosen, group, as_copy=True)
         self._call(lib.DDP_set_group, group.handle)
-        self.process_group, self._group = chosen, group
+        self._chosen, self._group = chosen, group
 
     @contextmanager
     def join(
@@ -316,11 +372,10 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         """Let the ranks run different numbers of steps inside this block.
 
         A rank that has finished adds zeros to the others' syncs. All leave with the parameters and
-        buffers of the last to finish. The mean is over all ranks, or else over those still at work.
-        `throw_on_early_termination` needs a stock group.
+        buffers of the last to finish, and with the state of its optimizers, their schedulers and
+        its loss scaler. The mean is over all ranks, or else over those still at work.
         """
         if throw_on_early_termination:
-            _groups.stock_group(self.process_group, "throw_on_early_termination")
             with Join(
                 [self], enable, True, divide_by_initial_world_size=divide_by_initial_world_size
             ):
@@ -329,7 +384,13 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self._join_config = self._join_config._replace(enable=False)
         yield
         if enable:
-            self._call(lib.DDP_join, not divide_by_initial_world_size)
+            self._finish_join(not divide_by_initial_world_size)
+
+    def _finish_join(self, divide_by_active: bool) -> None:
+        reducer = self._attached_reducer()
+        self._notice_changes()
+        if (last := reducer.join(divide_by_active)) is not None and not self._group.closed:
+            broadcast_state(self._group, training_state(self._watch.parameters), last)
 
     def join_hook(self, **options: object) -> JoinHook:
         """Take part in stock's `Join`."""
@@ -338,13 +399,15 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         return ListeningJoinHook(
             lambda: self._watch.parameters.values(),
             partial(self._call, lib.DDP_join_step, divide_by_active),
-            partial(self._call, lib.DDP_join, divide_by_active),
+            partial(self._finish_join, divide_by_active),
         )
 
     @property
     def join_process_group(self) -> Any:
         """The stock group on which stock's `Join` counts the ranks."""
-        return _groups.stock_group(self.process_group or _groups.choose_group(None), "stock's Join")
+        chosen = self._chosen or _groups.choose_group(None)
+        # `Join` needs the optimizer to have the very same object.
+        return (_groups.as_stock if self._has_shown_group else _groups.group_for_join)(chosen)
 
     def register_comm_hook(self, state: object, hook: CommHook) -> None:
         """Reduce each bucket with `hook(state, bucket)`, in place of any earlier hook.
@@ -353,7 +416,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         becomes the gradients as it is, so the hook does the dividing.
         """
         reducer = self._attached_reducer()
-        reducer.register_hook(state, hook, self.process_group, self._watch.parameters)
+        reducer.register_hook(state, hook, self._chosen, self._watch.parameters)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -384,6 +447,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def close(self) -> None:
         """Remove the hooks, leaving an ordinary model. Dropping the wrapper does the same."""
         self._is_closed = True
+        self._remove_triggers()
         if self._reducer is not None:
             self._watch.stop()
             self._reducer.close()
@@ -403,7 +467,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def __deepcopy__(self, memo: dict[int, object]) -> "DistributedDataParallel":
         twin = memo[id(self)] = type(self).__new__(type(self))
-        twin._restore(copy.deepcopy(self.__getstate__(), memo), self.process_group)
+        twin._restore(copy.deepcopy(self.__getstate__(), memo), self._chosen)
         return twin
 
     def __copy__(self) -> "DistributedDataParallel":
@@ -415,8 +479,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         """Become a copy. One rank may do so alone, so the ranks meet only at its first sync."""
         nn.Module.__setstate__(self, state)  # type: ignore[no-untyped-call]
         self._start_detached()
-        if not self._is_closed and (group := _groups.existing_group(chosen)):
-            self._attach(chosen, group, as_copy=True)
+        if not self._is_closed:
+            self._attach_copy(chosen)
 
     # The private methods of stock's that frameworks call.
 

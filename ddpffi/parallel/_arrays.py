@@ -1,6 +1,6 @@
 """Data-parallel training of a model that is no torch module."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -34,7 +34,7 @@ class ArrayDataParallel:
         on_divergence: OnDivergence = None,
     ) -> None:
         self.process_group = choose_group(process_group)
-        group = native_group(self.process_group)
+        self.group = group = native_group(self.process_group)
         borrowed: list[object] = []
         with Arguments(group):
             if unpaired := parameters.keys() ^ gradients.keys():
@@ -58,7 +58,7 @@ class ArrayDataParallel:
         self._gradients[name] = borrowed
 
     def mark_ready(self, *names: str) -> None:
-        """Say that these gradients are finished. Mark one again if you then change it."""
+        """Say that these gradients are finished, so that sending them may start."""
         for name in names:
             check(lib.DDP_mark_ready(self.handle, to_text(name, "name")))
 
@@ -85,10 +85,17 @@ class ArrayDataParallel:
             self._set_syncs(before)
 
     @contextmanager
-    def join(self, divide_by_initial_world_size: bool = True) -> Iterator[None]:
-        """Let the ranks run different numbers of steps, as `DistributedDataParallel.join` does."""
+    def join(
+        self, divide_by_initial_world_size: bool = True, state: Sequence[TensorLike] = ()
+    ) -> Iterator[None]:
+        """Let the ranks run different numbers of steps, as `DistributedDataParallel.join` does.
+
+        The arrays in `state`, such as an optimizer's, are copied along with the parameters.
+        """
         yield
-        self._reducer.call(lib.DDP_join, not divide_by_initial_world_size)
+        last = self._reducer.join(not divide_by_initial_world_size)
+        if last is not None and state:
+            self.group.broadcast_coalesced(list(state), src=last)
 
     def register_comm_hook(self, state: object, hook: CommHook) -> None:
         """Reduce each bucket with `hook(state, bucket)`. A bucket's buffer is a torch tensor."""
@@ -97,8 +104,9 @@ class ArrayDataParallel:
     def set_process_group(self, process_group: Any) -> None:
         """Move to another group, as `DistributedDataParallel.set_process_group` does."""
         chosen = choose_group(process_group)
-        self._reducer.call(lib.DDP_set_group, native_group(chosen).handle)
-        self.process_group = chosen
+        group = native_group(chosen)
+        self._reducer.call(lib.DDP_set_group, group.handle)
+        self.process_group, self.group = chosen, group
 
     @property
     def handle(self) -> CData:

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch.distributed as dist
 
+from ddpffi import _torch_view
 from ddpffi._default_group import world
 from ddpffi._ffi.calls import result, to_text
 from ddpffi._ffi.native import lib
-from ddpffi.errors import InvalidArgumentError, UnsupportedError
-from ddpffi.process_group import ProcessGroup
+from ddpffi.errors import InvalidArgumentError
+from ddpffi.process_group import ProcessGroup, _Options
 from ddpffi.store import PrefixStore, Store
 
 #: For each stock group that a model has been wrapped on, ours with the same ranks.
@@ -19,7 +20,7 @@ _twins: "weakref.WeakKeyDictionary[dist.ProcessGroup, ProcessGroup]" = weakref.W
 
 def default_group() -> Any:
     """Return ddpffi's default group, or else stock's, or else None."""
-    return world.group if world.initialized else dist.group.WORLD
+    return world.group if world.initialized else or_owner(dist.group.WORLD)
 
 
 def choose_group(process_group: Any, device_mesh: Any = None) -> Any:
@@ -29,12 +30,17 @@ def choose_group(process_group: Any, device_mesh: Any = None) -> Any:
             raise InvalidArgumentError("give process_group or device_mesh, not both")
         if device_mesh.ndim != 1:
             raise InvalidArgumentError(f"device_mesh must have one dimension, but is {device_mesh}")
-        return device_mesh.get_group(0)
+        process_group = device_mesh.get_group(0)
     if process_group is None:
-        return default_group() or world.default()
+        process_group = default_group() or world.default()
     if not isinstance(process_group, ProcessGroup | dist.ProcessGroup):
         raise TypeError(f"expected a process group, not {type(process_group).__qualname__}")
-    return process_group
+    return or_owner(process_group)
+
+
+def or_owner(group: Any) -> Any:
+    """Return our group if `group` is its `as_torch()`, and otherwise `group` itself."""
+    return (isinstance(group, dist.ProcessGroup) and _torch_view.owner_of(group)) or group
 
 
 def _is_destroyed(stock: dist.ProcessGroup) -> bool:
@@ -63,29 +69,27 @@ def native_group(group: Any) -> ProcessGroup:
         return existing or group
     if _is_destroyed(group):
         raise InvalidArgumentError("the stock process group has been destroyed")
-    # Gloo takes CUDA tensors from ranks that share a GPU, as only our other backends do.
-    backend = "gloo" if dist.get_backend(group) == "gloo" and _has_gpu() else "auto"
+    # Like Gloo, it must take CUDA tensors from ranks that share a GPU, which NCCL does not.
+    options = _Options("auto", _timeout_of(group), skip_nccl=dist.get_backend(group) == "gloo")
+    ours = ProcessGroup.__new__(ProcessGroup)
     with Store.__new__(Store) as whole:
         whole._own(result("DdpStore*", lib.Store_NewFromTorch, to_text(group.group_name, "a name")))
         with PrefixStore("ddpffi-ddp", whole) as store:
-            ours = ProcessGroup(store, group.rank(), group.size(), backend, _timeout_of(group))
+            ours._form(lib.PG_New, store.handle, group.rank(), group.size(), options)
     _twins[group] = ours
-    weakref.finalize(group, ours.close)
+    weakref.finalize(group, ours._close_unattended).atexit = False
     return ours
 
 
-def _has_gpu() -> bool:
-    return bool(result("int32_t", lib.cuda_is_available))
+def as_stock(group: Any) -> dist.ProcessGroup:
+    """Return `group`, or its `as_torch()` if it is ours."""
+    return group if isinstance(group, dist.ProcessGroup) else group.as_torch()
 
 
-def stock_group(group: Any, user: str) -> dist.ProcessGroup:
-    """Return a stock group with the ranks of `group`."""
-    if isinstance(group, dist.ProcessGroup):
-        return group
-    stock = dist.group.WORLD
-    if stock is None or (stock.rank(), stock.size()) != (group.rank, group.size):
-        raise UnsupportedError(
-            f"{user} needs a stock torch.distributed group with the model's ranks: "
-            "initialise one, or use a plain `with model.join():`"
-        )
-    return stock
+def group_for_join(group: Any) -> dist.ProcessGroup:
+    """Return the stock group that an optimizer beside a model on `group` has by default."""
+    default = dist.group.WORLD
+    if isinstance(group, dist.ProcessGroup) or default is None:
+        return as_stock(group)
+    has_its_ranks = (default.rank(), default.size()) == (group.rank, group.size)
+    return default if has_its_ranks else as_stock(group)

@@ -1,9 +1,49 @@
-"""Taking part in stock's `Join`, which makes collectives of its own between the syncs."""
+"""Uneven inputs: taking part in stock's `Join`, and finding the state that missed steps."""
 
-from collections.abc import Callable, Iterable
+import gc
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
 
 import torch
-from torch.distributed.algorithms.join import JoinHook
+from torch.amp.grad_scaler import GradScaler
+from torch.distributed.algorithms.join import Joinable, JoinHook
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from ddpffi._state import Stateful
+
+_KINDS = (Optimizer, LRScheduler, GradScaler)
+
+
+def _candidates(parameters: Mapping[str, torch.Tensor]) -> dict[Hashable, list[Stateful]]:
+    names = {id(parameter): name for name, parameter in parameters.items()}
+    found: dict[Hashable, list[Stateful]] = defaultdict(list)
+    # Neither a model nor its parameters know their optimizer, and this rank may never have stepped.
+    # Unlike isinstance, issubclass runs no code of a proxy's.
+    for each in gc.get_objects():
+        if not issubclass(type(each), _KINDS):
+            continue
+        optimizer = getattr(each, "optimizer", each)
+        # A sharded optimizer's state is meant to differ, and it takes part in `Join` by itself.
+        groups = () if isinstance(each, Joinable) else getattr(optimizer, "param_groups", ())
+        trained = tuple(names.get(id(tensor)) for group in groups for tensor in group["params"])
+        if any(trained) or (isinstance(each, GradScaler) and each.is_enabled()):
+            found[type(each).__qualname__, trained].append(each)
+    return found
+
+
+def training_state(parameters: Mapping[str, torch.Tensor]) -> dict[Hashable, Stateful]:
+    """Return the parameters' optimizers and schedulers, and the loss scaler.
+
+    The keys are alike on all ranks. Several objects of one class and for the same parameters cannot
+    be told apart, and are left out.
+    """
+    found = _candidates(parameters)
+    if any(len(alike) > 1 for alike in found.values()):
+        del found
+        gc.collect()
+        found = _candidates(parameters)
+    return {key: alike[0] for key, alike in found.items() if len(alike) == 1}
 
 
 class ListeningJoinHook(JoinHook):

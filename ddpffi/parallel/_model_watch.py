@@ -87,6 +87,10 @@ class ModelWatch:
     def stop(self) -> None:
         self._on_change = None
 
+    @property
+    def has_buffers(self) -> bool:
+        return bool(self._known["_buffers"])
+
     def watch_buffers(self, enabled: bool) -> None:
         self._watches_buffers = enabled
         self._scan()
@@ -144,13 +148,12 @@ class ModelWatch:
     def _update(self, found: _Found) -> Changes:
         parameters, buffers = (list(self._differences(kind, found)) for kind in _KINDS)
         changes, inner_names = Changes(), {}
-        for name, tensor, _ in parameters:
-            inner = {} if tensor is None else dict(_inner_tensors(name, tensor))
-            changes.parameters |= {name: tensor, **dict.fromkeys(self._inner_names.get(name, ()))}
-            changes.parameters |= inner
-            inner_names[name] = list(inner)
-        changes.buffers = {name: tensor for name, tensor, _ in buffers}
-        changes.caches = {name for name, _, is_cache in buffers if is_cache}
+        for changed, differences in (changes.parameters, parameters), (changes.buffers, buffers):
+            for name, tensor, is_cache in differences:
+                inner = {} if tensor is None else dict(_inner_tensors(name, tensor))
+                changed |= {name: tensor, **dict.fromkeys(self._inner_names.get(name, ())), **inner}
+                inner_names[name] = list(inner)
+                changes.caches |= {name, *inner} if is_cache else set()
         if self._on_change and (parameters or buffers):
             self._on_change(changes)
 

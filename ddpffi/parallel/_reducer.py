@@ -22,6 +22,7 @@ from ddpffi._ffi.resource import Resource
 from ddpffi._ffi.tensors import TensorLike, describe
 from ddpffi.comm_hooks import GradBucket
 from ddpffi.errors import DivergenceWarning, Error, InvalidArgumentError
+from ddpffi.parallel._groups import or_owner
 from ddpffi.process_group import ProcessGroup
 from ddpffi.work import Work
 
@@ -91,13 +92,15 @@ def reducer_options(
 
 
 class PresyncGate:
-    """Calls a method before a sync if `is_open`, which C reads, so most syncs run no Python.
+    """Calls a method before a sync if `is_open`, which C reads and then sets.
+
+    The wrapper's forward does the method's work and shuts the gate, so most syncs run no Python.
 
     It is an attribute because storing one is among the few things that compiled code can do.
     """
 
     def __init__(self, method: Callable[[], None]) -> None:
-        self.is_open = False
+        self.is_open = True
         self.method = weakref.WeakMethod(method)
 
 
@@ -129,7 +132,12 @@ class Reducer(Resource):
     _warns_if_dropped = False
 
     def __init__(self, group: ProcessGroup, tensors: list[object], **options: int) -> None:
-        struct = new_options("DdpReducerOptions", on_failure=lib.glue_failure_callback(), **options)
+        struct = new_options(
+            "DdpReducerOptions",
+            on_failure=lib.glue_failure_callback(),
+            skip_rebind_check=True,
+            **options,
+        )
         self._own(result("DdpReducer*", lib.DDP_New, group.handle, *tensors, struct))
 
     def rebind(self, changes: Changes) -> None:
@@ -150,6 +158,12 @@ class Reducer(Resource):
             finally:
                 lib.Error_Free(error)
 
+    def join(self, divide_by_active: bool) -> int | None:
+        """Return the rank whose parameters all have taken, unless all had stepped equally often."""
+        self.call(lib.DDP_join, divide_by_active)
+        last: int = result("int64_t", lib.DDP_last_to_join, self._handle)
+        return None if last < 0 else last
+
     def register_gate(self, gate: PresyncGate) -> None:
         self.call(lib.glue_register_gate, id(gate))
 
@@ -160,10 +174,10 @@ class Reducer(Resource):
             raise TypeError(f"a communication hook must be callable, not {type(hook).__name__}")
         name = getattr(hook, "__name__", "")
         if name in _BUILTIN_HOOKS and getattr(hook, "__module__", "").startswith(_BUILTIN_MODULES):
-            if state is None or state is group:
+            if state is None or or_owner(state) is group or name == "noop_hook":
                 self.call(lib.DDP_register_builtin_comm_hook, _BUILTIN_HOOKS[name])
                 return
-            if isinstance(state, ProcessGroup):
+            if isinstance(state, ProcessGroup | torch.distributed.ProcessGroup):
                 hook = getattr(comm_hooks, name)
         with lend(_RegisteredHook(hook, state, parameters)) as user_data:
             self.call(lib.DDP_register_comm_hook, lib.py_comm_hook, user_data, lib.py_release)

@@ -3,13 +3,18 @@
 # The methods return what the functions of _calls.c do, and a cast would be one more call.
 # mypy: disable-error-code="no-any-return"
 
+import contextlib
 import json
+import sys
+import weakref
 from collections.abc import Iterable, MutableSequence, Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
+from ddpffi import _torch_view
+from ddpffi._ffi import exiting
 from ddpffi._ffi.arguments import AnyReduceOp, Arguments
 from ddpffi._ffi.calls import (
     CData,
@@ -26,6 +31,7 @@ from ddpffi._ffi.native import ffi, lib, quick
 from ddpffi._ffi.resource import Resource
 from ddpffi._ffi.tensors import TensorLike, device_index, dtype_number, tensor_from
 from ddpffi._store_timeout import waiting_on_store
+from ddpffi.errors import Error
 from ddpffi.process_group import _objects
 from ddpffi.reduce_op import ReduceOp
 from ddpffi.store import Store, _store_or_launchers
@@ -46,6 +52,7 @@ class _Options:
         check: bool = True,
         join_stock: bool = False,
         device_id: Device = None,
+        skip_nccl: bool = False,
     ) -> None:
         self._backend = ffi.new("char[]", to_text(backend or "", "backend"))
         self.struct = new_options(
@@ -54,6 +61,7 @@ class _Options:
             timeout_ms=to_milliseconds(timeout),
             skip_check=not check,
             join_stock=bool(join_stock),
+            skip_nccl=skip_nccl,
         )
         if isinstance(device_id, int):
             self.struct.device_type, self.struct.device_id = lib.DDP_DEVICE_CUDA, device_id
@@ -76,8 +84,11 @@ class ProcessGroup(Resource):
     runs whatever code the sender chose.
     """
 
-    _free = lib.PG_Free
     _store: Store | None = None
+    _view: _torch_view.TorchView | None = None
+    _may_be_torchs_default = True
+    # Of a subgroup: the group that the first split started from.
+    _root: "weakref.ref[ProcessGroup] | None" = None
 
     def __init__(
         self,
@@ -171,6 +182,11 @@ class ProcessGroup(Resource):
         group = cls.__new__(cls)
         group._own(handle)
         return group
+
+    def _adopt_subgroup(self, handle: CData) -> "ProcessGroup | None":
+        if subgroup := self._adopt(handle):
+            subgroup._root = self._root or weakref.ref(self)
+        return subgroup
 
     @property
     def rank(self) -> int:
@@ -462,7 +478,7 @@ class ProcessGroup(Resource):
         with Arguments(self) as call:
             call.numbers(ranks, "a rank")
             options = _Options(backend, timeout)
-        return self._adopt(call.result("DdpGroup*", lib.PG_NewSubgroup, options.struct))
+        return self._adopt_subgroup(call.result("DdpGroup*", lib.PG_NewSubgroup, options.struct))
 
     def split(
         self, color: int | None, key: int = 0, backend: str | None = None, timeout: Timeout = None
@@ -475,7 +491,7 @@ class ProcessGroup(Resource):
             call.number(-1 if color is None else color, "color")
             call.number(key, "key")
             options = _Options(backend, timeout)
-        return self._adopt(call.result("DdpGroup*", lib.PG_NewSplit, options.struct))
+        return self._adopt_subgroup(call.result("DdpGroup*", lib.PG_NewSplit, options.struct))
 
     def shrink(self, timeout: Timeout = None) -> "ProcessGroup":
         """Return a group of the ranks that are left, each of which calls once. This one fails.
@@ -516,6 +532,62 @@ class ProcessGroup(Resource):
     def abort(self) -> None:
         """End blocked and pending calls with `AbortedError`, here and on the peers."""
         check(lib.PG_abort(self._handle))
+
+    def as_torch(self) -> torch.distributed.ProcessGroup:
+        """Return this group in the form that torch.distributed and its libraries take.
+
+        It sends nothing. If torch.distributed is not initialised, this group, or the one that it
+        was split from, becomes its default group until it is closed.
+        """
+        if self._view is not None and (self.closed or not self._view.is_destroyed):
+            return self._view.group
+        root = (self._root and self._root()) or self
+        root = self if root.closed else root
+        if root is not self and root._view is None and _torch_view.may_become_default():
+            root.as_torch()
+        is_default = (
+            root is self and self._may_be_torchs_default and _torch_view.may_become_default()
+        )
+        numbers = {rank: number for number, rank in enumerate(root.global_ranks)}
+        job_ranks = [numbers[rank] for rank in self.global_ranks]
+        self._close_view()
+        self._view = _torch_view.TorchView.register(self, self.rank, job_ranks, is_default)
+        return self._view.group
+
+    def _close_view(self) -> None:
+        if self._view is not None:
+            self._view.close()
+
+    def close(self) -> None:
+        """Let pending collectives and sends finish, and free the group.
+
+        This raises the error of work that failed with nobody waiting for it. While an exception is
+        being handled, pending work gets only a second.
+        """
+        self._close(exiting.is_error(sys.exc_info()[1]))
+
+    def _close(self, is_after_error: bool, free: Any = lib.PG_Free) -> None:
+        with contextlib.ExitStack() as steps:
+            if is_after_error:
+                # First, or closing the view would wait for its pending calls.
+                steps.callback(self._close_view)
+                self._free_with(lib.PG_FreeAfterError)
+            else:
+                steps.callback(self._free_with, free)
+                self._close_view()
+
+    def _close_unattended(self) -> None:
+        if not exiting.is_exiting_by_error():
+            return self._close(False, lib.PG_FreeInFinalizer)
+        with contextlib.suppress(Error):
+            self._close(True)
+
+    def __exit__(self, *exception: Any) -> None:
+        if not exiting.is_error(exception[1]):
+            return self._close(False)
+        # The work was lost to that exception, which says more.
+        with contextlib.suppress(Error):
+            self._close(True)
 
     def __repr__(self) -> str:
         state = "closed" if self.closed else f"rank {self.rank} of {self.size}, {self.backend}"

@@ -65,6 +65,8 @@ class _Rank:
         sys.path[:] = path
         fn, args = from_bytes(pickled)
         result = to_bytes(fn(self._groups[kind], *args))
+        # It may have become stock's default group, which the next run must not find.
+        self._groups[kind]._close_view()
         refuse_a_turn(self._groups[kind])
         if self._defaults:
             self._defaults.refuse_a_turn()

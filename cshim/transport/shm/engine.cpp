@@ -1,6 +1,7 @@
 #include "transport/shm/engine.h"
 
 #include "transport/shm/copier.h"
+#include "transport/shm/private_pages.h"
 
 namespace ddpffi {
 namespace {
@@ -39,7 +40,7 @@ std::shared_ptr<std::byte> ShmEngine::allocate(Watch& watch, size_t size) {
   if (!memory) return nullptr;
   std::erase_if(allocations_, [](const auto& entry) { return entry.second.memory.expired(); });
   allocations_[memory->part(rank_)] = {++allocation_count_, memory};
-  return {memory, memory->part(rank_)};
+  return copy_on_fork({memory->part(rank_), memory->part_size()}, memory);
 }
 
 void ShmEngine::on_trouble() {

@@ -1,6 +1,7 @@
 // The collectives that combine the ranks' values.
 #include "transport/shm/copier.h"
 #include "transport/shm/pipeline.h"
+#include "transport/shm/private_pages.h"
 
 namespace ddpffi {
 namespace {
@@ -155,7 +156,7 @@ bool ShmEngine::reduce_in_slices(Call& call, Bytes data, bool keeps_result,
 
 // Each rank reduces its share of all the tensors, and writes the result into all of them.
 bool ShmEngine::reduce_in_place(Call& call, Bytes data, uint64_t number, const SharedMemory& memory,
-                                const Reduction& reduction) {
+                                const Reduction& reduction) try {
   const size_t own_offset = data.data() - memory.part(rank_);
   board_->next_note().offer = number;
   std::memcpy(board_->next_note().payload.data(), &own_offset, sizeof own_offset);
@@ -196,6 +197,10 @@ bool ShmEngine::reduce_in_place(Call& call, Bytes data, uint64_t number, const S
   }
   board_->round(call.watch);
   return true;
+} catch (const Error&) {
+  // A peer may be stopped in the middle of a block, and write it at any later time.
+  make_private(data);
+  throw;
 }
 
 }  // namespace ddpffi

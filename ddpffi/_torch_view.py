@@ -1,0 +1,153 @@
+"""One of our groups as a `torch.distributed.ProcessGroup`. It leans on torch's private registry."""
+
+import contextlib
+import importlib
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as stock
+
+from ddpffi._ffi.calls import Timeout, check, result, to_milliseconds
+from ddpffi._ffi.native import lib
+from ddpffi._ffi.resource import Resource
+from ddpffi._ffi.tensors import device_index
+from ddpffi._torch_store import TorchStore
+from ddpffi.errors import Error, UnsupportedError
+from ddpffi.store import PrefixStore, Store
+
+_LONGEST_MILLISECONDS = 10 * 365 * 86_400_000
+
+_c10d: Any = stock.distributed_c10d
+_numbers = itertools.count()
+_owners: "weakref.WeakValueDictionary[stock.ProcessGroup, Resource]" = weakref.WeakValueDictionary()
+
+
+def owner_of(group: stock.ProcessGroup) -> Any:
+    """Return the group of ours that a stock group is the view of, or None."""
+    return _owners.get(group)
+
+
+def may_become_default() -> bool:
+    """Return whether stock has no default group. Ranks that are threads cannot each have one."""
+    return not stock.is_initialized() and threading.current_thread() is threading.main_thread()
+
+
+def _backend_name() -> str:
+    # Unlike is_available(), counting leaves CUDA usable in a child that is forked later.
+    return "cpu:ddpffi,cuda:ddpffi" if torch.cuda.device_count() else "ddpffi"
+
+
+class _NoStore:
+    """Stands in for the store in which stock would form groups of its own."""
+
+    timeout = timedelta(0)
+
+    def __getattr__(self, name: str) -> Callable[..., NoReturn]:
+        def refuse(*arguments: object) -> NoReturn:
+            raise UnsupportedError(
+                "torch.distributed cannot form a group here, since its default group is a ddpffi "
+                "group's as_torch(): use that group's new_group(...).as_torch(), or start with "
+                "ddpffi.distributed.init_process_group()"
+            )
+
+        return refuse
+
+
+class TorchView:
+    """A stock group whose backend is one of our groups. Making one sends nothing."""
+
+    def __init__(self, group: Any, owner: Resource, cleanup: contextlib.ExitStack) -> None:
+        self.group, self._cleanup = group, cleanup
+        _owners[group] = owner
+
+    @classmethod
+    def register(
+        cls, owner: Resource, rank: int, job_ranks: Sequence[int], is_default: bool
+    ) -> "TorchView":
+        """`job_ranks` are the ranks' numbers in stock's default group, if there is one."""
+        importlib.import_module("ddpffi.torch_backend")
+        store = TorchStore(_NoStore())  # type: ignore[arg-type]
+        group: Any = stock.ProcessGroup(store, rank, len(job_ranks))
+        name, backend = f"ddpffi-{next(_numbers)}", _backend_name()
+        _c10d._register_process_group(name, group)
+        try:
+            check(lib.PG_attach_to_torch(owner.handle, name.encode()))
+        except BaseException:
+            _c10d._unregister_process_group(name)
+            raise
+        if "cuda" in backend:
+            ours = group._get_backend(torch.device("cpu"))
+            group._register_backend(torch.device("cuda"), group.BackendType.CUSTOM, ours)
+        group._set_group_name(name)
+        group._set_group_desc("ddpffi")
+
+        world = _c10d._world
+        world.pg_map[group], world.pg_names[group] = (backend, store), name
+        world.pg_backend_config[group] = str(_c10d.BackendConfig(backend))
+        world.pg_to_tag[group] = f"ptd:{name}"
+        for tag in ("", f"ptd:{name}"):
+            world.tags_to_pg.setdefault(tag, []).append(group)
+        if is_default:
+            _c10d._update_default_pg(group)
+        # Where the two number this process differently, torch refuses to translate ranks.
+        knows_ranks = not stock.is_initialized() or stock.get_rank() == job_ranks[rank]
+        world.pg_group_ranks[group] = dict(zip(job_ranks, itertools.count())) if knows_ranks else {}
+        return cls(group, owner, contextlib.ExitStack())
+
+    @classmethod
+    def initialize(
+        cls,
+        owner: Any,
+        store: Store,
+        timeout: Timeout,
+        device_id: Any,
+        cleanup: contextlib.ExitStack,
+    ) -> "TorchView":
+        """Make stock's default group, whose subgroups meet in `store`. It takes over `cleanup`."""
+        from ddpffi.torch_backend import _existing_group
+
+        # Stock uses the same keys every time, and the store may have served an earlier group.
+        prefix = f"torch-{result('int64_t', lib.PG_id, owner.handle)}"
+        # Torch holds only the native half of it.
+        as_stock = TorchStore(cleanup.enter_context(PrefixStore(prefix, store)))
+        cleanup.callback(lambda: as_stock)
+        milliseconds = min(to_milliseconds(timeout), _LONGEST_MILLISECONDS)
+        device = None if device_id is None else torch.device(device_id)
+        gpu = (
+            torch.device("cuda", device_index(device)) if device and device.type == "cuda" else None
+        )
+        has_nccl = owner.backend == "nccl" or gpu is not None
+        before = _existing_group.set(owner)
+        try:
+            stock.init_process_group(
+                "cpu:ddpffi,cuda:nccl" if has_nccl else _backend_name(),
+                timeout=timedelta(milliseconds=milliseconds) if milliseconds else None,
+                world_size=owner.size,
+                rank=owner.rank,
+                store=as_stock,
+                device_id=gpu,
+            )
+        finally:
+            _existing_group.reset(before)
+        return cls(stock.group.WORLD, owner, cleanup.pop_all())
+
+    @property
+    def is_destroyed(self) -> bool:
+        """Whether `torch.distributed.destroy_process_group` has ended it."""
+        return self.group not in _c10d._world.pg_map
+
+    def close(self) -> None:
+        with self._cleanup:
+            if self.is_destroyed:
+                return
+            try:
+                stock.destroy_process_group(self.group)
+            except Error:
+                # A backend that reports lost work has closed, so this time torch gets further.
+                self.close()
+                raise
