@@ -4,7 +4,6 @@ import contextlib
 import importlib
 import itertools
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -24,7 +23,8 @@ _LONGEST_MILLISECONDS = 10 * 365 * 86_400_000
 
 _c10d: Any = stock.distributed_c10d
 _numbers = itertools.count()
-_owners: "weakref.WeakValueDictionary[stock.ProcessGroup, Resource]" = weakref.WeakValueDictionary()
+# A view keeps its group open, since the program may hold only the view.
+_owners: dict[stock.ProcessGroup, Resource] = {}
 
 
 def owner_of(group: stock.ProcessGroup) -> Any:
@@ -142,6 +142,7 @@ class TorchView:
         return self.group not in _c10d._world.pg_map
 
     def close(self) -> None:
+        _owners.pop(self.group, None)
         with self._cleanup:
             if self.is_destroyed:
                 return

@@ -21,13 +21,18 @@ class _Pass:
     start: int
     length: int
     handed_out: int = 0
+    #: Whether more was asked for after the last sample.
+    is_exhausted: bool = False
     #: The attributes of the loader's iterator, if that has workers and so fetches ahead.
     loader: dict[str, Any] | None = None
 
     def taken(self) -> int:
-        """Return how many of this rank's samples the program has been given."""
+        """Return how many of this rank's samples the program has asked for.
+
+        That can be more than the rank has, and then the ranks that have one more have given it.
+        """
         if self.loader is None:
-            return self.handed_out
+            return self.handed_out + self.is_exhausted
         batches = self.loader["_index_sampler"]
         size = getattr(batches, "batch_size", None) if self.loader["_auto_collation"] else 1
         if not isinstance(size, int):
@@ -35,7 +40,8 @@ class _Pass:
                 "the loader has fetched ahead, in batches of an unknown size: give state_dict the "
                 "number of samples that all ranks together have trained on in this epoch"
             )
-        return min(int(self.loader["_num_yielded"]) * size, self.handed_out)
+        taken = int(self.loader["_num_yielded"]) * size
+        return taken + bool(taken == self.length and self.loader["_shutdown"])
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "loader": None}
@@ -123,9 +129,8 @@ class DistributedSampler(data.DistributedSampler[int]):
         or any other caller has delivered so far.
         """
         if start is None and self._pass is not None:
-            # Every rank has taken as many, but for the last of an uneven epoch.
             start = self._pass.start + self._pass.taken() * self.num_replicas
-            if self.drop_last and self._pass.taken() == self._pass.length:
+            if self.drop_last and self._pass.taken() >= self._pass.length:
                 start = self._count()
         place = self.start if start is None else min(to_int64(start, "start"), self._count())
         return {"epoch": self.epoch, "start": place, **self._order()}
@@ -157,6 +162,7 @@ class DistributedSampler(data.DistributedSampler[int]):
         self._pass, self._is_epoch_chosen = progress, True
         for progress.handed_out, index in enumerate(indices, 1):
             yield index
+        progress.is_exhausted = True
 
     def __len__(self) -> int:
         if self._has_finished_pass or self._has_loaded_end:

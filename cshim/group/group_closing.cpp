@@ -22,13 +22,19 @@ std::optional<Error> Group::finish_work(Closing how, bool for_all_users) {
   std::optional<Error> interrupt;
   try {
     Deadline grace(kGrace);
-    Deadline timeout(how == Closing::kClean ? options_.timeout : kGrace);
+    // A call's own timeout should come first, since it names the late ranks.
+    Deadline timeout(how == Closing::kClean ? options_.timeout + 2 * kGrace : kGrace);
     for (Millis pause(1);
          is_busy() && !team_.health().failure() && !turns_.held_by_this_thread();) {
       const bool is_overdue = timeout.expired();
       if (grace.expired()) {
         if (is_overdue || !has_work_to_finish()) break;
         pause = Millis(10);
+        // Otherwise two ranks that close with a send to each other would both wait out the timeout.
+        if (for_all_users) {
+          mailbox_->refuse_unreceived(
+              concat("rank ", rank(), " closed the group without receiving this message"));
+        }
       }
       poll_interrupt();
       std::this_thread::sleep_for(pause);

@@ -26,6 +26,8 @@ class Mailbox : public Work::Doer {
   virtual Unfinished unfinished(bool with_c10d) = 0;
   // Ends the receives that no message has come for with `error`, if that is possible.
   virtual void cancel_receives(bool /*with_c10d*/, const Error& /*error*/) {}
+  // Fails the sends that have come and have no receive with `message`, if that is possible.
+  virtual void refuse_unreceived(const std::string& /*message*/) {}
   virtual bool idle() = 0;
   // Idle, and no thread of ours has still to run a callback or let a tensor go.
   virtual bool settled() { return idle(); }

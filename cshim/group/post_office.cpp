@@ -102,6 +102,16 @@ void PostOffice::refuse(Op op, int64_t peer, int64_t tag, const std::string& mes
   advance();
 }
 
+void PostOffice::refuse_unreceived(const std::string& message) {
+  const Locked lock(*this);
+  advance();
+  offers_.for_each([&](const auto& offer) {
+    std::string_view head = offer.second;
+    answer(offer.first, Topic::kReceived, take_front<OfferHead>(head).number, message);
+  });
+  offers_.clear();
+}
+
 bool PostOffice::on_message(int64_t peer, const Message& message) {
   const Topic topic = message.topic;
   if (topic != Topic::kOffer && topic != Topic::kAccept && topic != Topic::kReceived) return false;

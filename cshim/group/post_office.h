@@ -30,6 +30,7 @@ class PostOffice final : public Mailbox {
             bool is_awaited) override;
   void refuse(Op op, int64_t peer, int64_t tag, const std::string& message) override;
   bool on_message(int64_t peer, const Message& message) override;
+  void refuse_unreceived(const std::string& message) override;
   bool settled() override;
 
   // tending.cpp

@@ -14,6 +14,7 @@
 #include "torch/aten.h"
 #include "torch/autograd.h"
 #include "torch/compat/gradient_dtype.h"
+#include "torch/compat/use_count.h"
 #include "torch/dtype.h"
 
 namespace ddpffi {
@@ -82,7 +83,7 @@ class TorchTensor final : public ModelTensor, public std::enable_shared_from_thi
   }
 
   bool is_abandoned() const override {
-    return tensor_.requires_grad() && tensor_.use_count() <= 1 + hook_->reference_count();
+    return tensor_.requires_grad() && live_use_count(tensor_) <= 1 + hook_->reference_count();
   }
 
   void check_as_parameter(const std::string& given_name) const override {

@@ -218,7 +218,9 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             # Our group of its ranks has yet to be formed, which the first sync will do.
             self._remove_triggers()
             trigger = unserializable_hook(partial(_sync_after_backward, weakref.ref(self)))  # type: ignore[no-untyped-call]
-            trained: Iterator[Any] = (each for each in self.module.parameters() if each.requires_grad)
+            trained: Iterator[Any] = (
+                each for each in self.module.parameters() if each.requires_grad
+            )
             self._triggers = [each.register_post_accumulate_grad_hook(trigger) for each in trained]
 
     def _remove_triggers(self) -> None:

@@ -81,9 +81,25 @@ def check_functions_that_cannot_fail(wrong_handles):
     return {"ddpffi_abi_version", *(f"Error_{name}" for name in accessors)}
 
 
-@call("ddpffi_check_torch", "ddpffi_drain_torch_backends", "cuda_empty_cache", "cuda_set_device")
+@call("ddpffi_check_torch", "cuda_empty_cache", "cuda_set_device")
 def _(c):
     yield {}
+
+
+@call("ddpffi_drain_torch_backends", "ddpffi_prepare_exit")
+def _(c):
+    work = c.work()
+    yield {}
+    assert get("Work_is_completed", work) == 1
+
+
+@call("ddpffi_set_thread_order")
+def _(c):
+    c.callback(lambda: ok(lib.ddpffi_set_thread_order(NULL, NULL, NULL)))
+    asked = []
+    a = yield {"order": c.host("DdpThreadOrder", lambda _: asked.append(1) or 1)}
+    ok(lib.PG_barrier(c.own(new_groups(b"shm", 1)[0]), NULL, NULL))
+    assert len(asked) == bool(a.order)
 
 
 @call("cuda_is_available", "cuda_device_count")
@@ -114,7 +130,12 @@ def _(c):
 
     def sync_apart(rank):
         with Scope(c.groups, rank) as own:
-            reducer, _ = own.plain_reducer(own.group, [rank, rank], skip_init_broadcast=1)
+            reducer, _ = own.plain_reducer(
+                own.group,
+                [rank, rank],
+                skip_init_broadcast=1,
+                on_divergence=lib.DDP_DIVERGENCE_WARN,
+            )
             ok(lib.DDP_sync(reducer))
 
     with tempfile.TemporaryFile() as written, os.fdopen(os.dup(2)) as stderr:
@@ -170,10 +191,19 @@ def freeing(name, parameter, make):
 
 freeing("Bytes_Free", "bytes", lambda c: c.get("Store_get", c.store(k=b"v"), b"k"))
 freeing("Store_Free", "store", lambda c: c.store())
-freeing("PG_Free", "group", lambda c: c.own(new_groups(b"shm", 1)[0]))
+for _name in ("PG_Free", "PG_FreeAfterError", "PG_FreeInFinalizer"):
+    freeing(_name, "group", lambda c: c.own(new_groups(b"shm", 1)[0]))
 freeing("Work_Free", "work", lambda c: c.work())
 freeing("OwnedTensor_Free", "tensor", lambda c: c.get("PG_empty", ALONE, lib.DDP_INT8, [2], 1))
 freeing("DDP_Free", "reducer", lambda c: c.reducer()[0])
+
+
+@call("Work_FreeAndRelease")
+def _(c):
+    work = c.work()
+    ok(lib.Work_wait(work, 0))
+    yield {"work": work}
+    assert code(lib.Work_Free(work)) == lib.DDP_ERROR_CLOSED
 
 
 @call("Bytes_view")
@@ -330,6 +360,12 @@ def _(c):
 @call("PG_has_failed")
 def _(c):
     assert (yield {}).has_failed[0] == 0
+
+
+@call("PG_id")
+def _(c):
+    found = (yield {"group": c.groups[0]}).id[0]
+    assert get("PG_id", c.groups[1]) == found != get("PG_id", ALONE)
 
 
 @call("PG_abort")
@@ -646,7 +682,14 @@ def _(c):
     assert len(calls) == 1
 
 
-@call("DDP_join", "DDP_join_step", "DDP_register_builtin_comm_hook")
+@call("DDP_last_to_join")
+def _(c):
+    reducer, _ = c.reducer()
+    ok(lib.DDP_join(reducer, 0))
+    assert (yield {"reducer": reducer}).rank[0] == -1
+
+
+@call("DDP_join", "DDP_join_step", "DDP_update_buffers", "DDP_register_builtin_comm_hook")
 def _(c):
     reducer, weight = c.reducer()
     yield {"reducer": reducer}

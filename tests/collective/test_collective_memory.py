@@ -127,7 +127,11 @@ def test_foreign_memory_is_worked_on_in_place(pool, backend):
         )
         mapped, packed = mmap.mmap(-1, 3), np.zeros(3, "i1,f4,3i1")
         mapped[:], packed["f1"] = bytes(mine), mine
-        producers = Producer(flipped[::-1]), OldProducer(old), Producer(brain)
+        producers = Producer(flipped[::-1]), Producer(brain)
+        # Its capsule cannot say whether the array may be written to.
+        with pytest.raises(ddpffi.InvalidArgumentError, match="read-only"):
+            group.all_reduce(OldProducer(old))
+        group.reduce_scatter(old, [OldProducer(old.copy())] * 2)
         for each in (*producers, numbers, raw, c_array, mapped, packed["f1"]):
             group.all_reduce(each)
         results = flipped[::-1], old, brain, numbers, raw, c_array, mapped[:], packed["f1"]
@@ -347,3 +351,13 @@ def test_a_tensor_from_empty_outlives_its_group(pool, backend):
         return row.dtype, row.unique().tolist()
 
     assert pool.run(call, ranks=2, backend=backend) == [(torch.float64, [6])] * 2
+
+
+@pytest.mark.parametrize("shape", [(1 << 31, 1 << 31), (1 << 61,), (1 << 47,)])
+def test_a_torch_tensor_whose_size_is_impossible_is_refused_at_once(pool, shape):
+    def call(group):
+        for use in (group.all_reduce, lambda each: group.send(each, 1 - group.rank)):
+            with pytest.raises(ddpffi.InvalidArgumentError, match=r"2\^48"):
+                use(torch.ones(1).expand(shape))
+
+    pool.run(call, ranks=2)

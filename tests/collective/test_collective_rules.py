@@ -281,7 +281,8 @@ def test_object_lists_of_different_lengths(run):
         with pytest.raises(ddpffi.MismatchError):
             group.broadcast_object_list(items)
         if group.rank == 0:
-            group.send_object_list(items, 1)
+            with pytest.raises(ddpffi.MismatchError, match="sent 1 values"):
+                group.send_object_list(items, 1)
             group.send_object_list(["in", "step"], 1)
             return items
         with pytest.raises(ddpffi.MismatchError):

@@ -49,12 +49,36 @@ def test_a_receive_with_no_room_fails_its_own_send(run, box):
 
 def test_a_tensor_is_not_taken_for_objects(run):
     def move(group):
-        if group.rank == 0:
-            return group.send(torch.zeros(1, dtype=torch.int64), 1)
         with pytest.raises(ddpffi.MismatchError, match=r"rank 0 sent int64\[1\]"):
-            group.recv_object_list([0], 0)
+            if group.rank == 0:
+                group.send(torch.zeros(1, dtype=torch.int64), 1)
+            else:
+                group.recv_object_list([0], 0)
 
     run(move)
+
+
+@pytest.mark.parametrize("length", [10, 2000, 100_000])
+def test_objects_are_not_taken_for_a_tensor(run, length):
+    def move(group):
+        with pytest.raises(ddpffi.MismatchError, match="rank 0 sent 1 values"):
+            if group.rank == 0:
+                group.send_object_list(["x" * length], 1)
+            else:
+                group.recv(torch.zeros(3), 0)
+        group.barrier()
+
+    run(move)
+
+
+def test_a_list_may_have_over_a_million_objects():
+    def move(rank):
+        numbers = list(range(1_100_000)) if rank == 0 else [None] * 1_100_000
+        with ddpffi.ProcessGroup.from_env() as group:
+            group.broadcast_object_list(numbers)
+        return numbers == list(range(1_100_000))
+
+    assert ddpffi.spawn(move, nprocs=2) == [True, True]
 
 
 def test_threads_share_a_tag(run):
@@ -112,7 +136,8 @@ def test_a_rank_with_no_memory_for_an_object_leaves_nobody_waiting(pool, name):
     def move(group):
         box, limits = [b"x" * (100 << 20) if group.rank == 0 else 0], resource.RLIMIT_DATA
         if group.rank == 0 and name == "send":
-            group.send_object_list(box, 1)
+            with pytest.raises(ddpffi.MismatchError):
+                group.send_object_list(box, 1)
         elif group.rank == 0:
             with pytest.raises(ddpffi.MismatchError, match="out of memory"):
                 group.broadcast_object_list(box)

@@ -64,7 +64,7 @@ def test_a_different_call_fails_everywhere_writes_nothing_and_harms_nothing(back
             assert (values, total) == ([7 + rank], 6)
 
 
-def test_a_send_that_does_not_fit_fails_on_the_receiver_alone(backend):
+def test_a_send_that_does_not_fit_fails_on_both_ranks(backend):
     pairs = [(seven(8), seven(4)), (seven(4), seven(8)), (seven(500_000), seven(4))]
     pairs += [(seven(4), seven(4, dtype=torch.int32)), (seven(500_000), seven(500_001))]
 
@@ -76,12 +76,11 @@ def test_a_send_that_does_not_fit_fails_on_the_receiver_alone(backend):
             errors = [error_of(group.recv, into, 0) for _, into in pairs]
         return errors, all(bool((into == 7).all()) for _, into in pairs), total_of_ranks(group)
 
-    sender, (errors, untouched, total) = run(body, 2, backend)
-    assert sender == ([None] * len(pairs), True, 3)
-    for error in errors:
-        assert_blames(error, ddpffi.MismatchError, 0)
-    assert untouched
-    assert total == 3
+    for rank, (errors, untouched, total) in enumerate(run(body, 2, backend)):
+        for error in errors:
+            assert_blames(error, ddpffi.MismatchError, 1 - rank)
+        assert untouched
+        assert total == 3
 
 
 @pytest.mark.parametrize(

@@ -140,6 +140,22 @@ def test_no_memory_for_a_copy_or_a_thread(backend, lacking):
     assert_names_the_rank_that_ran_out(run(body, 2, backend), 1, number, words)
 
 
+def test_no_thread_for_a_callback_is_an_error_of_the_call_that_adds_it():
+    def body(me):
+        groups = [me.form()]
+        groups += [groups[0].split(0) for _ in range(20)]
+        if me.rank == 1:
+            return me.idle()
+        works = [group.irecv(torch.ones(1), 1) for group in groups]
+        resource.setrlimit(resource.RLIMIT_AS, ((kibibytes("VmSize") + 1024) << 10,) * 2)
+        # Stacks of threads that have ended may serve a few new ones.
+        return error_of(lambda: [work.get_future() for work in works])
+
+    with Job(body, 2) as job:
+        error = job.hear(0)
+    assert (type(error), error.errno) == (ddpffi.SystemCallError, errno.EAGAIN)
+
+
 def test_a_subgroup_takes_no_descriptors_and_little_memory_until_it_is_used():
     def body(me):
         group = me.form()

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from ddp_oracle import BUCKET_CAPS, divergence_warnings
+from ddp_oracle import BUCKET_CAPS
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -126,9 +126,8 @@ def test_models_and_replicas_are_compared(pool):
             small(group, 3 + group.rank)
         ddp, weight, _, _ = small(group)
         weight += group.rank
-        with divergence_warnings() as found:
+        with pytest.raises(ddpffi.MismatchError, match="of w is 1 on rank 0, 2 on rank 1"):
             ddp.sync()
-        assert "of w is 1 on rank 0, 2 on rank 1" in str(found[0].message)
         ddp.set_process_group(group)
         assert weight.tolist() == [1] * 3
 

@@ -1,7 +1,6 @@
 """What holds in eager mode holds under torch.compile and compiled autograd."""
 
 import copy
-import warnings
 
 import pytest
 import torch
@@ -97,8 +96,7 @@ def test_compiled_autograd(pool, transport, compiler):
             group.barrier() if group.rank else backward(0)
         assert type(caught.value) is ddpffi.MismatchError
         ddp.module.layers[0].bias.data += group.rank
-        with warnings.catch_warnings(), pytest.raises(ddpffi.DivergenceWarning):
-            warnings.simplefilter("error", ddpffi.DivergenceWarning)
+        with pytest.raises(ddpffi.MismatchError, match="parameters differ"):
             backward(0)
 
     pool.run(rank, ranks=2, backend=transport, timeout=280)

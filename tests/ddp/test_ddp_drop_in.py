@@ -266,6 +266,7 @@ def test_replacing_each_layer_looks_at_each_a_few_times(pool):
     def rank(group):
         model = nn.Sequential(*(Counted(4, 4) for _ in range(100)))
         ddp, Counted.visits = DDP(model, process_group=group), 0
+        torch.manual_seed(0)
         for name, layer in list(model.named_children()):
             setattr(model, name, nn.Sequential(layer, nn.Linear(4, 4)))
         assert Counted.visits <= 400

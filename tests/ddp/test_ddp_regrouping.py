@@ -49,7 +49,7 @@ def test_survivors_of_a_failed_sync_go_on_and_then_take_in_a_newcomer(on_any_dev
                 ddp = ddpffi.DistributedDataParallel(model, process_group=grown, **options)
             else:
                 ddp.set_process_group(grown)
-            assert ddp.process_group is grown
+            assert ddp.group is grown
             train(grown, ddp)
 
     on_any_device(rank, ranks=3)

@@ -1,15 +1,20 @@
 """Replicas never part in silence, and those that have not parted raise no alarm."""
 
 import copy
+import itertools
 import math
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 from ddp_oracle import Branches, batch, divergence_warnings, mean_backward, twins
+from fault_support import error_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from launching import RUN, run, write_script
 from torch import nn
+from torch.distributed.algorithms.join import Join
 
 import ddpffi
 from ddpffi import DistributedDataParallel as DDP
@@ -70,8 +75,7 @@ def train_with(group, widths, transposed, cap, kind, what, culprit, when):
     ddp, plain = twins(group, lambda: stack(widths, transposed), bucket_cap_mb=cap)
     ours, theirs = (kind(model.parameters(), lr=0.05) for model in (ddp, plain))
     start, is_culprit = copy.deepcopy(ddp.state_dict()), group.rank == culprit % group.size
-    with ddp, warnings.catch_warnings():
-        warnings.simplefilter("error", ddpffi.DivergenceWarning)
+    with ddp:
         try:
             for step in range(when + 4):
                 now = what if is_culprit and step == when else "nothing"
@@ -84,7 +88,7 @@ def train_with(group, widths, transposed, cap, kind, what, culprit, when):
                     ours.step()
                 mean_backward(group, plain, lambda model, rank, s=step: loss_of(model, rank, s))
                 theirs.step()
-        except (ddpffi.DivergenceWarning, ddpffi.UnsupportedError) as word:
+        except (ddpffi.MismatchError, ddpffi.UnsupportedError) as word:
             return str(word), step
     torch.testing.assert_close(list(ddp.parameters()), list(plain.parameters()), atol=1e-4, rtol=0)
     return None, None
@@ -127,7 +131,11 @@ def steps(ddp, group, count=2, dtype=torch.float32):
 )
 def test_one_warning_names_the_parameter_the_ranks_and_the_sync(pool, dtype):
     def rank(group):
-        ddp, _ = twins(group, lambda: nn.Sequential(*(nn.Linear(4, 4, dtype=dtype) for _ in "ab")))
+        ddp, _ = twins(
+            group,
+            lambda: nn.Sequential(*(nn.Linear(4, 4, dtype=dtype) for _ in "ab")),
+            on_divergence="warn",
+        )
         with divergence_warnings() as found:
             steps(ddp, group, 3, dtype)
             if group.rank == 1:
@@ -163,7 +171,7 @@ def test_raising_leaves_the_gradients_local_and_the_group_working(pool, backend,
 
 def test_a_warning_that_is_an_error_comes_out_of_sync_too(pool):
     def rank(group):
-        ddp, _ = twins(group, init_sync=False)
+        ddp, _ = twins(group, init_sync=False, on_divergence="warn")
         with warnings.catch_warnings(), pytest.raises(ddpffi.DivergenceWarning):
             warnings.simplefilter("error")
             ddp.sync()
@@ -173,36 +181,58 @@ def test_a_warning_that_is_an_error_comes_out_of_sync_too(pool):
 
 
 @pytest.mark.parametrize(
-    ("hook", "choice", "warned"),
+    ("hook", "choice", "outcome"),
     [
+        (None, None, "error"),
         (None, "ignore", 0),
-        (ddpffi.comm_hooks.fp16_compress_hook, None, 1),
+        (ddpffi.comm_hooks.fp16_compress_hook, None, "error"),
         (ddpffi.comm_hooks.noop_hook, None, 0),
-        (lambda state, bucket: None, None, 0),
+        (ddpffi.comm_hooks.noop_hook, "raise", "error"),
+        (lambda state, bucket: None, None, "error"),
         (lambda state, bucket: None, "warn", 1),
     ],
 )
-def test_replicas_may_differ_on_purpose(pool, hook, choice, warned):
+def test_replicas_may_differ_only_on_purpose(pool, hook, choice, outcome):
     def rank(group):
         ddp, _ = twins(group, init_sync=False, on_divergence=choice)
         if hook:
             ddp.register_comm_hook(None, hook)
         with divergence_warnings() as found:
-            steps(ddp, group)
-        return len(found)
+            error = error_of(steps, ddp, group)
+        return "error" if isinstance(error, ddpffi.MismatchError) else error or len(found)
 
-    assert pool.run(rank, ranks=2) == [warned] * 2
+    assert pool.run(rank, ranks=2) == [outcome] * 2
 
 
 def test_a_few_elements_that_part_are_found_in_time(pool):
     def rank(group):
         ddp, _ = twins(group, lambda: nn.Linear(4, 100, bias=False))
         ddp.module.weight.data[37, 2] += group.rank
-        with divergence_warnings() as found:
-            steps(ddp, group, 100)
-        return str(found[0].message)
+        with pytest.raises(ddpffi.MismatchError, match="element 150 of weight"):
+            steps(ddp, group, 200)
 
-    assert all("element 150 of weight" in message for message in pool.run(rank, ranks=2))
+    pool.run(rank, ranks=2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
+def test_one_element_that_differs_in_a_new_parameter_is_found_at_once(pool, backend, dtype):
+    def rank(group):
+        ddp, _ = twins(group, lambda: nn.Linear(4, 1, bias=False, dtype=dtype))
+        steps(ddp, group, dtype=dtype)
+        weight = torch.ones(10_000, 4, dtype=dtype)
+        ddp.module.weight = nn.Parameter(weight.clone())
+        steps(ddp, group, dtype=dtype)
+        weight[9_000, 1] += (group.rank == 2) * (1j if dtype.is_complex else 1)
+        ddp.module.weight = nn.Parameter(weight)
+        with pytest.raises(
+            ddpffi.MismatchError, match=r"element 36001 of weight.*replaced"
+        ) as caught:
+            steps(ddp, group, 1, dtype)
+        ddp.set_process_group(group)
+        steps(ddp, group, dtype=dtype)
+        return caught.value.ranks
+
+    assert pool.run(rank, ranks=3, backend=backend) == [(2,)] * 3
 
 
 def test_what_is_no_divergence(pool):
@@ -225,25 +255,88 @@ def test_what_is_no_divergence(pool):
     pool.run(rank, ranks=3)
 
 
-def test_a_loss_scale_that_differs_after_a_join_is_found(pool):
+@pytest.mark.parametrize("counts", [(1, 3), (4, 0), (2, 2)])
+@pytest.mark.parametrize("stocks_join", [False, True])
+def test_optimizers_schedulers_and_the_loss_scale_follow_a_join(pool, counts, stocks_join):
     def rank(group):
-        ddp, _ = twins(group)
-        optimizer = torch.optim.SGD(ddp.parameters(), 0.1)
+        ddp, plain = twins(group)
+        ours, theirs = (torch.optim.Adam(model.parameters(), 0.05) for model in (ddp, plain))
+        schedulers = [torch.optim.lr_scheduler.StepLR(each, 2, 0.5) for each in (ours, theirs)]
         scaler = torch.amp.GradScaler("cpu", 4.0, growth_interval=1)
+        for epoch in range(3):
+            with Join([ddp]) if stocks_join else ddp.join():
+                for step in range(counts[group.rank]):
+                    ours.zero_grad()
+                    scaler.scale(ddp(batch(group.rank, 9 * epoch + step))).backward()
+                    scaler.step(ours), scaler.update(), schedulers[0].step()
+            for step in range(max(counts)):
+                theirs.zero_grad()
+                for active in (rank for rank in range(2) if step < counts[rank]):
+                    (plain(batch(active, 9 * epoch + step)) / 2).backward()
+                theirs.step(), schedulers[1].step()
+        torch.testing.assert_close(list(ddp.parameters()), list(plain.parameters()))
+        torch.testing.assert_close(ours.state_dict()["state"], theirs.state_dict()["state"])
+        return scaler.get_scale(), schedulers[0].last_epoch
 
-        def train(count):
-            for step in range(count):
-                optimizer.zero_grad()
-                scaler.scale(ddp(batch(group.rank, step))).backward()
-                scaler.step(optimizer), scaler.update()
+    assert pool.run(rank, ranks=2) == [(4 * 8 ** max(counts), 3 * max(counts))] * 2
 
-        with divergence_warnings() as inside, ddp.join():
-            train(1 + group.rank)
-        with divergence_warnings() as after:
-            train(2)
-        return len(inside), len(after)
 
-    assert pool.run(rank, ranks=2) == [(0, 1)] * 2
+OPTIMIZERS = {
+    "sgd": lambda parameters: torch.optim.SGD(parameters, 0.01, 0.9, weight_decay=0.01),
+    "adamw": lambda parameters: torch.optim.AdamW(parameters, 1e-3),
+    "muon": lambda parameters: torch.optim.Muon(parameters, 0.02),
+    "adafactor": torch.optim.Adafactor,
+}
+PRECISIONS = [(torch.float32, False), (torch.float32, True), (torch.bfloat16, False)]
+
+
+def train_on_unlike_processors(rank, count):
+    """Return whether the ranks ever rounded differently, and what a skipped step then raises."""
+    differed = False
+    with ddpffi.ProcessGroup.from_env() as group:
+        for make, (dtype, autocast) in itertools.product(OPTIMIZERS.values(), PRECISIONS):
+            model = nn.Sequential(nn.Linear(4, 23, bias=False), nn.Tanh(), nn.Linear(23, 13, False))
+            nn.init.zeros_(model[2].weight)
+            ddp, optimizer = DDP(model.to(dtype), process_group=group), make(model.parameters())
+
+            def train(
+                count, skips=False, ddp=ddp, optimizer=optimizer, dtype=dtype, autocast=autocast
+            ):
+                for step in range(count):
+                    optimizer.zero_grad()
+                    with torch.autocast("cpu", enabled=autocast):
+                        loss = (ddp(batch(rank, step, dtype=dtype)) - 0.5).square().mean()
+                    loss.backward()
+                    nn.utils.clip_grad_norm_(ddp.parameters(), 0.1)
+                    if not (skips and rank == 1):
+                        optimizer.step()
+
+            train(count)
+            weights = [torch.empty_like(model[2].weight) for _ in range(2)]
+            group.all_gather(weights, model[2].weight.detach())
+            differed |= not torch.equal(*weights)
+            assert (weights[0] - weights[1]).abs().max() < weights[0].abs().max() / 8
+        ddp, optimizer = (
+            DDP(model.float(), process_group=group),
+            OPTIMIZERS["sgd"](model.parameters()),
+        )
+        return differed, type(error_of(train, 3, True, ddp, optimizer, torch.float32))
+
+
+@pytest.mark.parametrize("count", [100, pytest.param(1500, marks=pytest.mark.slow)])
+def test_ranks_with_different_vector_instructions_raise_no_alarm(tmp_path, count):
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        pytest.skip("needs an x86 processor with AVX2")
+    body = f"""
+        import os, sys
+        if RANK == 1:
+            os.environ.update(ATEN_CPU_CAPABILITY="default", ONEDNN_MAX_CPU_ISA="SSE41")
+        sys.path[:0] = {[str(Path(__file__).parent), str(Path(__file__).parents[1] / "support")]}
+        from test_ddp_replicas import train_on_unlike_processors
+        print(train_on_unlike_processors(RANK, {count}))
+    """
+    output, _ = run(*RUN, "--nproc-per-node", 2, write_script(tmp_path, body))
+    assert output.splitlines() == ["(True, <class 'ddpffi.errors.MismatchError'>)"] * 2
 
 
 @pytest.mark.parametrize("wrapped_first", [True, False])

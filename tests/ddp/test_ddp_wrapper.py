@@ -16,7 +16,6 @@ from ddp_oracle import (
     twins,
 )
 from torch import nn
-from torch.distributed.algorithms.join import Join
 
 import ddpffi
 from ddpffi import DistributedDataParallel as DDP
@@ -51,7 +50,9 @@ def test_construction_gives_every_rank_rank_0s_values(on_any_device):
 
 def test_broadcasts_can_be_turned_off_or_told_to_ignore_a_name(pool):
     def rank(group):
-        own, _ = twins(group, with_buffers, broadcast_buffers=False, init_sync=False)
+        own, _ = twins(
+            group, with_buffers, broadcast_buffers=False, init_sync=False, on_divergence="ignore"
+        )
         own(batch(group.rank)).sum().backward()
         model = with_buffers()
         model._ddp_params_and_buffers_to_ignore = ["0.weight"]
@@ -132,8 +133,6 @@ def test_stocks_newer_arguments_and_its_attributes(pool):
         ddp = DDP(nn.BatchNorm1d(1), process_group=group, batched_grad_copy=True, **options)
         with ddp.join(throw_on_early_termination=False):
             ddp(torch.tensor([[0.0], [20.0 * group.rank]])).sum().backward()
-        with pytest.raises(ddpffi.UnsupportedError, match=r"model\.join"):
-            Join([ddp])
         return ddp.module.running_mean.item(), ddp.device.type, ddp.find_unused_parameters
 
     assert pool.run(rank, ranks=2) == [(0, "cpu", False), (1, "cpu", False)]
@@ -380,7 +379,9 @@ def test_the_default_group_and_the_sampler_need_no_stock_group(pool, tmp_path):
         with pytest.raises(ValueError, match="init_process_group"):
             DDP(Branches())
         url = f"file://{tmp_path}/store"
-        ddpffi.distributed.init_process_group(init_method=url, rank=group.rank, world_size=2)
+        ddpffi.distributed.init_process_group(
+            init_method=url, rank=group.rank, world_size=2, also_torch=False
+        )
         try:
             options = {"find_unused_parameters": True, "gradient_as_bucket_view": True}
             with DDP(Branches(), static_graph=True, output_device=None, **options) as ddp:

@@ -49,11 +49,43 @@ def work_in_flight(group):
         kept.append(group.all_reduce(np.ones(1000), async_op=True))
 
 
+def unmatched_receive(group):
+    kept.append(group.irecv(np.ones(4), tag=1))
+
+
+def late_peer(group):
+    """Rank 0 is at its exit for longer than any grace, and rank 1 checks what it gets."""
+    values, message = np.ones(4), np.full(100_000, 7.0 * (1 - group.rank))
+    if group.rank == 0:
+        group.all_reduce(values, async_op=True)
+        group.isend(message, 1)
+        return
+    time.sleep(1.5)
+    group.all_reduce(values)
+    group.recv(message, 0)
+    assert (values[0], message[-1]) == (2, 7)
+
+
 def work_that_cannot_end(group):
     kept.append(group.irecv(np.ones(4), tag=1))
     group.isend(torch.ones(100_000), 1 - group.rank, tag=2)
     if group.rank == 0:
-        group.all_reduce(torch.ones(4), async_op=True).get_future().then(lambda _: None)
+        group.all_reduce(torch.ones(4), async_op=True)
+
+
+def dropped_mismatch(group):
+    group.all_reduce(torch.ones(4 + group.rank), async_op=True)
+
+
+def dropped_group(group):
+    group.new_group([0, 1]).all_reduce(torch.ones(4 + group.rank), async_op=True)
+
+
+def exit_by_an_error(group):
+    """Neither call can end, and the peer stays. Waiting for them would set the alarm off."""
+    kept.append(group.new_group([0, 1]))
+    kept[group.rank].barrier(async_op=True)
+    sys.exit(3)
 
 
 def slow_callback(group):
@@ -100,24 +132,7 @@ def raw_handle(group):
     ffi, lib = ddpffi.ffi, ddpffi.lib
     part = ffi.new("DdpGroup**")
     assert not lib.PG_NewSplit(group.handle, 0, 0, ffi.NULL, part)
-    if group.rank == 0:
-        assert not lib.PG_barrier(part[0], ffi.NULL, ffi.new("DdpWork**"))
-
-
-SCENARIOS = {
-    scenario.__name__: scenario
-    for scenario in (
-        unclosed,
-        work_in_flight,
-        work_that_cannot_end,
-        slow_callback,
-        daemon_blocked,
-        daemon_busy,
-        daemon_at_rendezvous,
-        forked_child_exits,
-        raw_handle,
-    )
-}
+    assert not lib.PG_barrier(part[0], ffi.NULL, ffi.new("DdpWork**"))
 
 
 def start_rank(scenario, backend, rank, port, errors):
@@ -128,7 +143,7 @@ def start_rank(scenario, backend, rank, port, errors):
     # The Gloo of torch 2.9 announces each connection.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     kept.append(ddpffi.ProcessGroup.from_url(f"tcp://127.0.0.1:{port}", rank, 2, backend))
-    SCENARIOS[scenario](kept[0])
+    globals()[scenario](kept[0])
     sys.exit()
 
 

@@ -8,6 +8,7 @@ import threading
 import numpy as np
 import pytest
 import torch
+from fault_support import error_of
 
 import ddpffi
 from ddpffi._ffi.calls import check, result
@@ -86,7 +87,8 @@ def test_the_descriptor_is_readable_while_there_is_work_to_collect(run, loop_rea
         if group.rank == 1:
             for tag in (2, 0, 1):
                 group.recv(go, 0)
-                group.send(np.zeros(1 if tag else 2), 0, tag)
+                error = error_of(group.send, np.zeros(1 if tag else 2), 0, tag)
+                assert (error is None) == (tag != 0)
             return
         works = [group.irecv(np.zeros(1), 1, tag) for tag in range(3)]
         for work in works:

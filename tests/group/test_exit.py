@@ -19,7 +19,47 @@ def server():
         yield process
 
 
-@pytest.mark.parametrize("scenario", exiting_ranks.SCENARIOS)
-def test_the_exit_is_clean_and_silent(server, backend, scenario):
+def outcome_of(server, scenario, backend):
     print(scenario, backend, file=server.stdin, flush=True)
-    assert json.loads(server.stdout.readline()) == [[0, 0], ""]
+    return json.loads(server.stdout.readline())
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        "unclosed",
+        "work_in_flight",
+        "unmatched_receive",
+        "late_peer",
+        "slow_callback",
+        "daemon_blocked",
+        "daemon_busy",
+        "daemon_at_rendezvous",
+        "forked_child_exits",
+        "raw_handle",
+    ],
+)
+def test_the_exit_is_clean_and_silent(server, backend, scenario):
+    assert outcome_of(server, scenario, backend) == [[0, 0], ""]
+
+
+@pytest.mark.parametrize("scenario", ["work_that_cannot_end", "dropped_mismatch", "dropped_group"])
+def test_lost_work_is_named_and_fails_the_exit(server, backend, scenario):
+    codes, errors = outcome_of(server, scenario, backend)
+    assert codes == [1, 1]
+    assert errors.count("nobody waited") >= 2
+    assert "Traceback" not in errors
+
+
+def test_an_exit_by_an_error_does_not_wait_and_keeps_its_code(server):
+    assert outcome_of(server, "exit_by_an_error", "shm")[0] == [3, 3]
+
+
+def test_modules_that_outlive_the_interpreter_print_nothing():
+    program = (
+        "import sys, ddpffi\n"
+        "group = ddpffi.ProcessGroup(ddpffi.HashStore(), 0, 1)\n"
+        "sys.kept = [*sys.modules.values()]\n"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

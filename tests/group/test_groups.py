@@ -48,11 +48,12 @@ def test_each_way_to_the_default_group(pool, tmp_path, way, name, chosen):
             with pytest.raises(ValueError, match="exists already"):
                 dist.init_process_group(name, **options[way])
             assert dist.is_initialized()
-            assert not torch.distributed.is_initialized()
+            assert torch.distributed.get_rank() == outer.rank
             world, subgroup = dist.group.WORLD, dist.new_group()
             facts = dist.get_rank(), dist.get_world_size(), dist.get_backend(), members(world)
             dist.destroy_process_group()
         assert (dist.is_initialized(), world.closed, subgroup.closed) == (False, True, True)
+        assert not torch.distributed.is_initialized()
         with pytest.raises(ValueError, match="init_process_group"):
             dist.barrier()
         return facts

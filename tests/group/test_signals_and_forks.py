@@ -352,3 +352,49 @@ def test_auto_works_whatever_hinders_sharing_memory(hinder, ranks, chosen):
         for seen, refusal in job.hear_from():
             assert seen == (chosen, [3], 3)
             assert type(refusal) is (ddpffi.UnsupportedError if chosen == "gloo" else type(None))
+
+
+def test_a_forked_child_has_its_own_copy_of_gradients_and_shared_tensors():
+    def body(me):
+        group = me.form()
+        model = ddpffi.DistributedDataParallel(torch.nn.Linear(4, 1), process_group=group)
+        model(torch.ones(4)).backward()
+        held = [model.module.weight.grad.numpy(), group.empty(1000).fill_(1).numpy()]
+        reader, writer = os.pipe()
+        if (child := os.fork()) == 0:
+            os.read(reader, 1)
+            is_unchanged = all((each == 1).all() for each in held)
+            for each in held:
+                each[:] = 9
+            os._exit(0 if is_unchanged else 1)
+        for each in held:
+            each += 1
+        os.write(writer, b".")
+        status = os.waitpid(child, 0)[1]
+        group.all_reduce(held[1])
+        return status, [np.unique(each).tolist() for each in held]
+
+    assert run(body, 2, "shm") == [(0, [[2], [4]])] * 2
+
+
+def test_a_peer_that_was_stopped_in_mid_reduction_writes_nothing_after_the_failure():
+    def body(me):
+        group = me.form(SHORT / 4)
+        tensor = group.empty(4 << 20).zero_()
+        group.barrier(timeout=LONG)
+        me.say("reducing")
+        while not error_of(group.all_reduce, tensor):
+            pass
+        tensor.fill_(7 + me.rank)
+        me.idle()
+        return tensor.unique().tolist()
+
+    with Job(body, 2, "shm") as job:
+        job.hear_from()
+        time.sleep(0.05)
+        job.signal(1, signal.SIGSTOP)
+        assert job.hear(0) == "blocking"
+        job.signal(1, signal.SIGCONT)
+        assert job.hear(1) == "blocking"
+        job.tell()
+        assert job.hear_from() == [[7], [8]]

@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import time
+from pathlib import Path
 
 import pytest
 from store_support import LONG, Child
@@ -155,3 +156,56 @@ def test_a_lock_file_that_was_there_before_stays(tmp_path, content):
         assert second.get("key") == b"value"
     assert list(tmp_path.iterdir()) == [theirs]
     assert theirs.read_text() == content
+
+
+@pytest.mark.parametrize("sizes", [(-1, -1, -1), (-1, 2, 2), (2, 2, -1)])
+def test_values_that_stay_outlast_a_killed_reader(path, sizes):
+    def read_and_stay(pipe):
+        store = ddpffi.FileStore(path, sizes[1])
+        pipe.send(store.get("done"))
+        time.sleep(LONG)
+
+    with ddpffi.FileStore(path, sizes[0]) as store:
+        store.set("done", "41")
+    with Child(read_and_stay) as reader:
+        assert reader.receive() == b"41"
+    for _ in range(2):
+        with ddpffi.FileStore(path, sizes[2], timeout=1) as store:
+            assert store.get("done") == b"41"
+
+
+def test_groups_form_in_a_file_that_keeps_a_killed_jobs_values(path):
+    def wait_for_the_other_rank(pipe, rank):
+        store = ddpffi.FileStore(path)
+        pipe.send(store.add("starts", 1))
+        ddpffi.ProcessGroup(store, rank, 2)
+
+    def meet(rank):
+        with ddpffi.FileStore(path) as store, ddpffi.ProcessGroup(store, rank, 2, timeout=20):
+            return store.get("starts")
+
+    for rank in range(2):
+        with Child(wait_for_the_other_rank, rank) as child:
+            child.receive()
+            time.sleep(0.2)
+    assert ddpffi.spawn(meet, nprocs=2) == [b"2"] * 2
+
+
+@pytest.mark.parametrize("other", ["host", "boot", "container"])
+def test_a_file_is_not_wiped_if_its_owners_lock_may_be_out_of_sight(path, other):
+    with Child(set_and_stay, path) as rank:
+        rank.receive()
+    boot, name = Path("/proc/sys/kernel/random/boot_id").read_text().strip(), os.uname().nodename
+    moved = (
+        boot if other == "container" else "0" * len(boot),
+        name if other == "boot" else "?" * len(name),
+    )
+    log = path.read_bytes().replace(f"{boot}/{name}".encode(), "/".join(moved).encode())
+    path.write_bytes(log)
+    if other == "host":
+        with pytest.raises(ddpffi.SystemCallError, match=r"open on the host \?"):
+            ddpffi.FileStore(path, 2)
+        assert path.read_bytes() == log
+    else:
+        with ddpffi.FileStore(path, 2) as store:
+            assert store.num_keys() == 0

@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+import resource
 import signal
 import socket
 import struct
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -24,6 +26,7 @@ from store_support import (
 )
 
 import ddpffi
+from ddpffi.store import _store_at
 
 needs_ipv6 = pytest.mark.skipif(not has_ipv6(), reason="no IPv6 loopback")
 
@@ -258,3 +261,18 @@ def test_the_server_does_not_hold_a_long_answer_in_memory():
         assert answers.read(8 + len(value)) == sized(value)
         assert resident() - before < 32 << 20
         assert all(answers.read(8 + len(value)) == sized(value) for _ in range(copies - 1))
+
+
+def test_a_store_that_hangs_up_between_questions_serves_other_threads_meanwhile():
+    def count_while_meeting(_, port):
+        # With more ranks than a quarter of this, a rank hangs up while it waits for the others.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+        store, rank, size = _store_at(f"tcp://127.0.0.1:{port}", 1, 300, 60)
+        with store, ThreadPoolExecutor(1) as other:
+            meeting, count = other.submit(ddpffi.ProcessGroup, store, rank, size, timeout=2), 0
+            while not meeting.done():
+                assert store.add("count", 1) == (count := count + 1)
+        return type(meeting.exception()).__name__
+
+    with ddpffi.TCPStore("127.0.0.1", 0, is_master=True) as server:
+        assert ddpffi.spawn(count_while_meeting, (server.port,)) == ["TimeoutError"]

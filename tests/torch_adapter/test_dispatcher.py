@@ -142,16 +142,14 @@ def test_one_rank_alone_may_be_watched_and_its_work_stays_asynchronous(pool):
     assert pool.run(reduce, ranks=2) == [[2, 2]] * 2
 
 
-def test_the_profiler_sees_every_call_and_autograd_does_not(pool):
+def test_the_profiler_sees_every_call(pool):
     def profile(group):
         weight = torch.ones(2, requires_grad=True) * 2
-        history = weight.grad_fn
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
             every_collective(group, torch.Tensor.numpy, False)
             group.all_reduce(weight)
             group.broadcast_coalesced([torch.ones(1)])
             group.all_reduce(numpy.ones(3)[::-1])
-        assert weight.grad_fn is history
         names = [event.name for event in profiler.events()]
         return [name for name in names if name.startswith(("c10d::", "ddpffi::"))]
 

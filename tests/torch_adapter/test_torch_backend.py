@@ -312,7 +312,7 @@ def test_a_forked_child_is_refused(on_stock):
     assert on_stock(fork) == [(7, [2, 2, 2])] * 2
 
 
-def test_a_rank_may_exit_with_work_pending_and_is_named(tmp_path):
+def test_a_rank_that_exits_by_an_error_with_work_pending_is_named(tmp_path):
     body = """
         import torch, torch.distributed as dist, ddpffi, ddpffi.torch_backend
         dist.init_process_group("ddpffi")
@@ -320,16 +320,17 @@ def test_a_rank_may_exit_with_work_pending_and_is_named(tmp_path):
         if RANK == 0:
             dist.all_reduce(torch.ones(1), async_op=True).get_future().then(lambda _: print("end"))
             dist.irecv(torch.ones(1), 1, other)
+            raise RuntimeError
         else:
             try:
                 dist.recv(torch.ones(1), 0)
             except ddpffi.AbortedError as error:
                 print(error.ranks, error)
     """
-    output, _ = run(*RUN, "--nproc-per-node", 2, write_script(tmp_path, body))
+    output, _ = run(*RUN, "--nproc-per-node", 2, write_script(tmp_path, body), code=1)
     assert "end" in output
     assert "(0,)" in output
-    assert "rank 0 exited with a call pending" in output
+    assert "rank 0 closed the group with a call pending" in output
 
 
 def test_exit_waits_until_a_receives_tensor_has_been_let_go(tmp_path):
