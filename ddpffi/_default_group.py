@@ -84,7 +84,6 @@ def member_of(group: Group) -> ProcessGroup | None:
 
 def traceable_member_of(group: Group, async_op: bool = False) -> ProcessGroup | None:
     """As `member_of`, for the calls that torch.compile can trace in torch.distributed."""
-    # The usual case calls no further function, which would cost 3% of a small all-reduce.
     found = (group is None and world.group) or member_of(group)
     if is_dynamo_compiling() and not async_op and isinstance(found, ProcessGroup) and found._view:
         return cast(ProcessGroup, StockCalls(found._view.group))

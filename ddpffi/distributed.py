@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling as _is_compiling
 
 from ddpffi._default_group import Backend as Backend
 from ddpffi._default_group import Group as Group
@@ -39,6 +40,7 @@ from ddpffi._default_group import required_peer as _required_peer
 from ddpffi._default_group import root_in as _root_in
 from ddpffi._default_group import split_group as split_group
 from ddpffi._default_group import traceable_member_of as _traceable_member_of
+from ddpffi._default_group import world as _world
 from ddpffi._ffi.arguments import AnyReduceOp
 from ddpffi._ffi.calls import Timeout
 from ddpffi._ffi.tensors import TensorLike
@@ -58,7 +60,9 @@ def all_reduce(
     tensor: TensorLike, op: AnyReduceOp = ReduceOp.SUM, group: Group = None, async_op: bool = False
 ) -> Work | None:
     """See `ProcessGroup.all_reduce`."""
-    pg = _traceable_member_of(group, async_op)
+    # A further Python call would add 3% to the time of a small all-reduce.
+    pg = _world.group if group is None and not _is_compiling() else None
+    pg = pg or _traceable_member_of(group, async_op)
     return pg.all_reduce(tensor, op, async_op) if pg else None
 
 

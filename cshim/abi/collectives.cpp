@@ -40,8 +40,9 @@ DdpError* submit(Op op, DdpGroup* handle, const DdpCallOptions* options, DdpWork
       if (options != nullptr) request.take_options(options);
       require(options != nullptr || request.reduce_op != DDP_PREMUL_SUM,
               "PREMUL_SUM needs options, for its factor");
-      for (size_t index = 0; const Tensor& output : request.outputs) {
-        if (request.writes(index++, group->rank()) && output.impl != nullptr)
+      for (size_t index = 0; index < request.outputs.size(); ++index) {
+        const Tensor& output = request.outputs[index];
+        if (output.impl != nullptr && request.writes(index, group->rank()))
           note_overwritten(output);
       }
     } catch (...) {

@@ -149,13 +149,17 @@ const Tensor& Bucket::gather_into_spare() {
 }
 
 void Bucket::gather_into(const Tensor& flat, const Slot& slot) {
-  const Tensor part = part_of(flat, slot.offset, {&slot.count, 1});
-  if (const auto gradient = slot.parameter->gradient(Access::kRead);
-      gradient && gradient->count == slot.count) {
-    copy_values(part, *gradient);
-  } else {
-    fill_with_zeros(part);
+  slot.parameter->copy_or_zero(part_of(flat, slot.offset, {&slot.count, 1}));
+}
+
+std::vector<ModelTensor::GradientVersion> Bucket::snapshot_into_spare() {
+  std::vector<ModelTensor::GradientVersion> versions;
+  versions.reserve(slots_.size());
+  for (const Slot& slot : slots_) {
+    versions.push_back(
+        slot.parameter->copy_gradient(part_of(spare(), slot.offset, {&slot.count, 1})));
   }
+  return versions;
 }
 
 void Bucket::hand_out(size_t index, const Tensor& flat) {

@@ -50,6 +50,8 @@ class Bucket {
   Tensor gather();
   const Tensor& gather_into_spare();
   const Tensor& spare();
+  // As gather_into_spare, for gradients that may yet change. Returns their versions.
+  std::vector<ModelTensor::GradientVersion> snapshot_into_spare();
   // Makes a slot of `flat`, which one of those returned, its parameter's gradient.
   void hand_out(size_t slot, const Tensor& flat);
 

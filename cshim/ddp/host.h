@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/error.h"
-#include "tensor/tensor.h"
+#include "tensor/owned.h"
 
 namespace ddpffi {
 
@@ -107,6 +107,15 @@ class ModelTensor {
   virtual void end_sync(bool /*is_mean*/) {}
   virtual void remove_gradient() {}
   virtual GradientVersion gradient_version() const = 0;
+  // Copies the gradient to `dense`, or zeros if it is missing or sparse. Returns its version.
+  virtual GradientVersion copy_gradient(const Tensor& dense) const {
+    copy_or_zero(dense);
+    return gradient_version();
+  }
+  void copy_or_zero(const Tensor& dense) const {
+    const std::optional<Tensor> values = gradient(Access::kRead);
+    values && values->count == dense.count ? copy_values(dense, *values) : fill_with_zeros(dense);
+  }
   // Nothing if it is missing or sparse.
   virtual std::optional<Tensor> gradient(Access access) const = 0;
   // A dense one with any values, for a parameter that has none.

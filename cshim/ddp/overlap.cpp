@@ -61,12 +61,12 @@ bool Overlap::is_full(const Bucket& bucket) const {
   });
 }
 
-std::vector<Overlap::Version> Overlap::versions_of(const Bucket& bucket) const {
-  std::vector<Version> versions;
-  for (const Bucket::Slot& slot : bucket.slots()) {
-    versions.emplace_back(slot.parameter->gradient_version(), arrivals_.count(*slot.parameter));
-  }
-  return versions;
+std::vector<int> Overlap::arrival_counts(const Bucket& bucket) const {
+  std::vector<int> counts;
+  counts.reserve(bucket.slots().size());
+  for (const Bucket::Slot& slot : bucket.slots())
+    counts.push_back(arrivals_.count(*slot.parameter));
+  return counts;
 }
 
 void Overlap::launch(bool with_gradients) {
@@ -77,9 +77,9 @@ void Overlap::launch(bool with_gradients) {
     if (stream != current) cuda()->record(stream)->precede(current);
   }
   if (!with_gradients) fill_with_zeros(bucket.spare());
-  Flight flight{Averaging(hook_, with_gradients ? bucket.gather_into_spare() : bucket.spare(),
-                          group_->size()),
-                with_gradients ? versions_of(bucket) : std::vector<Version>()};
+  auto versions = with_gradients ? bucket.snapshot_into_spare() : Versions();
+  Flight flight{Averaging(hook_, bucket.spare(), group_->size()), std::move(versions),
+                with_gradients ? arrival_counts(bucket) : std::vector<int>()};
   // Once it has started it must be counted.
   flights_.reserve(planned());
   flight.averaging.start(*group_);
@@ -87,8 +87,12 @@ void Overlap::launch(bool with_gradients) {
 }
 
 bool Overlap::is_stale(size_t flight) const {
-  return flight < launched() &&
-         (spoiled_ || flights_[flight].versions != versions_of(*plan_[flight].bucket));
+  if (flight >= launched()) return false;
+  const Bucket& bucket = *plan_[flight].bucket;
+  return spoiled_ || flights_[flight].arrival_counts != arrival_counts(bucket) ||
+         !std::ranges::equal(
+             flights_[flight].versions, bucket.slots(), {}, {},
+             [](const Bucket::Slot& slot) { return slot.parameter->gradient_version(); });
 }
 
 std::vector<Bucket*> Overlap::land(Works& on_gpu) {

@@ -50,18 +50,19 @@ class Overlap {
   std::vector<Bucket*> land(Works& on_gpu);
 
  private:
-  // With the gradient's count of arrivals.
-  using Version = std::pair<ModelTensor::GradientVersion, int>;
+  using Versions = std::vector<ModelTensor::GradientVersion>;
   struct Planned {
     Bucket* bucket;
     int64_t nccl_calls_before;
   };
   struct Flight {
     Averaging averaging;
-    std::vector<Version> versions;
+    // Of each gradient when it was copied. Empty if zeros were sent.
+    Versions versions;
+    std::vector<int> arrival_counts;
   };
 
-  std::vector<Version> versions_of(const Bucket& bucket) const;
+  std::vector<int> arrival_counts(const Bucket& bucket) const;
   int64_t nccl_calls_before(const Bucket& bucket) const;
   bool next_is_due() const;
   bool is_full(const Bucket& bucket) const;

@@ -11,24 +11,46 @@ namespace ddpffi {
 namespace {
 
 // Fletcher's sums in several lanes, which compile to vector additions and keep up with memory.
-uint64_t checksum(Bytes bytes) {
-  constexpr size_t kLanes = 8;
-  std::array<uint64_t, kLanes> sums{};
-  std::array<uint64_t, kLanes> sums_of_sums{};
-  for (; bytes.size() >= sizeof sums; bytes = bytes.subspan(sizeof sums)) {
+class Checksum {
+ public:
+  // Also copies the bytes to `copy`, unless that is null, which then costs no second pass.
+  static uint64_t of(Bytes bytes, std::byte* copy) {
+    Checksum sum;
+    const size_t whole = bytes.size() / sizeof(Line) * sizeof(Line);
+    for (size_t offset = 0; offset < whole; offset += sizeof(Line)) {
+      __builtin_prefetch(bytes.data() + std::min(offset + kPrefetched, whole));
+      sum.add(&bytes[offset]);
+      if (copy != nullptr) std::memcpy(copy + offset, &bytes[offset], sizeof(Line));
+    }
+    Line rest{};
+    std::ranges::copy(bytes.subspan(whole), reinterpret_cast<std::byte*>(rest.data()));
+    if (copy != nullptr) std::ranges::copy(bytes.subspan(whole), copy + whole);
+    Hash hash;
+    for (size_t lane = 0; lane < kLanes; ++lane) {
+      hash.add(sum.sums_[lane]).add(sum.sums_of_sums_[lane]).add(rest[lane]);
+    }
+    return hash.value();
+  }
+
+ private:
+  static constexpr size_t kLanes = 8;
+  static constexpr size_t kPrefetched = 2048;
+  using Line = std::array<uint64_t, kLanes>;
+
+  void add(const std::byte* line) {
 #pragma GCC unroll 8
     for (size_t lane = 0; lane < kLanes; ++lane) {
       uint64_t word = 0;
-      std::memcpy(&word, &bytes[lane * sizeof word], sizeof word);
+      std::memcpy(&word, line + lane * sizeof word, sizeof word);
       // Otherwise changes of the highest bit, which is a sign, would cancel in pairs.
-      sums[lane] += word ^ word >> 32;
-      sums_of_sums[lane] += sums[lane];
+      sums_[lane] += word ^ word >> 32;
+      sums_of_sums_[lane] += sums_[lane];
     }
   }
-  Hash hash;
-  for (size_t lane = 0; lane < kLanes; ++lane) hash.add(sums[lane]).add(sums_of_sums[lane]);
-  return hash.add({reinterpret_cast<const char*>(bytes.data()), bytes.size()}).value();
-}
+
+  Line sums_{};
+  Line sums_of_sums_{};
+};
 
 }  // namespace
 
@@ -84,7 +106,17 @@ void PlainModelTensor::mark_ready() {
 // The runtime can write to its memory without a word, so only the values can tell.
 ModelTensor::GradientVersion PlainModelTensor::gradient_version() const {
   if (!is_ready_) return {};
-  return {this, static_cast<int64_t>(checksum(Dense(placed_gradient(), Dense::kValues).bytes()))};
+  return {this, static_cast<int64_t>(
+                    Checksum::of(Dense(placed_gradient(), Dense::kValues).bytes(), nullptr))};
+}
+
+ModelTensor::GradientVersion PlainModelTensor::copy_gradient(const Tensor& dense) const {
+  if (!is_ready_ || placed_gradient().count != dense.count ||
+      placed_gradient().dtype != dense.dtype) {
+    return ModelTensor::copy_gradient(dense);
+  }
+  return {this, static_cast<int64_t>(
+                    Checksum::of(Dense(placed_gradient(), Dense::kValues).bytes(), dense.data))};
 }
 
 uint8_t PlainModelTensor::prepare_gradient(bool joined) {

@@ -22,6 +22,7 @@ class PlainModelTensor final : public ModelTensor {
   uint8_t prepare_gradient(bool joined) override;
   void end_sync(bool /*is_mean*/) override { has_result_ = std::exchange(is_ready_, false); }
   GradientVersion gradient_version() const override;
+  GradientVersion copy_gradient(const Tensor& dense) const override;
   std::optional<Tensor> gradient(Access /*access*/) const override {
     return is_ready_ ? gradient_ : std::nullopt;
   }

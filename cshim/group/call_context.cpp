@@ -105,7 +105,6 @@ SamplerPasses RecentPasses::take() {
 }
 
 uint64_t CallContext::mix_into(uint64_t hash, const Team& team) const {
-  if (thread_switch == ThreadSwitch::kUnknown && passes.empty()) return hash;
   Hash mixed = Hash().add(hash).add(static_cast<uint64_t>(thread_switch));
   for (const auto& [sample_count, pass] : passes) {
     // If all ranks have one offset, each has a share of its own.
@@ -117,10 +116,10 @@ uint64_t CallContext::mix_into(uint64_t hash, const Team& team) const {
 }
 
 ContextComparison compare_contexts(const Team& team, Watch& watch, Signature plain,
-                                   const CallContext& mine) {
+                                   const CallContext& mine, bool has_several_threads) {
   Writer packed;
   packed.number(static_cast<int64_t>(plain.hash)).number(static_cast<int64_t>(plain.balance));
-  packed.number(static_cast<int64_t>(mine.thread_switch)).number(mine.has_several_threads ? 1 : 0);
+  packed.number(static_cast<int64_t>(mine.thread_switch)).number(has_several_threads ? 1 : 0);
   for (const auto& [sample_count, pass] : mine.passes) {
     packed.number(sample_count).number(pass.rank).text(pass.order);
   }
@@ -131,12 +130,12 @@ ContextComparison compare_contexts(const Team& team, Watch& watch, Signature pla
   for (const std::string& bytes : team.all_gather(packed.bytes(), watch)) {
     Reader in(bytes);
     tally.add(Tally({static_cast<uint64_t>(in.number()), static_cast<uint64_t>(in.number())}));
-    CallContext theirs{static_cast<ThreadSwitch>(in.number()), in.number() != 0};
+    CallContext theirs{static_cast<ThreadSwitch>(in.number())};
+    if (in.number() != 0) threaded.push_back(std::ssize(all));
     while (!in.at_end()) {
       SamplerPass& pass = theirs.passes[in.number()];
       pass = {in.number(), in.text()};
     }
-    if (theirs.has_several_threads) threaded.push_back(std::ssize(all));
     all.push_back(std::move(theirs));
   }
   ContextComparison comparison{

@@ -74,7 +74,6 @@ struct CallContext {
   uint64_t mix_into(uint64_t hash, const Team& team) const;
 
   ThreadSwitch thread_switch = ThreadSwitch::kUnknown;
-  bool has_several_threads = false;
   SamplerPasses passes{};
 };
 
@@ -89,6 +88,6 @@ struct ContextComparison {
 
 // Every rank calls after a Disagreement, with its plain signature, and all get the same answer.
 ContextComparison compare_contexts(const Team& team, Watch& watch, Signature plain,
-                                   const CallContext& mine);
+                                   const CallContext& mine, bool has_several_threads);
 
 }  // namespace ddpffi

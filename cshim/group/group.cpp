@@ -37,7 +37,7 @@ void Group::wait_for_c10d_jobs() {
 void Group::begin_collective() {
   require(!turns_.held_by_this_thread(),
           "a collective cannot start inside another on the same group, as from a signal handler");
-  wait_for_c10d_jobs();
+  if (!c10d_jobs_.idle()) wait_for_c10d_jobs();
 }
 
 void Group::note_caller(Request& request, bool is_behind_blocking_call) {
@@ -74,41 +74,50 @@ void Group::prepare(Request& request) {
   if (request.timeout == Millis(0)) request.timeout = options_.timeout;
 }
 
-CallContext Group::context_for(const Call& call, ThreadSwitch thread_switch, bool with_passes) {
-  CallContext context{.has_several_threads = callers_.are_several()};
+// Null unless the call has a context that the ranks can compare.
+std::unique_ptr<CallContext> Group::context_for(const Call& call, ThreadSwitch thread_switch,
+                                                bool with_passes) {
   const bool has_passes = with_passes && recent_passes_.any();
-  if ((thread_switch == ThreadSwitch::kUnknown && !has_passes) || call.agreed ||
-      !transport_->compares_calls()) {
-    return context;
-  }
-  context.thread_switch = thread_switch;
-  if (has_passes) context.passes = recent_passes_.take();
-  return context;
+  if (thread_switch == ThreadSwitch::kUnknown && !has_passes) [[likely]]
+    return nullptr;
+  if (call.agreed || !transport_->compares_calls()) return nullptr;
+  return std::make_unique<CallContext>(
+      CallContext{thread_switch, has_passes ? recent_passes_.take() : SamplerPasses()});
+}
+
+// Every rank calls after a Disagreement. Returns nothing if only the contexts differed, harmlessly.
+[[gnu::cold]] std::optional<Error> Group::find_mismatch(Call& call, const CallContext* context,
+                                                        const Claim& claim) {
+  const ContextComparison found =
+      compare_contexts(team_, call.watch, call.signature, context ? *context : CallContext(),
+                       callers_.are_several());
+  // Earlier results may be wrong, so the group must not go on.
+  if (found.swapped_threads) throw Error(*found.swapped_threads);
+  if (found.calls_agree && !found.overlapping_samplers) return std::nullopt;
+  ++mismatch_count_;
+  if (found.calls_agree) return found.overlapping_samplers;
+  ErrorFields mismatch = explain_disagreement(team_, call.watch, claim).fields();
+  mismatch.text.add(found.advice);
+  return Error(std::move(mismatch));
 }
 
 // Returns the mismatch, if there is one.
 template <class Body, class MakeClaim>
-std::optional<Error> Group::run_compared(Call& call, const CallContext& context, const Body& body,
+std::optional<Error> Group::run_compared(Call& call, const CallContext* context, const Body& body,
                                          const MakeClaim& make_claim) {
-  const Signature plain = call.signature;
-  call.signature.hash = context.mix_into(plain.hash, team_);
-  for (bool is_retry = false;; is_retry = true, call.signature = plain) {
-    try {
-      body();
-      transport_->finish(call);
-      return std::nullopt;
-    } catch (const Disagreement&) {
-      const ContextComparison found = compare_contexts(team_, call.watch, plain, context);
-      // Earlier results may be wrong, so the group must not go on.
-      if (found.swapped_threads) throw Error(*found.swapped_threads);
-      if (found.calls_agree && !found.overlapping_samplers && !is_retry) continue;
-      ++mismatch_count_;
-      if (found.calls_agree && found.overlapping_samplers) return found.overlapping_samplers;
-      ErrorFields mismatch = explain_disagreement(team_, call.watch, make_claim()).fields();
-      mismatch.text.add(found.advice);
-      return Error(std::move(mismatch));
-    }
+  const uint64_t plain_hash = call.signature.hash;
+  const bool was_agreed = call.agreed;
+  if (context != nullptr) call.signature.hash = context->mix_into(plain_hash, team_);
+  try {
+    body();
+  } catch (const Disagreement&) {
+    call.signature.hash = plain_hash;
+    call.agreed = was_agreed;
+    if (auto mismatch = find_mismatch(call, context, make_claim())) return mismatch;
+    body();
   }
+  transport_->finish(call);
+  return std::nullopt;
 }
 
 // `body` returns a mismatch. Only that leaves the group usable: after anything else the ranks may
@@ -142,7 +151,8 @@ std::optional<Error> Group::refuse_for_dropped_work(Call& call) {
   if (!transport_->compares_calls()) throw Error(*error);
   call.signature = {};
   run_compared(
-      call, {}, [&] { transport_->barrier(call); }, [&] { return Claim::refusal(error->what()); });
+      call, nullptr, [&] { transport_->barrier(call); },
+      [&] { return Claim::refusal(error->what()); });
   return error;
 }
 
@@ -164,7 +174,8 @@ void Group::execute(uint64_t ticket, const Request& request, Work* work) {
     const bool with_passes = work == nullptr || request.label == nullptr;
     return run_compared(
         call,
-        context_for(call, request.thread_switch.value_or(ThreadSwitch::kUnknown), with_passes),
+        context_for(call, request.thread_switch.value_or(ThreadSwitch::kUnknown), with_passes)
+            .get(),
         carry_out, [&] { return Claim{describe(request)}; });
   });
 }
@@ -183,7 +194,7 @@ int64_t Group::run(Request& request) {
   return reporting_errors(!request.is_deferred, [&]() -> int64_t {
     prepare(request);
     if (is_point_to_point(request.op)) return run_transfer(request);
-    worker_.hurry();
+    if (!worker_.idle()) worker_.hurry();
     execute(turns_.take_ticket(), request);
     return -1;
   });
@@ -325,7 +336,7 @@ void Group::refuse(const std::string& reason) {
         try {
           take_turn(ticket, call, {watch.what()}, nullptr, [&] {
             return run_compared(
-                call, {}, [&] { transport_->barrier(call); }, [&] { return Claim(claim); });
+                call, nullptr, [&] { transport_->barrier(call); }, [&] { return Claim(claim); });
           });
         } catch (...) {
           // The caller has had its error, and the next call meets any failure of the group.
@@ -352,8 +363,7 @@ void Group::run_custom(const char* name, const std::string& description,
   reporting_errors(true, [&] {
     take_turn(turns_.take_ticket(), call, {name, call.signature.hash}, nullptr, [&] {
       if (auto error = refuse_for_dropped_work(call)) return error;
-      return run_compared(call, context_for(call, ThreadSwitch::kUnknown, false), compare_and_run,
-                          [&] { return Claim{description}; });
+      return run_compared(call, nullptr, compare_and_run, [&] { return Claim{description}; });
     });
   });
 }

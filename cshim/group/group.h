@@ -112,9 +112,11 @@ class Group final : public std::enable_shared_from_this<Group>, private Work::Do
   int64_t run_transfer(const Request& request);
   // With `work`, a mismatch finishes that and is not thrown.
   void execute(uint64_t ticket, const Request& request, Work* work = nullptr);
-  CallContext context_for(const Call& call, ThreadSwitch thread_switch, bool with_passes);
+  std::unique_ptr<CallContext> context_for(const Call& call, ThreadSwitch thread_switch,
+                                           bool with_passes);
+  std::optional<Error> find_mismatch(Call& call, const CallContext* context, const Claim& claim);
   template <class Body, class MakeClaim>
-  std::optional<Error> run_compared(Call& call, const CallContext& context, const Body& body,
+  std::optional<Error> run_compared(Call& call, const CallContext* context, const Body& body,
                                     const MakeClaim& make_claim);
   template <class Body>
   void take_turn(uint64_t ticket, Call& call, const CallRecord& record, Work* work,

@@ -54,9 +54,8 @@ typedef struct {
   DdpWork** work;    /* NULL for a blocking call. */
   PyObject* outputs; /* A list, for an asynchronous call. */
   Loan* loans;
-  /* Most calls have no more tensors than this, and allocate nothing for them. */
-  DdpTensor nearby[2];
-  int nearby_used;
+  /* Room for two tensors, so that most calls allocate nothing. */
+  DdpTensor* nearby;
   /* For a send or a receive: whether it sends, and where its turn is. */
   PyObject* sending;
   int64_t peer, tag;
@@ -75,10 +74,18 @@ typedef struct {
 enum { GROUP, HANDLE, TIMEOUT, ASYNC_OP, FIRST };
 enum { ONE = 1, LIST = 2, WRITTEN = 4 };
 
-/* Returns the arguments of the C function. */
-static PyObject* const* begin(Call* call, PyObject* const* args) {
-  *call = (Call){.args = args, .group = PyLong_AsVoidPtr(args[HANDLE])};
-  call->given.struct_size = sizeof call->given;
+/* Returns the arguments of the C function. Zeroing the whole struct at once takes longer. */
+static PyObject* const* begin(Call* call, DdpTensor* nearby, PyObject* const* args) {
+  call->args = args;
+  call->group = PyLong_AsVoidPtr(args[HANDLE]);
+  call->given = (DdpCallOptions){.struct_size = sizeof call->given};
+  call->options = NULL;
+  call->started = NULL;
+  call->work = NULL;
+  call->outputs = call->sending = NULL;
+  call->loans = NULL;
+  call->nearby = nearby;
+  call->peer = call->tag = 0;
   const int is_async = args[ASYNC_OP] == Py_False ? 0 : PyObject_IsTrue(args[ASYNC_OP]);
   if (is_async > 0) {
     call->work = &call->started;
@@ -132,7 +139,7 @@ static Tensors tensors(Call* call, PyObject* value, int form) {
   if (call->failed) return (Tensors){NULL, 0};
   const bool is_list = (form & LIST) && (PyList_Check(value) || PyTuple_Check(value));
   if (!is_list && (form & ONE)) {
-    DdpTensor* descriptor = &call->nearby[call->nearby_used++];
+    DdpTensor* descriptor = call->nearby++;
     convert_tensor(call, value, form, descriptor);
     return (Tensors){descriptor, 1};
   }
@@ -237,7 +244,8 @@ static PyObject* finish(Call* call, DdpError* error) {
     (void)module;                                                                           \
     (void)count;                                                                            \
     Call call;                                                                              \
-    return submit_##name(&call, begin(&call, args));                                        \
+    DdpTensor nearby[2];                                                                    \
+    return submit_##name(&call, begin(&call, nearby, args));                                \
   }                                                                                         \
   static PyObject* submit_##name(Call* call, PyObject* const* args)
 

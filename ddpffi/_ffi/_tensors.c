@@ -64,9 +64,10 @@ void end_loans(Loan* loans) {
 /* DLPack's type code for a format of the struct module, or -1. The width is the item size. */
 static int dtype_code(const char* format) {
   while (*format == '@' || *format == '=' || *format == (PY_LITTLE_ENDIAN ? '<' : '>')) ++format;
-  if (strcmp(format, "Zf") == 0 || strcmp(format, "Zd") == 0) return DDP_COMPLEX64 & 0xff;
-  if (format[0] == '\0' || format[1] != '\0') return -1;
-  if (strchr("efd", *format) != NULL) return DDP_FLOAT32 & 0xff;
+  if (format[0] == '\0' || format[1] != '\0') {
+    return strcmp(format, "Zf") == 0 || strcmp(format, "Zd") == 0 ? DDP_COMPLEX64 & 0xff : -1;
+  }
+  if (*format == 'e' || *format == 'f' || *format == 'd') return DDP_FLOAT32 & 0xff;
   if (strchr("bhilqn", *format) != NULL) return DDP_INT8 & 0xff;
   if (strchr("BHILQNc", *format) != NULL) return DDP_UINT8 & 0xff;
   return *format == '?' ? DDP_BOOL & 0xff : -1;
@@ -189,10 +190,25 @@ static bool describe_array(PyObject* value, DdpTensor* descriptor, Loan** loans)
   return described;
 }
 
-static bool describe_torch(PyObject* value, DdpTensor* descriptor) {
+/* For a plain tensor it calls the attribute's getter, since looking that up costs 2% of a small
+ * call. */
+static PyObject* cdata_of(PyObject* tensor) {
   static PyObject* name;
-  if (name == NULL && (name = PyUnicode_InternFromString("_cdata")) == NULL) return false;
-  PyObject* address = PyObject_GetAttr(value, name);
+  static PyObject* attribute;
+  static descrgetfunc get;
+  if (name == NULL && (name = PyUnicode_InternFromString("_cdata")) == NULL) return NULL;
+  if ((PyObject*)Py_TYPE(tensor) != hooks.tensor_type) return PyObject_GetAttr(tensor, name);
+  if (get == NULL) {
+    if ((attribute = PyObject_GetAttr(hooks.tensor_type, name)) == NULL) return NULL;
+    /* ISO C has no cast from a data pointer to a function pointer. */
+    const void* slot = PyType_GetSlot(Py_TYPE(attribute), Py_tp_descr_get);
+    memcpy((void*)&get, (const void*)&slot, sizeof get);
+  }
+  return get(attribute, tensor, hooks.tensor_type);
+}
+
+static bool describe_torch(PyObject* value, DdpTensor* descriptor) {
+  PyObject* address = cdata_of(value);
   if (address == NULL) return false;
   *descriptor = (DdpTensor){.kind = DDP_TENSOR_IMPL, .data = PyLong_AsVoidPtr(address)};
   Py_DECREF(address);
