@@ -381,4 +381,5 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *dir(torch.distributed)})
+    forwarded = (name for name in dir(torch.distributed) if not name.startswith("__"))
+    return sorted({*globals(), *forwarded})

@@ -23,6 +23,11 @@ _callbacks_due: dict[threading.Event, object] = {}
 class _Future(torch.futures.Future[Any]):
     """A torch future whose wait heeds Ctrl-C, and whose chains keep an exception's class."""
 
+    def __init__(self, devices: list[int | str | torch.device]) -> None:
+        # With them, torch makes a waiter's streams wait for what a callback has queued.
+        super().__init__(devices=devices)
+        self._devices = devices
+
     def wait(self) -> Any:
         if not self.done():
             done = threading.Event()
@@ -31,7 +36,7 @@ class _Future(torch.futures.Future[Any]):
         return super().wait()
 
     def then(self, callback: Callable[[torch.futures.Future[Any]], Any]) -> "_Future":
-        following = _Future()
+        following = _Future(self._devices)
 
         def run(_: object) -> None:
             try:
@@ -118,7 +123,9 @@ class Work(Owner):
     def get_future(self) -> torch.futures.Future[list[TensorLike]]:
         """Return a torch future of the call's outputs. Its callbacks run on another thread."""
         if self._future is None:
-            future, outputs = _Future(), list(self._outputs)
+            outputs = list(self._outputs)
+            on_gpus = (each for each in outputs if isinstance(each, torch.Tensor) and each.is_cuda)
+            future = _Future(list({each.device for each in on_gpus}))
 
             def complete(error: BaseException | None) -> None:
                 if error is None:

@@ -82,9 +82,10 @@ bool Work::wait_for(Millis timeout) {
   const auto doer = has_ended() ? nullptr : doer_.lock();
   if (doer) timeout > Millis(0) ? doer->lend_a_hand(*this, timeout == kForever) : doer->hurry();
   if (!has_ended() && !sleep_until_ended(deadline, doer)) return false;
-  if (!error_) return true;
+  const Error* error = error_ ? &*error_ : nullptr;
+  if (error == nullptr) return true;
   note_reported();
-  throw Error(*error_);
+  throw Error(*error);
 }
 
 void Work::order_streams_after() {

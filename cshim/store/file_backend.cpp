@@ -160,7 +160,7 @@ class FileBackend final : public TableBackend {
   std::optional<std::string> other_open_host() const {
     for (const auto& [key, open] : counters_) {
       if (open <= 0 || !key.starts_with(kHostKeyStart)) continue;
-      const std::string name = key.substr(key.find('/', kHostKeyStart.size()) + 1);
+      std::string name = key.substr(key.find('/', kHostKeyStart.size()) + 1);
       if (name != host_name() && !key.starts_with(concat(kHostKeyStart, boot_id(), '/')))
         return name;
     }

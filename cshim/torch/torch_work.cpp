@@ -176,7 +176,13 @@ c10::intrusive_ptr<c10::ivalue::Future> TorchWork::getFuture() {
   std::unique_lock lock(mutex_);
   if (future_) return future_;
   const c10::IValue value = nested_.empty() ? c10::IValue(results_) : c10::IValue(nested_);
-  const auto future = future_ = c10::make_intrusive<c10::ivalue::Future>(value.type());
+  // With them, torch makes a waiter's streams wait for what a callback has queued.
+  std::vector<c10::Device> gpus;
+  for (const at::Tensor& result : results_) {
+    if (result.is_cuda()) gpus.push_back(result.device());
+  }
+  const auto future = future_ =
+      c10::make_intrusive<c10::ivalue::Future>(value.type(), std::move(gpus));
   lock.unlock();
   start_timeouts();
   deliver_outcome_to([future, value](const Error* error) {

@@ -204,9 +204,7 @@ def run_rank(local_rank: int, options: argparse.Namespace) -> int:
     device = torch.device("cuda", local_rank) if options.use_gpu else torch.device("cpu")
     if options.use_gpu:
         ddpffi.cuda.set_device(device)
-    dist.init_process_group(
-        options.backend, device_id=device if options.use_gpu else None, also_torch=True
-    )
+    dist.init_process_group(options.backend, device_id=device if options.use_gpu else None)
     try:
         train(options, device)
     except JobFailedError:

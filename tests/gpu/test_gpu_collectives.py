@@ -94,3 +94,28 @@ def streams(group):
 def test_a_call_comes_after_its_stream(on_gpus, backend, size):
     barriers_waited = on_gpus(streams, ranks=size, backend=backend)
     assert all(barriers_waited) or backend != "auto"
+
+
+@pytest.mark.parametrize("through_torch", [False, True])
+def test_a_waiter_on_its_own_stream_sees_what_a_futures_callback_queued(on_gpus, through_torch):
+    def slowly_halve(done):
+        torch.cuda._sleep(200_000_000)
+        return done.value()[0] / 2
+
+    def rank(group):
+        found = []
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for value in (6.0, 10.0, 14.0):
+                tensor = torch.full((1,), value, device="cuda")
+                # So that the work is still pending when the callback is added.
+                torch.cuda._sleep(100_000_000)
+                if through_torch:
+                    work = torch.distributed.all_reduce(
+                        tensor, group=group.as_torch(), async_op=True
+                    )
+                else:
+                    work = group.all_reduce(tensor, async_op=True)
+                found.append(work.get_future().then(slowly_halve).wait().item())
+        return found
+
+    assert on_gpus(rank, ranks=2) == [[6, 10, 14]] * 2

@@ -46,8 +46,9 @@ bool ShmEngine::read_peers(Call& call, const InputFor& input_for, const OutputFr
 void ShmEngine::broadcast(Call& call, Bytes data, int64_t root) {
   const auto input_for = [&](int64_t /*peer*/) { return data; };
   const auto output_from = [&](int64_t rank) { return rank == root ? data : Bytes(); };
-  // The root is idle while it is read, so staging wins sooner.
-  const bool offers = is_worth_reading(data.size()) && data.size() <= (1 << 20);
+  // The root is idle while it is read, so staging wins sooner. Several readers would queue for the
+  // kernel's lock on its memory map.
+  const bool offers = size_ == 2 && is_worth_reading(data.size()) && data.size() <= (1 << 20);
   if (offers && read_peers(call, input_for, output_from)) return;
 
   const Copier copier(data.size() * size_);
