@@ -5,6 +5,7 @@
 #include <ddpffi.h>
 #include <torch/nn/module.h>
 
+#include <exception>
 #include <memory>
 #include <stdexcept>
 #include <vector>
@@ -24,7 +25,10 @@ inline void check(DdpError* error) {
 }
 
 struct Free {
-  void operator()(DdpGroup* group) const { Error_Free(PG_Free(group)); }
+  // A destructor cannot pass an error on, so the library reports any lost work.
+  void operator()(DdpGroup* group) const {
+    Error_Free(std::uncaught_exceptions() ? PG_FreeAfterError(group) : PG_FreeInFinalizer(group));
+  }
   void operator()(DdpReducer* reducer) const { Error_Free(DDP_Free(reducer)); }
 };
 using Group = std::unique_ptr<DdpGroup, Free>;

@@ -50,7 +50,7 @@ mod sys {
         pub fn Error_message(error: *const Error) -> *const c_char;
         pub fn Error_Free(error: *mut Error);
         pub fn PG_NewFromEnv(options: *const GroupOptions, group: *mut *mut Group) -> *mut Error;
-        pub fn PG_Free(group: *mut Group) -> *mut Error;
+        pub fn PG_FreeInFinalizer(group: *mut Group) -> *mut Error;
         pub fn PG_rank(group: *mut Group, rank: *mut i64) -> *mut Error;
         pub fn PG_size(group: *mut Group, size: *mut i64) -> *mut Error;
         pub fn PG_backend(group: *mut Group, backend: *mut *const c_char) -> *mut Error;
@@ -200,7 +200,8 @@ impl Group {
 
 impl Drop for Group {
     fn drop(&mut self) {
-        let _ = check(unsafe { sys::PG_Free(self.0) });
+        // There is no way to pass an error on, so the library reports any lost work.
+        let _ = check(unsafe { sys::PG_FreeInFinalizer(self.0) });
     }
 }
 

@@ -111,7 +111,7 @@ func join(backend string, form func(*C.DdpGroupOptions, **C.DdpGroup) *C.DdpErro
 	C.Error_Free(C.PG_size(handle, &size))
 	C.Error_Free(C.PG_backend(handle, &chosen))
 	group := &Group{int(rank), int(size), C.GoString(chosen), handle}
-	runtime.SetFinalizer(group, (*Group).Close)
+	runtime.SetFinalizer(group, func(g *Group) { C.Error_Free(C.PG_FreeInFinalizer(g.handle)) })
 	return group, nil
 }
 
