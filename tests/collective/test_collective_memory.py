@@ -359,5 +359,7 @@ def test_a_torch_tensor_whose_size_is_impossible_is_refused_at_once(pool, shape)
         for use in (group.all_reduce, lambda each: group.send(each, 1 - group.rank)):
             with pytest.raises(ddpffi.InvalidArgumentError, match=r"2\^48"):
                 use(torch.ones(1).expand(shape))
+        with pytest.raises(ddpffi.MismatchError, match=r"2\^48"):
+            group.recv(torch.ones(1), 1 - group.rank)
 
     pool.run(call, ranks=2)

@@ -78,5 +78,6 @@ def undocumented(owner, path):
             yield from undocumented(member, f"{path}.{name}")
 
 
+@pytest.mark.filterwarnings("ignore:`torch.distributed.reduce_op` is deprecated")
 def test_every_public_name_has_a_docstring():
     assert list(undocumented(ddpffi, "ddpffi")) == []
