@@ -22,13 +22,14 @@ int Completions::descriptor() {
 
 void Completions::watch(Work& work, DdpWork* handle) {
   // The list's node is made now, since the callback must not throw.
-  work.on_completion([weak = weak_from_this(), node = std::list{handle}](const Error*) mutable {
-    const auto self = weak.lock();
-    if (!self) return;
-    const std::lock_guard lock(self->mutex_);
-    if (self->ended_.empty() && self->writable_) self->ring();
-    self->ended_.splice(self->ended_.end(), node);
-  });
+  work.deliver_outcome_to(
+      [weak = weak_from_this(), node = std::list{handle}](const Error*) mutable {
+        const auto self = weak.lock();
+        if (!self) return;
+        const std::lock_guard lock(self->mutex_);
+        if (self->ended_.empty() && self->writable_) self->ring();
+        self->ended_.splice(self->ended_.end(), node);
+      });
 }
 
 DdpWork* Completions::collect() {

@@ -142,3 +142,13 @@ def test_closing_does_not_wait_for_a_callback_that_waits_for_it(threads):
 
     threads(call)
     assert waited == [True]
+
+
+def test_the_error_of_watched_work_is_left_to_its_loop_and_not_raised_by_the_close(threads):
+    def call(group):
+        work = group.all_reduce(np.zeros(group.rank + 1), async_op=True)
+        check(ddpffi.lib.PG_watch_work(group.handle, work.handle))
+        group.close()
+        return type(work.exception())
+
+    assert threads(call) == [ddpffi.MismatchError] * 2

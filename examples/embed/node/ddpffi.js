@@ -95,11 +95,12 @@ class Group {
     return this.#start(c.PG_broadcast, values, root);
   }
 
-  // Calls that have not ended within a second are aborted.
+  // Waits for pending calls, within the group's timeout. Their own promises give their errors.
   async close() {
     this.#completions.destroy();
-    check(await promisify(c.PG_Free.async)(this.#handle));
+    const error = await promisify(c.PG_Free.async)(this.#handle);
     for (const settle of this.#pending.values()) settle();
+    check(error);
   }
 
   async #start(call, values, argument) {
