@@ -132,6 +132,8 @@ uint64_t ReplicaCheck::take_sample(const ModelTensors& parameters, int64_t sync)
     Record& record = records_[index];
     if (parameters[index]->is_new) record = {};
     if (first_inexact_sync_) record.squared_steps += record.squared_step;
+    record.recent_squared_steps +=
+        record.squared_step - record.recent_squared_steps / kInexactSyncsPerBroadcast;
     const int64_t phase = sync % kSyncsPerGpuSample;
     if (form.count == 0 || (form.gpu && phase != 1 && phase != 2)) continue;
 
@@ -226,6 +228,7 @@ std::optional<Error> ReplicaCheck::compare(Group& group, const ModelTensors& par
     std::array<double, kSampled> negated;
     double magnitude;
     double squared_steps;
+    double recent_squared_steps;
   };
   std::vector<double> numbers(parameters.size() * sizeof(Extremes) / sizeof(double), -HUGE_VAL);
   for (size_t index = 0; index < parameters.size() && occasion.took_sample; ++index) {
@@ -237,7 +240,8 @@ std::optional<Error> ReplicaCheck::compare(Group& group, const ModelTensors& par
     Extremes mine{record.values,
                   {},
                   record.magnitude,
-                  record.squared_steps + record.squared_step * static_cast<double>(unseen)};
+                  record.squared_steps + record.squared_step * static_cast<double>(unseen),
+                  record.recent_squared_steps + record.squared_step};
     std::ranges::transform(record.values, mine.negated.begin(), std::negate());
     std::memcpy(&numbers[index * sizeof mine / sizeof(double)], &mine, sizeof mine);
   }
@@ -254,8 +258,12 @@ std::optional<Error> ReplicaCheck::compare(Group& group, const ModelTensors& par
     Extremes all{};
     std::memcpy(&all, &numbers[index * sizeof all / sizeof(double)], sizeof all);
     if (all.magnitude < 0) continue;
-    const double allowed =
-        tolerance(parameters[index]->form(), all.magnitude, std::sqrt(all.squared_steps), occasion);
+    // Muon can amplify one differing bit to much of a step. The broadcast of the parameters keeps
+    // such errors from adding up.
+    const double amplified =
+        occasion.arithmetic_differs ? std::sqrt(all.recent_squared_steps) / 2 : 0;
+    const double allowed = amplified + tolerance(parameters[index]->form(), all.magnitude,
+                                                 std::sqrt(all.squared_steps), occasion);
     for (size_t draw = 0; draw < kSampled; ++draw) {
       const double spread = all.value[draw] + all.negated[draw];
       is_inexact = is_inexact || spread > 0;

@@ -8,6 +8,9 @@ namespace ddpffi {
 // Equal on ranks that can be expected to get the same bits from the same optimizer step.
 uint64_t arithmetic_hash();
 
+// Rounding that differs adds up, in a half type to a large part of a weight.
+inline constexpr int64_t kInexactSyncsPerBroadcast = 64;
+
 class ReplicaCheck {
  public:
   // What the ranks have told each other of one sync.
@@ -42,6 +45,8 @@ class ReplicaCheck {
     double squared_step = 0;
     // The sum of those over the syncs in which the ranks' bits have differed.
     double squared_steps = 0;
+    // Their sum over about the last kInexactSyncsPerBroadcast syncs.
+    double recent_squared_steps = 0;
   };
 
   std::vector<uint8_t> sample_widest_differences(Group& group, const ModelTensors& parameters,

@@ -260,8 +260,6 @@ void Reducer::require_same_model(const std::vector<Report>& reports) {
 }
 
 void Reducer::check_replicas(const std::vector<Report>& reports, Agreement& agreement) {
-  // Rounding that differs adds up, in a half type to a large part of a weight.
-  constexpr int64_t kInexactSyncsPerBroadcast = 64;
   const uint64_t leaders = reports[leader_].sample_hash;
   const ReplicaCheck::Occasion occasion{
       .sync = sync_count_,

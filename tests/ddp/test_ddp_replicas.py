@@ -293,6 +293,7 @@ PRECISIONS = [(torch.float32, False), (torch.float32, True), (torch.bfloat16, Fa
 def train_on_unlike_processors(rank, count):
     """Return whether the ranks ever rounded differently, and what a skipped step then raises."""
     differed = False
+    torch.manual_seed(0)
     with ddpffi.ProcessGroup.from_env() as group:
         for make, (dtype, autocast) in itertools.product(OPTIMIZERS.values(), PRECISIONS):
             model = nn.Sequential(nn.Linear(4, 23, bias=False), nn.Tanh(), nn.Linear(23, 13, False))
