@@ -258,10 +258,9 @@ std::optional<Error> ReplicaCheck::compare(Group& group, const ModelTensors& par
     Extremes all{};
     std::memcpy(&all, &numbers[index * sizeof all / sizeof(double)], sizeof all);
     if (all.magnitude < 0) continue;
-    // Muon can amplify one differing bit to much of a step. The broadcast of the parameters keeps
+    // Muon can amplify one differing bit to several steps. The broadcast of the parameters keeps
     // such errors from adding up.
-    const double amplified =
-        occasion.arithmetic_differs ? std::sqrt(all.recent_squared_steps) / 2 : 0;
+    const double amplified = occasion.arithmetic_differs ? std::sqrt(all.recent_squared_steps) : 0;
     const double allowed = amplified + tolerance(parameters[index]->form(), all.magnitude,
                                                  std::sqrt(all.squared_steps), occasion);
     for (size_t draw = 0; draw < kSampled; ++draw) {

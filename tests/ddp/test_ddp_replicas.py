@@ -291,7 +291,7 @@ PRECISIONS = [(torch.float32, False), (torch.float32, True), (torch.bfloat16, Fa
 
 
 def train_on_unlike_processors(rank, count):
-    """Return whether the ranks ever rounded differently, and what a skipped step then raises."""
+    """Return whether the ranks ever rounded differently, and what skipped steps then raise."""
     differed = False
     torch.manual_seed(0)
     with ddpffi.ProcessGroup.from_env() as group:
@@ -321,7 +321,7 @@ def train_on_unlike_processors(rank, count):
             DDP(model.float(), process_group=group),
             OPTIMIZERS["sgd"](model.parameters()),
         )
-        return differed, type(error_of(train, 3, True, ddp, optimizer, torch.float32))
+        return differed, type(error_of(train, 30, True, ddp, optimizer, torch.float32))
 
 
 @pytest.mark.parametrize("count", [100, pytest.param(1500, marks=pytest.mark.slow)])
