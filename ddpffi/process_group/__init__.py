@@ -564,30 +564,36 @@ class ProcessGroup(Resource):
         This raises the error of work that failed with nobody waiting for it. While an exception is
         being handled, pending work gets only a second.
         """
-        self._close(exiting.is_error(sys.exc_info()[1]))
+        if exiting.is_error(sys.exc_info()[1]):
+            self._close_after_error()
+        else:
+            self._close_cleanly(lib.PG_Free)
 
-    def _close(self, is_after_error: bool, free: Any = lib.PG_Free) -> None:
-        with contextlib.ExitStack() as steps:
-            if is_after_error:
-                # First, or closing the view would wait for its pending calls.
-                steps.callback(self._close_view)
-                self._free_with(lib.PG_FreeAfterError)
-            else:
-                steps.callback(self._free_with, free)
-                self._close_view()
+    def _close_cleanly(self, free: Any) -> None:
+        try:
+            self._close_view()
+        finally:
+            self._free_with(free)
+
+    def _close_after_error(self) -> None:
+        try:
+            # First, or closing the view would wait for its pending calls.
+            self._free_with(lib.PG_FreeAfterError)
+        finally:
+            self._close_view()
 
     def _close_unattended(self) -> None:
         if not exiting.is_exiting_by_error():
-            return self._close(False, lib.PG_FreeInFinalizer)
+            return self._close_cleanly(lib.PG_FreeInFinalizer)
         with contextlib.suppress(Error):
-            self._close(True)
+            self._close_after_error()
 
     def __exit__(self, *exception: Any) -> None:
         if not exiting.is_error(exception[1]):
-            return self._close(False)
+            return self._close_cleanly(lib.PG_Free)
         # The work was lost to that exception, which says more.
         with contextlib.suppress(Error):
-            self._close(True)
+            self._close_after_error()
 
     def __repr__(self) -> str:
         state = "closed" if self.closed else f"rank {self.rank} of {self.size}, {self.backend}"
