@@ -10,7 +10,8 @@ MATRIX_DIR ?= .venv-matrix
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 PY := "$(abspath $(VENV))/bin/python"
 PIP := $(PY) -m pip --disable-pip-version-check install --quiet
-FROZEN_FILES = tests/released/include/% tests/released/samples/%
+# A release's files stay as they were released.
+FROZEN_FILES = $(wildcard tests/released/*/include/* tests/released/*/samples/*)
 NATIVE_FILES = $(filter-out $(FROZEN_FILES),$(shell find cshim ddpffi examples tests -name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.hpp'))
 # An environment outside the checkout may last have served another one.
 DONE := $(VENV)/.done/torch-$(TORCH)-$(firstword $(shell pwd | cksum))

@@ -20,9 +20,11 @@ fs = import('fs')
 with_python = get_option('python')
 python = import('python').find_installation(pure: false)
 
+# The Python package builds the plug-in alone, against the core that pip has built.
+with_core = get_option('core') == ''
+
 torch_dir = get_option('torch_dir')
-without_torch = get_option('torch').disabled()
-if without_torch or (with_python and not get_option('library'))
+if get_option('torch').disabled()
   torch_dir = ''
 elif torch_dir == ''
   find_torch = 'import importlib.util as u; s = u.find_spec("torch"); print(s and s.origin or "")'
@@ -34,21 +36,17 @@ elif torch_dir == ''
   endif
 endif
 with_torch = torch_dir != ''
-with_library = with_torch or (without_torch and not with_python)
 
 abi_header = files('cshim/include/ddpffi.h')
 abi_include = include_directories('cshim/include')
-list_exports = [python, files('cshim/exports.py')]
 # Nothing is ever changed in the ABI or removed from it, so this stays.
 soversion = '1'
 
-if with_library
-  subdir('cshim')
-endif
+subdir('cshim')
 if with_python
   add_languages('c', native: false)
   subdir('ddpffi')
 endif
-if with_library and fs.is_dir('tests/native')
+if with_core and fs.is_dir('tests/native')
   subdir('tests/native')
 endif

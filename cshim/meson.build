@@ -1,18 +1,18 @@
 # The files of a unit are compiled as one, so a file-local name must be unique in its unit.
 units = {
   'stores': files(
-    'base/cpu_quota.cpp',
+    'base/cgroup.cpp',
     'base/error.cpp',
+    'base/executor.cpp',
     'base/fd.cpp',
-    'base/json.cpp',
-    'base/lookout.cpp',
-    'base/meeting_wait.cpp',
     'base/process.cpp',
-    'base/serial_queue.cpp',
     'base/text.cpp',
+    'base/torch_plugin.cpp',
     'base/waiting.cpp',
     'base/warning.cpp',
-    'base/wire.cpp',
+    'monitor/json.cpp',
+    'monitor/monitor.cpp',
+    'monitor/rendezvous_wait.cpp',
     'net/address.cpp',
     'net/channel.cpp',
     'net/host.cpp',
@@ -21,51 +21,44 @@ units = {
     'store/connection.cpp',
     'store/environment.cpp',
     'store/file_backend.cpp',
+    'store/hash_backend.cpp',
     'store/launchers.cpp',
     'store/server.cpp',
     'store/service.cpp',
     'store/store.cpp',
-    'store/table_backend.cpp',
     'store/tcp_store.cpp',
   ),
   'control': files(
+    'bootstrap/connect.cpp',
+    'bootstrap/liveness.cpp',
+    'bootstrap/rendezvous.cpp',
     'control/agreement.cpp',
-    'control/connect.cpp',
-    'control/fault_report.cpp',
+    'control/call_log.cpp',
     'control/health.cpp',
     'control/histories.cpp',
-    'control/inquiry.cpp',
-    'control/inquiry_telling.cpp',
-    'control/logbook.cpp',
-    'control/mesh.cpp',
-    'control/presence.cpp',
-    'control/roster.cpp',
-    'control/store_meeting.cpp',
-    'control/survivors.cpp',
+    'control/peer_table.cpp',
     'control/team.cpp',
-    'control/topology.cpp',
-    'control/trail.cpp',
-    'control/waiting_room.cpp',
-    'control/watch.cpp',
+    'control/wait_context.cpp',
+    'diagnostics/launcher_report.cpp',
+    'diagnostics/stall_detector.cpp',
+    'diagnostics/wait_chain.cpp',
+    'links/mesh.cpp',
+    'links/topology.cpp',
   ),
   'transports': files(
+    'transport/hierarchical/hierarchical.cpp',
+    'transport/hierarchical/pipeline.cpp',
     'transport/network/network.cpp',
-    'transport/shm/bell.cpp',
-    'transport/shm/board.cpp',
     'transport/shm/engine.cpp',
-    'transport/shm/moves.cpp',
+    'transport/shm/fifo.cpp',
+    'transport/shm/futex_event.cpp',
     'transport/shm/peer_memory.cpp',
-    'transport/shm/postbox.cpp',
     'transport/shm/private_pages.cpp',
-    'transport/shm/reductions.cpp',
+    'transport/shm/segment.cpp',
     'transport/shm/shared_memory.cpp',
     'transport/transport.cpp',
-    'transport/two_level/moves.cpp',
-    'transport/two_level/reductions.cpp',
-    'transport/two_level/two_level.cpp',
   ),
   'groups': files(
-    'collective/operation.cpp',
     'collective/request.cpp',
     'collective/runner.cpp',
     'collective/validator.cpp',
@@ -73,24 +66,21 @@ units = {
     'gpu/devices.cpp',
     'gpu/nccl_steps.cpp',
     'gpu/order.cpp',
-    'group/backlog.cpp',
+    'group/byte_calls.cpp',
+    'group/c10d_queue.cpp',
     'group/call_context.cpp',
-    'group/completions.cpp',
-    'group/formation.cpp',
+    'group/create.cpp',
     'group/group.cpp',
-    'group/group_closing.cpp',
-    'group/lane.cpp',
-    'group/membership.cpp',
     'group/open_groups.cpp',
-    'group/post_office.cpp',
-    'group/tending.cpp',
-    'group/unreported.cpp',
-    'group/values.cpp',
-    'group/work.cpp',
+    'p2p/engine.cpp',
+    'p2p/failure_check.cpp',
     'tensor/dtype.cpp',
     'tensor/layout.cpp',
     'tensor/owned.cpp',
     'tensor/tensor.cpp',
+    'work/completions.cpp',
+    'work/unreported.cpp',
+    'work/work.cpp',
   ),
   'ddp': files(
     'ddp/arrivals.cpp',
@@ -104,11 +94,14 @@ units = {
     'ddp/replicas.cpp',
     'ddp/shard.cpp',
     'ddp/sync.cpp',
+    'elastic/join_queue.cpp',
+    'elastic/membership.cpp',
+    'elastic/shrink_agreement.cpp',
   ),
   'abi': files(
     'abi/backend.cpp',
     'abi/boundary.cpp',
-    'abi/bytes.cpp',
+    'abi/byte_calls.cpp',
     'abi/collectives.cpp',
     'abi/cuda.cpp',
     'abi/ddp.cpp',
@@ -116,110 +109,118 @@ units = {
     'abi/group.cpp',
     'abi/handles.cpp',
     'abi/library.cpp',
-    'abi/shard.cpp',
     'abi/store.cpp',
     'abi/tensor.cpp',
-    'abi/values.cpp',
     'abi/work.cpp',
   ),
 }
-
-if with_torch
-  subdir('torch')
-else
-  units += {'absent': files('torch/absent.cpp')}
-  torch = []
-  with_cuda = false
-  library_tag = 'none'
-endif
-
-if not with_cuda
-  units += {'no_cuda': files('torch/cuda_absent.cpp')}
-endif
 
 includes = [include_directories('.'), abi_include]
 compile_args = [
   '-include',
   'abi/visibility.h',
   '-Werror=switch',
+  '-fvisibility-inlines-hidden',
+  # With these two, calls cost little more than they would within a single library.
+  '-fno-semantic-interposition',
+  '-fno-plt',
   '-DDDPFFI_VERSION="@0@"'.format(meson.project_version()),
 ]
+unity = ['unity=on', 'unity_size=100']
+threads_and_dl = [dependency('threads'), dependency('dl')]
+# Our threads, and torch's hooks into the plug-in, outlive a dlclose().
+never_unload = '-Wl,-z,nodelete'
 
-parts = []
-# For the tests, which put a stand-in in the place of CUDA.
-parts_but_cuda = []
-foreach name, sources : units
-  part = static_library(
-    name,
-    sources,
-    include_directories: includes,
-    cpp_args: compile_args,
-    dependencies: name.startswith('torch') ? torch : [],
-    gnu_symbol_visibility: 'inlineshidden',
-    override_options: ['unity=on', 'unity_size=100'],
+if with_core
+  core_parts = []
+  foreach name, sources : units
+    settings = {'include_directories': includes, 'cpp_args': compile_args, 'override_options': unity}
+    if name == 'abi'
+      abi_part = static_library(name, sources, kwargs: settings)
+    else
+      core_parts += static_library(name, sources, kwargs: settings)
+    endif
+  endforeach
+
+  # The float kernels are built once for each instruction set, and chosen at run time.
+  kernel_builds = {'baseline': ['tensor/kernels.cpp', []]}
+  if host_machine.cpu_family() == 'x86_64'
+    avx2 = ['-mavx2', '-mf16c']
+    avx512 = avx2 + ['-mavx512bw', '-mavx512dq', '-mavx512vl', '-mprefer-vector-width=512']
+    kernel_builds += {
+      'avx2': ['tensor/kernels_vector.cpp', avx2 + '-DDDPFFI_KERNELS=kAvx2Kernels'],
+      'avx512': ['tensor/kernels_vector.cpp', avx512 + '-DDDPFFI_KERNELS=kAvx512Kernels'],
+    }
+  endif
+  foreach level, build : kernel_builds
+    core_parts += static_library(
+      'kernels_' + level,
+      build[0],
+      include_directories: includes,
+      # Fusing a multiply with an add would make the bits depend on the processor.
+      cpp_args: [compile_args, '-ffp-contract=off', build[1]],
+      # The sanitizers' builds ask for no optimisation, and need none.
+      override_options: get_option('optimization') == '0' ? [] : ['optimization=3'],
+    )
+  endforeach
+
+  build_id = custom_target(
+    output: 'build-id',
+    command: [python, '-I', files('../ddpffi/_build/sources.py')],
+    capture: true,
+    build_always_stale: true,
   )
-  parts += part
-  parts_but_cuda += name.endswith('cuda') ? [] : part
-endforeach
-
-# The float kernels are built once for each instruction set, and chosen at run time.
-kernel_builds = {'baseline': ['tensor/kernels.cpp', []]}
-if host_machine.cpu_family() == 'x86_64'
-  avx2 = ['-mavx2', '-mf16c']
-  avx512 = avx2 + ['-mavx512bw', '-mavx512dq', '-mavx512vl', '-mprefer-vector-width=512']
-  kernel_builds += {
-    'avx2': ['tensor/kernels_vector.cpp', avx2 + '-DDDPFFI_KERNELS=kAvx2Kernels'],
-    'avx512': ['tensor/kernels_vector.cpp', avx512 + '-DDDPFFI_KERNELS=kAvx512Kernels'],
-  }
-endif
-foreach level, build : kernel_builds
-  part = static_library(
-    'kernels_' + level,
-    build[0],
-    include_directories: includes,
-    # Fusing a multiply with an add would make the bits depend on the processor.
-    cpp_args: [compile_args, '-ffp-contract=off', build[1]],
-    gnu_symbol_visibility: 'inlineshidden',
-    # The sanitizers' builds ask for no optimisation, and need none.
-    override_options: get_option('optimization') == '0' ? [] : ['optimization=3'],
+  exports = custom_target(
+    input: [abi_header, build_id],
+    output: ['abi.map', 'core.map'],
+    command: [python, files('exports.py'), '@INPUT@', '@OUTPUT@'],
   )
-  parts += part
-  parts_but_cuda += part
-endforeach
 
-version_script = custom_target(
-  input: abi_header,
-  output: 'exports.map',
-  command: [list_exports, 'version-script', '@INPUT@', '@OUTPUT@'],
-)
+  # Both the C ABI and the plug-ins are built on this library. Its interface is C++, and private.
+  core = shared_library(
+    'ddpffi-core',
+    dependencies: threads_and_dl,
+    link_whole: core_parts,
+    link_args: ['-Wl,--version-script=' + exports[1].full_path(), '-Wl,-Bsymbolic', never_unload],
+    link_depends: exports,
+    install: not with_python,
+  )
+  on_core = declare_dependency(link_with: core, dependencies: threads_and_dl)
 
-torch_rpath = get_option('torch_rpath')
-if torch_rpath == '' and with_torch
-  torch_rpath = with_python ? '$ORIGIN/../torch/lib' : torch_dir / 'lib'
+  libddpffi = shared_library(
+    'ddpffi',
+    dependencies: on_core,
+    link_whole: abi_part,
+    link_args: [
+      '-Wl,--version-script=' + exports[0].full_path(),
+      # A function of the header that nothing defines is an error.
+      '-Wl,--no-undefined-version',
+      never_unload,
+    ],
+    link_depends: exports,
+    install_rpath: '$ORIGIN',
+    soversion: soversion,
+    install: not with_python,
+  )
+else
+  on_core = declare_dependency(link_args: get_option('core'), dependencies: threads_and_dl)
 endif
 
-# Last comes its own folder, for a program that ships it together with libtorch.
-torch_rpath = (torch_rpath + ':$ORIGIN').strip(':')
+if with_torch
+  subdir('plugins/torch')
+  # It is declared here so that it lies beside the library in the build folder too.
+  torch_plugin = shared_library(
+    'ddpffi-torch',
+    dependencies: [on_core, torch],
+    link_whole: torch_parts,
+    link_args: ['-Wl,--version-script=' + meson.current_source_dir() / 'plugins/exports.map', never_unload],
+    build_rpath: torch_rpath,
+    install_rpath: torch_rpath,
+    install: not with_python,
+  )
+endif
 
-libddpffi = shared_library(
-  'ddpffi',
-  dependencies: [torch, dependency('threads'), dependency('dl')],
-  link_whole: parts,
-  link_args: [
-    '-Wl,--version-script=' + version_script.full_path(),
-    # A function of the header that nothing defines is an error.
-    '-Wl,--no-undefined-version',
-    # The library's threads and torch's hooks into it outlive a dlclose().
-    '-Wl,-z,nodelete',
-  ],
-  build_rpath: torch_rpath,
-  install_rpath: torch_rpath,
-  link_depends: version_script,
-  soversion: soversion,
-  install: not with_python,
-)
-
-if not with_python
+if with_core and not with_python
   install_headers(abi_header)
   subdir('package')
   import('pkgconfig').generate(

@@ -1,25 +1,43 @@
 """Gradient buckets, and the built-in communication hooks.
 
 Given to `register_comm_hook` as they are, these hooks run natively, on the model's own group. A
-hook of yours may also call them, with a process group or None as the state.
+hook of yours may also call them, with a process group or None as the state. Called
+that way they return a torch future, and so need torch.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, TypeAlias
 
-import torch
-
-from ddpffi._default_group import member_of
-from ddpffi._ffi.calls import CData, check, result
-from ddpffi._ffi.native import ffi, lib
-from ddpffi._ffi.tensors import TensorLike, describe_all, tensor_from
+from ddpffi._core.calls import CData, check, result
+from ddpffi._core.default_group import member_of
+from ddpffi._core.native import ffi, lib
+from ddpffi._core.tensors import TensorLike, array_from, describe, tensor_from
+from ddpffi._core.torch_import import import_torch_if_installed
 from ddpffi.process_group import ProcessGroup
 from ddpffi.reduce_op import ReduceOp
 
+if TYPE_CHECKING:
+    import torch
+
+_Future: TypeAlias = "torch.futures.Future[torch.Tensor]"
+
+
+def _converter() -> Callable[[CData], TensorLike]:
+    """Return the function that wraps a view: as a torch tensor, or without torch as an array."""
+    if not import_torch_if_installed():
+        return array_from
+    # A view describes a torch tensor only once the plug-in is loaded.
+    check(lib.ddpffi_check_torch())
+    return tensor_from
+
 
 class GradBucket:
-    """Local, undivided gradients, lent to a hook until its result is ready."""
+    """Local, undivided gradients, lent to a hook until its result is ready.
 
-    def __init__(self, handle: CData, parameters: Mapping[str, torch.Tensor]) -> None:
+    `buffer` and `gradients` give torch tensors, or NumPy arrays if torch is not installed.
+    """
+
+    def __init__(self, handle: CData, parameters: Mapping[str, TensorLike]) -> None:
         self._handle = handle
         self._parameters = parameters
 
@@ -36,26 +54,36 @@ class GradBucket:
         """Return whether this is the step's last bucket."""
         return bool(result("int32_t", lib.GradBucket_is_last, self._handle))
 
-    def buffer(self) -> torch.Tensor:
+    def buffer(self) -> TensorLike:
         """Return all the gradients, end to end in one dimension."""
+        convert = _converter()
+        return convert(self._buffer_view())
+
+    def array(self) -> TensorLike:
+        """Return the buffer as a NumPy array, which must not be used after the hook's end."""
+        return array_from(self._buffer_view())
+
+    def _buffer_view(self) -> CData:
         view = ffi.new("DdpTensorView*")
         check(lib.GradBucket_buffer(self._handle, view))
-        return tensor_from(view)
+        return view
 
     def set_buffer(self, buffer: TensorLike) -> None:
         """Give the buffer the values and the dtype of a tensor with as many elements."""
-        borrowed: list[object] = []
-        check(lib.GradBucket_set_buffer(self._handle, describe_all([buffer], borrowed)))
+        descriptor = ffi.new("DdpTensor*")
+        _borrowed = describe(buffer, descriptor)
+        check(lib.GradBucket_set_buffer(self._handle, descriptor))
 
-    def gradients(self) -> list[torch.Tensor]:
+    def gradients(self) -> list[TensorLike]:
         """Return each parameter's part of the buffer, in its shape."""
+        convert = _converter()
         view, gradients = ffi.new("DdpTensorView*"), []
         for index in self._indices():
             check(lib.GradBucket_gradient(self._handle, index, view))
-            gradients.append(tensor_from(view))
+            gradients.append(convert(view))
         return gradients
 
-    def parameters(self) -> list[torch.Tensor]:
+    def parameters(self) -> list[TensorLike]:
         """Return the parameters, in the order of `gradients()`."""
         name, view, parameters = ffi.new("const char**"), ffi.new("DdpTensorView*"), []
         for index in self._indices():
@@ -67,41 +95,37 @@ class GradBucket:
         return range(result("int64_t", lib.GradBucket_parameter_count, self._handle))
 
 
-def _average(
-    group: ProcessGroup | None, bucket: GradBucket, dtype: torch.dtype | None
-) -> torch.futures.Future[torch.Tensor]:
-    buffer = bucket.buffer()
-    compresses = dtype is not None and buffer.is_floating_point() and buffer.element_size() > 2
-    sent = buffer.to(dtype) if compresses else buffer
+def _average(group: ProcessGroup | None, bucket: GradBucket, dtype: str | None) -> _Future:
+    import torch
+
+    sent = buffer = bucket.buffer()
+    if dtype is not None and buffer.is_floating_point() and buffer.element_size() > 2:
+        sent = buffer.to(getattr(torch, dtype))
     member = member_of(group)
     work = member.all_reduce(sent, ReduceOp.AVG, True) if member else None
     assert work is not None
     return work.get_future().then(lambda done: buffer.copy_(done.value()[0]))
 
 
-def allreduce_hook(
-    process_group: ProcessGroup | None, bucket: GradBucket
-) -> torch.futures.Future[torch.Tensor]:
+def allreduce_hook(process_group: ProcessGroup | None, bucket: GradBucket) -> _Future:
     """Average the gradients, as happens with no hook."""
     return _average(process_group, bucket, None)
 
 
-def fp16_compress_hook(
-    process_group: ProcessGroup | None, bucket: GradBucket
-) -> torch.futures.Future[torch.Tensor]:
+def fp16_compress_hook(process_group: ProcessGroup | None, bucket: GradBucket) -> _Future:
     """Average the gradients, sending them as float16."""
-    return _average(process_group, bucket, torch.float16)
+    return _average(process_group, bucket, "float16")
 
 
-def bf16_compress_hook(
-    process_group: ProcessGroup | None, bucket: GradBucket
-) -> torch.futures.Future[torch.Tensor]:
+def bf16_compress_hook(process_group: ProcessGroup | None, bucket: GradBucket) -> _Future:
     """Average the gradients, sending them as bfloat16."""
-    return _average(process_group, bucket, torch.bfloat16)
+    return _average(process_group, bucket, "bfloat16")
 
 
-def noop_hook(_: object, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
+def noop_hook(_: object, bucket: GradBucket) -> _Future:
     """Leave the gradients local, to measure what communication costs."""
-    future: torch.futures.Future[torch.Tensor] = torch.futures.Future()
+    import torch
+
+    future: _Future = torch.futures.Future()
     future.set_result(bucket.buffer())
     return future

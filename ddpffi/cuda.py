@@ -2,16 +2,16 @@
 
 import torch
 
-from ddpffi._ffi.calls import check, result, to_int64
-from ddpffi._ffi.native import lib
-from ddpffi._ffi.tensors import device_index
+from ddpffi._core.calls import check, result, to_int64
+from ddpffi._core.native import lib
+from ddpffi._core.tensors import device_index
 from ddpffi.errors import InvalidArgumentError
 
 __all__ = ["device_count", "empty_cache", "is_available", "set_device"]
 
 
 def is_available() -> bool:
-    """Whether the library is a CUDA build, and there is a driver and a GPU."""
+    """Whether the torch plug-in is a CUDA build, and there is a driver and a GPU."""
     return bool(result("int32_t", lib.cuda_is_available))
 
 

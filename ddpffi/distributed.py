@@ -5,47 +5,37 @@ Names, argument order and meanings are torch's: `src` and `dst` are ranks of the
 """
 
 from collections.abc import Callable, MutableSequence, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch.compiler import is_dynamo_compiling as _is_compiling
-
-from ddpffi._default_group import Backend as Backend
-from ddpffi._default_group import Group as Group
-from ddpffi._default_group import GroupMember as GroupMember
-from ddpffi._default_group import destroy_process_group as destroy_process_group
-from ddpffi._default_group import get_backend as get_backend
-from ddpffi._default_group import get_default_backend_for_device as get_default_backend_for_device
-from ddpffi._default_group import get_global_rank as get_global_rank
-from ddpffi._default_group import get_group_rank as get_group_rank
-from ddpffi._default_group import get_node_local_rank as get_node_local_rank
-from ddpffi._default_group import get_process_group_ranks as get_process_group_ranks
-from ddpffi._default_group import get_rank as get_rank
-from ddpffi._default_group import get_world_size as get_world_size
-from ddpffi._default_group import group as group
-from ddpffi._default_group import init_process_group as init_process_group
-from ddpffi._default_group import is_available as is_available
-from ddpffi._default_group import is_backend_available as is_backend_available
-from ddpffi._default_group import is_gloo_available as is_gloo_available
-from ddpffi._default_group import is_initialized as is_initialized
-from ddpffi._default_group import is_mpi_available as is_mpi_available
-from ddpffi._default_group import is_nccl_available as is_nccl_available
-from ddpffi._default_group import member_of as _member_of
-from ddpffi._default_group import new_group as new_group
-from ddpffi._default_group import new_subgroups as new_subgroups
-from ddpffi._default_group import new_subgroups_by_enumeration as new_subgroups_by_enumeration
-from ddpffi._default_group import peer_in as _peer_in
-from ddpffi._default_group import required_peer as _required_peer
-from ddpffi._default_group import root_in as _root_in
-from ddpffi._default_group import split_group as split_group
-from ddpffi._default_group import traceable_member_of as _traceable_member_of
-from ddpffi._default_group import world as _world
-from ddpffi._ffi.arguments import AnyReduceOp
-from ddpffi._ffi.calls import Timeout
-from ddpffi._ffi.tensors import TensorLike
+from ddpffi._core.arguments import AnyReduceOp, Arguments
+from ddpffi._core.calls import Timeout
+from ddpffi._core.default_group import Group as Group
+from ddpffi._core.default_group import GroupMember as GroupMember
+from ddpffi._core.default_group import destroy_process_group as destroy_process_group
+from ddpffi._core.default_group import (
+    get_default_backend_for_device as get_default_backend_for_device,
+)
+from ddpffi._core.default_group import get_node_local_rank as get_node_local_rank
+from ddpffi._core.default_group import group as group
+from ddpffi._core.default_group import init_process_group as init_process_group
+from ddpffi._core.default_group import is_available as is_available
+from ddpffi._core.default_group import is_backend_available as is_backend_available
+from ddpffi._core.default_group import is_gloo_available as is_gloo_available
+from ddpffi._core.default_group import is_mpi_available as is_mpi_available
+from ddpffi._core.default_group import is_nccl_available as is_nccl_available
+from ddpffi._core.default_group import member_of as _member_of
+from ddpffi._core.default_group import new_group as new_group
+from ddpffi._core.default_group import new_subgroups as new_subgroups
+from ddpffi._core.default_group import new_subgroups_by_enumeration as new_subgroups_by_enumeration
+from ddpffi._core.default_group import required_member_of as _required_member_of
+from ddpffi._core.default_group import split_group as split_group
+from ddpffi._core.default_group import traceable_member_of as _traceable_member_of
+from ddpffi._core.default_group import world as _world
+from ddpffi._core.tensors import Device, TensorLike
+from ddpffi._core.torch_import import import_torch_if_installed as _import_torch
 from ddpffi.errors import InvalidArgumentError
-from ddpffi.process_group import Device
 from ddpffi.process_group import ProcessGroup as ProcessGroup
 from ddpffi.reduce_op import ReduceOp as ReduceOp
 from ddpffi.store import FileStore as FileStore
@@ -56,12 +46,88 @@ from ddpffi.store import TCPStore as TCPStore
 from ddpffi.work import Work as Work
 
 
+class Backend(str):
+    """The names of the backends."""
+
+    AUTO = "auto"
+    SHM = "shm"
+    GLOO = "gloo"
+    NCCL = "nccl"
+
+    def __new__(cls, name: str) -> "Backend":
+        """Return the name in lower case."""
+        return super().__new__(cls, name.lower())
+
+
+def is_initialized() -> bool:
+    """Return whether there is a default group."""
+    return _world.initialized
+
+
+def get_rank(group: Group = None) -> int:
+    """Return this rank's number in `group`, or -1 if it is not a member."""
+    return found.rank if (found := _traceable_member_of(group)) else -1
+
+
+def get_world_size(group: Group = None) -> int:
+    """Return the number of ranks in `group`, or -1 if this rank is not a member."""
+    return found.size if (found := _traceable_member_of(group)) else -1
+
+
+def get_backend(group: Group = None) -> str:
+    """Return the backend that `group` chose."""
+    return _required_member_of(group).backend
+
+
+def get_process_group_ranks(group: Group) -> list[int]:
+    """Return the ranks of `group`, as numbered in the default group."""
+    return _required_member_of(group).global_ranks
+
+
+def get_global_rank(group: Group, group_rank: int) -> int:
+    """Return the default group's number for a rank of `group`."""
+    ranks = get_process_group_ranks(group)
+    if not 0 <= group_rank < len(ranks):
+        raise InvalidArgumentError(f"a group of {len(ranks)} has no rank {group_rank}")
+    return ranks[group_rank]
+
+
+def get_group_rank(group: Group, global_rank: int) -> int:
+    """Return the number in `group` of a rank of the default group."""
+    ranks = get_process_group_ranks(group)
+    if global_rank not in ranks:
+        raise InvalidArgumentError(f"rank {global_rank} is not in the group of ranks {ranks}")
+    return ranks.index(global_rank)
+
+
+def _peer_in(group: ProcessGroup, rank: int | None, group_rank: int | None) -> int | None:
+    if rank is not None and group_rank is not None:
+        raise InvalidArgumentError("give a rank or a group rank, not both")
+    if rank is None or group is _world.group:
+        return group_rank if rank is None else rank
+    return get_group_rank(group, rank)
+
+
+def _required_peer(group: ProcessGroup, rank: int | None, group_rank: int | None) -> int:
+    if (peer := _peer_in(group, rank, group_rank)) is None:
+        raise InvalidArgumentError("a source or destination rank is needed")
+    return peer
+
+
+def _root_in(
+    group: ProcessGroup, rank: int | None, group_rank: int | None, default: int | None = None
+) -> int:
+    with Arguments(group) if isinstance(group, ProcessGroup) else nullcontext():
+        chosen = default if rank is None and group_rank is None else rank
+        return _required_peer(group, chosen, group_rank)
+
+
 def all_reduce(
     tensor: TensorLike, op: AnyReduceOp = ReduceOp.SUM, group: Group = None, async_op: bool = False
 ) -> Work | None:
     """See `ProcessGroup.all_reduce`."""
     # A further Python call would add 3% to the time of a small all-reduce.
-    pg = _world.group if group is None and not _is_compiling() else None
+    pg = _world.group if group is None and not _world.is_compiling() else None
     pg = pg or _traceable_member_of(group, async_op)
     return pg.all_reduce(tensor, op, async_op) if pg else None
 
@@ -172,9 +238,8 @@ def reduce_scatter(
     async_op: bool = False,
 ) -> Work | None:
     """See `ProcessGroup.reduce_scatter`."""
-    return (
-        pg.reduce_scatter(output, input_list, op, async_op) if (pg := _member_of(group)) else None
-    )
+    pg = _member_of(group)
+    return pg.reduce_scatter(output, input_list, op, async_op) if pg else None
 
 
 def reduce_scatter_tensor(
@@ -274,9 +339,8 @@ def irecv(
     group_src: int | None = None,
 ) -> Work | None:
     """See `ProcessGroup.irecv`."""
-    return (
-        pg.irecv(tensor, _peer_in(pg, src, group_src), tag) if (pg := _member_of(group)) else None
-    )
+    pg = _member_of(group)
+    return pg.irecv(tensor, _peer_in(pg, src, group_src), tag) if pg else None
 
 
 @dataclass
@@ -375,11 +439,12 @@ reduce_scatter_single = reduce_scatter_tensor
 
 
 def __getattr__(name: str) -> Any:
-    if name.startswith("__") or not hasattr(torch.distributed, name):
+    torch = None if name.startswith("__") else _import_torch()
+    if torch is None or not hasattr(torch.distributed, name):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(torch.distributed, name)
 
 
 def __dir__() -> list[str]:
-    forwarded = (name for name in dir(torch.distributed) if not name.startswith("__"))
-    return sorted({*globals(), *forwarded})
+    stock_names = dir(torch.distributed) if (torch := _import_torch()) else []
+    return sorted({*globals(), *(name for name in stock_names if not name.startswith("__"))})

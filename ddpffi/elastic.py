@@ -12,25 +12,29 @@ import torch
 from torch import nn
 
 from ddpffi import errors
-from ddpffi._ffi.calls import Timeout, result, to_int64, to_milliseconds
-from ddpffi._ffi.native import lib
-from ddpffi._launch.environment import JOIN_VARIABLE
-from ddpffi._state import Stateful as Stateful
-from ddpffi._state import broadcast_state
-from ddpffi.parallel import DistributedDataParallel
-from ddpffi.process_group import Device, ProcessGroup
-from ddpffi.store import Store, _store_at
+from ddpffi._core.calls import Timeout, result, to_int64, to_milliseconds
+from ddpffi._core.native import lib
+from ddpffi._core.resource import Closing
+from ddpffi._core.store_urls import JOIN_VARIABLE, store_at
+from ddpffi._core.tensors import Device
+from ddpffi._torch.state import Stateful as Stateful
+from ddpffi._torch.state import broadcast_state
+from ddpffi.parallel.distributed import DistributedDataParallel
+from ddpffi.process_group import ProcessGroup
+from ddpffi.store import Store
 
 _LOSSES = (errors.PeerLostError, errors.TimeoutError, errors.AbortedError)
 _POLL_SECONDS = 0.02
-# A failure that costs no rank may be the network's and pass, or the program's own deadlock.
-_MOST_RETRIES = 3
+# A failure that loses no rank may be a passing network fault, which a retry mends. It may also be a
+# deadlock in the program, so the retries are limited.
+_MAX_RETRIES = 3
 
 
 class _Progress(NamedTuple):
     """How good a rank's state is. The best is the greatest."""
 
-    is_founded: bool
+    # False for a newcomer that has not received the job's state yet.
+    has_state: bool
     step: int
     # False if an optimizer has stepped in an attempt that then failed.
     is_between_steps: bool = True
@@ -63,7 +67,7 @@ class _Buffers:
                 buffer.data = values
 
 
-class ElasticJob:
+class ElasticJob(Closing):
     """Forms a job that trains `model`, or joins a running one and takes its state from a peer.
 
     `state` is whatever else changes from step to step, such as the optimizer. `step` is where a job
@@ -103,15 +107,16 @@ class ElasticJob:
         if store is not None and (rank is None) != (world_size is None):
             raise errors.InvalidArgumentError("give rank and world_size, or neither to join")
         self._module, self._state, self._min_size = model, (model, *state), min_size
-        self._patience = to_milliseconds(timeout) / 1000 or 30 * 60
-        # A broadcast in place would spoil every copy of the state if its source died midway.
+        self._timeout_seconds = to_milliseconds(timeout) / 1000 or 30 * 60
+        # The wrapper's own broadcast works in place, so it would corrupt every rank's parameters if
+        # its source died midway.
         self._wrapper_options = {**wrapper_options, "init_sync": False}
         self._is_wrapped = self._is_attempting = False
         self._retries = 0
 
         with contextlib.ExitStack() as cleanup:
             if store is None:
-                store, rank, world_size = _store_at(
+                store, rank, world_size = store_at(
                     "env://", -1 if rank is None else rank, world_size or -1, timeout
                 )
                 cleanup.enter_context(store)
@@ -128,7 +133,7 @@ class ElasticJob:
             for item in state:
                 if isinstance(item, torch.optim.Optimizer):
                     cleanup.enter_context(item.register_step_post_hook(self._note_update))
-            self._settle(has_changed=True)
+            self._reach_agreement(has_changed=True)
             self._cleanup = cleanup.pop_all()
 
     @property
@@ -176,17 +181,11 @@ class ElasticJob:
             has_changed = False
         finally:
             self._is_attempting = False
-        self._settle(has_changed)
+        self._reach_agreement(has_changed)
 
     def close(self) -> None:
         """Leave the job, and unwrap the model. Any other ranks go on."""
         self._cleanup.close()
-
-    def __enter__(self) -> "ElasticJob":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _leave(self) -> None:
         if self._is_wrapped:
@@ -205,16 +204,16 @@ class ElasticJob:
     def _regroup_after(self, error: errors.Error) -> None:
         self._move_to(self.group.shrink())
         self._retries = 0 if self.group.lost_ranks else self._retries + 1
-        if self._retries > _MOST_RETRIES:
+        if self._retries > _MAX_RETRIES:
             raise error
         if self._retries:
-            _warn(f"no rank was lost; retry {self._retries} of {_MOST_RETRIES} after: {error}")
+            _warn(f"no rank was lost; retry {self._retries} of {_MAX_RETRIES} after: {error}")
 
     def _move_to(self, group: ProcessGroup) -> None:
         old, self.group = self.group, group
         old.close()
 
-    def _settle(self, has_changed: bool) -> None:
+    def _reach_agreement(self, has_changed: bool) -> None:
         """Return once there are enough ranks, and all have one state."""
         give_up_at = math.inf
         while True:
@@ -234,11 +233,11 @@ class ElasticJob:
                 continue
             if self.size >= self._min_size:
                 return
-            give_up_at = min(give_up_at, time.monotonic() + self._patience)
+            give_up_at = min(give_up_at, time.monotonic() + self._timeout_seconds)
             if time.monotonic() >= give_up_at:
                 raise errors.TimeoutError(
                     f"the job has {self.size} of the {self._min_size} ranks of min_size, and no "
-                    f"more came within {self._patience:g} s"
+                    f"more came within {self._timeout_seconds:g} s"
                 )
             time.sleep(_POLL_SECONDS)
 
@@ -256,7 +255,7 @@ class ElasticJob:
         self.group.all_gather_object(claims, (self._progress, mine))
         source = max(range(self.size), key=lambda rank: claims[rank][0])
         best, theirs = claims[source]
-        if not best.is_founded:
+        if not best.has_state:
             raise errors.PeerLostError("every rank that had the job's state was lost")
         for own, other in zip(mine, theirs, strict=False):
             if own != other:
@@ -265,7 +264,7 @@ class ElasticJob:
 
         if not best.is_shared or any(progress != best for progress, _ in claims):
             broadcast_state(self.group, dict(enumerate(self._state)), source)
-        # An update cannot be taken back, so its step counts.
+        # An optimizer's update cannot be undone, so its step counts.
         if not best.is_between_steps:
             _warn(f"step {best.step} counts, but its attempt was cut short after the update")
         self._progress = _Progress(True, best.step + (not best.is_between_steps), is_shared=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 class Error(RuntimeError):
     """Base of all ddpffi errors. `code` is the C ABI's; `ranks` are the ranks at fault.
 
-    `operation` is the call that met it, if any did. `is_bystander` says that this rank did nothing
+    `operation` names the call that failed, if any. `is_bystander` says that this rank did nothing
     wrong, and only suffers from another's fault.
     """
 
@@ -51,7 +51,7 @@ class TimeoutError(Error, builtins.TimeoutError):  # noqa: A001
 
 
 class PeerLostError(Error, ConnectionError):
-    """A rank or the store's host died, left or became unreachable."""
+    """A rank or the store's server died, left or became unreachable."""
 
     code = 6
 
@@ -72,12 +72,12 @@ class SystemCallError(Error, OSError):
     """The operating system refused something: a port, a file, memory."""
 
     code = 9
-    # Hides OSError's own, which pickling would lose.
+    # A plain attribute, because pickling would lose the value of OSError's own `errno` field.
     errno: int | None = None
 
 
 class CallbackError(Error):
-    """Host code that the library called failed."""
+    """A callback that the library called failed."""
 
     code = 10
 

@@ -7,76 +7,54 @@ import contextlib
 import json
 import sys
 import weakref
-from collections.abc import Iterable, MutableSequence, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
-
-from ddpffi import _torch_view
-from ddpffi._ffi import exiting
-from ddpffi._ffi.arguments import AnyReduceOp, Arguments
-from ddpffi._ffi.calls import (
+from ddpffi._core import exiting, objects
+from ddpffi._core.arguments import AnyReduceOp, Arguments, GroupOptions
+from ddpffi._core.calls import (
     CData,
     Timeout,
     check,
-    new_options,
     result,
     take_bytes,
     to_int64,
     to_milliseconds,
     to_text,
 )
-from ddpffi._ffi.native import ffi, lib, quick
-from ddpffi._ffi.resource import Resource
-from ddpffi._ffi.tensors import TensorLike, device_index, dtype_number, tensor_from
-from ddpffi._store_timeout import waiting_on_store
+from ddpffi._core.native import ffi, lib, quick
+from ddpffi._core.resource import Resource
+from ddpffi._core.store_timeout import waiting_on_store
+from ddpffi._core.store_urls import store_or_launchers
+from ddpffi._core.tensors import (
+    Device,
+    TensorLike,
+    array_from,
+    dtype_number,
+    is_torch_dtype,
+    tensor_from,
+)
+from ddpffi._core.torch_import import import_torch_if_installed
 from ddpffi.errors import Error
-from ddpffi.process_group import _objects
 from ddpffi.reduce_op import ReduceOp
-from ddpffi.store import Store, _store_or_launchers
+from ddpffi.store import Store
 from ddpffi.work import Work
 
-Device: TypeAlias = torch.device | str | int | None
+if TYPE_CHECKING:
+    import torch
+
+    from ddpffi._torch.view import TorchView
 
 _SUM = ReduceOp.SUM
 
 
-class _Options:
-    """A `DdpGroupOptions`, and the text that it points to."""
-
-    def __init__(
-        self,
-        backend: str | None,
-        timeout: Timeout,
-        check: bool = True,
-        join_stock: bool = False,
-        device_id: Device = None,
-        skip_nccl: bool = False,
-    ) -> None:
-        self._backend = ffi.new("char[]", to_text(backend or "", "backend"))
-        self.struct = new_options(
-            "DdpGroupOptions",
-            backend=self._backend,
-            timeout_ms=to_milliseconds(timeout),
-            skip_check=not check,
-            join_stock=bool(join_stock),
-            skip_nccl=skip_nccl,
-        )
-        if isinstance(device_id, int):
-            self.struct.device_type, self.struct.device_id = lib.DDP_DEVICE_CUDA, device_id
-        elif device_id is not None and (device := torch.device(device_id)).type != "cpu":
-            self.struct.device_type = lib.DDP_DEVICE_CUDA if device.type == "cuda" else -1
-            self.struct.device_id = device_index(device)
-
-
 class ProcessGroup(Resource):
-    """Meets the other ranks through `store`, and blocks until all `world_size` have come.
+    """Forms a group through `store`, and blocks until all `world_size` ranks have called.
 
-    `backend` is "auto", "shm", "gloo" or "nccl". `timeout` is for meeting and for each call, and
-    defaults to 30 minutes. `check=False` skips comparing calls across ranks where that costs
-    anything. `join_stock` joins a job of stock torch.distributed Gloo ranks. `device_id` binds
-    the group to a GPU.
+    `backend` is "auto", "shm", "gloo" or "nccl". `timeout` is for the rendezvous and for each call,
+    and defaults to 30 minutes. `check=False` skips comparing calls across ranks where that costs
+    time. `join_stock` joins a job of stock torch.distributed Gloo ranks. `device_id` binds the
+    group to a GPU.
 
     Every rank calls each collective, in the same order. A tensor is a torch tensor, a NumPy array,
     a DLPack producer or a buffer, of any layout. With `async_op=True` a call returns a `Work` at
@@ -85,9 +63,11 @@ class ProcessGroup(Resource):
     """
 
     _store: Store | None = None
-    _view: _torch_view.TorchView | None = None
+    _view: "TorchView | None" = None
+    # Stores that were opened for this group, and that close with it.
+    _own_stores: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
     _may_be_torchs_default = True
-    # Of a subgroup: the group that the first split started from.
+    # For a subgroup, the outermost group that it descends from.
     _root: "weakref.ref[ProcessGroup] | None" = None
 
     def __init__(
@@ -104,9 +84,9 @@ class ProcessGroup(Resource):
     ) -> None:
         if not isinstance(store, Store):
             raise TypeError(f"expected a ddpffi store, not {type(store).__qualname__}")
-        options = _Options(backend, timeout, check, join_stock, device_id)
+        options = GroupOptions(backend, timeout, check, join_stock, device_id)
         self._form(lib.PG_New, store.handle, rank, world_size, options)
-        # So that `ProcessGroup(HashStore(), 0, 1)` does not warn of a dropped store at once.
+        # Otherwise `ProcessGroup(HashStore(), 0, 1)` would warn at once of an unclosed store.
         self._store = store
 
     @classmethod
@@ -122,11 +102,11 @@ class ProcessGroup(Resource):
         join_stock: bool = False,
         device_id: Device = None,
     ) -> "ProcessGroup":
-        """Meet at "env://", "tcp://host:port" or "file:///path".
+        """Form a group at "env://", "tcp://host:port" or "file:///path".
 
         A `rank` or `world_size` of -1 is read from the URL's query, or else from the environment.
         """
-        options = _Options(backend, timeout, check, join_stock, device_id)
+        options = GroupOptions(backend, timeout, check, join_stock, device_id)
         group = cls.__new__(cls)
         group._form(lib.PG_NewFromURL, to_text(url, "url"), rank, world_size, options)
         return group
@@ -141,17 +121,9 @@ class ProcessGroup(Resource):
         join_stock: bool = False,
         device_id: Device = None,
     ) -> "ProcessGroup":
-        """Meet as the variables of `ddpffi run`, torchrun, mpirun or Slurm say."""
-        return cls.from_url(
-            "env://",
-            -1,
-            -1,
-            backend,
-            timeout,
-            check=check,
-            join_stock=join_stock,
-            device_id=device_id,
-        )
+        """Form a group as the variables of `ddpffi run`, torchrun, mpirun or Slurm say."""
+        options: dict[str, Any] = {"check": check, "join_stock": join_stock, "device_id": device_id}
+        return cls.from_url("env://", -1, -1, backend, timeout, **options)
 
     @classmethod
     def join(
@@ -164,28 +136,29 @@ class ProcessGroup(Resource):
         device_id: Device = None,
     ) -> "ProcessGroup":
         """Wait until a running group calls `grow` with `store`, by default the launcher's."""
-        options = _Options(backend, timeout, check, False, device_id)
-        group = cls.__new__(cls)
-        group._store = _store_or_launchers(store)
-        group._own(result("DdpGroup*", lib.PG_NewJoined, group._store.handle, options.struct))
-        return group
+        options = GroupOptions(backend, timeout, check, False, device_id)
+        store = store_or_launchers(store)
+        handle = result("DdpGroup*", lib.PG_NewJoined, store.handle, options.struct)
+        return cls._formed_in(store, handle)
 
-    def _form(self, new: Any, place: object, rank: int, world_size: int, options: _Options) -> None:
+    def _form(
+        self, new: Any, place: object, rank: int, world_size: int, options: GroupOptions
+    ) -> None:
         numbers = to_int64(rank, "rank"), to_int64(world_size, "world_size")
         with waiting_on_store():
             self._own(result("DdpGroup*", new, place, *numbers, options.struct))
 
     @classmethod
-    def _adopt(cls, handle: CData) -> "ProcessGroup | None":
-        if not handle:
-            return None
-        group = cls.__new__(cls)
-        group._own(handle)
+    def _formed_in(cls, store: Store | None, handle: CData) -> "ProcessGroup":
+        group = cls._adopt(handle)
+        group._store = store
         return group
 
-    def _adopt_subgroup(self, handle: CData) -> "ProcessGroup | None":
-        if subgroup := self._adopt(handle):
-            subgroup._root = self._root or weakref.ref(self)
+    def _new_subgroup(self, new: Any, *arguments: object) -> "ProcessGroup | None":
+        if not (handle := result("DdpGroup*", new, self._handle, *arguments)):
+            return None
+        subgroup = self._adopt(handle)
+        subgroup._root = self._root or weakref.ref(self)
         return subgroup
 
     @property
@@ -400,7 +373,7 @@ class ProcessGroup(Resource):
         *,
         timeout: Timeout = None,
     ) -> Work | None:
-        """As `all_to_all`, on two tensors cut into so many rows a rank, or into equal parts."""
+        """As `all_to_all`, on two tensors cut into the given numbers of rows, or equal parts."""
         return quick.all_to_all_single(
             self,
             self._address,
@@ -438,47 +411,21 @@ class ProcessGroup(Resource):
         source = lib.DDP_ANY_SOURCE if src is None else src
         return quick.recv(self, self._address, timeout, True, tensor, source, tag)
 
-    def broadcast_object_list(self, object_list: MutableSequence[Any], src: int = 0) -> None:
-        """Replace the items of `object_list` with rank `src`'s. For trusted peers only."""
-        _objects.broadcast(self, object_list, src)
-
-    def send_object_list(self, object_list: Sequence[object], dst: int, tag: int = 0) -> None:
-        """Send the items of `object_list` to rank `dst`, and wait until it has received."""
-        _objects.send(self, object_list, dst, tag)
-
-    def recv_object_list(
-        self, object_list: MutableSequence[Any], src: int | None = None, tag: int = 0
-    ) -> int:
-        """Replace the items with `src`'s, or any rank's. Return the sender. Trusted peers only."""
-        return _objects.recv(self, object_list, src, tag)
-
-    def all_gather_object(self, object_list: MutableSequence[Any], obj: object) -> None:
-        """Set `object_list[r]` to rank r's `obj`. For trusted peers only."""
-        _objects.all_gather(self, object_list, obj)
-
-    def gather_object(
-        self, obj: object, object_gather_list: MutableSequence[Any] | None = None, dst: int = 0
-    ) -> None:
-        """Set rank `dst`'s `object_gather_list[r]` to rank r's `obj`. For trusted peers only."""
-        _objects.gather(self, obj, object_gather_list, dst)
-
-    def scatter_object_list(
-        self,
-        scatter_object_output_list: MutableSequence[Any],
-        scatter_object_input_list: Sequence[object] | None = None,
-        src: int = 0,
-    ) -> None:
-        """Put item r of `src`'s input list first in rank r's output list. Trusted peers only."""
-        _objects.scatter(self, scatter_object_output_list, scatter_object_input_list, src)
+    broadcast_object_list = objects.broadcast_object_list
+    send_object_list = objects.send_object_list
+    recv_object_list = objects.recv_object_list
+    all_gather_object = objects.all_gather_object
+    gather_object = objects.gather_object
+    scatter_object_list = objects.scatter_object_list
 
     def new_group(
         self, ranks: Sequence[int], backend: str | None = None, timeout: Timeout = None
     ) -> "ProcessGroup | None":
         """Form a group of `ranks`, in that order. Every rank calls, and the others get None."""
-        with Arguments(self) as call:
-            call.numbers(ranks, "a rank")
-            options = _Options(backend, timeout)
-        return self._adopt_subgroup(call.result("DdpGroup*", lib.PG_NewSubgroup, options.struct))
+        with Arguments(self):
+            members = [to_int64(rank, "a rank") for rank in (() if ranks is None else ranks)]
+            options = GroupOptions(backend, timeout)
+        return self._new_subgroup(lib.PG_NewSubgroup, members, len(members), options.struct)
 
     def split(
         self, color: int | None, key: int = 0, backend: str | None = None, timeout: Timeout = None
@@ -487,71 +434,75 @@ class ProcessGroup(Resource):
 
         Every rank calls. One that passes None or a negative color gets None.
         """
-        with Arguments(self) as call:
-            call.number(-1 if color is None else color, "color")
-            call.number(key, "key")
-            options = _Options(backend, timeout)
-        return self._adopt_subgroup(call.result("DdpGroup*", lib.PG_NewSplit, options.struct))
+        with Arguments(self):
+            place = to_int64(-1 if color is None else color, "color"), to_int64(key, "key")
+            options = GroupOptions(backend, timeout)
+        return self._new_subgroup(lib.PG_NewSplit, *place, options.struct)
 
     def shrink(self, timeout: Timeout = None) -> "ProcessGroup":
-        """Return a group of the ranks that are left, each of which calls once. This one fails.
+        """Return a new group of the surviving ranks, each of which calls once. The old group fails.
 
-        A rank that is silent for `timeout`, by default the group's and 2 s, is left out.
+        A rank that is silent for `timeout` is left out. The default is the group's plus 2 seconds.
         """
-        shrunk = type(self).__new__(type(self))
-        shrunk._own(result("DdpGroup*", lib.PG_NewShrunk, self._handle, to_milliseconds(timeout)))
-        shrunk._store = self._store
-        return shrunk
+        handle = result("DdpGroup*", lib.PG_NewShrunk, self._handle, to_milliseconds(timeout))
+        return self._formed_in(self._store, handle)
 
     def grow(self, store: Store | None = None) -> "ProcessGroup | None":
-        """Admit the processes that wait in `join`. Return the group to go on with, or None.
+        """Admit the processes that wait in `join`. Return the new group, or None if none waits.
 
-        Every rank calls. `store` defaults to the one that the group met in, or the launcher's.
+        Every rank calls. `store` defaults to the group's own store, or else to the launcher's.
         """
-        with Arguments(self) as call:
-            self._store = _store_or_launchers(store or self._store)
-        if grown := self._adopt(call.result("DdpGroup*", lib.PG_NewGrown, self._store.handle)):
-            grown._store = self._store
-        return grown
+        with Arguments(self):
+            self._store = store_or_launchers(store or self._store)
+        handle = result("DdpGroup*", lib.PG_NewGrown, self._handle, self._store.handle)
+        return self._formed_in(self._store, handle) if handle else None
 
-    def empty(self, shape: int | Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    def empty(self, shape: int | Sequence[int], dtype: Any = None) -> TensorLike:
         """Return an uninitialised CPU tensor that "shm" all-reduces without copying it.
 
-        Every rank calls, with the same arguments. The tensor outlives the group.
+        Every rank calls, with the same arguments. The tensor outlives the group. A NumPy `dtype`
+        gives a NumPy array. The default is torch's, or float32 in NumPy if torch is not installed.
         """
-        with Arguments(self) as call:
-            call.number(dtype_number(dtype or torch.get_default_dtype()), "dtype")
-            call.numbers(shape if isinstance(shape, Iterable) else [shape], "an extent")
-        owned, view = call.result("DdpOwnedTensor*", lib.PG_empty), ffi.new("DdpTensorView*")
-        try:
-            check(lib.OwnedTensor_view(owned, view))
-            return tensor_from(view)
-        finally:
-            check(lib.OwnedTensor_Free(owned))
+        with Arguments(self):
+            if dtype is None:
+                torch = import_torch_if_installed()
+                dtype = torch.get_default_dtype() if torch else "float32"
+            number, extents = dtype_number(dtype), shape if isinstance(shape, Iterable) else [shape]
+            extents = [to_int64(extent, "an extent") for extent in extents]
+        owned = result("DdpOwnedTensor*", lib.PG_empty, self._handle, number, extents, len(extents))
+        owned = ffi.gc(owned, lambda handle: lib.Error_Free(lib.OwnedTensor_Free(handle)))
+        view = ffi.new("DdpTensorView*")
+        check(lib.OwnedTensor_view(owned, view))
+        return tensor_from(view) if is_torch_dtype(dtype) else array_from(view, owned)
 
     def abort(self) -> None:
         """End blocked and pending calls with `AbortedError`, here and on the peers."""
         check(lib.PG_abort(self._handle))
 
-    def as_torch(self) -> torch.distributed.ProcessGroup:
+    def as_torch(self) -> "torch.distributed.ProcessGroup":
         """Return this group in the form that torch.distributed and its libraries take.
 
         It sends nothing. If torch.distributed is not initialised, this group, or the one that it
         was split from, becomes its default group until it is closed.
         """
+        # The first import of torch may give this group its view.
+        import torch  # noqa: F401
+
         if self._view is not None and (self.closed or not self._view.is_destroyed):
             return self._view.group
+        from ddpffi._torch import view as torch_view
+
         root = (self._root and self._root()) or self
         root = self if root.closed else root
-        if root is not self and root._view is None and _torch_view.may_become_default():
+        if root is not self and root._view is None and torch_view.may_become_default():
             root.as_torch()
         is_default = (
-            root is self and self._may_be_torchs_default and _torch_view.may_become_default()
+            root is self and self._may_be_torchs_default and torch_view.may_become_default()
         )
         numbers = {rank: number for number, rank in enumerate(root.global_ranks)}
         job_ranks = [numbers[rank] for rank in self.global_ranks]
         self._close_view()
-        self._view = _torch_view.TorchView.register(self, self.rank, job_ranks, is_default)
+        self._view = torch_view.TorchView.register(self, self.rank, job_ranks, is_default)
         return self._view.group
 
     def _close_view(self) -> None:
@@ -571,16 +522,18 @@ class ProcessGroup(Resource):
 
     def _close_cleanly(self, free: Any) -> None:
         try:
-            self._close_view()
+            with self._own_stores:
+                self._close_view()
         finally:
             self._free_with(free)
 
     def _close_after_error(self) -> None:
         try:
-            # First, or closing the view would wait for its pending calls.
+            # The group is freed first, because closing the view would wait for its pending calls.
             self._free_with(lib.PG_FreeAfterError)
         finally:
-            self._close_view()
+            with self._own_stores:
+                self._close_view()
 
     def _close_unattended(self) -> None:
         if not exiting.is_exiting_by_error():
@@ -591,7 +544,7 @@ class ProcessGroup(Resource):
     def __exit__(self, *exception: Any) -> None:
         if not exiting.is_error(exception[1]):
             return self._close_cleanly(lib.PG_Free)
-        # The work was lost to that exception, which says more.
+        # The block's own exception explains why work was lost, so it must not be replaced.
         with contextlib.suppress(Error):
             self._close_after_error()
 

@@ -8,9 +8,9 @@ from typing import Any
 from torch.utils import data
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
-from ddpffi._default_group import world
-from ddpffi._ffi.calls import CData, check, new_options, result, to_int64
-from ddpffi._ffi.native import ffi, lib
+from ddpffi._core.calls import CData, check, new_options, result, to_int64
+from ddpffi._core.default_group import world
+from ddpffi._core.native import ffi, lib
 from ddpffi.errors import InvalidArgumentError
 
 
@@ -29,7 +29,7 @@ class _Pass:
     def taken(self) -> int:
         """Return how many of this rank's samples the program has asked for.
 
-        That can be more than the rank has, and then the ranks that have one more have given it.
+        Asking past the end counts as one more, since ranks with a longer share gave a sample then.
         """
         if self.loader is None:
             return self.handed_out + self.is_exhausted
@@ -51,7 +51,7 @@ def _prefetching_loader() -> dict[str, Any] | None:
     frame = sys._getframe()
     while frame := frame.f_back:  # type: ignore[assignment]
         if frame.f_code is _MultiProcessingDataLoaderIter._try_put_index.__code__:
-            # Not the iterator itself, which stops its workers when it is dropped.
+            # Holding the iterator itself would keep its workers running after it is dropped.
             attributes: dict[str, Any] = vars(frame.f_locals["self"])
             return attributes
     return None
@@ -71,7 +71,7 @@ class DistributedSampler(data.DistributedSampler[int]):
     _pass: _Pass | None = None
     # Whether `set_epoch` or a pass has chosen the epoch that `start` belongs to.
     _is_epoch_chosen = False
-    # Whether the last word was a state from the end of its epoch, after which the next one comes.
+    # Whether `load_state_dict` has just loaded the end of an epoch, so that the next epoch follows.
     _has_loaded_end = False
 
     def __init__(
@@ -110,7 +110,7 @@ class DistributedSampler(data.DistributedSampler[int]):
             rank = self.rank if rank is None else rank
         self._cut(start, *_place(num_replicas, rank))
         if self._has_finished_pass:
-            # With next to nothing left, it can only mean the epoch that has just ended.
+            # If less than a sample a rank is left, `start` refers to the epoch that has just ended.
             self._is_epoch_chosen = self._count() - start < self.num_replicas
         self._pass, self._has_loaded_end = None, False
 

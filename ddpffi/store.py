@@ -1,4 +1,4 @@
-"""Key-value stores through which ranks meet, with torch.distributed's method names."""
+"""Key-value stores for the ranks' rendezvous, with torch.distributed's method names."""
 
 import os
 from collections.abc import Iterable
@@ -6,18 +6,11 @@ from datetime import timedelta
 from typing import Any, TypeAlias
 
 from ddpffi import errors
-from ddpffi._ffi import calls
-from ddpffi._ffi.calls import (
-    CData,
-    Timeout,
-    new_options,
-    to_int64,
-    to_milliseconds,
-    to_text,
-)
-from ddpffi._ffi.native import ffi, lib
-from ddpffi._ffi.resource import Resource
-from ddpffi._store_timeout import waiting_on_store
+from ddpffi._core import calls
+from ddpffi._core.calls import CData, Timeout, new_options, to_int64, to_milliseconds, to_text
+from ddpffi._core.native import ffi, lib
+from ddpffi._core.resource import Resource
+from ddpffi._core.store_timeout import waiting_on_store
 
 Key: TypeAlias = str | bytes
 Value: TypeAlias = str | bytes | bytearray | memoryview
@@ -132,10 +125,6 @@ class Store(Resource):
             raise errors.InvalidArgumentError(f"got {count} keys but {len(slices)} values")
         _check(lib.Store_multi_set(self._handle, texts, ffi.new("DdpSlice[]", slices), count))
 
-    def has_extended_api(self) -> bool:
-        """Return True: every kind of store has `append`, `multi_get` and `multi_set`."""
-        return True
-
     def set_timeout(self, timeout: Timeout) -> None:
         """Set how long later calls wait. A prefix store and its parent share one timeout."""
         _check(lib.Store_set_timeout(self._handle, to_milliseconds(timeout)))
@@ -147,7 +136,7 @@ class Store(Resource):
 
 
 class TCPStore(Store):
-    """A store on a server, which the master hosts. Stock clients and servers work with it.
+    """A store on a server, which the master runs. Stock clients and servers work with it.
 
     A master given port 0 takes a free one; see `port`. With a `world_size` and `wait_for_workers`,
     the master returns once that many stores have connected, itself included. It listens on
@@ -235,32 +224,5 @@ class PrefixStore(Store):
         self._own(
             _result("DdpStore*", lib.Store_NewPrefix, to_text(prefix, "prefix"), store.handle)
         )
-        self._underlying_store = store
-
-    @property
-    def underlying_store(self) -> Store:
-        """The store that this one is a part of."""
-        return self._underlying_store
-
-
-def _store_at(url: str | None, rank: int, size: int, timeout: Timeout) -> tuple[Store, int, int]:
-    """Return the store, rank and size that `ProcessGroup.from_url` would use."""
-    found_rank = ffi.new("int64_t*", to_int64(rank, "rank"))
-    found_size = ffi.new("int64_t*", to_int64(size, "world_size"))
-    options = new_options("DdpStoreOptions", timeout_ms=to_milliseconds(timeout))
-    arguments = to_text(url or "env://", "url"), found_rank, found_size, options
-    store = Store.__new__(Store)
-    store._own(_result("DdpStore*", lib.Store_NewFromURL, *arguments))
-    return store, found_rank[0], found_size[0]
-
-
-def _store_or_launchers(store: Store | None) -> Store:
-    """Return `store`, or else a link to the launcher's that closes when it is dropped."""
-    if store is None:
-        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-            raise errors.InvalidArgumentError("give a store, since no launcher hosts one")
-        store, _, _ = _store_at("env://", -1, -1, None)
-        store._warns_if_dropped = False
-    if not isinstance(store, Store):
-        raise TypeError(f"expected a ddpffi store, not {type(store).__qualname__}")
-    return store
+        # Otherwise `PrefixStore("a", HashStore())` would warn at once of an unclosed store.
+        self._parent = store

@@ -1,53 +1,23 @@
 """The outcome of an asynchronous call."""
 
-import asyncio
 import contextlib
 import threading
 from collections.abc import Callable, Generator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-
-from ddpffi._ffi.callbacks import implements, lend
-from ddpffi._ffi.calls import CData, Timeout, check, read_error, result
-from ddpffi._ffi.native import ffi, lib, quick
-from ddpffi._ffi.resource import Owner, after_closing
-from ddpffi._ffi.tensors import TensorLike
+from ddpffi._core.callbacks import implements, lend
+from ddpffi._core.calls import CData, Timeout, check, read_error, result
+from ddpffi._core.native import ffi, lib, quick
+from ddpffi._core.resource import Owner, after_closing
+from ddpffi._core.tensors import TensorLike
 from ddpffi.errors import ClosedError, Error
 
+if TYPE_CHECKING:
+    from ddpffi._torch.future import Future
+
 _wait = quick.wait
-# For each callback that has yet to return, an event for when it has, and its pending call.
+# For each callback that has not returned: an event that is set when it returns, and its call.
 _callbacks_due: dict[threading.Event, object] = {}
-
-
-class _Future(torch.futures.Future[Any]):
-    """A torch future whose wait heeds Ctrl-C, and whose chains keep an exception's class."""
-
-    def __init__(self, devices: list[int | str | torch.device]) -> None:
-        # With them, torch makes a waiter's streams wait for what a callback has queued.
-        super().__init__(devices=devices)
-        self._devices = devices
-
-    def wait(self) -> Any:
-        if not self.done():
-            done = threading.Event()
-            self.add_done_callback(lambda _: done.set())
-            done.wait()
-        return super().wait()
-
-    def then(self, callback: Callable[[torch.futures.Future[Any]], Any]) -> "_Future":
-        following = _Future(self._devices)
-
-        def run(_: object) -> None:
-            try:
-                value = callback(self)
-            except Exception as error:
-                following.set_exception(error)
-            else:
-                following.set_result(value)
-
-        self.add_done_callback(run)
-        return following
 
 
 class Work(Owner):
@@ -58,12 +28,12 @@ class Work(Owner):
     Under asyncio, `await work` gives what `result()` does. Cancelling that leaves the call pending.
     """
 
-    # It owns the handle, and keeps what is borrowed alive until the work has ended.
+    # An object of _work.c, which owns the handle and keeps borrowed arrays alive until the end.
     _pending: object
     _outputs: list[TensorLike]
-    # So that the collector does not close the group under its pending work.
+    # Keeps the garbage collector from closing the group while the work is pending.
     _group: object
-    _future: _Future | None = None
+    _future: "Future | None" = None
 
     @property
     def handle(self) -> CData:
@@ -95,11 +65,11 @@ class Work(Owner):
         return bool(_wait(self._pending, timeout, timeout is None))
 
     def is_completed(self) -> bool:
-        """Return whether the call has ended, well or badly."""
+        """Return whether the call has ended, with or without an error."""
         return _has_ended(self._pending)
 
     def is_success(self) -> bool:
-        """Return whether the call has ended well."""
+        """Return whether the call has ended without an error."""
         return self.is_completed() and self.exception() is None
 
     def exception(self) -> Error | None:
@@ -120,12 +90,16 @@ class Work(Owner):
         """Return the sender's rank in the group, once a receive has ended."""
         return int(result("int64_t", lib.Work_source_rank, self.handle))
 
-    def get_future(self) -> torch.futures.Future[list[TensorLike]]:
+    def get_future(self) -> "Future":
         """Return a torch future of the call's outputs. Its callbacks run on another thread."""
         if self._future is None:
+            import torch
+
+            from ddpffi._torch.future import Future
+
             outputs = list(self._outputs)
             on_gpus = (each for each in outputs if isinstance(each, torch.Tensor) and each.is_cuda)
-            future = _Future(list({each.device for each in on_gpus}))
+            future = Future(list({each.device for each in on_gpus}))
 
             def complete(error: BaseException | None) -> None:
                 if error is None:
@@ -139,6 +113,9 @@ class Work(Owner):
 
     def __await__(self) -> Generator[Any, None, list[TensorLike]]:
         if not self.is_completed():
+            # A program that does not use asyncio saves several MiB by not importing it.
+            import asyncio
+
             loop, ended = asyncio.get_running_loop(), asyncio.Event()
 
             def wake(_: object) -> None:
@@ -190,7 +167,7 @@ def _on_completion(pending: object, callback: Callable[[BaseException | None], N
 
 
 def _wait_for_callbacks() -> None:
-    """Closing a group does not wait for slow ones, but they need the interpreter."""
+    """Keep the interpreter alive for running callbacks, which closing a group does not wait for."""
     for returned, pending in list(_callbacks_due.items()):
         with contextlib.suppress(ClosedError):
             if _has_ended(pending):

@@ -20,8 +20,8 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
-    # xdist's own count ignores a container's quota.
-    return usable_cores()
+    # xdist's own count ignores a container's quota. One more fills in while tests wait.
+    return usable_cores() + 1
 
 
 def pytest_runtest_setup(item):
@@ -33,11 +33,17 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session")
+def preloaded_dynamo():
+    """For tests that fork ranks: optimizers import this, which would take each rank seconds."""
+    import torch._dynamo  # noqa: F401
+
+
+@pytest.fixture(scope="session")
 def pool():
     """Four process ranks: `pool.run(fn, *args, ranks=2, backend=backend)`."""
     from ddpffi.testing import RankPool
 
-    preload = ["hypothesis.stateful", "numpy", "pytest"]
+    preload = ["hypothesis.stateful", "numpy", "pytest", "torch._dynamo"]
     with RankPool(4, preload=preload, default_groups=False) as ranks:
         yield ranks
 
@@ -59,6 +65,15 @@ def threads():
     from ddpffi.testing import run_in_threads
 
     return run_in_threads
+
+
+@pytest.fixture
+def port():
+    """A loopback port on which nobody listens yet, and which no other program will be given."""
+    from launching import reserved_port
+
+    with reserved_port() as number:
+        yield number
 
 
 @pytest.fixture(params=["shm", "gloo"])

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from ddpffi._simulated_hosts import simulated_hosts
+from ddpffi._tools.simulated_hosts import simulated_hosts
 
 
 class Counts(NamedTuple):

@@ -1,7 +1,6 @@
 #include "abi/boundary.h"
-#include "group/formation.h"
+#include "group/create.h"
 #include "group/open_groups.h"
-#include "torch/attach.h"
 
 using namespace ddpffi;
 using namespace ddpffi::abi;
@@ -14,23 +13,22 @@ DdpError* ddpffi_attach_torch_subgroup(const char* group_name, const int64_t* ra
                                        const DdpGroupOptions* options) {
   return guard([&] {
     const auto members = list(ranks, count, "ranks");
-    attach_backend(std::string(text(group_name, "group_name")),
-                   Ranks(members.begin(), members.end()), check_options(read_options(options)));
+    torch_plugin().attach_backend(text(group_name, "group_name"),
+                                  Ranks(members.begin(), members.end()),
+                                  check_options(read_options(options)));
   });
 }
 
 DdpError* PG_attach_to_torch(DdpGroup* group, const char* group_name) {
-  return guard([&] { attach_group(std::string(text(group_name, "group_name")), lookup(group)); });
+  return guard([&] { torch_plugin().attach_group(text(group_name, "group_name"), lookup(group)); });
 }
 
 DdpError* ddpffi_drain_torch_backends(void) {
-  return guard_without_torch([] { prepare_exit(0); });
+  return guard([] { prepare_exit(0); });
 }
 
 DdpError* Store_NewFromTorch(const char* group_name, DdpStore** store) {
-  return guard([&] {
-    DdpStore*& result = required(store, "store");
-    result =
-        new_handle<DdpStore>(store_of_torch_group(std::string(text(group_name, "group_name"))));
+  return returning(store, "store", [&] {
+    return new_handle<DdpStore>(torch_plugin().store_of_group(text(group_name, "group_name")));
   });
 }

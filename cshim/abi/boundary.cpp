@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "control/fault_report.h"
+#include "diagnostics/launcher_report.h"
 
 namespace ddpffi::abi {
 

@@ -5,30 +5,22 @@
 #include <string_view>
 
 #include "abi/handles.h"
-#include "torch/compat/torch_release.h"
+#include "base/torch_plugin.h"
 
 namespace ddpffi::abi {
 
 // The exception being handled, as a handle.
 DdpError* export_current_error() noexcept;
 
-// Runs an entry point that does not touch torch.
+// Runs the body of an entry point, and returns what it throws.
 template <class Body>
-DdpError* guard_without_torch(const Body& body) noexcept {
+DdpError* guard(const Body& body) noexcept {
   try {
     body();
     return nullptr;
   } catch (...) {
     return export_current_error();
   }
-}
-
-template <class Body>
-DdpError* guard(const Body& body) noexcept {
-  return guard_without_torch([&] {
-    require_matching_torch();
-    body();
-  });
 }
 
 // A pointer argument that must be there. Take results this way before doing any work.
@@ -38,16 +30,23 @@ T& required(T* pointer, const char* name) {
   return *pointer;
 }
 
-inline std::string_view text(const char* pointer, const char* name) {
-  return &required(pointer, name);
+// An entry point with one result. Its pointer is checked before `body` does any work.
+template <class T, class Body>
+DdpError* returning(T* result, const char* name, const Body& body) noexcept {
+  return guard([&] {
+    T& checked = required(result, name);
+    checked = body();
+  });
 }
 
-inline constexpr int64_t kMostListItems = int64_t{1} << 30;
+inline std::string text(const char* pointer, const char* name) { return &required(pointer, name); }
+
+inline constexpr int64_t kMaxListItems = int64_t{1} << 30;
 
 template <class T>
 std::span<T> list(T* items, int64_t count, const char* name) {
-  require(count >= 0 && count <= kMostListItems, "the count of ", name, " must be 0 to ",
-          kMostListItems, ", but is ", count);
+  require(count >= 0 && count <= kMaxListItems, "the count of ", name, " must be 0 to ",
+          kMaxListItems, ", but is ", count);
   require(items != nullptr || count == 0, name, " is NULL");
   return {items, static_cast<size_t>(count)};
 }

@@ -1,6 +1,6 @@
-#include "group/values.h"
+#include "group/byte_calls.h"
 
-#include "abi/refusal.h"
+#include "abi/boundary.h"
 
 using namespace ddpffi;
 using namespace ddpffi::abi;
@@ -32,24 +32,22 @@ struct ValueArguments {
   }
 };
 
-// `place` is the request whose turn is taken if the arguments are refused.
+// If the arguments are refused, `place` is refused in the call's place, so that the peers are told.
 template <class Read, class Run>
 DdpError* call_on_values(DdpGroup* handle, const DdpCallOptions* options, const Request& place,
                          const Read& read, const Run& run) {
   return guard([&] {
     const auto group = lookup(handle);
     ValueArguments given;
-    try {
+    const auto read_arguments = [&] {
       if (place.has_root()) {
         require(place.root >= 0 && place.root < group->size(), "the root must be a rank from 0 to ",
                 group->size() - 1, ", but is ", place.root);
       }
       read(given, *group);
       given.timeout = timeout_or(read_options(options).timeout_ms, Millis(0));
-    } catch (...) {
-      group->refuse(place, current_error().what());
-      throw;
-    }
+    };
+    group->or_refuse(read_arguments, &place);
     given.hand_over(run(ValueCall(*group, given.timeout), given));
   });
 }
@@ -150,4 +148,15 @@ DdpError* PG_recv_bytes(DdpGroup* group, int64_t count, int64_t source, int64_t 
         if (sender != nullptr) *sender = source;
         return received;
       });
+}
+
+DdpError* Bytes_view(const DdpBytes* bytes, DdpSlice* view) {
+  return guard([&] {
+    const auto contents = lookup(bytes);
+    required(view, "view") = {contents->data(), std::ssize(*contents)};
+  });
+}
+
+DdpError* Bytes_Free(DdpBytes* bytes) {
+  return guard([&] { take(bytes); });
 }

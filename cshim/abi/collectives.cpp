@@ -1,5 +1,5 @@
 #include "abi/boundary.h"
-#include "torch/dispatch.h"
+#include "group/group.h"
 
 using namespace ddpffi;
 using namespace ddpffi::abi;
@@ -35,7 +35,7 @@ DdpError* submit(Op op, DdpGroup* handle, const DdpCallOptions* options, DdpWork
   return guard([&] {
     const auto group = lookup(handle);
     Arguments request(op);
-    try {
+    const auto read_arguments = [&] {
       fill(request);
       if (options != nullptr) request.take_options(options);
       require(options != nullptr || request.reduce_op != DDP_PREMUL_SUM,
@@ -43,20 +43,21 @@ DdpError* submit(Op op, DdpGroup* handle, const DdpCallOptions* options, DdpWork
       for (size_t index = 0; index < request.outputs.size(); ++index) {
         const Tensor& output = request.outputs[index];
         if (output.impl != nullptr && request.writes(index, group->rank()))
-          note_overwritten(output);
+          torch_plugin().note_overwritten(output);
       }
-    } catch (...) {
-      group->refuse(request, current_error().what());
-      throw;
-    }
-    const bool watched = is_watched(request);
+    };
+    group->or_refuse(read_arguments, &request);
+    const TorchPlugin* torch = loaded_torch_plugin;
+    const bool is_dispatched = torch != nullptr && torch->needs_dispatch(request);
     if (work != nullptr) {
-      auto started = watched ? start_watched(group, request) : group->start(std::move(request));
+      auto started = is_dispatched ? torch->start_dispatched(group, request)
+                                   : group->start(std::move(request));
       started->report_to(group->unreported());
       *work = new_handle<DdpWork>(std::move(started));
       return;
     }
-    const int64_t source = watched ? run_watched(group, request) : group->run(request);
+    const int64_t source =
+        is_dispatched ? torch->run_dispatched(group, request) : group->run(request);
     if (sender != nullptr) *sender = source;
   });
 }
@@ -66,7 +67,7 @@ DdpError* refuse_message(Op op, DdpGroup* group, int64_t peer, int64_t tag, cons
     Request request(op);
     request.root = peer;
     request.tag = tag;
-    require(lookup(group)->refuse(request, std::string(text(reason, "reason"))), "no ", op_name(op),
+    require(lookup(group)->refuse(request, text(reason, "reason")), "no ", op_name(op),
             " can have the other rank ", peer, " and the tag ", tag);
   });
 }

@@ -1,6 +1,7 @@
-#include "abi/refusal.h"
+#include "abi/boundary.h"
 #include "base/scope_exit.h"
 #include "ddp/reducer.h"
+#include "ddp/shard.h"
 
 using namespace ddpffi;
 using namespace ddpffi::abi;
@@ -8,7 +9,10 @@ using namespace ddpffi::abi;
 namespace {
 
 std::shared_ptr<ModelTensor> read_model_tensor(const DdpTensor& descriptor) {
-  if (descriptor.kind != DDP_TENSOR_MEMORY) return torch_model_tensor(torch_tensor_of(descriptor));
+  if (descriptor.kind != DDP_TENSOR_MEMORY) {
+    c10::TensorImpl* const impl = torch_tensor_of(descriptor);
+    return torch_plugin().make_model_tensor(impl);
+  }
   return std::make_shared<PlainModelTensor>(borrow_tensor(descriptor, Access::kWrite));
 }
 
@@ -21,7 +25,7 @@ Reducer::NamedTensors read_named(const DdpNamedTensor* tensors, int64_t count, c
     descriptor.flags &= ~cache_flag;
     require(descriptor.flags != DDP_TENSOR_READ_ONLY, "one of the ", role, " is read-only");
     named.push_back(
-        {std::string(text(each.name, "a tensor's name")),
+        {text(each.name, "a tensor's name"),
          may_forget && descriptor.data == nullptr ? nullptr : read_model_tensor(descriptor),
          (each.tensor.flags & cache_flag) != 0});
   }
@@ -43,7 +47,8 @@ ReducerOptions check_reducer_options(const DdpReducerOptions& given) {
   return options;
 }
 
-void call_hook(const HostCallback<DdpCommHook>& hook, const std::shared_ptr<GradBucket>& bucket) {
+void call_hook(const RuntimeCallback<DdpCommHook>& hook,
+               const std::shared_ptr<GradBucket>& bucket) {
   auto* handle = new_handle<DdpGradBucket>(bucket);
   const ScopeExit end_loan([&] { take(handle); });
   DdpWork* pending = nullptr;
@@ -62,27 +67,21 @@ DdpError* DDP_New(DdpGroup* group, const DdpNamedTensor* parameters, int64_t par
                   const DdpReducerOptions* options, DdpReducer** reducer) {
   return guard([&] {
     const auto found = lookup(group);
-    DdpReducerOptions given{};
+    const DdpReducerOptions given = found->or_refuse([&] { return read_options(options); });
     const auto read = [&] {
-      given = read_options(options);
       required(reducer, "reducer");
       return std::tuple(read_named(parameters, parameter_count, "parameters", false),
                         read_named(buffers, buffer_count, "buffers", false),
                         check_reducer_options(given));
     };
-    const auto [named_parameters, named_buffers, checked] = [&] {
-      try {
-        return read();
-      } catch (...) {
-        if (given.meet_at_first_sync == 0) found->refuse(current_error().what());
-        throw;
-      }
-    }();
+    const auto [named_parameters, named_buffers, checked] =
+        given.meet_at_first_sync != 0 ? read() : found->or_refuse(read);
     const auto created = Reducer::create(found, named_parameters, named_buffers, checked);
-    const auto host = std::make_shared<HostCallback<DdpFailureCallback>>(
+    const auto registered = std::make_shared<RuntimeCallback<DdpFailureCallback>>(
         given.on_failure, given.user_data, given.release);
-    created->set_failure_callback(
-        [host](const Error& error) { return *host && (*host)(LentError(&error).get()) != 0; });
+    created->set_failure_callback([registered](const Error& error) {
+      return *registered && (*registered)(LentError(&error).get()) != 0;
+    });
     *reducer = new_handle<DdpReducer>(created);
   });
 }
@@ -126,7 +125,7 @@ DdpError* DDP_update_buffers(DdpReducer* reducer) {
 DdpError* DDP_set_group(DdpReducer* reducer, DdpGroup* group) {
   return guard([&] {
     const auto found = lookup(group);
-    or_refuse(*found, [&] { return lookup(reducer); })->set_group(found);
+    found->or_refuse([&] { return lookup(reducer); })->set_group(found);
   });
 }
 
@@ -138,10 +137,11 @@ DdpError* DDP_register_presync_hook(DdpReducer* reducer, DdpPresyncHook hook, vo
                                     DdpRelease release) {
   return guard([&] {
     const auto found = lookup(reducer);
-    const auto host = std::make_shared<HostCallback<DdpPresyncHook>>(hook, user_data, release);
+    const auto registered =
+        std::make_shared<RuntimeCallback<DdpPresyncHook>>(hook, user_data, release);
     if (hook == nullptr) return found->set_presync_hook(nullptr);
-    found->set_presync_hook([host] {
-      if (DdpError* error = (*host)()) throw Error(*take(error));
+    found->set_presync_hook([registered] {
+      if (DdpError* error = (*registered)()) throw Error(*take(error));
     });
   });
 }
@@ -151,19 +151,17 @@ DdpError* DDP_set_gradient(DdpReducer* reducer, const char* name, const DdpTenso
     const auto found = lookup(reducer);
     const DdpTensor& described = required(gradient, "gradient");
     require(described.kind == DDP_TENSOR_MEMORY, "the gradient must be plain memory");
-    found->set_gradient(std::string(text(name, "name")), borrow_tensor(described, Access::kWrite));
+    found->set_gradient(text(name, "name"), borrow_tensor(described, Access::kWrite));
   });
 }
 
 DdpError* DDP_mark_ready(DdpReducer* reducer, const char* name) {
-  return guard([&] { lookup(reducer)->mark_ready(std::string(text(name, "name"))); });
+  return guard([&] { lookup(reducer)->mark_ready(text(name, "name")); });
 }
 
 DdpError* DDP_has_gradient(DdpReducer* reducer, const char* name, int32_t* has_gradient) {
-  return guard([&] {
-    int32_t& result = required(has_gradient, "has_gradient");
-    result = lookup(reducer)->has_gradient(std::string(text(name, "name"))) ? 1 : 0;
-  });
+  return returning(has_gradient, "has_gradient",
+                   [&] { return lookup(reducer)->has_gradient(text(name, "name")) ? 1 : 0; });
 }
 
 DdpError* DDP_register_builtin_comm_hook(DdpReducer* reducer, int32_t hook) {
@@ -179,8 +177,10 @@ DdpError* DDP_register_comm_hook(DdpReducer* reducer, DdpCommHook hook, void* us
   return guard([&] {
     const auto found = lookup(reducer);
     require(hook != nullptr, "hook is NULL");
-    const auto host = std::make_shared<HostCallback<DdpCommHook>>(hook, user_data, release);
-    found->set_hook(DDP_HOOK_ALLREDUCE, [host](const auto& bucket) { call_hook(*host, bucket); });
+    const auto registered =
+        std::make_shared<RuntimeCallback<DdpCommHook>>(hook, user_data, release);
+    found->set_hook(DDP_HOOK_ALLREDUCE,
+                    [registered](const auto& bucket) { call_hook(*registered, bucket); });
   });
 }
 
@@ -220,4 +220,22 @@ DdpError* GradBucket_parameter(DdpGradBucket* bucket, int64_t index, const char*
 DdpError* GradBucket_gradient(DdpGradBucket* bucket, int64_t index, DdpTensorView* gradient) {
   return guard(
       [&] { required(gradient, "gradient") = lookup(bucket)->member(index).gradient.view(); });
+}
+
+DdpError* ddpffi_shard_length(int64_t sample_count, int64_t rank, int64_t size,
+                              const DdpShardOptions* options, int64_t* length) {
+  return guard([&] {
+    required(length, "length") = Shard(sample_count, rank, size, read_options(options)).length();
+  });
+}
+
+DdpError* ddpffi_shard_indices(int64_t sample_count, int64_t rank, int64_t size,
+                               const DdpShardOptions* options, int64_t length, int64_t* indices) {
+  return guard([&] {
+    const Shard shard(sample_count, rank, size, read_options(options));
+    require(length == shard.length(), "the shard's length is ", shard.length(), ", not ", length);
+    require(indices != nullptr || length == 0, "indices is NULL");
+    shard.fill({indices, static_cast<size_t>(length)});
+    shard.announce_pass();
+  });
 }

@@ -17,7 +17,7 @@ Result read_error(const DdpError* handle, Result if_not_live, const Read& read) 
 }  // namespace
 
 DdpError* Error_New(int32_t code, const char* message) {
-  return guard_without_torch([&] {
+  return guard([&] {
     const bool known = code > DDP_OK && code <= DDP_ERROR_INTERNAL;
     throw Error(known ? static_cast<DdpErrorCode>(code) : DDP_ERROR_CALLBACK,
                 message != nullptr ? message : "a callback failed");

@@ -1,8 +1,7 @@
-#include "abi/refusal.h"
-#include "base/json.h"
-#include "group/formation.h"
-#include "group/membership.h"
-#include "group/open_groups.h"
+#include "abi/boundary.h"
+#include "elastic/membership.h"
+#include "group/create.h"
+#include "monitor/json.h"
 
 using namespace ddpffi;
 using namespace ddpffi::abi;
@@ -10,11 +9,12 @@ using namespace ddpffi::abi;
 namespace {
 
 GroupOptions check_or_decline(const DdpGroupOptions& given,
-                              const std::function<MeetingPoint(Millis)>& find_meeting) {
+                              const std::function<RendezvousPoint(Millis)>& find_rendezvous) {
   try {
     return check_options(given);
   } catch (const Error& error) {
-    if (given.join_stock == 0) decline_group(find_meeting, error.what());
+    const bool tells_peers = given.join_stock == 0 && error.code() != DDP_ERROR_INTERRUPTED;
+    if (tells_peers) decline_group(find_rendezvous, error.what());
     throw;
   }
 }
@@ -22,14 +22,12 @@ GroupOptions check_or_decline(const DdpGroupOptions& given,
 // With `backend` null, the options choose.
 DdpError* new_group(const char* backend, DdpStore* store, int64_t rank, int64_t size,
                     const DdpGroupOptions* options, DdpGroup** group) {
-  return guard([&] {
-    DdpGroup*& result = required(group, "group");
+  return returning(group, "group", [&] {
     DdpGroupOptions given = read_options(options);
     if (backend != nullptr) given.backend = backend;
-    const MeetingPoint point{lookup(store), rank, size};
-    const GroupOptions checked =
-        check_or_decline(given, [&](Millis) { return MeetingPoint(point); });
-    result = new_handle<DdpGroup>(form_group(point.store, rank, size, checked));
+    RendezvousPoint point{lookup(store), rank, size};
+    const GroupOptions checked = check_or_decline(given, [&](Millis) { return point; });
+    return new_handle<DdpGroup>(form_group(point.store, rank, size, checked));
   });
 }
 
@@ -38,7 +36,7 @@ DdpError* new_subgroup(DdpGroup* parent, const DdpGroupOptions* options, DdpGrou
                        const Form& form) {
   return guard([&] {
     const auto whole = lookup(parent);
-    const GroupOptions checked = or_refuse(*whole, [&] {
+    const GroupOptions checked = whole->or_refuse([&] {
       required(group, "group");
       const DdpGroupOptions given = read_options(options);
       require(given.join_stock == 0, "a subgroup cannot join stock ranks");
@@ -51,7 +49,7 @@ DdpError* new_subgroup(DdpGroup* parent, const DdpGroupOptions* options, DdpGrou
 
 DdpError* free_group(DdpGroup* group, Closing how) {
   return guard([&] {
-    if (const auto error = take(group)->disown(how)) throw Error(*error);
+    if (const auto error = take(group)->remove_owner(how)) throw Error(*error);
   });
 }
 
@@ -83,13 +81,12 @@ DdpError* PG_NewFromEnv(const DdpGroupOptions* options, DdpGroup** group) {
 
 DdpError* PG_NewFromURL(const char* url, int64_t rank, int64_t size, const DdpGroupOptions* options,
                         DdpGroup** group) {
-  return guard([&] {
-    DdpGroup*& result = required(group, "group");
-    const std::string place(text(url, "url"));
+  return returning(group, "group", [&] {
+    const std::string place = text(url, "url");
     const GroupOptions checked = check_or_decline(read_options(options), [&](Millis timeout) {
-      return open_meeting_point(place, rank, size, timeout, false);
+      return open_rendezvous_point(place, rank, size, timeout, false);
     });
-    result = new_handle<DdpGroup>(form_group_at(place, rank, size, checked));
+    return new_handle<DdpGroup>(form_group_at(place, rank, size, checked));
   });
 }
 
@@ -103,24 +100,22 @@ DdpError* PG_NewSplit(DdpGroup* parent, int64_t color, int64_t key, const DdpGro
 DdpError* PG_NewSubgroup(DdpGroup* parent, const int64_t* ranks, int64_t count,
                          const DdpGroupOptions* options, DdpGroup** group) {
   return new_subgroup(parent, options, group, [&](Group& whole, const GroupOptions& checked) {
-    const auto members = or_refuse(whole, [&] { return list(ranks, count, "ranks"); });
+    const auto members = whole.or_refuse([&] { return list(ranks, count, "ranks"); });
     return form_subgroup(whole, Ranks(members.begin(), members.end()), checked);
   });
 }
 
 DdpError* PG_NewShrunk(DdpGroup* parent, int64_t timeout_ms, DdpGroup** group) {
-  return guard([&] {
-    DdpGroup*& result = required(group, "group");
+  return returning(group, "group", [&] {
     const auto old = lookup(parent);
-    result =
-        new_handle<DdpGroup>(shrink_group(*old, timeout_or(timeout_ms, default_patience(*old))));
+    return new_handle<DdpGroup>(shrink_group(*old, timeout_or(timeout_ms, default_timeout(*old))));
   });
 }
 
 DdpError* PG_NewGrown(DdpGroup* parent, DdpStore* store, DdpGroup** group) {
   return guard([&] {
     const auto old = lookup(parent);
-    const auto place = or_refuse(*old, [&] {
+    const auto place = old->or_refuse([&] {
       required(group, "group");
       return lookup(store);
     });
@@ -130,16 +125,15 @@ DdpError* PG_NewGrown(DdpGroup* parent, DdpStore* store, DdpGroup** group) {
 }
 
 DdpError* PG_NewJoined(DdpStore* store, const DdpGroupOptions* options, DdpGroup** group) {
-  return guard([&] {
-    DdpGroup*& result = required(group, "group");
-    result = new_handle<DdpGroup>(join_group(*lookup(store), check_options(read_options(options))));
+  return returning(group, "group", [&] {
+    return new_handle<DdpGroup>(join_group(*lookup(store), check_options(read_options(options))));
   });
 }
 
 DdpError* PG_lost_ranks(DdpGroup* group, const int64_t** ranks, int64_t* count) {
   return guard([&] {
     const auto found = lookup_constants(group);
-    const Ranks& lost = found->team().roster().lost_ranks();
+    const Ranks& lost = found->team().peer_table().lost_ranks();
     required(ranks, "ranks");
     required(count, "count") = std::ssize(lost);
     *ranks = lost.data();
@@ -159,7 +153,7 @@ DdpError* PG_Free(DdpGroup* group) { return free_group(group, Closing::kClean); 
 DdpError* PG_FreeAfterError(DdpGroup* group) { return free_group(group, Closing::kOnError); }
 
 DdpError* PG_FreeInFinalizer(DdpGroup* group) {
-  return guard([&] { report_at_exit(take(group)->disown(Closing::kClean)); });
+  return guard([&] { report_at_exit(take(group)->remove_owner(Closing::kClean)); });
 }
 
 DdpError* PG_abort(DdpGroup* group) {
@@ -193,7 +187,7 @@ DdpError* PG_backend(DdpGroup* group, const char** backend) {
 DdpError* PG_id(DdpGroup* group, int64_t* id) {
   return guard([&] {
     required(id, "id") =
-        static_cast<int64_t>(lookup_constants(group)->team().roster().unique_id() >> 1);
+        static_cast<int64_t>(lookup_constants(group)->team().peer_table().unique_id() >> 1);
   });
 }
 
@@ -210,11 +204,11 @@ DdpError* PG_stats(DdpGroup* group, DdpBytes** json) {
   return guard([&] {
     const auto found = lookup(group);
     DdpBytes*& result = required(json, "json");
-    const Json stats = found->team().roster().logbook().stats();
+    const Json stats = found->team().peer_table().call_log().stats();
     result = new_handle<DdpBytes>(std::make_shared<std::string>(stats.text()));
   });
 }
 
 DdpError* PG_refuse(DdpGroup* group, const char* reason) {
-  return guard([&] { lookup(group)->refuse(std::string(text(reason, "reason"))); });
+  return guard([&] { lookup(group)->refuse(text(reason, "reason")); });
 }

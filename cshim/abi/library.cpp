@@ -1,59 +1,89 @@
 #include "abi/boundary.h"
+#include "base/cgroup.h"
 #include "base/waiting.h"
 #include "base/warning.h"
 #include "group/open_groups.h"
+#include "store/launchers.h"
 #include "tensor/kernels.h"
 
 using namespace ddpffi;
 using namespace ddpffi::abi;
 
+namespace {
+
+const char* fact_about_library(std::string_view name) {
+  if (name == "version") return DDPFFI_VERSION;
+  if (name == "vector_level") return vector_level();
+  require(name == "torch_version" || name == "backends", "unknown fact '", name,
+          "': use version, torch_version, vector_level or backends");
+  const TorchPlugin* torch = find_torch_plugin();
+  if (name == "torch_version") return torch != nullptr ? torch->torch_release : "none";
+  if (torch == nullptr) return "shm";
+  return cuda() != nullptr && cuda()->has_nccl() ? "shm,gloo,nccl" : "shm,gloo";
+}
+
+template <class Set, class Function>
+DdpError* set_callback(const Set& set, Function function, void* user_data, DdpRelease release) {
+  return guard([&] {
+    const auto callback = std::make_shared<RuntimeCallback<Function>>(function, user_data, release);
+    set(function != nullptr ? callback : nullptr);
+  });
+}
+
+}  // namespace
+
 int32_t ddpffi_abi_version(void) { return DDP_ABI_VERSION; }
 
-DdpError* ddpffi_check_torch(void) { return guard_without_torch(require_matching_torch); }
+DdpError* ddpffi_check_torch(void) { return guard(find_torch_plugin); }
 
 DdpError* ddpffi_info(const char* name, const char** value) {
-  return guard_without_torch([&] {
-    const std::string_view wanted = text(name, "name");
-    const char*& result = required(value, "value");
-    for (const auto& [known, fact] :
-         {std::pair<const char*, const char*>{"version", DDPFFI_VERSION},
-          {"torch_version", built_torch_release()},
-          {"vector_level", vector_level()},
-          {"backends", built_backends()}}) {
-      if (wanted == known) {
-        result = fact;
-        return;
-      }
-    }
-    fail(DDP_ERROR_INVALID_ARGUMENT, "unknown fact '", wanted,
-         "': use version, torch_version, vector_level or backends");
+  return returning(value, "value", [&] { return fact_about_library(text(name, "name")); });
+}
+
+DdpError* ddpffi_set_plugin_locator(DdpPluginLocator locator, void* user_data, DdpRelease release) {
+  return guard([&] {
+    const auto callback =
+        std::make_shared<RuntimeCallback<DdpPluginLocator>>(locator, user_data, release);
+    set_plugin_locator([callback](const char* name) -> std::string {
+      const char* path = nullptr;
+      if (DdpError* error = *callback ? (*callback)(name, &path) : nullptr)
+        throw Error(*take(error));
+      return path != nullptr ? path : "";
+    });
   });
 }
 
 DdpError* ddpffi_set_interrupt_check(DdpInterruptCheck check, void* user_data, DdpRelease release) {
-  return guard_without_torch([&] {
-    auto callback = std::make_shared<InterruptCheck>(check, user_data, release);
-    set_interrupt_check(check != nullptr ? callback : nullptr);
-  });
+  return set_callback(set_interrupt_check, check, user_data, release);
 }
 
 DdpError* ddpffi_set_warning_handler(DdpWarningHandler handler, void* user_data,
                                      DdpRelease release) {
-  return guard_without_torch([&] {
-    auto callback = std::make_shared<WarningHandler>(handler, user_data, release);
-    set_warning_handler(handler != nullptr ? callback : nullptr);
-  });
+  return set_callback(set_warning_handler, handler, user_data, release);
 }
 
 DdpError* ddpffi_set_thread_order(DdpThreadOrder order, void* user_data, DdpRelease release) {
-  return guard_without_torch([&] {
-    auto callback = std::make_shared<ThreadOrder>(order, user_data, release);
-    set_thread_order(order != nullptr ? callback : nullptr);
-  });
+  return set_callback(set_thread_order, order, user_data, release);
 }
 
 DdpError* ddpffi_prepare_exit(int32_t exit_status) {
-  return guard_without_torch([&] {
+  return guard([&] {
     if (prepare_exit(exit_status)) fail(DDP_ERROR_ABORTED, "this process has lost pending work");
   });
+}
+
+DdpError* ddpffi_resource_limits(int64_t* cpus, int64_t* memory_bytes) {
+  return guard([&] {
+    int64_t& cores = required(cpus, "cpus");
+    required(memory_bytes, "memory_bytes") = usable_memory();
+    cores = usable_cores();
+  });
+}
+
+DdpError* ddpffi_local_rank(int64_t* local_rank) {
+  return guard([&] { required(local_rank, "local_rank") = launched_local_rank(); });
+}
+
+DdpError* ddpffi_world_size(int64_t* world_size) {
+  return guard([&] { required(world_size, "world_size") = launched_world_size(); });
 }

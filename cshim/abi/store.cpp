@@ -12,7 +12,7 @@ namespace {
 // Store_Free ends the calls made through this, and not those of a group that keeps the store.
 Store use(DdpStore* store) { return lookup(store)->until_closed(); }
 
-std::string key_of(const char* key) { return std::string(text(key, "key")); }
+std::string key_of(const char* key) { return text(key, "key"); }
 
 Keys keys_of(const char* const* keys, int64_t count) {
   Keys all;
@@ -39,8 +39,7 @@ Millis timeout_of(const DdpStoreOptions* options) {
 
 DdpError* Store_NewTCP(const char* host, int64_t port, const DdpStoreOptions* options,
                        DdpStore** store) {
-  return guard([&] {
-    DdpStore*& result = required(store, "store");
+  return returning(store, "store", [&] {
     const DdpStoreOptions given = read_options(options);
     require(given.world_size >= 0, "world_size cannot be negative, but is ", given.world_size);
     TcpOptions server;
@@ -48,20 +47,19 @@ DdpError* Store_NewTCP(const char* host, int64_t port, const DdpStoreOptions* op
     server.port = port;
     server.timeout = timeout_of(options);
     if (given.is_master != 0) {
-      server.hosting = tcp::Tenancy::kExclusive;
+      server.tenancy = tcp::Tenancy::kExclusive;
       if (given.bind_address != nullptr) server.bind_address = given.bind_address;
       if (given.wait_for_workers != 0) server.awaited_stores = given.world_size;
     }
-    result = new_handle<DdpStore>(open_tcp_store(std::move(server)));
+    return new_handle<DdpStore>(open_tcp_store(std::move(server)));
   });
 }
 
 DdpError* Store_NewFile(const char* path, int64_t world_size, const DdpStoreOptions* options,
                         DdpStore** store) {
-  return guard([&] {
-    DdpStore*& result = required(store, "store");
-    result = new_handle<DdpStore>(
-        open_file_store(std::string(text(path, "path")), world_size, timeout_of(options)));
+  return returning(store, "store", [&] {
+    return new_handle<DdpStore>(
+        open_file_store(text(path, "path"), world_size, timeout_of(options)));
   });
 }
 
@@ -69,9 +67,9 @@ DdpError* Store_NewFromURL(const char* url, int64_t* rank, int64_t* size,
                            const DdpStoreOptions* options, DdpStore** store) {
   return guard([&] {
     DdpStore*& result = required(store, "store");
-    const MeetingPoint point =
-        open_meeting_point(std::string(text(url, "url")), required(rank, "rank"),
-                           required(size, "size"), timeout_of(options), false);
+    const RendezvousPoint point =
+        open_rendezvous_point(text(url, "url"), required(rank, "rank"), required(size, "size"),
+                              timeout_of(options), false);
     result = new_handle<DdpStore>(point.store);
     *rank = point.rank;
     *size = point.size;
@@ -79,17 +77,14 @@ DdpError* Store_NewFromURL(const char* url, int64_t* rank, int64_t* size,
 }
 
 DdpError* Store_NewHash(const DdpStoreOptions* options, DdpStore** store) {
-  return guard([&] {
-    DdpStore*& result = required(store, "store");
-    result = new_handle<DdpStore>(open_hash_store(timeout_of(options)));
-  });
+  return returning(store, "store",
+                   [&] { return new_handle<DdpStore>(open_hash_store(timeout_of(options))); });
 }
 
 DdpError* Store_NewPrefix(const char* prefix, DdpStore* parent, DdpStore** store) {
-  return guard([&] {
-    DdpStore*& result = required(store, "store");
-    result = new_handle<DdpStore>(
-        std::make_shared<Store>(lookup(parent)->with_prefix(std::string(text(prefix, "prefix")))));
+  return returning(store, "store", [&] {
+    return new_handle<DdpStore>(
+        std::make_shared<Store>(lookup(parent)->with_prefix(text(prefix, "prefix"))));
   });
 }
 
@@ -102,27 +97,20 @@ DdpError* Store_set(DdpStore* store, const char* key, const void* value, int64_t
 }
 
 DdpError* Store_get(DdpStore* store, const char* key, DdpBytes** value) {
-  return guard([&] {
-    DdpBytes*& result = required(value, "value");
-    result = new_bytes(use(store).get(key_of(key)));
-  });
+  return returning(value, "value", [&] { return new_bytes(use(store).get(key_of(key))); });
 }
 
 DdpError* Store_add(DdpStore* store, const char* key, int64_t amount, int64_t* total) {
-  return guard([&] {
-    int64_t& result = required(total, "total");
-    result = use(store).add(key_of(key), amount);
-  });
+  return returning(total, "total", [&] { return use(store).add(key_of(key), amount); });
 }
 
 DdpError* Store_compare_set(DdpStore* store, const char* key, const void* expected,
                             int64_t expected_size, const void* desired, int64_t desired_size,
                             DdpBytes** current) {
-  return guard([&] {
-    DdpBytes*& result = required(current, "current");
-    result =
-        new_bytes(use(store).compare_set(key_of(key), value_of(expected, expected_size, "expected"),
-                                         value_of(desired, desired_size, "desired")));
+  return returning(current, "current", [&] {
+    return new_bytes(use(store).compare_set(key_of(key),
+                                            value_of(expected, expected_size, "expected"),
+                                            value_of(desired, desired_size, "desired")));
   });
 }
 
@@ -138,24 +126,16 @@ DdpError* Store_wait(DdpStore* store, const char* const* keys, int64_t count, in
 }
 
 DdpError* Store_check(DdpStore* store, const char* const* keys, int64_t count, int32_t* all_exist) {
-  return guard([&] {
-    int32_t& result = required(all_exist, "all_exist");
-    result = use(store).check(keys_of(keys, count)) ? 1 : 0;
-  });
+  return returning(all_exist, "all_exist",
+                   [&] { return use(store).check(keys_of(keys, count)) ? 1 : 0; });
 }
 
 DdpError* Store_delete_key(DdpStore* store, const char* key, int32_t* existed) {
-  return guard([&] {
-    int32_t& result = required(existed, "existed");
-    result = use(store).delete_key(key_of(key)) ? 1 : 0;
-  });
+  return returning(existed, "existed", [&] { return use(store).delete_key(key_of(key)) ? 1 : 0; });
 }
 
 DdpError* Store_num_keys(DdpStore* store, int64_t* count) {
-  return guard([&] {
-    int64_t& result = required(count, "count");
-    result = use(store).num_keys();
-  });
+  return returning(count, "count", [&] { return use(store).num_keys(); });
 }
 
 DdpError* Store_multi_get(DdpStore* store, const char* const* keys, int64_t count,
@@ -184,17 +164,13 @@ DdpError* Store_set_timeout(DdpStore* store, int64_t timeout_ms) {
 }
 
 DdpError* Store_timeout(DdpStore* store, int64_t* timeout_ms) {
-  return guard([&] {
-    int64_t& result = required(timeout_ms, "timeout_ms");
-    result = use(store).timeout().count();
-  });
+  return returning(timeout_ms, "timeout_ms", [&] { return use(store).timeout().count(); });
 }
 
 DdpError* Store_port(DdpStore* store, int64_t* port) {
-  return guard([&] {
-    int64_t& result = required(port, "port");
+  return returning(port, "port", [&] {
     const std::optional<int64_t> found = use(store).port();
     if (!found) fail(DDP_ERROR_UNSUPPORTED, "only a TCP store has a port");
-    result = *found;
+    return *found;
   });
 }

@@ -1,4 +1,5 @@
-#include "abi/refusal.h"
+#include "abi/boundary.h"
+#include "group/group.h"
 #include "tensor/owned.h"
 
 using namespace ddpffi;
@@ -8,11 +9,12 @@ DdpError* PG_empty(DdpGroup* group, int32_t dtype, const int64_t* shape, int32_t
                    DdpOwnedTensor** tensor) {
   return guard([&] {
     const auto found = lookup(group);
-    Tensor wanted = or_refuse(*found, [&] {
+    Tensor wanted = found->or_refuse([&] {
       required(tensor, "tensor");
       Tensor form = plain_tensor(nullptr, dtype, list(shape, ndim, "shape"));
+      load_plugin_if_torch_is_loaded();
       // Refuses a dtype that torch lacks, while the peers can still be told.
-      share_with_torch(form);
+      const OwnedTensor trial(form);
       return form;
     });
     const auto shared =
@@ -35,6 +37,7 @@ DdpError* OwnedTensor_Free(DdpOwnedTensor* tensor) {
 DdpError* ddpffi_alias_tensor(const DdpTensor* target, const DdpTensor* source) {
   return guard([&] {
     require(required(target, "target").flags != DDP_TENSOR_READ_ONLY, "the target is read-only");
-    alias_tensor(torch_tensor_of(*target), torch_tensor_of(required(source, "source")));
+    c10::TensorImpl* const impl = torch_tensor_of(*target);
+    torch_plugin().alias_tensor(impl, torch_tensor_of(required(source, "source")));
   });
 }

@@ -1,4 +1,4 @@
-#include "group/work.h"
+#include "work/work.h"
 
 #include "abi/boundary.h"
 #include "group/group.h"
@@ -11,9 +11,8 @@ DdpError* Work_wait(DdpWork* work, int64_t timeout_ms) {
 }
 
 DdpError* Work_wait_for(DdpWork* work, int64_t timeout_ms, int32_t* completed) {
-  return guard([&] {
-    int32_t& result = required(completed, "completed");
-    result = lookup(work)->wait_for(timeout_or(timeout_ms, Millis(0))) ? 1 : 0;
+  return returning(completed, "completed", [&] {
+    return lookup(work)->wait_for(timeout_or(timeout_ms, Millis(0))) ? 1 : 0;
   });
 }
 
@@ -30,8 +29,10 @@ DdpError* Work_on_completion(DdpWork* work, DdpWorkCallback callback, void* user
   return guard([&] {
     const auto found = lookup(work);
     require(callback != nullptr, "callback is NULL");
-    const auto host = std::make_shared<HostCallback<DdpWorkCallback>>(callback, user_data, release);
-    found->deliver_outcome_to([host](const Error* error) { (*host)(LentError(error).get()); });
+    const auto registered =
+        std::make_shared<RuntimeCallback<DdpWorkCallback>>(callback, user_data, release);
+    found->deliver_outcome_to(
+        [registered](const Error* error) { (*registered)(LentError(error).get()); });
   });
 }
 
@@ -49,19 +50,13 @@ DdpError* Work_FreeAndRelease(DdpWork* work, void* user_data, DdpRelease release
 }
 
 DdpError* PG_completion_fd(DdpGroup* group, int32_t* fd) {
-  return guard([&] {
-    int32_t& result = required(fd, "fd");
-    result = lookup(group)->completions().descriptor();
-  });
+  return returning(fd, "fd", [&] { return lookup(group)->completions().descriptor(); });
 }
 
 DdpError* PG_watch_work(DdpGroup* group, DdpWork* work) {
-  return guard([&] { lookup(group)->completions().watch(*lookup(work), work); });
+  return guard([&] { lookup(group)->completions().add(*lookup(work), work); });
 }
 
 DdpError* PG_collect_work(DdpGroup* group, DdpWork** ended) {
-  return guard([&] {
-    DdpWork*& result = required(ended, "ended");
-    result = lookup(group)->completions().collect();
-  });
+  return returning(ended, "ended", [&] { return lookup(group)->completions().collect(); });
 }

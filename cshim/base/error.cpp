@@ -34,7 +34,7 @@ Error Error::as_bystander(bool is_bystander) const {
 
 Error Error::renumbered(const Ranks& numbers) const {
   ErrorFields changed = fields();
-  for (int64_t& rank : changed.ranks) rank = numbers.at(rank);
+  changed.ranks = renumber(changed.ranks, numbers);
   for (Text::Mention& mention : changed.text.mentions) mention.rank = numbers.at(mention.rank);
   return Error(std::move(changed));
 }

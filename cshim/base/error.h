@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <stdexcept>
 
 #include "base/text.h"
@@ -9,17 +10,17 @@
 
 namespace ddpffi {
 
-// Code decides by these, and never by the message that is made from them.
+// Code must test these fields, and never the message that is made from them.
 struct ErrorFields {
   DdpErrorCode code;
   Text text;
-  // Those at fault, numbered within the group, and in the whole job where that differs.
+  // The ranks at fault, numbered within the group, and within the whole job if that differs.
   Ranks ranks{};
   Ranks global_ranks{};
-  // The call that first met it, if any did.
+  // The first call that failed with this error, if any did.
   std::string operation{};
   int error_number = 0;
-  // This rank did nothing wrong, and only suffers from another's fault.
+  // Another rank caused the failure.
   bool is_bystander = code == DDP_ERROR_PEER_LOST;
 };
 
@@ -28,7 +29,7 @@ class Error : public std::runtime_error {
   explicit Error(ErrorFields fields);
   Error(DdpErrorCode code, Text text, Ranks ranks = {})
       : Error(ErrorFields{code, std::move(text), std::move(ranks)}) {}
-  // No moves, which would leave `fields_` null.
+  // There is no move, since it would leave `fields_` null.
   Error(const Error&) = default;
   Error& operator=(const Error&) = default;
 
@@ -37,7 +38,7 @@ class Error : public std::runtime_error {
   const Text& text() const { return fields_->text; }
   const Ranks& ranks() const { return fields_->ranks; }
 
-  // Keeps an operation that is known already.
+  // Returns a copy with this operation, unless the error already has one.
   Error during(std::string_view operation) const;
   Error as_bystander(bool is_bystander = true) const;
   // Each rank r becomes numbers[r].
@@ -53,7 +54,7 @@ template <class... Parts>
   throw Error(code, Text(parts...));
 }
 
-// Refuses bad input. The parts are evaluated on success too, so keep them cheap.
+// Throws DDP_ERROR_INVALID_ARGUMENT. The parts are evaluated on success too, so keep them cheap.
 template <class... Parts>
 void require(bool condition, const Parts&... parts) {
   if (!condition) [[unlikely]] {
@@ -70,5 +71,16 @@ std::string describe_errno(int error_number);
 
 // The exception being handled, whatever its type, without torch's C++ stack trace.
 Error current_error();
+
+// Calls `body`, and returns what it has thrown, if anything.
+template <class Body>
+std::optional<Error> catch_error(const Body& body) {
+  try {
+    body();
+    return std::nullopt;
+  } catch (...) {
+    return current_error();
+  }
+}
 
 }  // namespace ddpffi

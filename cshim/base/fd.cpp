@@ -15,7 +15,8 @@ namespace {
 struct OpenDescriptors {
   std::unordered_set<int> all;
 
-  // The numbers stay taken, so that an inherited Fd cannot close something of the child's.
+  // Points the descriptors at /dev/null. If they were closed, the child could reuse their numbers,
+  // and an inherited Fd would then close one of the child's files.
   void after_fork() const {
     const int placeholder = open("/dev/null", O_RDONLY | O_CLOEXEC);
     if (placeholder < 0) return;

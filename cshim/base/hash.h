@@ -1,4 +1,4 @@
-// A hash that ranks compare, and so one that is the same in every build.
+// A hash that is the same in every build, so that ranks can compare it.
 #pragma once
 
 #include <cstdint>
@@ -18,7 +18,7 @@ class Hash {
     return add(text.size());
   }
 
-  // Never 0. Mixed once more, so that sums of these are hashes too.
+  // Never 0. The state is mixed once more, so that a sum of such values is a good hash too.
   uint64_t value() const { return Hash(*this).add(0x2545f4914f6cdd1d).add(state_).state_ | 1; }
 
  private:

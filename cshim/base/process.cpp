@@ -9,6 +9,7 @@
 #include <fstream>
 
 #include "base/error.h"
+#include "base/scope_exit.h"
 
 namespace ddpffi {
 namespace {
@@ -19,22 +20,6 @@ thread_local bool is_library_thread = false;
 [[gnu::constructor]] void count_forks() {
   pthread_atfork(nullptr, nullptr, [] { ++generation; });
 }
-
-// A new thread inherits its creator's mask, which leaves no moment in which it takes a signal.
-class SignalsBlocked {
- public:
-  SignalsBlocked() {
-    sigset_t all;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before_);
-  }
-  SignalsBlocked(const SignalsBlocked&) = delete;
-  SignalsBlocked& operator=(const SignalsBlocked&) = delete;
-  ~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
-
- private:
-  sigset_t before_{};
-};
 
 std::string describe_limit(int resource) {
   rlimit limit{};
@@ -55,7 +40,12 @@ sigset_t only_sigpipe() {
 uint64_t fork_generation() { return generation.load(std::memory_order_relaxed); }
 
 std::thread start_library_thread(const char* name, std::function<void()> body) {
-  const SignalsBlocked blocked;
+  // The new thread inherits this mask, so there is no moment at which it could take a signal.
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  const ScopeExit restore([&] { pthread_sigmask(SIG_SETMASK, &before, nullptr); });
   try {
     return std::thread([name, body = std::move(body)] {
       is_library_thread = true;

@@ -1,4 +1,4 @@
-// Living inside someone else's process: its forks, its signals and its exit.
+// Threads, callbacks and global state that are safe under the runtime's forks, signals and exit.
 #pragma once
 
 #include <pthread.h>
@@ -6,8 +6,11 @@
 #include <cstdint>
 #include <functional>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <thread>
+
+#include "ddpffi.h"
 
 namespace ddpffi {
 
@@ -15,7 +18,7 @@ namespace ddpffi {
 // whose threads are gone and whose sockets are shared: leak it, and never use or destroy it.
 uint64_t fork_generation();
 
-// Starts a thread that blocks all signals, so that the host's handlers run on the host's threads.
+// Starts a thread that blocks all signals, so that the runtime's handlers run on its own threads.
 std::thread start_library_thread(const char* name, std::function<void()> body);
 bool on_library_thread();
 // Joins `thread`, or detaches it if it is the calling one.
@@ -39,9 +42,34 @@ std::chrono::system_clock::time_point process_start();
 // Unguessable hexadecimal text.
 std::string random_token();
 
-// The process's one T, behind a lock that no fork can catch held. It is never destroyed, because
-// threads may outlive static destructors. If T has them, before_fork() and
-// after_fork_in_parent() run under that lock, and after_fork() runs in the child.
+// A callback into the runtime, with the user data that must be released after its last call.
+template <class Function>
+class RuntimeCallback {
+ public:
+  RuntimeCallback(Function function, void* user_data, DdpRelease release)
+      : function_(function), user_data_(user_data), release_(release) {}
+  RuntimeCallback(const RuntimeCallback&) = delete;
+  RuntimeCallback& operator=(const RuntimeCallback&) = delete;
+  ~RuntimeCallback() {
+    if (release_ != nullptr) release_(user_data_);
+  }
+
+  explicit operator bool() const { return function_ != nullptr; }
+
+  template <class... Arguments>
+  auto operator()(Arguments... arguments) const {
+    return function_(user_data_, arguments...);
+  }
+
+ private:
+  Function function_;
+  void* user_data_;
+  DdpRelease release_;
+};
+
+// The process's one T, behind a lock. A fork takes that lock, so the child never finds it held. The
+// T is never destroyed, because threads may outlive static destructors. If T has them,
+// before_fork() and after_fork_in_parent() run under the lock, and after_fork() runs in the child.
 template <class T>
 class ProcessWide {
  public:
@@ -85,5 +113,19 @@ class ProcessWide {
 
   std::lock_guard<std::mutex> guard_{state().mutex};
 };
+
+// On a thread of the runtime, calls `read`, which may use getenv, and remembers its result. On a
+// library thread, where getenv would race with the runtime's setenv, returns the result that was
+// last remembered, or `fallback`. Pass a lambda: each lambda's type has its own memory.
+template <class Value, class Read>
+Value read_or_recall(const Value& fallback, const Read& read) {
+  struct LastRead {
+    std::optional<Value> value;
+  };
+  if (on_library_thread()) return ProcessWide<LastRead>::lock()->value.value_or(fallback);
+  Value value = read();
+  ProcessWide<LastRead>::lock()->value = value;
+  return value;
+}
 
 }  // namespace ddpffi

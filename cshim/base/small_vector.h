@@ -69,7 +69,7 @@ class SmallVector {
     capacity_ = kInline;
   }
 
-  // Into a vector that is empty and has nothing allocated.
+  // This vector must be empty, and have nothing allocated.
   void take(SmallVector& other) {
     if (other.capacity_ == kInline) {
       for (T& item : other) std::construct_at(items_ + size_++, std::move(item));

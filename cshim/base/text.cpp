@@ -28,8 +28,8 @@ Text name_rank(int64_t rank) {
 }
 
 Text name_ranks(const Ranks& ranks) {
-  constexpr size_t kMostNamed = 16;
-  const size_t named = std::min(ranks.size(), kMostNamed);
+  constexpr size_t kMaxNamed = 16;
+  const size_t named = std::min(ranks.size(), kMaxNamed);
   Text text;
   for (size_t i = 0; i < named; ++i) {
     text.add(Text(i == 0 ? "" : i + 1 == ranks.size() ? " and " : ", ", name_rank(ranks[i])));
@@ -39,10 +39,10 @@ Text name_ranks(const Ranks& ranks) {
 }
 
 std::string quote(std::string_view text) {
-  constexpr size_t kMostShown = 200;
-  std::string shown(text.substr(0, kMostShown));
+  constexpr size_t kMaxShown = 200;
+  std::string shown(text.substr(0, kMaxShown));
   std::ranges::replace_if(shown, [](unsigned char byte) { return byte < ' '; }, '?');
-  return concat('"', shown, text.size() > kMostShown ? "...\"" : "\"");
+  return concat('"', shown, text.size() > kMaxShown ? "...\"" : "\"");
 }
 
 }  // namespace ddpffi

@@ -1,15 +1,22 @@
-// The words of messages.
+// Builds the text of messages.
 #pragma once
 
 #include <cstdint>
 #include <sstream>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <vector>
 
 namespace ddpffi {
 
 using Ranks = std::vector<int64_t>;
+
+// Replaces each rank r with numbers[r].
+inline Ranks renumber(Ranks ranks, const Ranks& numbers) {
+  for (int64_t& rank : ranks) rank = numbers.at(rank);
+  return ranks;
+}
 
 template <class... Parts>
 std::string concat(const Parts&... parts) {
@@ -18,9 +25,12 @@ std::string concat(const Parts&... parts) {
   return text.str();
 }
 
-// Words in which ranks stay numbers, so that a subgroup's message can be retold in its parent's.
+// Text that keeps its ranks as numbers, so that a subgroup's message can be renumbered for its
+// parent.
 struct Text {
   struct Mention {
+    auto fields() { return std::tie(position, rank); }
+
     size_t position;
     int64_t rank;
   };
@@ -43,7 +53,7 @@ struct Text {
   bool empty() const { return words.empty(); }
   std::string str() const;
 
-  // Without the ranks' numbers.
+  // The text without the ranks' numbers, which `mentions` holds.
   std::string words;
   std::vector<Mention> mentions;
 };

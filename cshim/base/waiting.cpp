@@ -4,14 +4,13 @@
 #include <optional>
 
 #include "base/error.h"
-#include "base/process.h"
 
 namespace ddpffi {
 namespace {
 
 using CheckSlot = ProcessWide<std::shared_ptr<InterruptCheck>>;
 
-thread_local std::optional<Deadline> put_off;
+thread_local std::optional<Deadline> deferral;
 
 }  // namespace
 
@@ -48,11 +47,11 @@ Millis Deadline::next_sleep() {
 
 void set_interrupt_check(std::shared_ptr<InterruptCheck> check) { CheckSlot::lock()->swap(check); }
 
-void put_off_interrupts(Millis duration) { put_off = Deadline(duration); }
+void defer_interrupts(Millis duration) { deferral = Deadline(duration); }
 
 void poll_interrupt() {
   thread_local Clock::time_point next_poll;
-  if (on_library_thread() || (put_off && !put_off->expired()) || Clock::now() < next_poll) return;
+  if (on_library_thread() || (deferral && !deferral->expired()) || Clock::now() < next_poll) return;
   const std::shared_ptr<InterruptCheck> check = *CheckSlot::lock();
   if (check && (*check)() != 0) fail(DDP_ERROR_INTERRUPTED, "interrupted");
   next_poll = Clock::now() + kPollInterval / 2;

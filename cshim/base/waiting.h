@@ -1,11 +1,11 @@
-// What every wait shares: a deadline, and the host's interrupt check.
+// What every wait shares: a deadline, and the runtime's interrupt check.
 #pragma once
 
 #include <chrono>
 #include <memory>
 #include <string>
 
-#include "base/host_callback.h"
+#include "base/process.h"
 
 namespace ddpffi {
 
@@ -15,17 +15,17 @@ using Millis = std::chrono::milliseconds;
 inline constexpr Millis kDefaultTimeout = std::chrono::minutes(30);
 // Long enough to mean "never", short enough to add to a time point.
 inline constexpr Millis kForever = std::chrono::hours(24 * 365 * 50);
-// The longest that a wait sleeps before it looks around.
+// The longest that a wait sleeps before it checks for interrupts and failures.
 inline constexpr Millis kPollInterval{100};
 
 // A timeout from the ABI: 0 means `fallback`, and a negative one is refused.
 Millis timeout_or(int64_t timeout_ms, Millis fallback);
-// A variable that holds a number of seconds, or `fallback` if it is unset or blank.
+// Reads an environment variable that holds seconds. Returns `fallback` if it is unset or blank.
 Millis seconds_from_environment(const char* name, Millis fallback);
 // "2.5 s"
 std::string describe(Millis duration);
 
-// Its clock starts at the first question, so that a call which never waits never reads the time.
+// It starts at the first expired() or next_sleep(), so a call that never waits reads no clock.
 class Deadline {
  public:
   constexpr explicit Deadline(Millis timeout) : timeout_(timeout) {}
@@ -45,14 +45,14 @@ class Deadline {
   Clock::time_point end_;
 };
 
-using InterruptCheck = HostCallback<DdpInterruptCheck>;
+using InterruptCheck = RuntimeCallback<DdpInterruptCheck>;
 
 void set_interrupt_check(std::shared_ptr<InterruptCheck> check);
 
-// Throws DDP_ERROR_INTERRUPTED if the host wants this thread to stop. Cheap to call often. The host
-// may call back into the library from its check, so hold no lock.
+// Throws DDP_ERROR_INTERRUPTED if the runtime wants this thread to stop. It is cheap to call often.
+// The runtime may call back into the library from its check, so hold no lock.
 void poll_interrupt();
-// For that long, the interrupt check is not asked on this thread. 0 ends that.
-void put_off_interrupts(Millis duration);
+// Makes poll_interrupt() do nothing on this thread for `duration`. A duration of 0 cancels this.
+void defer_interrupts(Millis duration);
 
 }  // namespace ddpffi

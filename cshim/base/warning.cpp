@@ -2,14 +2,9 @@
 
 #include <cstdio>
 
-#include "base/process.h"
-
 namespace ddpffi {
-namespace {
 
 using WarningSlot = ProcessWide<std::shared_ptr<WarningHandler>>;
-
-}  // namespace
 
 void set_warning_handler(std::shared_ptr<WarningHandler> handler) {
   WarningSlot::lock()->swap(handler);

@@ -1,39 +1,70 @@
-#include "control/connect.h"
+#include "bootstrap/connect.h"
 
 #include <unistd.h>
 
 #include "base/process.h"
 #include "base/wire.h"
-#include "control/fault_report.h"
-#include "control/inquiry.h"
-#include "control/store_meeting.h"
+#include "bootstrap/rendezvous.h"
+#include "diagnostics/launcher_report.h"
+#include "diagnostics/stall_detector.h"
 #include "net/host.h"
 #include "net/socket.h"
 
 namespace ddpffi {
 namespace {
 
-// A rank that declines gives its terms and its secret, and no more.
-Topology exchange_cards(StoreMeeting& meeting, const Card& mine, int64_t rank) {
-  const std::vector<std::string> packed = meeting.all_gather(mine.pack());
+// The start of a PeerInfo in every release, and all that a rank sends when it declines.
+struct Introduction {
+  auto fields() { return std::tie(terms, secret); }
+
+  std::string terms;
+  std::string secret;
+};
+
+class LauncherReporter final : public GroupObserver {
+ public:
+  explicit LauncherReporter(const PeerTable& table) : table_(table) { report_recovery(); }
+
+  void on_failure(const Error& cause) override {
+    Ranks at_fault;
+    for (const int64_t rank : table_.has_links() ? cause.ranks() : Ranks()) {
+      if (rank < table_.size()) at_fault.push_back(table_.info(rank).launched_rank);
+    }
+    report_group_failure(cause.code(), at_fault);
+  }
+
+ private:
+  const PeerTable& table_;
+};
+
+GroupObservers make_diagnostics(PeerTable& peer_table) {
+  GroupObservers observers;
+  observers.push_back(std::make_unique<LauncherReporter>(peer_table));
+  observers.push_back(std::make_unique<StallDetector>(peer_table));
+  return observers;
+}
+
+Topology exchange_peer_info(Rendezvous& rendezvous, const PeerInfo& mine, int64_t rank) {
+  const std::vector<std::string> packed = rendezvous.all_gather(encode(mine));
   std::vector<Claim> claims;
   for (const std::string& bytes : packed) {
     Reader in(bytes);
-    claims.push_back({in.text(), (in.text(), in.at_end())});
+    const std::string terms = in.read<Introduction>().terms;
+    claims.push_back({terms, /*is_refusal=*/in.at_end()});
   }
   if (std::ranges::count(claims, mine.terms, &Claim::text) != std::ssize(claims)) {
     throw disagreement_error("the ranks disagree about the group", "asked for", claims, rank);
   }
-  std::vector<Card> cards(packed.size());
-  std::ranges::transform(packed, cards.begin(), Card::unpack);
-  return Topology(std::move(cards));
+  std::vector<PeerInfo> infos(packed.size());
+  std::ranges::transform(packed, infos.begin(), decode<PeerInfo>);
+  return Topology(std::move(infos));
 }
 
-Fd listen_for_other_hosts(Card& mine, const Topology& topology) {
+Fd listen_for_other_hosts(PeerInfo& mine, const Topology& topology) {
   std::vector<std::string> hints;
   for (int64_t rank = 0; rank < topology.size(); ++rank) {
-    const Card& card = topology.card(rank);
-    if (card.network != mine.network) hints.push_back(card.address_hint);
+    const PeerInfo& info = topology.info(rank);
+    if (info.network != mine.network) hints.push_back(info.address_hint);
   }
   mine.address = hints.empty() ? "127.0.0.1" : reachable_address(mine.address_hint, hints);
   Fd listener = listen_at(SocketAddress::literal(mine.address, 0));
@@ -45,63 +76,67 @@ Fd listen_for_other_hosts(Card& mine, const Topology& topology) {
 
 Team connect_ranks(const Store& store, int64_t rank, int64_t size, const std::string& terms,
                    Millis timeout) {
-  Deadline deadline(timeout);
-  StoreMeeting meeting(store, rank, size, deadline);
-  // These outlast giving up: peers that saw our sockets close first would blame us for that.
+  Rendezvous rendezvous(store, rank, size, timeout);
+  // These must stay open until give_up() has published the cause. A peer that saw them close first
+  // would report that this rank died.
   Fd unix_listener;
   Fd tcp_listener;
   std::shared_ptr<Mesh> mesh;
   std::optional<Team> team;
   try {
-    // For listening, watching two neighbours, and reading the files that say where we are.
-    require_spare_descriptors(size > 1 ? 8 : 4, "meeting the other ranks");
-    Card mine{concat(terms, ", protocol ", kProtocolVersion),
-              random_token(),
-              network_identity(),
-              pid_space_identity(),
-              getpid(),
-              geteuid(),
-              store.local_address().value_or("")};
+    // For the listeners, the two liveness connections, and the files that identify this host.
+    require_spare_descriptors(size > 1 ? 8 : 4, "the rendezvous");
+    PeerInfo mine{concat(terms, ", protocol ", kProtocolVersion),
+                  random_token(),
+                  network_identity(),
+                  pid_space_identity(),
+                  getpid(),
+                  geteuid(),
+                  store.local_address().value_or("")};
     mine.launched_rank = launched_rank();
-    mine.place = Inquiry::place_of_this_thread();
+    mine.place = StallDetector::place_of_this_thread();
     const std::string socket_name = random_token();
     unix_listener = listen_on_this_host(socket_name);
-    // With no name, this rank is a host by itself.
+    // A rank with no Unix socket counts as the only rank of its host.
     if (unix_listener) mine.socket_name = socket_name;
-    Topology topology = exchange_cards(meeting, mine, rank);
+    Topology topology = exchange_peer_info(rendezvous, mine, rank);
     if (topology.hosts_of(all_ranks(size)).size() > 1) {
       tcp_listener = listen_for_other_hosts(mine, topology);
-      topology = exchange_cards(meeting, mine, rank);
+      topology = exchange_peer_info(rendezvous, mine, rank);
     }
     mesh = std::make_shared<Mesh>(rank, std::move(topology), std::move(unix_listener),
                                   std::move(tcp_listener));
-    team.emplace(std::make_shared<Roster>(mesh, 0, all_ranks(size), rank));
-    Watch watch(*team, kForming, timeout);
-    await_links(*team, watch);
-    meeting.finish();
+    team.emplace(std::make_shared<PeerTable>(mesh, 0, all_ranks(size), rank, make_diagnostics));
+    WaitContext waiter(*team, kForming, timeout);
+    await_links(*team, waiter);
+    rendezvous.finish();
     return *team;
   } catch (...) {
     const Error error = current_error().during(kForming);
-    throw meeting.give_up(team ? team->roster().fail(error) : error);
+    throw rendezvous.give_up(team ? team->peer_table().fail(error) : error);
   }
 }
 
-void await_links(const Team& team, Watch& watch) {
-  team.await(watch, Watch::kWholeTeam, [&] { return team.roster().unlinked_neighbours(); });
-  team.all_gather("", watch);
+Team team_without_links(int64_t rank, int64_t size) {
+  return Team(std::make_shared<PeerTable>(nullptr, 0, all_ranks(size), rank, make_diagnostics));
 }
 
-void decline_meeting(const Store& store, int64_t rank, int64_t size, const std::string& reason,
-                     Millis patience) {
-  Deadline deadline(patience);
-  StoreMeeting meeting(store.with_timeout(patience), rank, size, deadline);
+void await_links(const Team& team, WaitContext& waiter) {
+  waiter.await(team, WaitContext::kWholeTeam,
+               [&] { return team.peer_table().unlinked_neighbours(); });
+  team.all_gather("", waiter);
+}
+
+void decline_rendezvous(const Store& store, int64_t rank, int64_t size, const std::string& reason,
+                        Millis timeout) {
+  Rendezvous rendezvous(store.with_timeout(timeout), rank, size, timeout);
   const std::string terms = Claim::refusal(reason).text;
   try {
-    meeting.all_gather(Writer().text(terms).text(random_token()).bytes());
+    rendezvous.all_gather(encode(Introduction{terms, random_token()}));
   } catch (const Error& error) {
     if (error.code() == DDP_ERROR_INTERRUPTED) throw;
   }
-  meeting.give_up(
+  rendezvous.give_up(
       Error(DDP_ERROR_MISMATCH, {name_rank(rank), " asked for ", terms}, {rank}).as_bystander());
 }
 

@@ -1,4 +1,4 @@
-// Ranks that share only a store become a team with links.
+// Links ranks that share only a store into a team.
 #pragma once
 
 #include "control/agreement.h"
@@ -6,7 +6,6 @@
 
 namespace ddpffi {
 
-inline constexpr const char* kForming = "forming the process group";
 // Goes up whenever ranks of two releases could misunderstand each other.
 inline constexpr int kProtocolVersion = 3;
 
@@ -14,10 +13,12 @@ inline constexpr int kProtocolVersion = 3;
 // rank has the links to its neighbours, and this one needs the store no more.
 Team connect_ranks(const Store& store, int64_t rank, int64_t size, const std::string& terms,
                    Millis timeout);
-// Every rank calls, to wait until all have those links.
-void await_links(const Team& team, Watch& watch);
-// For a rank that cannot form a group: goes to the meeting only to tell the others why.
-void decline_meeting(const Store& store, int64_t rank, int64_t size, const std::string& reason,
-                     Millis patience);
+// For a group with stock ranks, which cannot be linked to.
+Team team_without_links(int64_t rank, int64_t size);
+// Every rank must call this. Returns once all ranks are linked to their neighbours.
+void await_links(const Team& team, WaitContext& waiter);
+// For a rank that cannot form a group: enters the rendezvous only to tell the others why.
+void decline_rendezvous(const Store& store, int64_t rank, int64_t size, const std::string& reason,
+                        Millis timeout);
 
 }  // namespace ddpffi

@@ -1,4 +1,4 @@
-#include "control/presence.h"
+#include "bootstrap/liveness.h"
 
 #include <poll.h>
 
@@ -6,7 +6,6 @@
 #include <set>
 
 #include "base/process.h"
-#include "base/wire.h"
 #include "net/host.h"
 
 namespace ddpffi {
@@ -15,8 +14,8 @@ namespace {
 constexpr const char* kTicketsKey = "ddpffi/tickets";
 constexpr const char* kNoticeKey = "ddpffi/notice";
 
-// Of a rank of this process.
-struct Memory {
+// What one rank of this process remembers from one rendezvous to the next.
+struct SeenStamps {
   int64_t last_left = 0;
   std::set<std::string> heard;
 };
@@ -39,64 +38,60 @@ std::string outside_address(const Store& store) {
 
 }  // namespace
 
-void Presence::arrive() {
+void Liveness::arrive() {
   network_ = network_identity();
-  const std::string token = random_token();
-  if (Fd listener = listen_on_this_host(token)) listeners_.push_back(std::move(listener));
-  // A job that shows no sign of having several hosts opens no port.
-  const std::string address = outside_address(store_);
-  int64_t port = 0;
-  if (!address.empty()) {
-    listeners_.push_back(listen_at(SocketAddress::literal(address, 0)));
-    port = SocketAddress::bound_to(listeners_.back()).port();
+  Ticket mine{{random_token(), wall_time(), size_}, rank_};
+  if (Fd listener = listen_on_this_host(mine.stamp.token)) {
+    listeners_.push_back(std::move(listener));
+    mine.network = network_;
   }
-  Writer mine;
-  mine.text(token).number(wall_time()).number(size_).number(rank_);
-  mine.text(std::ssize(listeners_) > (port != 0 ? 1 : 0) ? network_ : "")
-      .text(address)
-      .number(port);
+  // A job that shows no sign of having several hosts opens no port.
+  mine.address = outside_address(store_);
+  if (!mine.address.empty()) {
+    listeners_.push_back(listen_at(SocketAddress::literal(mine.address, 0)));
+    mine.port = SocketAddress::bound_to(listeners_.back()).port();
+  }
   ticket_ = store_.add(kTicketsKey, 1);
-  store_.set(ticket_key(ticket_), mine.bytes());
+  store_.set(ticket_key(ticket_), encode(mine));
   before_.ticket = ticket_ - 1;
   after_.ticket = ticket_ + 1;
 }
 
-bool Presence::is_news(const Stamp& stamp) const {
+bool Liveness::note_if_new(const Stamp& stamp) const {
   const int64_t started = wall_time(process_start());
-  auto memory = ProcessWide<std::map<int64_t, Memory>>::lock();
-  Memory& mine = (*memory)[rank_];
+  auto by_rank = ProcessWide<std::map<int64_t, SeenStamps>>::lock();
+  SeenStamps& mine = (*by_rank)[rank_];
   return stamp.size == size_ && stamp.time > std::max(started, mine.last_left) &&
          mine.heard.insert(stamp.token).second;
 }
 
-void Presence::look_around() {
-  if (const auto notice = store_.try_get(kNoticeKey)) {
-    Reader in(*notice);
-    if (is_news({in.text(), in.number(), in.number()})) throw in.error();
+void Liveness::poll_failures() {
+  if (const auto bytes = store_.try_get(kNoticeKey)) {
+    const auto notice = decode<Notice>(*bytes);
+    if (note_if_new(notice.stamp)) throw notice.error.unpack();
   }
-  watch(before_);
-  watch(after_);
+  connect_to(before_);
+  connect_to(after_);
 }
 
-void Presence::watch(Neighbour& neighbour) {
+void Liveness::connect_to(Neighbour& neighbour) {
   for (; neighbour.ticket > 0; neighbour.ticket += neighbour.step) {
-    const bool was_watched = static_cast<bool>(neighbour.socket);
-    if (!was_watched) {
-      const auto ticket = store_.try_get(ticket_key(neighbour.ticket));
-      if (!ticket) return;
-      Reader in(*ticket);
-      neighbour.stamp = {in.text(), in.number(), in.number()};
-      neighbour.rank = in.number();
-      const bool is_near = in.text() == network_;
-      const std::string address = in.text();
-      if (!is_near && address.empty()) continue;
-      neighbour.socket = start_connecting(is_near ? address_on_this_host(neighbour.stamp.token)
-                                                  : SocketAddress::literal(address, in.number()));
+    if (!neighbour.socket) {
+      const auto bytes = store_.try_get(ticket_key(neighbour.ticket));
+      if (!bytes) return;
+      const auto ticket = decode<Ticket>(*bytes);
+      neighbour.stamp = ticket.stamp;
+      neighbour.rank = ticket.rank;
+      const bool is_near = ticket.network == network_;
+      if (!is_near && ticket.address.empty()) continue;
+      neighbour.socket =
+          start_connecting(is_near ? address_on_this_host(ticket.stamp.token)
+                                   : SocketAddress::literal(ticket.address, ticket.port));
       // Another user's socket, or no route.
       if (!neighbour.socket && errno != ECONNREFUSED) continue;
     }
     if (neighbour.socket && !await_socket(neighbour.socket, POLLIN, Millis(0))) {
-      // It lives, so its death would be news however long ago it came.
+      // The neighbour is alive, so its death counts later however old its ticket is.
       if (await_socket(neighbour.socket, POLLOUT, Millis(0))) neighbour.stamp.time = INT64_MAX;
       return;
     }
@@ -104,38 +99,32 @@ void Presence::watch(Neighbour& neighbour) {
                              socket_error(neighbour.socket) == ECONNREFUSED;
     neighbour.socket = Fd();
     const std::string ticket = store_.try_get(ticket_key(neighbour.ticket)).value_or("");
-    if (ticket.empty() || Reader(ticket).text() != neighbour.stamp.token) continue;
-    if (!was_reached || !is_news(neighbour.stamp)) continue;
+    if (ticket.empty() || decode<Ticket>(ticket).stamp.token != neighbour.stamp.token) continue;
+    if (!was_reached || !note_if_new(neighbour.stamp)) continue;
     const Error death(
         DDP_ERROR_PEER_LOST,
-        {name_rank(neighbour.rank), " died, or its host vanished, while the ranks were meeting"},
+        {name_rank(neighbour.rank), " died, or its host vanished, during the rendezvous"},
         {neighbour.rank});
-    post_notice(store_, neighbour.stamp.token, death);
+    post_notice(store_, death, neighbour.stamp.token);
     throw Error(death);
   }
 }
 
-void Presence::post_notice(const Store& store, const Error& for_peers) const {
-  const std::string token = random_token();
-  is_news({token, INT64_MAX, size_});
-  post_notice(store, token, for_peers);
+void Liveness::post_notice(const Store& store, const Error& error, const std::string& token) const {
+  // Mark the notice as seen, so that it cannot end our own next rendezvous.
+  note_if_new({token, INT64_MAX, size_});
+  store.set(kNoticeKey, encode(Notice{{token, wall_time(), size_}, PackedError(error)}));
 }
 
-void Presence::post_notice(const Store& store, const std::string& token, const Error& error) const {
-  store.set(kNoticeKey,
-            Writer().text(token).number(wall_time()).number(size_).error(error).bytes());
-}
-
-void Presence::leave(const Store& store, bool has_met) {
-  (*ProcessWide<std::map<int64_t, Memory>>::lock())[rank_].last_left = wall_time();
+void Liveness::leave(const Store& store, bool succeeded) {
+  (*ProcessWide<std::map<int64_t, SeenStamps>>::lock())[rank_].last_left = wall_time();
   if (ticket_ != 0) store.delete_key(ticket_key(ticket_));
-  if (has_met && rank_ == 0) {
+  if (succeeded && rank_ == 0) {
     store.delete_key(kTicketsKey);
     store.delete_key(kNoticeKey);
-  } else if (const auto notice = has_met ? std::nullopt : store.try_get(kNoticeKey)) {
-    // Whatever ended this meeting, the notice must not end our next.
-    Reader in(*notice);
-    is_news({in.text(), in.number(), in.number()});
+  } else if (const auto notice = succeeded ? std::nullopt : store.try_get(kNoticeKey)) {
+    // Mark the notice as seen, so that it cannot end our next rendezvous.
+    note_if_new(decode<Notice>(*notice).stamp);
   }
 }
 

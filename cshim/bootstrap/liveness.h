@@ -1,38 +1,61 @@
-// Notices a death among ranks that are still meeting, and so have no links yet.
+// Notices a death among ranks that are still in the rendezvous, and so have no links yet.
 //
 // Each rank takes a ticket from the store, listens, and connects to the ranks with the tickets
 // before and after its own. Nothing is sent or accepted. A rank that leaves removes its ticket
 // first, so a connection that ends while the ticket is there means a death. Whoever sees one puts a
 // notice in the store.
 //
-// A store outlives jobs, so a rank believes only what a meeting of its size wrote since its process
-// started and since it last left a meeting, and only once.
+// A store may hold the tickets and notices of earlier jobs. So a rank believes one only if it has
+// this group's size, was written after this process started and after this rank's last rendezvous,
+// and has not been believed before.
 #pragma once
 
-#include "base/error.h"
+#include "base/wire.h"
 #include "net/socket.h"
 #include "store/store.h"
 
 namespace ddpffi {
 
-class Presence {
+class Liveness {
  public:
-  Presence(Store store, int64_t rank, int64_t size)
+  Liveness(Store store, int64_t rank, int64_t size)
       : store_(std::move(store)), rank_(rank), size_(size) {}
 
   void arrive();
-  // Throws what a notice says, or a death that it sees.
-  void look_around();
-  // Through a store that does not wait long. The peers get `for_peers`, also if they come later.
-  void post_notice(const Store& store, const Error& for_peers) const;
-  void leave(const Store& store, bool has_met);
+  // Throws the error of a new notice, or of a neighbour's death.
+  void poll_failures();
+  // Makes the peers throw `error`, even those that come later. For this and for leave(),
+  // `store` should have a short timeout.
+  void post_notice(const Store& store, const Error& error,
+                   const std::string& token = random_token()) const;
+  void leave(const Store& store, bool succeeded);
 
  private:
-  // What a ticket says, and a notice too.
+  // Different releases may share a store, so the layouts of these three are fixed.
   struct Stamp {
+    auto fields() { return std::tie(token, time, size); }
+
     std::string token;
+    // Milliseconds on the wall clock.
     int64_t time = 0;
     int64_t size = 0;
+  };
+  struct Ticket {
+    auto fields() { return std::tie(stamp, rank, network, address, port); }
+
+    Stamp stamp;
+    int64_t rank = 0;
+    // Empty if the rank has no Unix socket, which is otherwise named after the stamp's token.
+    std::string network{};
+    // Empty if it has no TCP socket.
+    std::string address{};
+    int64_t port = 0;
+  };
+  struct Notice {
+    auto fields() { return std::tie(stamp, error); }
+
+    Stamp stamp;
+    PackedError error;
   };
   struct Neighbour {
     // -1 for the one before, and 1 for the one after.
@@ -43,9 +66,9 @@ class Presence {
     Fd socket{};
   };
 
-  void watch(Neighbour& neighbour);
-  void post_notice(const Store& store, const std::string& token, const Error& error) const;
-  bool is_news(const Stamp& stamp) const;
+  void connect_to(Neighbour& neighbour);
+  // Whether to believe the stamp, by the rule above. True at most once for each stamp.
+  bool note_if_new(const Stamp& stamp) const;
 
   const Store store_;
   const int64_t rank_;

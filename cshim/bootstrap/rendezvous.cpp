@@ -1,66 +1,77 @@
-#include "control/store_meeting.h"
+#include "bootstrap/rendezvous.h"
 
 #include <algorithm>
-#include <thread>
 
 #include "base/process.h"
 #include "base/wire.h"
-#include "control/connect.h"
+#include "control/agreement.h"
 
 namespace ddpffi {
 namespace {
 
+// Every release uses the same keys and layouts here, so that different releases find each other
+// and can report the mismatch.
 constexpr const char* kNameKey = "ddpffi/meeting";
+
+struct RendezvousAnswer {
+  auto fields() { return std::tie(size, text); }
+
+  int64_t size = 0;
+  std::string text;
+};
+
+// All ranks together query the store about 10,000 times a second at most.
+Backoff rendezvous_backoff(int64_t rank, int64_t size) {
+  const Micros shortest(rank == 0 ? 200 : 100 * size);
+  return {shortest, std::max<Micros>(shortest, Millis(25))};
+}
 
 }  // namespace
 
-StoreMeeting::StoreMeeting(const Store& store, int64_t rank, int64_t size, Deadline& deadline)
+Rendezvous::Rendezvous(const Store& store, int64_t rank, int64_t size, Millis timeout)
     : store_(store.until_closed()),
-      hasty_store_(store.with_timeout(Millis(0))),
+      no_wait_store_(store.with_timeout(Millis(0))),
       rank_(rank),
       size_(size),
-      deadline_(deadline),
-      // A question about each rank, and all ranks but the first share the store's time.
-      wait_(kForming, rank, size, std::chrono::microseconds(50 * size * (1 + rank))) {
+      deadline_(timeout),
+      // wait_status() queries the store once for each rank. Later ranks call it less often, to
+      // spare the store.
+      wait_(kForming, rank, size, Micros(50 * size * (1 + rank))),
+      backoff_(rendezvous_backoff(rank, size)) {
   deadline_.expired();  // Starts its clock.
 }
 
-std::string StoreMeeting::round_key(const std::string& leaf) const {
+std::string Rendezvous::round_key(const std::string& leaf) const {
   return concat("ddpffi/", name_, '/', round_, '/', leaf);
 }
 
-std::string StoreMeeting::failure_key() const { return concat("ddpffi/", name_, "/failure"); }
-
-void StoreMeeting::publish(const std::string& key, const std::string& value) {
+void Rendezvous::publish(const std::string& key, const std::string& value) {
   published_.push_back(key);
   store_.set(key, value);
 }
 
-void StoreMeeting::pause() {
+void Rendezvous::pause() {
   poll_interrupt();
-  presence_.look_around();
-  wait_.go_on([&] { return look_for_absent(); });
-  store_.rest();
-  // All ranks together look about 10,000 times a second at most.
-  const std::chrono::microseconds share(rank_ == 0 ? 0 : 100 * size_);
-  std::this_thread::sleep_for(std::max(pause_, share));
-  pause_ = std::min<std::chrono::microseconds>(pause_ * 5 / 4, Millis(25));
+  liveness_.poll_failures();
+  wait_.update([&] { return wait_status(); });
+  store_.release_connection();
+  backoff_.sleep();
 }
 
-std::vector<std::string> StoreMeeting::all_gather(const std::string& mine) {
-  if (++round_ == 1) presence_.arrive();
+std::vector<std::string> Rendezvous::all_gather(const std::string& mine) {
+  if (++round_ == 1) liveness_.arrive();
   std::vector<std::string> texts = rank_ == 0 ? collect(mine) : answer(mine);
   wait_.end();
-  store_.rest();
+  store_.release_connection();
   return texts;
 }
 
-void StoreMeeting::throw_if_given_up() const {
-  if (name_.empty() || over_before_answer_) return;
-  if (const auto cause = store_.try_get(failure_key())) throw Reader(*cause).error();
+void Rendezvous::throw_if_given_up() const {
+  if (!has_rank_0()) return;
+  if (const auto cause = store_.try_get(failure_key())) throw decode<PackedError>(*cause).unpack();
 }
 
-std::vector<std::string> StoreMeeting::collect(const std::string& mine) {
+std::vector<std::string> Rendezvous::collect(const std::string& mine) {
   if (round_ == 1) {
     name_ = random_token();
     publish(kNameKey, name_);
@@ -73,10 +84,10 @@ std::vector<std::string> StoreMeeting::collect(const std::string& mine) {
       keys.push_back(round_key(concat(rank)));
     }
     const std::optional<Values> answers = store_.try_multi_get(keys);
-    for (const std::string& answer : answers.value_or(Values())) {
-      Reader reader(answer);
-      sizes.push_back(reader.number());
-      texts.push_back(reader.text());
+    for (const std::string& bytes : answers.value_or(Values())) {
+      auto answer = decode<RendezvousAnswer>(bytes);
+      sizes.push_back(answer.size);
+      texts.push_back(std::move(answer.text));
     }
     require_one_size(sizes);
     batch = answers ? 2 * batch : std::max<int64_t>(1, batch / 4);
@@ -86,14 +97,14 @@ std::vector<std::string> StoreMeeting::collect(const std::string& mine) {
     if (deadline_.expired()) throw timeout_error(kForming, deadline_.timeout(), absent_ranks());
     pause();
   }
-  Writer list;
-  for (const std::string& text : texts) list.text(text);
-  publish(round_key("all"), list.bytes());
+  std::string list;
+  for (const std::string& text : texts) list += encode(text);
+  publish(round_key("all"), list);
   return texts;
 }
 
 // Only the ranks that every size includes are sure to come, so the others are not waited for.
-void StoreMeeting::require_one_size(const std::vector<int64_t>& sizes) const {
+void Rendezvous::require_one_size(const std::vector<int64_t>& sizes) const {
   const auto [least, most] = std::ranges::minmax(sizes);
   if (least == most || std::ssize(sizes) < least) return;
   std::vector<std::string> texts;
@@ -102,22 +113,21 @@ void StoreMeeting::require_one_size(const std::vector<int64_t>& sizes) const {
   throw disagreement_error("the ranks disagree about the group", "asked for", texts);
 }
 
-// What an earlier process left was there before we wrote, so a later writer is a live twin.
-void StoreMeeting::require_not_displaced(const std::string& key, const std::string& mine) const {
+// Stale values were written before ours. So if ours has been overwritten, another live process has
+// the same rank.
+void Rendezvous::require_not_displaced(const std::string& key, const std::string& mine) const {
   if (store_.try_get(key).value_or(mine) == mine) return;
   throw Error(DDP_ERROR_MISMATCH, {"two processes came to the group as ", name_rank(rank_)},
               {rank_});
 }
 
-std::vector<std::string> StoreMeeting::answer(const std::string& mine) {
-  const std::string answer = Writer().number(size_).text(mine).bytes();
+std::vector<std::string> Rendezvous::answer(const std::string& mine) {
+  const std::string answer = encode(RendezvousAnswer{size_, mine});
   for (bool answered = false;; pause()) {
-    // The name first: rank 0 takes it away only after the outcome is there to be read.
+    // Read the name before the outcome, because rank 0 removes the name after writing the outcome.
     const std::string name = round_ == 1 ? store_.try_get(kNameKey).value_or("") : name_;
     if (answered) {
-      std::vector<std::string> texts;
-      const std::string list = store_.try_get(round_key("all")).value_or("");
-      for (Reader reader(list); !reader.at_end();) texts.push_back(reader.text());
+      auto texts = decode_all<std::string>(store_.try_get(round_key("all")).value_or(""));
       if (rank_ < std::ssize(texts) && texts[rank_] == mine) return texts;
       throw_if_given_up();
       require_not_displaced(round_key(concat(rank_)), answer);
@@ -131,15 +141,15 @@ std::vector<std::string> StoreMeeting::answer(const std::string& mine) {
     }
     if (deadline_.expired()) {
       Ranks late = absent_ranks();
-      if (late.empty() || name_.empty() || over_before_answer_) late.insert(late.begin(), 0);
-      // The others cannot be told why, so our answer stays, or they would blame us too.
-      if (name_.empty() || over_before_answer_) published_.clear();
+      if (late.empty() || !has_rank_0()) late.insert(late.begin(), 0);
+      // Without rank 0 we cannot publish the cause. Leave our answer, so that nobody blames us.
+      if (!has_rank_0()) published_.clear();
       throw timeout_error(kForming, deadline_.timeout(), late);
     }
   }
 }
 
-Ranks StoreMeeting::absent_ranks() const {
+Ranks Rendezvous::absent_ranks() const {
   Ranks absent;
   for (int64_t rank = 1; rank < size_; ++rank) {
     if (!store_.check({round_key(concat(rank))})) absent.push_back(rank);
@@ -147,57 +157,57 @@ Ranks StoreMeeting::absent_ranks() const {
   return absent;
 }
 
-MeetingWait::Sighting StoreMeeting::look_for_absent() const {
-  const bool has_host = !name_.empty() && !over_before_answer_;
-  // In a large group, only the rank that speaks is worth a question about every other.
+RendezvousWait::Status Rendezvous::wait_status() const {
+  // In a large group, only the rank that warns may query the store about every other rank.
   constexpr int64_t kFewRanks = 64;
-  bool speaks = rank_ == 0 || !has_host;
-  for (int64_t rank = 1; speaks && rank < rank_; ++rank) {
-    speaks = !store_.check({round_key(concat(rank))});
+  bool reports = rank_ == 0 || !has_rank_0();
+  for (int64_t rank = 1; reports && rank < rank_; ++rank) {
+    reports = !store_.check({round_key(concat(rank))});
   }
-  Ranks absent = speaks || size_ <= kFewRanks ? absent_ranks() : Ranks();
-  if (!has_host) absent.insert(absent.begin(), 0);
+  Ranks absent = reports || size_ <= kFewRanks ? absent_ranks() : Ranks();
+  if (!has_rank_0()) absent.insert(absent.begin(), 0);
   if (absent.empty()) return {name_, {}, "the other ranks", false};
   return {name_, absent,
           concat(name_ranks(absent).str(), absent.size() == 1 ? ", which has" : ", which have",
                  " not come"),
-          speaks};
+          reports};
 }
 
-void StoreMeeting::tidy_up(bool has_met) {
+void Rendezvous::clean_up(bool succeeded) {
   try {
-    presence_.leave(hasty_store_, has_met);
-    for (const std::string& key : std::exchange(published_, {})) hasty_store_.delete_key(key);
+    liveness_.leave(no_wait_store_, succeeded);
+    for (const std::string& key : std::exchange(published_, {})) no_wait_store_.delete_key(key);
   } catch (const Error& error) {
-    // Otherwise the store has gone, and its keys with it.
+    // Any other error means that the store has gone, and its keys with it.
     if (error.code() == DDP_ERROR_INTERRUPTED) throw;
   }
 }
 
-Error StoreMeeting::give_up(const Error& error) {
+Error Rendezvous::give_up(const Error& error) {
   const bool interrupted = error.code() == DDP_ERROR_INTERRUPTED;
   Error first = error;
   try {
     // Trying again would not help, so even ranks that have yet to come should hear.
     if (error.code() == DDP_ERROR_SYSTEM) {
-      presence_.post_notice(hasty_store_, cause_for_peers(error, rank_));
+      liveness_.post_notice(no_wait_store_, cause_for_peers(error, rank_));
     }
-    if (!name_.empty() && !over_before_answer_) {
-      // This key stays, so that the meeting is known to be over.
+    if (has_rank_0()) {
+      // This key stays, so that the rendezvous is known to be over.
       const Error cause =
           error.code() == DDP_ERROR_MISMATCH ? error : cause_for_peers(error, rank_);
-      const std::string ours = Writer().error(cause).bytes();
-      const Store store = hasty_store_.with_timeout(interrupted ? Millis(0) : kPollInterval);
+      const std::string ours = encode(PackedError(cause));
+      const Store store = no_wait_store_.with_timeout(interrupted ? Millis(0) : kPollInterval);
       const std::string earliest = store.compare_set(failure_key(), "", ours);
-      if (earliest != ours && !interrupted) first = Reader(earliest).error();
-      if (rank_ == 0) let_others_hear(first);
+      if (earliest != ours && !interrupted) first = decode<PackedError>(earliest).unpack();
+      if (rank_ == 0) await_readers(first);
     }
-    // A twin has written under our keys since.
-    if (rank_ == 0 && hasty_store_.try_get(kNameKey) != name_) std::erase(published_, kNameKey);
-    tidy_up(false);
+    // If another process with rank 0 has overwritten the name, the key is not ours to remove.
+    if (rank_ == 0 && no_wait_store_.try_get(kNameKey) != name_) std::erase(published_, kNameKey);
+    clean_up(false);
   } catch (const Error& later) {
     if (later.code() == DDP_ERROR_INTERRUPTED) return later;
-    // With the store's host dead, those that left before us could not say that this was why.
+    // Rank 0 died and took the store's server with it, so ranks that left for that reason could not
+    // publish it. Blame rank 0 alone.
     if (later.code() == DDP_ERROR_PEER_LOST && later.ranks() == Ranks{0} &&
         first.code() == DDP_ERROR_PEER_LOST && std::ranges::count(first.ranks(), 0) > 0) {
       return later;
@@ -206,21 +216,20 @@ Error StoreMeeting::give_up(const Error& error) {
   return first;
 }
 
-// Rank 0 may take the store with it. A rank that has heard removes its answer.
-void StoreMeeting::let_others_hear(const Error& cause) const {
+// The store's server may end with rank 0, so rank 0 waits until the others have read the failure. A
+// rank that has read it removes its answer.
+void Rendezvous::await_readers(const Error& cause) const {
   const bool interrupted = cause.code() == DDP_ERROR_INTERRUPTED;
   Deadline deadline(interrupted ? 2 * kPollInterval : Millis(2000));
-  // Those at fault may never hear.
+  // The ranks at fault may never read it.
   Deadline for_the_blamed(2 * kPollInterval);
-  const Store store = hasty_store_.with_timeout(interrupted ? Millis(0) : kPollInterval);
-  for (int64_t rank = 1; rank < size_ && !deadline.expired();) {
-    const bool given_up_on =
-        std::ranges::count(cause.ranks(), rank) > 0 && for_the_blamed.expired();
-    if (!given_up_on && store.check({round_key(concat(rank))})) {
-      std::this_thread::sleep_for(Millis(2));
-    } else {
-      ++rank;
-    }
+  const Store store = no_wait_store_.with_timeout(interrupted ? Millis(0) : kPollInterval);
+  for (int64_t rank = 1; rank < size_ && !deadline.expired(); ++rank) {
+    const bool is_blamed = std::ranges::count(cause.ranks(), rank) > 0;
+    const auto is_done = [&] {
+      return (is_blamed && for_the_blamed.expired()) || !store.check({round_key(concat(rank))});
+    };
+    poll_until(deadline, is_done, Backoff(Millis(2)));
   }
 }
 

@@ -1,11 +1,13 @@
-// What the library knows about each kind of call. operation.cpp has the table.
+// What the library knows about each kind of call.
 #pragma once
 
+#include <array>
+#include <cstddef>
 #include <cstdint>
 
 namespace ddpffi {
 
-// Messages stay last.
+// kSend and kRecv must stay last.
 enum class Op : uint8_t {
   kBarrier,
   kAllReduce,
@@ -27,14 +29,10 @@ enum class Op : uint8_t {
 
 constexpr bool is_point_to_point(Op op) { return op >= Op::kSend; }
 
-class Runner;
-class Validator;
-
 struct Operation {
-  // The tensors that must be alike on all ranks. With kParts, each part's two ends must agree on
-  // it.
+  // Which tensors must match on all ranks. With kParts, each part's sender and receiver must agree.
   enum Compared : uint8_t { kOutputs, kInputs, kParts };
-  // Whose outputs it writes.
+  // The ranks whose outputs the call writes.
   enum Written : uint8_t { kEveryRank, kRoot, kAllButRoot };
 
   // "all_reduce"
@@ -45,12 +43,32 @@ struct Operation {
   bool is_coalesced = false;
   Compared compared = kOutputs;
   Written written = kEveryRank;
-  // Checks what is particular to it.
-  void (*check)(const Validator&) = nullptr;
-  // Null for a message.
-  void (*run)(Runner&) = nullptr;
 };
 
-const Operation& operation(Op op);
+// Indexed by Op.
+inline constexpr auto kOperations = std::to_array<Operation>({
+    {.name = "barrier"},
+    {.name = "all_reduce", .reduces = true},
+    {.name = "all_reduce_coalesced", .reduces = true, .is_coalesced = true},
+    {.name = "broadcast", .has_root = true, .written = Operation::kAllButRoot},
+    {.name = "broadcast_coalesced",
+     .has_root = true,
+     .is_coalesced = true,
+     .written = Operation::kAllButRoot},
+    {.name = "reduce", .reduces = true, .has_root = true, .written = Operation::kRoot},
+    {.name = "all_gather"},
+    {.name = "all_gather_into_tensor", .compared = Operation::kInputs},
+    {.name = "gather", .has_root = true, .compared = Operation::kParts},
+    {.name = "scatter", .has_root = true, .compared = Operation::kParts},
+    {.name = "reduce_scatter", .reduces = true, .compared = Operation::kInputs},
+    {.name = "reduce_scatter_tensor", .reduces = true, .compared = Operation::kInputs},
+    {.name = "all_to_all", .compared = Operation::kParts},
+    {.name = "all_to_all_single", .compared = Operation::kParts},
+    {.name = "send"},
+    {.name = "recv"},
+});
+static_assert(kOperations.size() == static_cast<size_t>(Op::kRecv) + 1);
+
+constexpr const Operation& operation(Op op) { return kOperations[static_cast<size_t>(op)]; }
 
 }  // namespace ddpffi

@@ -18,7 +18,8 @@ void add_tensor(Hash& hash, const Tensor& tensor, bool ignores_shapes) {
   hash.add(tensor.shape.size());
 }
 
-// A list has a part for each rank. So has a single tensor, unless it goes to or from a root.
+// Returns the hashes of the parts that this rank sends, minus those of the parts that it receives.
+// The sum over all ranks is zero if both ends of every part agree.
 uint64_t balance_of(const Request& request, int64_t rank, int64_t size) {
   const auto total_of = [&](const Tensors& list, const std::vector<int64_t>& splits, bool sends) {
     const bool is_split = request.op == Op::kAllToAllSingle;
@@ -42,12 +43,12 @@ uint64_t balance_of(const Request& request, int64_t rank, int64_t size) {
 
 template <class Items, class Describe>
 std::string describe_list(const Items& items, const Describe& describe_item) {
-  constexpr size_t kMostShown = 32;
+  constexpr size_t kMaxShown = 32;
   std::string text = "[";
-  for (size_t index = 0; index < std::min<size_t>(items.size(), kMostShown); ++index) {
+  for (size_t index = 0; index < std::min<size_t>(items.size(), kMaxShown); ++index) {
     text += concat(index > 0 ? ", " : "", std::invoke(describe_item, items[index]));
   }
-  if (items.size() > kMostShown) text += concat(" and ", items.size() - kMostShown, " more");
+  if (items.size() > kMaxShown) text += concat(" and ", items.size() - kMaxShown, " more");
   return text + "]";
 }
 

@@ -44,7 +44,7 @@ struct Request {
   // 0 means the group's.
   Millis timeout{0};
   void* stream = nullptr;
-  // A barrier that comes after the caller's streams, as the user's does.
+  // Makes a barrier wait for the caller's streams, as one that the program calls does.
   bool awaits_gpus = false;
   // Set by GpuBackend::prepare, and only on a request that has to do with a GPU.
   std::shared_ptr<GpuCall> gpu;
@@ -53,14 +53,14 @@ struct Request {
   const char* label = nullptr;
   // An earlier call has shown that the ranks agree on this one.
   bool agreed = false;
-  // The tag is negative, so that it meets none of the user's messages.
+  // The tag is negative, so that it matches none of the program's messages.
   bool has_private_tag = false;
-  // Of a message that carries values of any length: how many. Both ends must agree.
+  // The number of values in a message of byte strings. Both ends must agree on it.
   std::optional<int64_t> value_count;
-  // It came from stock torch.distributed. There tensors match if they have as many elements, and a
-  // message's timeout starts with the wait for it.
+  // The call came from torch.distributed. There tensors match if they have equally many elements,
+  // and a message's timeout starts with the wait for it.
   bool is_from_c10d = false;
-  // It runs as a blocking call on behalf of work that has been handed out already.
+  // It runs as a blocking call, for a Work that has already been returned to the program.
   bool is_deferred = false;
   // Set on the thread that makes the call.
   std::optional<ThreadSwitch> thread_switch;
@@ -78,20 +78,17 @@ struct Request {
   const Tensor* any_tensor() const;
 };
 
-// Throws for what this rank alone can see to be wrong.
-void validate(const Request& request, int64_t rank, int64_t size);
-
 // These take a valid request.
 Signature signature_of(const Request& request, int64_t rank, int64_t size);
 // "all_reduce(float32[100, 8], op=SUM)"
 std::string describe(const Request& request);
-// What a logbook keeps of it.
+// Returns the request's entry for the call log.
 CallRecord record_of(const Request& request, uint64_t hash = 0);
 // The elements of all_to_all_single's tensor that belong to `rank`.
 int64_t split_count(const Tensor& tensor, const std::vector<int64_t>& splits, int64_t rank,
                     int64_t size);
 
-// For a call that is no Request.
+// For a call that no Request describes.
 Signature signature_of(std::string_view description);
 
 }  // namespace ddpffi

@@ -2,175 +2,211 @@
 
 #include <algorithm>
 
-#include "collective/sparse.h"
+#include "tensor/layout.h"
 
 namespace ddpffi {
+namespace {
 
-Runner::OutOfPlace::OutOfPlace(const Runner& runner, InPlace in_place) {
-  for (const Tensor& input : runner.request.inputs) {
-    const bool is_overwritten = std::ranges::any_of(runner.request.outputs, [&](auto& output) {
-      return may_overlap(input, output) && !runner.is_in_place(input, output, in_place);
-    });
-    const Dense::Start start = is_overwritten ? Dense::kCopyOfValues : Dense::kValues;
-    inputs.push_back(dense_inputs_.emplace_back(input, start).bytes());
+class Runner {
+ public:
+  Runner(Transport& transport, Call& call, const Request& request)
+      : transport_(transport), call_(call), request_(request) {
+    if (request_.reduce_op != DDP_PREMUL_SUM || !request_.reduces()) return;
+    // Each rank has its own factor, and the kernels apply them all at full precision.
+    factors_.assign(size_, request_.premul_factor);
+    const auto places = equal_parts(std::as_writable_bytes(std::span(factors_)), size_);
+    transport_.all_gather(call_, places, places[rank_]);
   }
-  for (const Tensor& output : runner.request.outputs) {
-    outputs.push_back(dense_outputs_.emplace_back(output, Dense::kAnything).bytes());
-  }
-}
 
-void Runner::OutOfPlace::write_back() const {
-  for (const Dense& output : dense_outputs_) output.write_back();
-}
-
-Runner::Runner(Transport& transport, Call& call, const Request& request)
-    : transport(transport),
-      call(call),
-      request(request),
-      rank_(transport.team().rank()),
-      size_(transport.team().size()) {
-  if (request.reduce_op != DDP_PREMUL_SUM || !request.reduces()) return;
-  // Each rank has its own factor, and the kernels apply them all at full precision.
-  factors_.assign(size_, request.premul_factor);
-  const auto places = parts(std::as_writable_bytes(std::span(factors_)));
-  transport.all_gather(call, places, places[rank_]);
-}
-
-Reduction Runner::reduction(Dtype dtype, int64_t replicas) const {
-  return {dtype, static_cast<DdpReduceOp>(request.reduce_op),
-          request.divisor != 0 ? request.divisor : size_ * replicas, factors_};
-}
-
-void Runner::all_reduce() {
-  const Tensor& tensor = request.outputs[0];
-  if (tensor.sparse) return all_reduce_sparse(transport, call, request);
-  if (request.outputs.size() > 1) return all_reduce_replicas();
-  const Dense dense(tensor, Dense::kValues);
-  transport.all_reduce(call, dense.bytes(), reduction());
-  dense.write_back();
-}
-
-void Runner::reduce() {
-  const Dense dense(request.outputs[0], Dense::kValues);
-  transport.reduce(call, dense.bytes(), request.root, reduction());
-  if (rank_ == request.root) dense.write_back();
-}
-
-// Reducing the local ones first would round twice, and break AVG's rule for integers.
-void Runner::all_reduce_replicas() {
-  const Tensors& replicas = request.outputs;
-  const auto count = std::ssize(replicas);
-  const size_t size = replicas[0].size_in_bytes();
-  const Scratch everything(size * count * size_);
-  const auto of_ranks = equal_parts(everything.bytes(), size_);
-  for (int64_t index = 0; index < count; ++index) {
-    pack(replicas[index], of_ranks[rank_].data() + index * size);
-  }
-  transport.all_gather(call, of_ranks, of_ranks[rank_]);
-
-  std::vector<const std::byte*> sources;
-  std::vector<double> factors;
-  for (const Bytes& replica : equal_parts(everything.bytes(), size_ * count)) {
-    if (!factors_.empty()) factors.push_back(factors_[sources.size() / count]);
-    sources.push_back(replica.data());
-  }
-  Reduction all = reduction(replicas[0].dtype, count);
-  all.factors = factors;
-  find_kernel(all.dtype, all.op)(everything.bytes().data(), sources, size, all);
-  for (const Tensor& replica : replicas) unpack(replica, everything.bytes().data());
-}
-
-void Runner::broadcast() {
-  const Tensors& replicas = request.outputs;
-  const Tensor& first = replicas[request.root_tensor];
-  const bool shares_memory = std::ranges::any_of(
-      replicas, [&](const Tensor& other) { return &other != &first && may_overlap(other, first); });
-  const Dense::Start start = rank_ == request.root ? Dense::kValues : Dense::kAnything;
-  const Dense dense(first, shares_memory ? Dense::kCopyOfValues : start);
-  transport.broadcast(call, dense.bytes(), request.root);
-  if (rank_ != request.root) dense.write_back();
-  for (const Tensor& replica : replicas) {
-    if (&replica != &first) unpack(replica, dense.bytes().data());
-  }
-}
-
-void Runner::run_coalesced() {
-  if (request.outputs.empty()) transport.barrier(call);
-  const bool reads = request.reduces() || rank_ == request.root;
-  for (const auto& batch : request.batches()) {
-    const bool in_place = batch.size() == 1 && is_dense(batch[0]);
-    size_t size = 0;
-    for (const Tensor& tensor : batch) size += tensor.size_in_bytes();
-    const Scratch buffer(in_place ? 0 : size);
-    const Bytes bytes = in_place ? Bytes(batch[0].data, size) : buffer.bytes();
-    const auto copy_each = [&](auto copy) {
-      std::byte* next = bytes.data();
-      for (const Tensor& tensor : batch) {
-        copy(tensor, next);
-        next += tensor.size_in_bytes();
-      }
-    };
-    if (reads && !in_place) copy_each(pack);
-    if (request.reduces()) {
-      transport.all_reduce(call, bytes, reduction(batch[0].dtype));
-    } else {
-      transport.broadcast(call, bytes, request.root);
+  void run() {
+    switch (request_.op) {
+      case Op::kBarrier:
+        return transport_.barrier(call_);
+      case Op::kAllReduce:
+        return all_reduce();
+      case Op::kAllReduceCoalesced:
+      case Op::kBroadcastCoalesced:
+        return run_coalesced();
+      case Op::kBroadcast:
+        return broadcast();
+      case Op::kReduce:
+        return reduce();
+      default:
+        return run_out_of_place();
     }
-    if (request.writes(0, rank_) && !in_place) copy_each(unpack);
   }
-}
 
-// Whether the only overlap is this rank's own part lying exactly where it belongs.
-bool Runner::is_in_place(const Tensor& input, const Tensor& output, InPlace allowed) const {
-  if (allowed == kNowhere || !is_dense(input) || !is_dense(output)) return false;
-  if (allowed == kPartOfWhole) {
-    const auto& [part, whole] =
-        input.count < output.count ? std::tie(input, output) : std::tie(output, input);
-    return part.data == whole.data + rank_ * part.size_in_bytes();
+ private:
+  // Copies any input that an output would overwrite, since a transport allows no such overlap.
+  void run_out_of_place() {
+    SmallVector<Dense, 4> dense_inputs;
+    SmallVector<Dense, 4> dense_outputs;
+    SmallVector<Bytes, 4> inputs;
+    SmallVector<Bytes, 4> outputs;
+    for (const Tensor& input : request_.inputs) {
+      const bool is_overwritten = std::ranges::any_of(request_.outputs, [&](auto& output) {
+        return may_overlap(input, output) && !is_in_place(input, output);
+      });
+      const Dense::Start start = is_overwritten ? Dense::kCopyOfValues : Dense::kValues;
+      inputs.push_back(dense_inputs.emplace_back(input, start).bytes());
+    }
+    for (const Tensor& output : request_.outputs) {
+      outputs.push_back(dense_outputs.emplace_back(output, Dense::kAnything).bytes());
+    }
+    call_transport(outputs, inputs);
+    for (const Dense& output : dense_outputs) output.write_back();
   }
-  const auto own = [&](const Tensors& list) { return &list[list.size() > 1 ? rank_ : 0]; };
-  return input.data == output.data && &input == own(request.inputs) &&
-         &output == own(request.outputs);
-}
 
-std::vector<Bytes> Runner::split(Bytes whole, const Tensor& tensor,
-                                 const std::vector<int64_t>& splits) const {
-  std::vector<Bytes> parts;
-  parts.reserve(size_);
-  for (int64_t rank = 0; rank < size_; ++rank) {
-    parts.push_back(
-        whole.first(split_count(tensor, splits, rank, size_) * dtype_size(tensor.dtype)));
-    whole = whole.subspan(parts.back().size());
+  void call_transport(BytesList outputs, BytesList inputs) {
+    switch (request_.op) {
+      case Op::kAllGather:
+        return transport_.all_gather(call_, outputs, inputs[0]);
+      case Op::kAllGatherIntoTensor:
+        return transport_.all_gather(call_, equal_parts(outputs[0], size_), inputs[0]);
+      case Op::kGather:
+        return transport_.gather(call_, outputs, inputs[0], request_.root);
+      case Op::kScatter:
+        return transport_.scatter(call_, outputs[0], inputs, request_.root);
+      case Op::kReduceScatter:
+        return transport_.reduce_scatter(call_, outputs[0], inputs, reduction());
+      case Op::kReduceScatterTensor:
+        call_.single_tensor = true;
+        return transport_.reduce_scatter(call_, outputs[0], equal_parts(inputs[0], size_),
+                                         reduction());
+      case Op::kAllToAll:
+        return transport_.all_to_all(call_, outputs, inputs);
+      case Op::kAllToAllSingle:
+        return transport_.all_to_all(call_,
+                                     split(outputs[0], request_.outputs[0], request_.output_splits),
+                                     split(inputs[0], request_.inputs[0], request_.input_splits));
+      default:
+        fail(DDP_ERROR_INTERNAL, request_.name(), " does not run on a transport");
+    }
   }
-  return parts;
-}
 
-void Runner::all_to_all_single() {
-  const OutOfPlace data(*this, kNowhere);
-  transport.all_to_all(call, split(data.outputs[0], request.outputs[0], request.output_splits),
-                       split(data.inputs[0], request.inputs[0], request.input_splits));
-  data.write_back();
-}
+  // Whether the only overlap is that this rank's own part is already in its place in the output.
+  bool is_in_place(const Tensor& input, const Tensor& output) const {
+    if (request_.op == Op::kAllToAllSingle || !is_dense(input) || !is_dense(output)) return false;
+    if (request_.op == Op::kAllGatherIntoTensor || request_.op == Op::kReduceScatterTensor) {
+      const auto& [part, whole] =
+          input.count < output.count ? std::tie(input, output) : std::tie(output, input);
+      return part.data == whole.data + rank_ * part.size_in_bytes();
+    }
+    const auto own = [&](const Tensors& list) { return &list[list.size() > 1 ? rank_ : 0]; };
+    return input.data == output.data && &input == own(request_.inputs) &&
+           &output == own(request_.outputs);
+  }
+
+  std::vector<Bytes> split(Bytes whole, const Tensor& tensor,
+                           const std::vector<int64_t>& splits) const {
+    std::vector<Bytes> parts;
+    parts.reserve(size_);
+    for (int64_t rank = 0; rank < size_; ++rank) {
+      parts.push_back(
+          whole.first(split_count(tensor, splits, rank, size_) * dtype_size(tensor.dtype)));
+      whole = whole.subspan(parts.back().size());
+    }
+    return parts;
+  }
+
+  Reduction reduction() const { return reduction(request_.any_tensor()->dtype); }
+  Reduction reduction(Dtype dtype, int64_t replicas = 1) const {
+    return {dtype, static_cast<DdpReduceOp>(request_.reduce_op),
+            request_.divisor != 0 ? request_.divisor : size_ * replicas, factors_};
+  }
+
+  void all_reduce() {
+    const Tensor& tensor = request_.outputs[0];
+    if (tensor.sparse) return torch_plugin().all_reduce_sparse(transport_, call_, request_);
+    if (request_.outputs.size() > 1) return all_reduce_replicas();
+    const Dense dense(tensor, Dense::kValues);
+    transport_.all_reduce(call_, dense.bytes(), reduction());
+    dense.write_back();
+  }
+
+  // Reducing this rank's replicas first would round twice, and break AVG's rule for integers.
+  void all_reduce_replicas() {
+    const Tensors& replicas = request_.outputs;
+    const auto count = std::ssize(replicas);
+    const size_t size = replicas[0].size_in_bytes();
+    const Scratch everything(size * count * size_);
+    const auto of_ranks = equal_parts(everything.bytes(), size_);
+    for (int64_t index = 0; index < count; ++index) {
+      pack(replicas[index], of_ranks[rank_].data() + index * size);
+    }
+    transport_.all_gather(call_, of_ranks, of_ranks[rank_]);
+
+    std::vector<const std::byte*> sources;
+    std::vector<double> factors;
+    for (const Bytes& replica : equal_parts(everything.bytes(), size_ * count)) {
+      if (!factors_.empty()) factors.push_back(factors_[sources.size() / count]);
+      sources.push_back(replica.data());
+    }
+    Reduction all = reduction(replicas[0].dtype, count);
+    all.factors = factors;
+    find_kernel(all.dtype, all.op)(everything.bytes().data(), sources, size, all);
+    for (const Tensor& replica : replicas) unpack(replica, everything.bytes().data());
+  }
+
+  void reduce() {
+    const Dense dense(request_.outputs[0], Dense::kValues);
+    transport_.reduce(call_, dense.bytes(), request_.root, reduction());
+    if (rank_ == request_.root) dense.write_back();
+  }
+
+  void broadcast() {
+    const Tensors& replicas = request_.outputs;
+    const Tensor& first = replicas[request_.root_tensor];
+    const bool shares_memory = std::ranges::any_of(replicas, [&](const Tensor& other) {
+      return &other != &first && may_overlap(other, first);
+    });
+    const Dense::Start start = rank_ == request_.root ? Dense::kValues : Dense::kAnything;
+    const Dense dense(first, shares_memory ? Dense::kCopyOfValues : start);
+    transport_.broadcast(call_, dense.bytes(), request_.root);
+    if (rank_ != request_.root) dense.write_back();
+    for (const Tensor& replica : replicas) {
+      if (&replica != &first) unpack(replica, dense.bytes().data());
+    }
+  }
+
+  void run_coalesced() {
+    if (request_.outputs.empty()) transport_.barrier(call_);
+    const bool reads = request_.reduces() || rank_ == request_.root;
+    for (const auto& batch : request_.batches()) {
+      const bool in_place = batch.size() == 1 && is_dense(batch[0]);
+      size_t size = 0;
+      for (const Tensor& tensor : batch) size += tensor.size_in_bytes();
+      const Scratch buffer(in_place ? 0 : size);
+      const Bytes bytes = in_place ? Bytes(batch[0].data, size) : buffer.bytes();
+      const auto copy_each = [&](auto copy) {
+        std::byte* next = bytes.data();
+        for (const Tensor& tensor : batch) {
+          copy(tensor, next);
+          next += tensor.size_in_bytes();
+        }
+      };
+      if (reads && !in_place) copy_each(pack);
+      if (request_.reduces()) {
+        transport_.all_reduce(call_, bytes, reduction(batch[0].dtype));
+      } else {
+        transport_.broadcast(call_, bytes, request_.root);
+      }
+      if (request_.writes(0, rank_) && !in_place) copy_each(unpack);
+    }
+  }
+
+  Transport& transport_;
+  Call& call_;
+  const Request& request_;
+  const int64_t rank_ = transport_.team().rank();
+  const int64_t size_ = transport_.team().size();
+  std::vector<double> factors_;
+};
+
+}  // namespace
 
 void run_collective(Transport& transport, Call& call, const Request& request) {
-  Runner runner(transport, call, request);
-  operation(request.op).run(runner);
-}
-
-std::vector<std::string> all_gather_bytes(Transport& transport, Call& call, std::string mine) {
-  const Team& team = transport.team();
-  std::vector<uint64_t> sizes(team.size(), mine.size());
-  std::vector<Bytes> parts = equal_parts(std::as_writable_bytes(std::span(sizes)), team.size());
-  transport.all_gather(call, parts, parts[team.rank()]);
-
-  std::vector<std::string> texts(team.size());
-  texts[team.rank()] = std::move(mine);
-  for (size_t rank = 0; rank < texts.size(); ++rank) {
-    texts[rank].resize(sizes[rank]);
-    parts[rank] = std::as_writable_bytes(std::span(texts[rank]));
-  }
-  transport.all_gather(call, parts, parts[team.rank()]);
-  return texts;
+  Runner(transport, call, request).run();
 }
 
 }  // namespace ddpffi

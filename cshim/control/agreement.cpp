@@ -8,7 +8,15 @@
 namespace ddpffi {
 namespace {
 
-// A tally travels after the cargo, which so keeps its alignment.
+// What each rank tells the others after a Disagreement.
+struct MismatchReport {
+  auto fields() { return std::tie(claim, history); }
+
+  Claim claim;
+  History history;
+};
+
+// The tally goes after the payload, so that the payload stays aligned.
 void push_tally(std::string& bytes, const Tally& tally) {
   bytes.append(reinterpret_cast<const char*>(&tally), sizeof tally);
 }
@@ -28,9 +36,9 @@ void merge_tallies(std::string& earlier, std::string_view later) {
 
 }  // namespace
 
-std::string agree(const Team& team, Watch& watch, Signature signature, std::string cargo) {
-  push_tally(cargo, Tally(signature));
-  std::string all = team.combine(std::move(cargo), merge_tallies, watch);
+std::string agree(const Team& team, WaitContext& waiter, Signature signature, std::string payload) {
+  push_tally(payload, Tally(signature));
+  std::string all = team.combine(std::move(payload), merge_tallies, waiter);
   pop_tally(all).require_agreement();
   return all;
 }
@@ -67,19 +75,18 @@ Error disagreement_error(const std::string& opening, const char* verb,
   return Error(error.code(), error.text(), refusing).as_bystander(!claims[rank].is_refusal);
 }
 
-Error explain_disagreement(const Team& team, Watch& watch, const Claim& mine) {
+Error explain_disagreement(const Team& team, WaitContext& waiter, const Claim& mine) {
   std::vector<Claim> claims;
-  std::vector<ToldHistory> histories;
-  Writer packed = Writer().text(mine.text).number(mine.is_refusal ? 1 : 0);
-  ToldHistory(team.roster().logbook().history()).pack(packed);
-  for (const std::string& bytes : team.all_gather(packed.bytes(), watch)) {
-    Reader in(bytes);
-    claims.push_back({in.text(), in.number() != 0});
-    histories.emplace_back(in);
+  std::vector<History> histories;
+  const MismatchReport own{mine, team.peer_table().call_log().history()};
+  for (const std::string& bytes : team.all_gather(encode(own), waiter)) {
+    auto report = decode<MismatchReport>(bytes);
+    claims.push_back(std::move(report.claim));
+    histories.push_back(std::move(report.history));
   }
   ErrorFields error =
       disagreement_error("the ranks' calls do not match", "called", claims, team.rank()).fields();
-  // A refusal is its own cause.
+  // A refused call explains the mismatch by itself, so the histories would add nothing.
   if (std::ranges::none_of(claims, &Claim::is_refusal)) {
     error.text.add(explain_mismatched_histories(histories));
   }

@@ -11,9 +11,9 @@ struct Signature {
   // The hash of a call that its rank refused, which agrees with nothing.
   static constexpr uint64_t kRefused = 0;
 
-  // Of what must be equal on all ranks.
+  // The hash of what must be equal on all ranks.
   uint64_t hash = kRefused;
-  // Of what must match in pairs: a sender adds the hash of a part's shape, and its receiver
+  // Checks what must match in pairs: a sender adds the hash of a part's shape, and its receiver
   // subtracts it. Over all ranks it sums to zero.
   uint64_t balance = 0;
 };
@@ -40,15 +40,19 @@ struct Tally {
   uint64_t balance;
 };
 
-// Every rank of `team` calls, and none returns before all have. A few bytes of `cargo` can ride
-// along: the result is every rank's, end to end in host order.
-std::string agree(const Team& team, Watch& watch, Signature signature, std::string cargo = {});
+// Every rank of `team` must call this, and none returns before all have. Throws Disagreement if the
+// signatures differ. Each rank may add a small inline `payload`; the result is all ranks' payloads,
+// concatenated in host order.
+std::string agree(const Team& team, WaitContext& waiter, Signature signature,
+                  std::string payload = {});
 
 // What one rank asked for, in words.
 struct Claim {
   static Claim refusal(const std::string& reason) {
     return {"something invalid (" + reason + ')', true};
   }
+
+  auto fields() { return std::tie(text, is_refusal); }
 
   std::string text;
   bool is_refusal = false;
@@ -61,7 +65,7 @@ Error disagreement_error(const std::string& opening, const char* verb,
 // The same as `rank` sees it, but those who refused their own call are to blame if any did.
 Error disagreement_error(const std::string& opening, const char* verb,
                          const std::vector<Claim>& claims, int64_t rank);
-// Every rank calls after a Disagreement.
-Error explain_disagreement(const Team& team, Watch& watch, const Claim& mine);
+// Every rank must call this after a Disagreement.
+Error explain_disagreement(const Team& team, WaitContext& waiter, const Claim& mine);
 
 }  // namespace ddpffi

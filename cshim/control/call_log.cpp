@@ -1,9 +1,8 @@
-#include "control/logbook.h"
+#include "control/call_log.h"
 
 #include <algorithm>
 
-#include "base/lookout.h"
-#include "control/connect.h"
+#include "monitor/monitor.h"
 #include "tensor/dtype.h"
 
 namespace ddpffi {
@@ -26,39 +25,39 @@ std::string CallRecord::describe(int64_t number) const {
          (details.empty() ? "" : " (" + details + ')');
 }
 
-Logbook::Awaited::Awaited(Logbook& logbook, const MessageWait& wait,
+CallLog::Awaited::Awaited(CallLog& call_log, const MessageWait& wait,
                           const std::atomic<bool>& is_moving)
-    : logbook_(logbook), wait_(wait), is_moving_(is_moving) {
-  const std::lock_guard lock(logbook_.mutex_);
-  logbook_.awaited_.push_back(this);
+    : call_log_(call_log), wait_(wait), is_moving_(is_moving) {
+  const std::lock_guard lock(call_log_.mutex_);
+  call_log_.awaited_.push_back(this);
 }
 
-Logbook::Awaited::~Awaited() {
-  const std::lock_guard lock(logbook_.mutex_);
-  std::erase(logbook_.awaited_, this);
-  logbook_.waited_ += (Clock::now() - resumed_).count();
+CallLog::Awaited::~Awaited() {
+  const std::lock_guard lock(call_log_.mutex_);
+  std::erase(call_log_.awaited_, this);
+  call_log_.waited_ += (Clock::now() - resumed_).count();
 }
 
-Logbook::Logbook() { write(0, {kForming}); }
+CallLog::CallLog() { write(0, {kForming}); }
 
-void Logbook::note_wait(const Ranks& missing) {
+void CallLog::note_wait(const Ranks& missing) {
   if (waiting_since_.load() == Clock::time_point()) note_wait(Clock::now());
   const std::lock_guard lock(mutex_);
   missing_in_call_ = calls();
   missing_ = missing;
 }
 
-void Logbook::end_wait() {
+void CallLog::end_wait() {
   const Clock::time_point since = waiting_since_.exchange({});
   if (calls() > 0 && since != Clock::time_point()) waited_ += (Clock::now() - since).count();
 }
 
-void Logbook::abandon_call() {
+void CallLog::abandon_call() {
   state_ = kBetweenCalls;
   end_wait();
 }
 
-Clock::duration Logbook::time_waited(Clock::time_point now) const {
+Clock::duration CallLog::time_waited(Clock::time_point now) const {
   const std::lock_guard lock(mutex_);
   Clock::duration total(waited_);
   const auto add = [&](Clock::time_point since) { total += now - std::min(since, now); };
@@ -69,25 +68,31 @@ Clock::duration Logbook::time_waited(Clock::time_point now) const {
 }
 
 // A record that is overwritten meanwhile mixes two calls, but each of its fields is valid.
-CallRecord Logbook::read(int64_t number) const {
+CallRecord CallLog::read(int64_t number) const {
   Words words{};
   for (size_t i = 0; i < words.size(); ++i) words[i] = slots_[number % kSlots][i];
   return std::bit_cast<CallRecord>(words);
 }
 
-History Logbook::history() const {
+std::map<int64_t, CallRecord> CallLog::recent_calls() const {
   while (true) {
     const int64_t last = calls();
-    History history{std::max<int64_t>(1, last - kRemembered + 1), {}};
-    history.calls.reserve(kRemembered);
-    for (int64_t number = history.first; number <= last; ++number) {
-      history.calls.push_back(read(number));
+    std::map<int64_t, CallRecord> recent;
+    for (int64_t number = std::max<int64_t>(1, last - kRemembered + 1); number <= last; ++number) {
+      recent.emplace(number, read(number));
     }
-    if (calls() - last < kRemembered) return history;
+    if (calls() - last < kRemembered) return recent;
   }
 }
 
-std::optional<Logbook::CallWait> Logbook::call_wait() const {
+History CallLog::history() const {
+  const auto recent = recent_calls();
+  History history{recent.empty() ? 1 : recent.begin()->first, {}};
+  for (const auto& [number, call] : recent) history.calls.push_back({call.hash, call.describe()});
+  return history;
+}
+
+std::optional<CallLog::CallWait> CallLog::call_wait() const {
   const int64_t number = calls();
   const State state = state_;
   const std::lock_guard lock(mutex_);
@@ -98,7 +103,7 @@ std::optional<Logbook::CallWait> Logbook::call_wait() const {
   return wait;
 }
 
-std::optional<MessageWait> Logbook::message_wait() const {
+std::optional<MessageWait> CallLog::message_wait() const {
   const std::lock_guard lock(mutex_);
   if (awaited_.empty()) return {};
   const Awaited& oldest =
@@ -108,17 +113,17 @@ std::optional<MessageWait> Logbook::message_wait() const {
   return wait;
 }
 
-Json Logbook::stats() const {
-  const History past = history();
+Json CallLog::stats() const {
+  const auto recent = recent_calls();
   std::vector<Json> entries;
-  for (int64_t number = past.first; number <= past.last(); ++number) {
-    const CallRecord& call = past.at(number);
+  entries.reserve(recent.size());
+  for (const auto& [number, call] : recent) {
     entries.push_back(Json::object({{"number", number},
                                     {"name", call.name},
                                     {"bytes", call.bytes},
                                     {"description", call.describe(number)}}));
   }
-  return Json::object({{"calls", past.last()},
+  return Json::object({{"calls", recent.empty() ? 0 : recent.rbegin()->first},
                        {"messages", messages()},
                        {"bytes", bytes()},
                        {"seconds_waited", in_seconds(time_waited(Clock::now()))},

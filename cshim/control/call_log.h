@@ -6,6 +6,7 @@
 #include <array>
 #include <atomic>
 #include <bit>
+#include <map>
 #include <mutex>
 #include <optional>
 
@@ -17,7 +18,11 @@ namespace ddpffi {
 
 class Json;
 
-// All whole words, so that it can be copied as atomics. Its texts last as long as the process.
+// The name of call 0 of every group, in messages and on the status page.
+inline constexpr const char* kForming = "forming the process group";
+
+// Every field is a whole word, so that a record can be copied as atomics. The strings that it
+// points to must last as long as the process.
 struct CallRecord {
   static constexpr int64_t kNone = -1;
 
@@ -27,24 +32,33 @@ struct CallRecord {
   const char* name = "";
   // Equal for calls that match.
   uint64_t hash = 0;
-  // Of all its tensors.
+  // The total of the call's tensors.
   int64_t bytes = 0;
-  // Of the first. A shape that does not fit is flattened.
+  // These describe the first tensor. A shape with more than five dimensions is flattened.
   int64_t dtype = kNone;
   int64_t dimensions = 0;
   std::array<int64_t, 5> shape{};
-  // Unless it is a sum.
+  // Null for a sum, and for a call that reduces nothing.
   const char* reduction = nullptr;
   int64_t root = kNone;
 };
 
-// A group's last collectives, which are numbered from 1.
+// A group's last collectives, which are numbered from 1, in a form that other ranks can read.
 struct History {
+  struct Call {
+    auto fields() { return std::tie(hash, words); }
+
+    uint64_t hash = 0;
+    // The call's description, without its number.
+    std::string words;
+  };
+
+  auto fields() { return std::tie(first, calls); }
   int64_t last() const { return first + std::ssize(calls) - 1; }
-  const CallRecord& at(int64_t number) const { return calls[number - first]; }
+  const Call& at(int64_t number) const { return calls[number - first]; }
 
   int64_t first = 1;
-  std::vector<CallRecord> calls;
+  std::vector<Call> calls;
 };
 
 // A send or receive that a thread waits for.
@@ -55,23 +69,23 @@ struct MessageWait {
   int64_t peer;
   int64_t tag;
   Clock::time_point since;
-  // Its counterpart has been called.
+  // Whether the peer has posted the matching receive or send.
   bool is_moving = false;
 };
 
-class Logbook {
+class CallLog {
  public:
   struct CallWait {
     int64_t number;
     CallRecord call;
     Clock::time_point since;
-    // As the transport sees it, so they may be in the call too.
+    // The ranks that the transport waits for. They may be in the call too, waiting for others.
     Ranks missing;
-    // Whether a thread of the host's stands still meanwhile.
+    // Whether a thread of the runtime is blocked until the call ends.
     bool blocks;
   };
 
-  // While one lasts, a thread of the host's waits for a collective that runs on another.
+  // A thread of the runtime holds one while it waits for a collective that another thread runs.
   class Blocked {
    public:
     Blocked() { blocked_threads += count_; }
@@ -83,28 +97,28 @@ class Logbook {
     const int count_ = on_library_thread() ? 0 : 1;
   };
 
-  // While one lasts, a thread waits for the message.
+  // A thread holds one while it waits for a send or receive.
   class Awaited {
    public:
-    Awaited(Logbook& logbook, const MessageWait& wait, const std::atomic<bool>& is_moving);
+    Awaited(CallLog& call_log, const MessageWait& wait, const std::atomic<bool>& is_moving);
     Awaited(const Awaited&) = delete;
     Awaited& operator=(const Awaited&) = delete;
     ~Awaited();
 
    private:
-    friend Logbook;
+    friend CallLog;
 
-    Logbook& logbook_;
+    CallLog& call_log_;
     const MessageWait wait_;
     const std::atomic<bool>& is_moving_;
-    // Later than the wait's start, if that was taken up again after a time limit.
+    // Later than `wait_.since` if an earlier wait for the same message timed out.
     const Clock::time_point resumed_ = Clock::now();
   };
 
-  // It starts inside call 0, which is the group's forming.
-  Logbook();
+  // A new log is inside call 0, which is the forming of the group.
+  CallLog();
 
-  // These two are for the thread that has the group's turn.
+  // Only the thread that runs the group's current collective may call these two.
   void begin_call(const CallRecord& call) {
     const int64_t number = calls() + 1;
     write(number, call);
@@ -116,7 +130,7 @@ class Logbook {
     state_.store(kBetweenCalls, std::memory_order_relaxed);
     if (waiting_since_.load(std::memory_order_relaxed) != Clock::time_point()) end_wait();
   }
-  // A call counts as waiting from the first of these to its end.
+  // A call counts as waiting from its first note_wait until it ends.
   void note_wait(Clock::time_point now) {
     if (waiting_since_.load(std::memory_order_relaxed) == Clock::time_point()) waiting_since_ = now;
   }
@@ -132,13 +146,13 @@ class Logbook {
   bool is_in_call() const { return state_ != kBetweenCalls; }
   int64_t messages() const { return messages_; }
   int64_t bytes() const { return bytes_ + message_bytes_; }
-  // With the waits in progress, and without the forming.
+  // Includes the waits in progress, but not the forming of the group.
   Clock::duration time_waited(Clock::time_point now) const;
   History history() const;
-  // The one in progress, if any is.
+  // The call in progress, or else the last that ended.
   CallRecord last_call() const { return read(calls()); }
   std::optional<CallWait> call_wait() const;
-  // The oldest.
+  // The oldest of the sends and receives that threads are waiting for.
   std::optional<MessageWait> message_wait() const;
   // What PG_stats gives.
   Json stats() const;
@@ -148,7 +162,7 @@ class Logbook {
   using Words = std::array<uint64_t, sizeof(CallRecord) / sizeof(uint64_t)>;
 
   static constexpr int64_t kRemembered = 32;
-  // More, so that a reader is seldom overtaken.
+  // Twice as many, so that the writer seldom overwrites a record that is being read.
   static constexpr uint64_t kSlots = 2 * kRemembered;
 
   void write(int64_t number, const CallRecord& call) {
@@ -158,6 +172,8 @@ class Logbook {
     for (size_t i = 0; i < words.size(); ++i) slot[i].store(words[i], std::memory_order_release);
   }
   CallRecord read(int64_t number) const;
+  // The last calls by number, at most kRemembered of them.
+  std::map<int64_t, CallRecord> recent_calls() const;
   void end_wait();
 
   static inline std::atomic<int> blocked_threads{0};

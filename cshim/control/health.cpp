@@ -1,7 +1,8 @@
 #include "control/health.h"
 
 #include <algorithm>
-#include <thread>
+
+#include "base/poll.h"
 
 namespace ddpffi {
 
@@ -73,9 +74,7 @@ GonePeers Health::gone() const {
 }
 
 std::optional<Error> Health::await_cause(Millis timeout) const {
-  for (Deadline end(timeout); !failure() && !gone().any_lost() && !end.expired();) {
-    std::this_thread::sleep_for(Millis(2));
-  }
+  poll_until(timeout, [&] { return failure() || gone().any_lost(); }, Backoff(Millis(2)));
   if (auto error = failure()) return error;
   const GonePeers peers = gone();
   return peers.empty() ? std::nullopt : std::optional(peers.blame());

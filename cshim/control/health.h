@@ -11,12 +11,12 @@
 
 namespace ddpffi {
 
-// In order of blame: a rank that left after a failure was probably not its cause.
+// Ordered from most to least to blame. A rank that left after a failure probably did not cause it.
 enum class Departure : uint8_t { kDied, kFailed, kLeft };
 
 struct GonePeer {
   Departure how;
-  // The steps that it is known to have taken. One that died may have taken more.
+  // The steps that it is known to have taken. A peer that died may have taken more.
   int64_t steps;
   Error cause;
   Clock::time_point when = Clock::now();
@@ -38,7 +38,7 @@ class Health {
   // Whether the group has failed or any peer has gone. Cheap.
   bool troubled() const { return troubled_.load(std::memory_order_acquire); }
 
-  // The first failure stays, as does each peer's first departure. They return whether this was it.
+  // Only the first failure, and each peer's first departure, is kept. These return true for those.
   bool record_failure(const Error& error);
   bool record_departure(int64_t peer, const GonePeer& departure);
 
@@ -46,8 +46,8 @@ class Health {
   void throw_if_failed() const;
   GonePeers gone() const;
 
-  // For a rank that has met only the effect of some trouble: the links tell of its cause at about
-  // the same time. Waits a moment for that.
+  // For a rank that has seen only a symptom, such as a closed Gloo socket. The links report the
+  // cause at about the same time, so this waits up to `timeout` for a failure or a departure.
   std::optional<Error> await_cause(Millis timeout = 5 * kPollInterval) const;
 
  private:

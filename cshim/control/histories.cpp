@@ -5,8 +5,8 @@
 namespace ddpffi {
 namespace {
 
-// Of the calls that both remember, or 0.
-int64_t first_difference(const ToldHistory& one, const ToldHistory& other) {
+// The number of the first call that differs, among those that both remember, or 0.
+int64_t first_difference(const History& one, const History& other) {
   for (int64_t number = std::max(one.first, other.first);
        number <= std::min(one.last(), other.last()); ++number) {
     if (one.at(number).hash != other.at(number).hash) return number;
@@ -14,22 +14,16 @@ int64_t first_difference(const ToldHistory& one, const ToldHistory& other) {
   return 0;
 }
 
-Text describe_difference(int64_t number, int64_t rank, const ToldHistory& history,
-                         int64_t other_rank, const ToldHistory& other) {
-  return {"; the histories first differ at call #",
-          number,
-          ", which was ",
-          history.at(number).words,
-          " on ",
-          name_rank(rank),
-          " and ",
-          other.at(number).words,
-          " on ",
-          name_rank(other_rank)};
+Text describe_difference(int64_t number, int64_t rank, const History& history, int64_t other_rank,
+                         const History& other) {
+  const Text ours(history.at(number).words, " on ", name_rank(rank));
+  const Text theirs(other.at(number).words, " on ", name_rank(other_rank));
+  return {"; the histories first differ at call #", number, ", which was ", ours, " and ", theirs};
 }
 
-// Whether `ahead`'s last call has come straight after `behind`'s before.
-bool has_followed(const ToldHistory& ahead, const ToldHistory& behind) {
+// Whether, earlier in `ahead`, a call like `behind`'s last was directly followed by one like
+// `ahead`'s last. That suggests that `ahead` has now skipped a call.
+bool has_followed(const History& ahead, const History& behind) {
   for (int64_t number = ahead.first + 1; number < ahead.last(); ++number) {
     if (ahead.at(number - 1).hash == behind.calls.back().hash &&
         ahead.at(number).hash == ahead.calls.back().hash) {
@@ -41,23 +35,8 @@ bool has_followed(const ToldHistory& ahead, const ToldHistory& behind) {
 
 }  // namespace
 
-ToldHistory::ToldHistory(const History& history) : first(history.first) {
-  for (const CallRecord& call : history.calls) calls.push_back({call.hash, call.describe()});
-}
-
-ToldHistory::ToldHistory(Reader& in) : first(in.number()) {
-  for (int64_t count = in.number(); count > 0; --count) {
-    calls.push_back({static_cast<uint64_t>(in.number()), in.text()});
-  }
-}
-
-void ToldHistory::pack(Writer& out) const {
-  out.number(first).number(std::ssize(calls));
-  for (const Call& call : calls) out.number(static_cast<int64_t>(call.hash)).text(call.words);
-}
-
-Text explain_mismatched_histories(const std::vector<ToldHistory>& histories) {
-  const ToldHistory& base = histories[0];
+Text explain_mismatched_histories(const std::vector<History>& histories) {
+  const History& base = histories[0];
   const int64_t now = base.last();
   if (now < 2) return {};
   int64_t earliest = now + 1;
@@ -74,15 +53,15 @@ Text explain_mismatched_histories(const std::vector<ToldHistory>& histories) {
   if (earliest > now) return text;
   const bool odd_is_ahead = has_followed(histories[odd], base);
   if (odd_is_ahead != has_followed(base, histories[odd])) {
-    const ToldHistory& behind = odd_is_ahead ? base : histories[odd];
+    const History& behind = odd_is_ahead ? base : histories[odd];
     text.add(Text("; going by the earlier calls, ", name_rank(odd_is_ahead ? odd : 0),
                   " has skipped one ", behind.calls.back().words));
   }
   return text;
 }
 
-Text explain_late_history(int64_t waiter, const ToldHistory& ahead, int64_t late,
-                          const ToldHistory& behind) {
+Text explain_late_history(int64_t waiter, const History& ahead, int64_t late,
+                          const History& behind) {
   if (const int64_t number = first_difference(ahead, behind)) {
     return describe_difference(number, waiter, ahead, late, behind);
   }

@@ -1,55 +1,64 @@
-#include "control/roster.h"
+#include "control/peer_table.h"
 
 #include <algorithm>
 
 #include "base/hash.h"
 #include "base/wire.h"
-#include "control/fault_report.h"
-#include "control/inquiry.h"
 
 namespace ddpffi {
 namespace {
 
-// Those in `told` hear of it at first hand, and so after all that the peer sent them.
-std::string pack_departure(const GonePeer& peer, const Ranks& told) {
-  Writer out;
-  out.ranks(told).number(static_cast<int64_t>(peer.how)).number(peer.steps);
-  return out.error(peer.cause).bytes();
-}
+struct Relayed {
+  auto fields() { return std::tie(origin, target, topic, body); }
+
+  int64_t origin = 0;
+  int64_t target = 0;
+  Topic topic{};
+  std::string body;
+};
+
+struct DepartureNotice {
+  auto fields() { return std::tie(how, steps, cause, told_directly); }
+
+  Departure how{};
+  int64_t steps = 0;
+  PackedError cause;
+  // These ranks also get the notice over their own link to the sender, after its other messages.
+  Ranks told_directly{};
+};
 
 }  // namespace
 
-Roster::Roster(std::shared_ptr<Mesh> mesh, uint64_t id, Ranks members, int64_t rank)
-    : mesh_(std::move(mesh)), id_(id), members_(std::move(members)), rank_(rank) {
-  report_recovery();
-  leader_of_.resize(members_.size());
+PeerTable::PeerTable(std::shared_ptr<Mesh> mesh, uint64_t id, Ranks members, int64_t rank,
+                     ObserverFactory make_observers)
+    : mesh_(std::move(mesh)),
+      id_(id),
+      members_(std::move(members)),
+      rank_(rank),
+      make_observers_(make_observers),
+      leader_of_(members_.size()) {
   if (!mesh_) {
-    inquiry_ = std::make_unique<Inquiry>(*this);
+    observers_ = make_observers(*this);
     return;
   }
   for (const Ranks& host : topology().hosts_of(members_)) {
     for (const int64_t member : host) leader_of_[member] = host[0];
   }
-  Ranks expected;
   for (int64_t peer = 0; peer < size(); ++peer) {
     rank_of_member_[members_[peer]] = peer;
-    if (!is_neighbour(peer)) continue;
-    neighbours_.push_back(peer);
-    expected.push_back(members_[peer]);
+    if (is_neighbour(peer)) neighbours_.push_back(peer);
   }
-  mesh_->expect(expected);
-  inquiry_ = std::make_unique<Inquiry>(*this);
+  mesh_->expect(renumber(neighbours_, members_));
+  observers_ = make_observers(*this);
   mesh_->attach(id_, *this);
 }
 
-Roster::~Roster() { stop(); }
-
-std::shared_ptr<Roster> Roster::make_subgroup(const Ranks& members) {
+std::shared_ptr<PeerTable> PeerTable::make_subgroup(const Ranks& members) {
   return make_part(Hash().add(id_).add(++subgroup_count_).value(), members);
 }
 
-std::shared_ptr<Roster> Roster::make_successor(uint64_t key, const Ranks& members) {
-  // No subgroup has the number 0.
+std::shared_ptr<PeerTable> PeerTable::make_successor(uint64_t key, const Ranks& members) {
+  // Subgroups are counted from 1, so the 0 keeps this id apart from theirs.
   auto successor = make_part(Hash().add(id_).add(0).add(key).value(), members);
   for (int64_t rank = 0; rank < size(); ++rank) {
     if (!std::ranges::binary_search(members, rank)) successor->lost_ranks_.push_back(rank);
@@ -57,113 +66,101 @@ std::shared_ptr<Roster> Roster::make_successor(uint64_t key, const Ranks& member
   return successor;
 }
 
-uint64_t Roster::unique_id() const {
+uint64_t PeerTable::unique_id() const {
   if (!mesh_)
     ddpffi::fail(DDP_ERROR_UNSUPPORTED, "a group of stock torch.distributed ranks has no id");
-  return Hash().add(topology().card(members_[0]).secret).add(id_).value();
+  return Hash().add(info(0).secret).add(id_).value();
 }
 
-void Roster::tell_fate(Fate fate, const Ranks& ranks) {
-  for (const int64_t rank : ranks) {
-    const Card& card = topology().card(members_[rank]);
-    report_fate(fate, card.launched_rank, card.pid);
-  }
+Text PeerTable::explain_timeout(WaitKind kind, const Ranks& late) const {
+  Text text;
+  for (const auto& observer : observers_) text.add(observer->explain_timeout(kind, late));
+  return text;
 }
 
-std::shared_ptr<Roster> Roster::make_part(uint64_t id, const Ranks& members) {
+std::shared_ptr<PeerTable> PeerTable::make_part(uint64_t id, const Ranks& members) {
   const auto self = std::ranges::find(members, rank_);
   if (self == members.end()) return nullptr;
-  Ranks global = members;
-  for (int64_t& member : global) member = members_[member];
-  return std::make_shared<Roster>(mesh_, id, std::move(global), self - members.begin());
+  return std::make_shared<PeerTable>(mesh_, id, renumber(members, members_), self - members.begin(),
+                                     make_observers_);
 }
 
-void Roster::listen(Listener listener) {
+void PeerTable::listen(Listener listener) {
   listener_ = std::move(listener);
   listening_ = true;
 }
 
-void Roster::stop() {
+void PeerTable::stop() {
   listening_ = false;
-  inquiry_->stop();
+  for (const auto& observer : observers_) observer->on_stop();
   if (mesh_) mesh_->detach(id_);
 }
 
-bool Roster::is_neighbour(int64_t peer) const {
+bool PeerTable::is_neighbour(int64_t peer) const {
   return peer != rank_ && (leader_of(peer) == leader_of(rank_) ||
                            (leader_of(peer) == peer && leader_of(rank_) == rank_));
 }
 
-Ranks Roster::unlinked_neighbours() {
+Ranks PeerTable::unlinked_neighbours() {
   Ranks peers = neighbours_;
   std::erase_if(peers, [&](int64_t peer) { return mesh_->is_linked(members_[peer]); });
   return peers;
 }
 
-Ranks Roster::linked_peers() {
-  Ranks peers;
-  for (int64_t peer = 0; mesh_ && peer < size(); ++peer) {
-    if (is_neighbour(peer) || mesh_->is_linked(members_[peer])) peers.push_back(peer);
-  }
-  return peers;
-}
-
-void Roster::relay(int64_t peer, Topic topic, std::string_view body) {
-  pass_on(rank_, peer, topic, body);
-}
-
 // Takes a message one link nearer to its target.
-void Roster::pass_on(int64_t origin, int64_t target, Topic topic, std::string_view body) {
-  Writer envelope;
-  envelope.number(origin).number(target).number(static_cast<int64_t>(topic)).text(body);
+void PeerTable::forward(int64_t origin, int64_t target, Topic topic, std::string_view body) {
+  const std::string envelope = encode(Relayed{origin, target, topic, std::string(body)});
   const int64_t leader = leader_of(rank_);
   if (target != kEveryone) {
     const bool is_near = mesh_->knows(members_[target]);
     send(is_near           ? target
          : leader != rank_ ? leader
                            : leader_of(target),
-         Topic::kRelayed, envelope.bytes());
+         Topic::kRelayed, envelope);
     return;
   }
   // A leader tells its host what comes from outside, and the other leaders what comes from inside.
   for (const int64_t peer : neighbours_) {
     const bool crosses = (leader_of(origin) == leader) != (leader_of(peer) == leader);
     if (origin == rank_ || (leader == rank_ && crosses)) {
-      send(peer, Topic::kRelayed, envelope.bytes());
+      send(peer, Topic::kRelayed, envelope);
     }
   }
 }
 
-void Roster::on_message(int64_t mesh_rank, Message message) {
+void PeerTable::on_message(int64_t mesh_rank, Message message) {
   const int64_t peer = rank_of_member_.at(mesh_rank);
   if (message.topic != Topic::kRelayed) return deliver(peer, std::move(message), false);
-  Reader in(message.body);
-  const int64_t origin = in.number();
-  const int64_t target = in.number();
-  Message inner{static_cast<Topic>(in.number()), in.text()};
-  if (target != rank_) pass_on(origin, target, inner.topic, inner.body);
-  if (target == rank_ || target == kEveryone) deliver(origin, std::move(inner), origin != peer);
+  auto [origin, target, topic, body] = decode<Relayed>(message.body);
+  if (target != rank_) forward(origin, target, topic, body);
+  if (target == rank_ || target == kEveryone)
+    deliver(origin, {topic, std::move(body)}, origin != peer);
 }
 
-void Roster::deliver(int64_t peer, Message message, bool is_second_hand) {
-  if (message.topic == Topic::kInquiry || message.topic == Topic::kReport) {
-    return inquiry_->on_message(peer, message);
+void PeerTable::deliver(int64_t peer, Message message, bool is_relayed) {
+  if (message.topic == Topic::kStallQuery || message.topic == Topic::kStallReply) {
+    for (const auto& observer : observers_) observer->on_message(peer, message);
+    return;
   }
-  Reader in(message.body);
-  if (message.topic == Topic::kRollCall) {
-    relay(peer, Topic::kPresent, Writer().number(in.number()).number(steps()).bytes());
-  } else if (message.topic == Topic::kPresent) {
-    const Answer heard{in.number(), in.number()};
+  if (message.topic == Topic::kProgressQuery) {
+    const auto query = decode<int64_t>(message.body);
+    relay(peer, Topic::kProgressReply, encode(ProgressReply{query, steps()}));
+  } else if (message.topic == Topic::kProgressReply) {
+    const auto heard = decode<ProgressReply>(message.body);
     const std::lock_guard lock(mutex_);
-    Answer& known = answers_[peer];
-    known = {std::max(known.question, heard.question), std::max(known.steps, heard.steps)};
+    ProgressReply& known = answers_[peer];
+    known = {std::max(known.query, heard.query), std::max(known.steps, heard.steps)};
   } else if (message.topic == Topic::kDeparture) {
-    const Ranks told = in.ranks();
-    const GonePeer departure{static_cast<Departure>(in.number()), in.number(), in.error()};
-    // News can overtake what the peer sent us itself.
-    const bool will_hear = departure.how == Departure::kDied ? mesh_->knows(members_[peer])
-                                                             : std::ranges::count(told, rank_) > 0;
-    if (!is_second_hand || !will_hear) record_departure(peer, departure);
+    const auto notice = decode<DepartureNotice>(message.body);
+    // A relayed notice can overtake messages on our own link to the peer. If that link will report
+    // the departure too, wait for it.
+    const bool will_hear = notice.how == Departure::kDied
+                               ? mesh_->knows(members_[peer])
+                               : std::ranges::count(notice.told_directly, rank_) > 0;
+    const GonePeer departure{notice.how, notice.steps, notice.cause.unpack()};
+    if ((!is_relayed || !will_hear) && health_.record_departure(peer, departure)) {
+      announce_trouble();
+    }
   } else if (listening_ && listener_.on_message(peer, message)) {
     return;
   } else {
@@ -173,29 +170,30 @@ void Roster::deliver(int64_t peer, Message message, bool is_second_hand) {
   note_change();
 }
 
-void Roster::on_link_end(int64_t mesh_rank, const std::string& fate) {
+void PeerTable::on_link_end(int64_t mesh_rank, const std::string& end_reason) {
   const auto member = rank_of_member_.find(mesh_rank);
   if (member == rank_of_member_.end()) return;
   const int64_t peer = member->second;
   const GonePeer death{Departure::kDied, answer_of(peer, 0).value_or(0),
-                       Error(DDP_ERROR_PEER_LOST, {name_rank(peer), ' ', fate}, {peer})};
+                       Error(DDP_ERROR_PEER_LOST, {name_rank(peer), ' ', end_reason}, {peer})};
   if (!health_.record_departure(peer, death)) return;
-  if (is_neighbour(peer)) pass_on(peer, kEveryone, Topic::kDeparture, pack_departure(death, {}));
+  const DepartureNotice notice{death.how, death.steps, PackedError(death.cause)};
+  if (is_neighbour(peer)) forward(peer, kEveryone, Topic::kDeparture, encode(notice));
   announce_trouble();
 }
 
-void Roster::on_tick() {
+void PeerTable::on_tick() {
   note_change();
   if (listening_) listener_.on_tick();
 }
 
-bool Roster::has_message(int64_t peer, Topic topic) {
+bool PeerTable::has_message(int64_t peer, Topic topic) {
   const std::lock_guard lock(mutex_);
   const auto queue = queues_.find({peer, topic});
   return queue != queues_.end() && !queue->second.empty();
 }
 
-Message Roster::take_message(int64_t peer, Topic topic) {
+Message PeerTable::take_message(int64_t peer, Topic topic) {
   const std::lock_guard lock(mutex_);
   std::deque<Message>& queue = queues_.at({peer, topic});
   Message message = std::move(queue.at(0));
@@ -203,20 +201,20 @@ Message Roster::take_message(int64_t peer, Topic topic) {
   return message;
 }
 
-void Roster::await_change(uint64_t& seen, Millis longest) {
+void PeerTable::await_change(uint64_t& seen, Millis longest) {
   std::unique_lock lock(mutex_);
   changed_.wait_for(lock, longest, [&] { return changes_ != seen; });
   seen = changes_;
 }
 
-void Roster::note_change() {
+void PeerTable::note_change() {
   std::unique_lock lock(mutex_);
   ++changes_;
   lock.unlock();
   changed_.notify_all();
 }
 
-void Roster::require_everyone() const {
+void PeerTable::require_everyone() const {
   health_.throw_if_failed();
   const GonePeers gone = health_.gone();
   for (const auto& [rank, peer] : gone) {
@@ -224,113 +222,110 @@ void Roster::require_everyone() const {
   }
 }
 
-std::map<int64_t, uint64_t> Roster::announce_end_of_call(const Ranks& peers) {
-  const std::string answer = Writer().number(0).number(steps() + 1).bytes();
+std::map<int64_t, uint64_t> PeerTable::announce_end_of_call(const Ranks& peers) {
+  const std::string answer = encode(ProgressReply{0, steps() + 1});
   std::map<int64_t, uint64_t> marks;
   for (const int64_t peer : peers) {
-    if (mesh_->is_linked(members_[peer])) marks[peer] = send(peer, Topic::kPresent, answer);
+    if (mesh_->is_linked(members_[peer])) marks[peer] = send(peer, Topic::kProgressReply, answer);
   }
   return marks;
 }
 
-int64_t Roster::ask(std::optional<int64_t> peer) {
-  const int64_t question = ++questions_;
-  pass_on(rank_, peer.value_or(kEveryone), Topic::kRollCall, Writer().number(question).bytes());
-  return question;
+int64_t PeerTable::ask(std::optional<int64_t> peer) {
+  const int64_t query = ++queries_;
+  forward(rank_, peer.value_or(kEveryone), Topic::kProgressQuery, encode(query));
+  return query;
 }
 
-std::optional<int64_t> Roster::answer_of(int64_t peer, int64_t question) {
+std::optional<int64_t> PeerTable::answer_of(int64_t peer, int64_t query) {
   const std::lock_guard lock(mutex_);
   const auto known = answers_.find(peer);
-  if (known == answers_.end() || known->second.question < question) return std::nullopt;
+  if (known == answers_.end() || known->second.query < query) return std::nullopt;
   return known->second.steps;
 }
 
-Ranks Roster::roll_call() {
-  const int64_t question = ask();
-  const auto is_silent = [&](int64_t peer) { return peer != rank_ && !answer_of(peer, question); };
+Ranks PeerTable::query_progress() {
+  const int64_t query = ask();
+  const auto is_silent = [&](int64_t peer) { return peer != rank_ && !answer_of(peer, query); };
   Ranks present;
   uint64_t seen = 0;
-  for (Deadline patience(Millis(250 + size()));; await_change(seen, patience.next_sleep())) {
+  for (Deadline deadline(Millis(250 + size()));; await_change(seen, deadline.next_sleep())) {
     const GonePeers gone = health_.gone();
     present.clear();
     for (int64_t peer = 0; peer < size(); ++peer) {
       if (peer != rank_ && !gone.contains(peer)) present.push_back(peer);
     }
-    if (patience.expired() || std::ranges::none_of(present, is_silent)) break;
+    if (deadline.expired() || std::ranges::none_of(present, is_silent)) break;
   }
   std::erase_if(present, [&](int64_t peer) {
-    if (const auto answer = answer_of(peer, question)) return *answer >= steps();
-    return !is_neighbour(peer) &&
-           (is_silent(leader_of(rank_)) || (leader_of(peer) != peer && is_silent(leader_of(peer))));
+    if (const auto answer = answer_of(peer, query)) return *answer >= steps();
+    return is_behind_silent_leader(peer, is_silent);
   });
   return present;
 }
 
-Error Roster::as_seen_here(const Error& error) const {
+bool PeerTable::is_behind_silent_leader(int64_t peer,
+                                        const std::function<bool(int64_t)>& is_silent) const {
+  const int64_t ours = leader_of(rank_);
+  const int64_t theirs = leader_of(peer);
+  return ours != theirs && (is_silent(ours) || (theirs != peer && is_silent(theirs)));
+}
+
+Error PeerTable::as_seen_here(const Error& error) const {
   ErrorFields fields = error.fields();
   Ranks global = fields.ranks;
   for (int64_t& rank : global) rank = rank < size() ? members_[rank] : rank;
-  // While a subgroup forms, its errors are retold in its parent's numbers instead.
+  // While a subgroup forms, its errors are renumbered into its parent's ranks instead.
   if (global != fields.ranks && steps() > 1) fields.global_ranks = global;
   if (fields.code == DDP_ERROR_ABORTED && fields.ranks == Ranks{rank_}) fields.is_bystander = false;
   return Error(std::move(fields));
 }
 
-Ranks Roster::launched_ranks(const Ranks& ranks) const {
-  Ranks launched;
-  for (const int64_t rank : ranks) {
-    if (mesh_ && rank < size()) launched.push_back(topology().card(members_[rank]).launched_rank);
-  }
-  return launched;
-}
-
-Error Roster::fail(const Error& failure, const std::optional<Error>& for_peers) {
+Error PeerTable::fail(const Error& failure, const std::optional<Error>& for_peers) {
   Error error = as_seen_here(failure);
   const Error cause = cause_for_peers(error, rank_);
   if (health_.record_failure(error.code() == DDP_ERROR_SYSTEM ? error : as_seen_here(cause))) {
-    logbook_.abandon_call();
-    report_group_failure(cause.code(), launched_ranks(cause.ranks()));
-    say_farewell(Departure::kFailed, for_peers.value_or(cause));
-    // The thread that met a local cause reports it as it is, as Ctrl-C must be.
+    call_log_.abandon_call();
+    for (const auto& observer : observers_) observer->on_failure(cause);
+    announce_departure(Departure::kFailed, for_peers.value_or(cause));
+    // The thread that hit the error gets it unchanged, so that Ctrl-C stays an interrupt.
     return error;
   }
   return error.code() == DDP_ERROR_INTERRUPTED ? error : health_.failure().value_or(error);
 }
 
-void Roster::repeat_failure() {
+void PeerTable::repeat_failure() {
   const std::optional<Error> failure = health_.failure();
   if (!failure) return;
-  const std::string farewell = pack_departure({Departure::kFailed, steps(), *failure}, {});
+  const std::string notice =
+      encode(DepartureNotice{Departure::kFailed, steps(), PackedError(*failure)});
   for (int64_t peer = 0; peer < size(); ++peer) {
-    if (peer != rank_) send(peer, Topic::kDeparture, farewell);
+    if (peer != rank_) send(peer, Topic::kDeparture, notice);
   }
 }
 
-void Roster::leave() {
+void PeerTable::leave() {
   if (!health_.record_failure(Error(DDP_ERROR_CLOSED, "the process group is closed"))) return;
-  // A peer may hear that we left before it hears of the loss that made us leave.
+  // Name the loss that made us leave, if any, since a peer may get this notice before that one.
   const GonePeers gone = health_.gone();
   const Error left(DDP_ERROR_PEER_LOST, {name_rank(rank_), " left the group"}, {rank_});
-  say_farewell(Departure::kLeft, gone.any_lost() ? gone.blame() : left);
+  announce_departure(Departure::kLeft, gone.any_lost() ? gone.blame() : left);
 }
 
-void Roster::say_farewell(Departure how, const Error& cause) {
+void PeerTable::announce_departure(Departure how, const Error& cause) {
   if (mesh_) {
-    Ranks strangers = linked_peers();
-    std::erase_if(strangers, [&](int64_t peer) { return is_neighbour(peer); });
-    const std::string farewell = pack_departure({how, steps(), cause}, strangers);
-    pass_on(rank_, kEveryone, Topic::kDeparture, farewell);
-    for (const int64_t peer : strangers) send(peer, Topic::kDeparture, farewell);
+    Ranks distant;
+    for (int64_t peer = 0; peer < size(); ++peer) {
+      if (!is_neighbour(peer) && mesh_->is_linked(members_[peer])) distant.push_back(peer);
+    }
+    const std::string notice = encode(DepartureNotice{how, steps(), PackedError(cause), distant});
+    forward(rank_, kEveryone, Topic::kDeparture, notice);
+    for (const int64_t peer : distant) send(peer, Topic::kDeparture, notice);
   }
   announce_trouble();
 }
 
-void Roster::record_departure(int64_t peer, const GonePeer& departure) {
-  if (health_.record_departure(peer, departure)) announce_trouble();
-}
-
-void Roster::announce_trouble() {
+void PeerTable::announce_trouble() {
   if (listening_) listener_.on_trouble();
   if (mesh_) mesh_->wake();
   note_change();

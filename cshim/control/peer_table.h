@@ -1,48 +1,48 @@
 // One group's members on the mesh: their messages, how far each has come, and which have gone.
 //
-// A rank's neighbours are the ranks of its host and, if it is the host's first and so its leader,
-// the other leaders. It always has links to those, and news for everyone goes through them.
+// The first rank of each host is its leader. A rank's neighbours are the ranks of its host and, for
+// a leader, the other leaders. A rank always has links to its neighbours, and messages for all
+// ranks are relayed through the leaders.
 #pragma once
 
 #include <condition_variable>
 #include <deque>
 #include <unordered_map>
 
-#include "control/fault_report.h"
+#include "control/call_log.h"
 #include "control/health.h"
-#include "control/logbook.h"
-#include "control/mesh.h"
+#include "control/observer.h"
+#include "links/mesh.h"
 
 namespace ddpffi {
 
-class Inquiry;
-
-class Roster final : private Mesh::User {
+class PeerTable final : private Mesh::User {
  public:
   struct Listener {
-    // These two run on the mesh's thread. Returns whether it took the message.
+    // Runs on the mesh's thread. Returns whether it took the message, which is otherwise queued.
     std::function<bool(int64_t peer, const Message&)> on_message;
-    // Several times a second, and after every departure or failure.
+    // Runs on the mesh's thread several times a second, and after every departure or failure.
     std::function<void()> on_tick;
-    // On the thread that saw a departure or a failure. Must be quick.
+    // Runs on the thread that saw a departure or a failure. Must be quick.
     std::function<void()> on_trouble;
   };
 
-  // `members` are ranks of the mesh, of which this one is members[rank]. Beside stock ranks there
-  // is no mesh. It starts inside a step, which is the group's forming.
-  Roster(std::shared_ptr<Mesh> mesh, uint64_t id, Ranks members, int64_t rank);
-  Roster(const Roster&) = delete;
-  Roster& operator=(const Roster&) = delete;
-  ~Roster();
+  // Called while the table is constructed, before any message can arrive.
+  using ObserverFactory = GroupObservers (*)(PeerTable&);
 
-  // Every member calls, in the same order, and gets null unless it is one of `members`.
-  std::shared_ptr<Roster> make_subgroup(const Ranks& members);
+  // `members` are ranks of the mesh, of which this one is members[rank]. `mesh` is null in a group
+  // with stock ranks. A new table has taken one step: the start of the group's forming.
+  PeerTable(std::shared_ptr<Mesh> mesh, uint64_t id, Ranks members, int64_t rank,
+            ObserverFactory make_observers);
+  ~PeerTable() { stop(); }
+
+  // All ranks must make their subgroups in the same order. Returns null to those not in `members`.
+  std::shared_ptr<PeerTable> make_subgroup(const Ranks& members);
   // For shrinking. Only the first claim succeeds, since a rank must be in one successor at most.
   bool claim_succession() { return !has_successor_.exchange(true); }
-  // `members` ascend, and include this rank. Those who give the same `key` hear each other.
-  std::shared_ptr<Roster> make_successor(uint64_t key, const Ranks& members);
-  // Tells the launcher what a shrink made of these.
-  void tell_fate(Fate fate, const Ranks& ranks);
+  // `members` must be sorted and include this rank. Successors with the same `key` get each other's
+  // messages.
+  std::shared_ptr<PeerTable> make_successor(uint64_t key, const Ranks& members);
   // The predecessor's ranks that are not in this group.
   const Ranks& lost_ranks() const { return lost_ranks_; }
 
@@ -53,16 +53,18 @@ class Roster final : private Mesh::User {
   uint64_t unique_id() const;
   bool has_links() const { return mesh_ != nullptr; }
   const Topology& topology() const { return mesh_->topology(); }
+  const PeerInfo& info(int64_t rank) const { return topology().info(members_[rank]); }
   int64_t leader_of(int64_t rank) const { return leader_of_[rank]; }
   const Health& health() const { return health_; }
-  Logbook& logbook() { return logbook_; }
-  Inquiry& inquiry() { return *inquiry_; }
+  CallLog& call_log() { return call_log_; }
+  // What the observers add to the message of a timeout.
+  Text explain_timeout(WaitKind kind, const Ranks& late) const;
 
-  // At most once. What the listener refers to must last until stop().
+  // Call this at most once. What the listener refers to must last until stop().
   void listen(Listener listener);
   void stop();
 
-  // These work as the mesh's do.
+  // See Mesh. Here the peers are numbered as in this group.
   void reach(int64_t peer) { mesh_->reach(members_[peer]); }
   uint64_t send(int64_t peer, Topic topic, std::string_view body, int attachment = -1) {
     return mesh_->send(members_[peer], id_, topic, body, attachment);
@@ -72,40 +74,47 @@ class Roster final : private Mesh::User {
   void keep_port() { mesh_->keep_port(); }
   Ranks unlinked_neighbours();
   // Sends through the leaders, unless there is a link to the peer already.
-  void relay(int64_t peer, Topic topic, std::string_view body);
+  void relay(int64_t peer, Topic topic, std::string_view body) {
+    forward(rank_, peer, topic, body);
+  }
 
   bool has_message(int64_t peer, Topic topic);
-  // There must be one.
+  // has_message must be true.
   Message take_message(int64_t peer, Topic topic);
-  // Sleeps until something has happened since `seen`, which it then updates.
+  // Sleeps until the next message, departure or tick, unless one has come since the call that last
+  // updated `seen`. Start with 0.
   void await_change(uint64_t& seen, Millis longest);
 
-  // A step is the start or the end of a collective. Throws if a peer that it needs has gone.
+  // A step is the start or the end of a collective. Throws if the group has failed, or if a peer
+  // went before it had ended this call.
   void begin_call(const CallRecord& call) {
-    logbook_.begin_call(call);
+    call_log_.begin_call(call);
     count_step();
     if (health_.troubled()) require_everyone();
   }
   void end_call() {
     count_step();
-    logbook_.end_call();
+    call_log_.end_call();
   }
   int64_t steps() const { return steps_.load(std::memory_order_relaxed); }
-  // Tells those of `peers` who would see this rank exit that it owes this call nothing more.
-  // Returns the marks of those messages.
+  // Tells those of `peers` that are linked to this rank that it has ended the call, so that they do
+  // not take its exit for a failure of the call. Returns each message's mark for has_sent.
   std::map<int64_t, uint64_t> announce_end_of_call(const Ranks& peers);
 
-  // Asks one peer, or all, for its steps. Returns the question's number.
+  // Sends a progress query to one peer, or to all. Returns the number of the query.
   int64_t ask(std::optional<int64_t> peer = std::nullopt);
-  // The peer's steps when it answered that question or a later one.
-  std::optional<int64_t> answer_of(int64_t peer, int64_t question);
-  // The peers that have taken fewer steps than we have, or that do not answer. Those that have gone
-  // are left out, as are those that only a silent leader could have asked.
-  Ranks roll_call();
+  // The peer's steps when it answered that query or a later one, if it has.
+  std::optional<int64_t> answer_of(int64_t peer, int64_t query);
+  // Queries all peers, and returns those that have taken fewer steps than this rank or do not
+  // answer. Leaves out those that have gone, and those behind a silent leader.
+  Ranks query_progress();
+  // Whether messages to `peer` pass through a leader for which `is_silent` holds. If so, the peer's
+  // own silence is no evidence against it.
+  bool is_behind_silent_leader(int64_t peer, const std::function<bool(int64_t)>& is_silent) const;
 
   // Fails the group for good, and tells the peers why. Returns the group's first failure.
   Error fail(const Error& error, const std::optional<Error>& for_peers = std::nullopt);
-  // Tells every peer of the failure at first hand, since a leader that is stuck passes nothing on.
+  // Sends the failure to every peer over a direct link, since a stuck leader relays nothing.
   void repeat_failure();
   // Ends the group in good order, and tells the peers so.
   void leave();
@@ -113,27 +122,26 @@ class Roster final : private Mesh::User {
  private:
   static constexpr int64_t kEveryone = -1;
 
-  struct Answer {
-    int64_t question = 0;
+  struct ProgressReply {
+    auto fields() { return std::tie(query, steps); }
+
+    int64_t query = 0;
     int64_t steps = 0;
   };
 
   void on_message(int64_t mesh_rank, Message message) override;
-  void on_link_end(int64_t mesh_rank, const std::string& fate) override;
+  void on_link_end(int64_t mesh_rank, const std::string& end_reason) override;
   void on_tick() override;
   void on_mesh_error(const Error& error) override { fail(error); }
 
-  std::shared_ptr<Roster> make_part(uint64_t id, const Ranks& members);
+  std::shared_ptr<PeerTable> make_part(uint64_t id, const Ranks& members);
   void count_step() { steps_.store(steps() + 1, std::memory_order_relaxed); }
   void require_everyone() const;
   bool is_neighbour(int64_t peer) const;
-  Ranks linked_peers();
-  void pass_on(int64_t origin, int64_t target, Topic topic, std::string_view body);
-  void deliver(int64_t peer, Message message, bool is_second_hand);
+  void forward(int64_t origin, int64_t target, Topic topic, std::string_view body);
+  void deliver(int64_t peer, Message message, bool is_relayed);
   Error as_seen_here(const Error& error) const;
-  Ranks launched_ranks(const Ranks& ranks) const;
-  void say_farewell(Departure how, const Error& cause);
-  void record_departure(int64_t peer, const GonePeer& departure);
+  void announce_departure(Departure how, const Error& cause);
   void announce_trouble();
   void note_change();
 
@@ -141,6 +149,8 @@ class Roster final : private Mesh::User {
   const uint64_t id_;
   const Ranks members_;
   const int64_t rank_;
+  // Also makes the observers of subgroups and successors.
+  const ObserverFactory make_observers_;
   std::unordered_map<int64_t, int64_t> rank_of_member_;
   Ranks leader_of_;
   Ranks neighbours_;
@@ -150,7 +160,7 @@ class Roster final : private Mesh::User {
 
   Health health_;
   std::atomic<int64_t> steps_{1};
-  std::atomic<int64_t> questions_{0};
+  std::atomic<int64_t> queries_{0};
   Listener listener_;
   std::atomic<bool> listening_{false};
 
@@ -158,11 +168,11 @@ class Roster final : private Mesh::User {
   std::condition_variable changed_;
   uint64_t changes_ = 1;
   std::map<std::pair<int64_t, Topic>, std::deque<Message>> queues_;
-  std::map<int64_t, Answer> answers_;
+  std::map<int64_t, ProgressReply> answers_;
 
-  Logbook logbook_;
-  // Last, since another thread looks at the rest through it.
-  std::unique_ptr<Inquiry> inquiry_;
+  CallLog call_log_;
+  // Declared last and so destroyed first, because observers read the rest from other threads.
+  GroupObservers observers_;
 };
 
 }  // namespace ddpffi

@@ -2,138 +2,107 @@
 
 #include <algorithm>
 #include <bit>
-#include <numeric>
 
 #include "base/wire.h"
 
 namespace ddpffi {
 
-Ranks all_ranks(int64_t size) {
-  Ranks ranks(size);
-  std::iota(ranks.begin(), ranks.end(), 0);
-  return ranks;
-}
+Team::Team(const std::shared_ptr<PeerTable>& peer_table)
+    : Team(peer_table, all_ranks(peer_table->size())) {}
 
-Team::Team(const std::shared_ptr<Roster>& roster) : Team(roster, all_ranks(roster->size())) {}
-
-Team::Team(std::shared_ptr<Roster> roster, Ranks members)
-    : roster_(std::move(roster)), members_(std::move(members)) {
+Team::Team(std::shared_ptr<PeerTable> peer_table, Ranks members)
+    : RankSet(std::move(peer_table), std::move(members)) {
   std::map<int64_t, int64_t> host_led_by;
   for (int64_t rank = 0; rank < size(); ++rank) {
-    if (members_[rank] == roster_->rank()) {
-      rank_ = rank;
-    } else {
-      others_.push_back(rank);
-    }
     const auto [host, is_new] =
-        host_led_by.try_emplace(roster_->leader_of(members_[rank]), std::ssize(hosts_));
+        host_led_by.try_emplace(peer_table_->leader_of(members_[rank]), std::ssize(hosts_));
     (is_new ? hosts_.emplace_back() : hosts_[host->second]).push_back(rank);
     host_of_.push_back(host->second);
   }
   for (const Ranks& host : hosts_) host_order_.insert(host_order_.end(), host.begin(), host.end());
 }
 
-Ranks Team::in_group(Ranks ranks) const {
-  for (int64_t& rank : ranks) rank = members_[rank];
-  return ranks;
-}
-
-Ranks Team::global_ranks() const {
-  Ranks ranks = members_;
-  for (int64_t& rank : ranks) rank = roster_->global_ranks()[rank];
-  return ranks;
-}
-
-void Team::await(Watch& watch, Watch::Need need, const std::function<Ranks()>& missing) const {
-  for (uint64_t seen = 0; !missing().empty(); roster_->await_change(seen, watch.next_sleep())) {
-    watch.check(*this, need, missing);
-  }
-}
-
-void Team::send(int64_t peer, Topic topic, std::string_view body, Watch& watch,
+void Team::send(int64_t peer, Topic topic, std::string_view body, WaitContext& waiter,
                 int attachment) const {
-  await_sent(peer, roster_->send(members_[peer], topic, body, attachment), watch);
+  const int64_t member = members_[peer];
+  waiter.await_sent(member, peer_table_->send(member, topic, body, attachment));
 }
 
-void Team::await_sent(int64_t peer, uint64_t mark, Watch& watch) const {
-  if (mark == 0) return;
-  await(watch, Watch::kNobody,
-        [&] { return roster_->has_sent(members_[peer], mark) ? Ranks() : Ranks{peer}; });
-}
-
-std::vector<Message> Team::receive(const Ranks& peers, Topic topic, Watch& watch,
-                                   Watch::Need need) const {
+std::vector<Message> Team::receive(const Ranks& peers, Topic topic, WaitContext& waiter,
+                                   WaitContext::Need need) const {
   Ranks missing = peers;
-  await(watch, need, [&] {
+  waiter.await(*this, need, [&] {
     std::erase_if(missing,
-                  [&](int64_t peer) { return roster_->has_message(members_[peer], topic); });
+                  [&](int64_t peer) { return peer_table_->has_message(members_[peer], topic); });
     return missing;
   });
   std::vector<Message> messages;
   messages.reserve(peers.size());
-  for (const int64_t peer : peers) messages.push_back(roster_->take_message(members_[peer], topic));
+  for (const int64_t peer : peers)
+    messages.push_back(peer_table_->take_message(members_[peer], topic));
   return messages;
 }
 
-Message Team::receive_any(Topic topic, Watch& watch) const {
+Message Team::receive_any(Topic topic, WaitContext& waiter) const {
   auto sender = others_.end();
-  await(watch, Watch::kWholeTeam, [&] {
+  waiter.await(*this, WaitContext::kWholeTeam, [&] {
     sender = std::ranges::find_if(
-        others_, [&](int64_t peer) { return roster_->has_message(members_[peer], topic); });
+        others_, [&](int64_t peer) { return peer_table_->has_message(members_[peer], topic); });
     return sender == others_.end() ? others_ : Ranks();
   });
-  return roster_->take_message(members_[*sender], topic);
+  return peer_table_->take_message(members_[*sender], topic);
 }
 
-std::string Team::combine(std::string mine, const Merge& merge, Watch& watch) const {
+std::string Team::combine(std::string mine, const Merge& merge, WaitContext& waiter) const {
   const Ranks& host = own_host();
   if (rank_ != host[0]) {
-    send(host[0], Topic::kCall, mine, watch);
-    return std::move(receive({host[0]}, Topic::kCall, watch)[0].body);
+    send(host[0], Topic::kCall, mine, waiter);
+    return std::move(receive({host[0]}, Topic::kCall, waiter)[0].body);
   }
   const Ranks followers(host.begin() + 1, host.end());
-  for (const Message& theirs : receive(followers, Topic::kCall, watch, Watch::kWholeTeam)) {
+  for (const Message& theirs : receive(followers, Topic::kCall, waiter, WaitContext::kWholeTeam)) {
     merge(mine, theirs.body);
   }
-  combine_among_leaders(mine, merge, watch);
-  for (const int64_t follower : followers) send(follower, Topic::kCall, mine, watch);
+  combine_among_leaders(mine, merge, waiter);
+  for (const int64_t follower : followers) send(follower, Topic::kCall, mine, waiter);
   return mine;
 }
 
-// A power of two of them swap values with ever more distant partners. Each of the others leaves its
-// value with the leader before it.
-void Team::combine_among_leaders(std::string& value, const Merge& merge, Watch& watch) const {
-  const auto tell = [&](int64_t host) { send(hosts_[host][0], Topic::kCall, value, watch); };
-  const auto hear = [&](int64_t host) {
-    return std::move(receive({hosts_[host][0]}, Topic::kCall, watch)[0].body);
+// Recursive doubling. If the number of leaders is not a power of two, each extra leader first gives
+// its value to the leader before it, and gets the result from that one at the end.
+void Team::combine_among_leaders(std::string& value, const Merge& merge,
+                                 WaitContext& waiter) const {
+  const auto send_to = [&](int64_t host) { send(hosts_[host][0], Topic::kCall, value, waiter); };
+  const auto receive_from = [&](int64_t host) {
+    return std::move(receive({hosts_[host][0]}, Topic::kCall, waiter)[0].body);
   };
-  const auto players = static_cast<int64_t>(std::bit_floor(hosts_.size()));
-  const int64_t pairs = std::ssize(hosts_) - players;
+  const auto participants = static_cast<int64_t>(std::bit_floor(hosts_.size()));
+  const int64_t pairs = std::ssize(hosts_) - participants;
   const int64_t own = host_of(rank_);
   const bool is_paired = own < 2 * pairs;
   if (is_paired && own % 2 == 1) {
-    tell(own - 1);
-    value = hear(own - 1);
+    send_to(own - 1);
+    value = receive_from(own - 1);
     return;
   }
-  if (is_paired) merge(value, hear(own + 1));
-  const int64_t seat = is_paired ? own / 2 : own - pairs;
-  for (int64_t distance = 1; distance < players; distance *= 2) {
-    const int64_t other_seat = seat ^ distance;
-    const int64_t partner = other_seat < pairs ? 2 * other_seat : other_seat + pairs;
-    tell(partner);
-    std::string theirs = hear(partner);
-    if (other_seat < seat) theirs.swap(value);
+  if (is_paired) merge(value, receive_from(own + 1));
+  const int64_t position = is_paired ? own / 2 : own - pairs;
+  for (int64_t distance = 1; distance < participants; distance *= 2) {
+    const int64_t other_position = position ^ distance;
+    const int64_t partner = other_position < pairs ? 2 * other_position : other_position + pairs;
+    send_to(partner);
+    std::string theirs = receive_from(partner);
+    if (other_position < position) theirs.swap(value);
     merge(value, theirs);
   }
-  if (is_paired) tell(own + 1);
+  if (is_paired) send_to(own + 1);
 }
 
-std::vector<std::string> Team::all_gather(const std::string& mine, Watch& watch) const {
+std::vector<std::string> Team::all_gather(const std::string& mine, WaitContext& waiter) const {
   const auto append = [](std::string& earlier, std::string_view later) { earlier += later; };
-  const std::string all = combine(Writer().text(mine).bytes(), append, watch);
+  const std::string all = combine(encode(mine), append, waiter);
   std::vector<std::string> texts(size());
-  for (Reader in(all); const int64_t rank : host_order_) texts[rank] = in.text();
+  for (Reader in(all); const int64_t rank : host_order_) texts[rank] = in.read<std::string>();
   return texts;
 }
 

@@ -1,38 +1,50 @@
-#include "control/watch.h"
+#include "control/wait_context.h"
 
 #include <algorithm>
 
-#include "control/inquiry.h"
-#include "control/team.h"
-
 namespace ddpffi {
 
-void Watch::look_around() const {
+void WaitContext::poll_failures() const {
   poll_interrupt();
   group_.health().throw_if_failed();
 }
 
-void Watch::note_wait(Clock::time_point now) const {
-  if (scope_ == kCollective) group_.roster().logbook().note_wait(now);
+void WaitContext::note_wait(Clock::time_point now) const {
+  if (scope_ == kCollective) group_.peer_table().call_log().note_wait(now);
 }
 
-void Watch::check(const Team& team, Need need, const Missing& missing) {
-  look_around();
-  // In this order: whatever a peer did before it went must count as done.
+void WaitContext::check(const RankSet& team, Need need, const Missing& missing) {
+  poll_failures();
+  // Read the departures first, so that `missing` sees all that those peers did before they went.
   const GonePeers gone = group_.health().gone();
   const Ranks waited_for = team.in_group(missing());
   if (waited_for.empty()) return;
-  if (scope_ == kCollective && need != kNobody) group_.roster().logbook().note_wait(waited_for);
-  if (!gone.empty() && need != kNobody && is_vain(gone, team, need, waited_for)) throw gone.blame();
+  if (scope_ == kCollective && need != kNobody)
+    group_.peer_table().call_log().note_wait(waited_for);
+  if (!gone.empty() && need != kNobody && is_hopeless(gone, team, need, waited_for))
+    throw gone.blame();
   if (deadline_.expired()) time_out(need, waited_for);
 }
 
-bool Watch::is_vain(const GonePeers& gone, const Team& team, Need need, const Ranks& waited_for) {
-  Roster& roster = group_.roster();
+void WaitContext::await(const RankSet& team, Need need, const Missing& missing) {
+  for (uint64_t seen = 0; !missing().empty(); team.peer_table().await_change(seen, next_sleep())) {
+    check(team, need, missing);
+  }
+}
+
+void WaitContext::await_sent(int64_t peer, uint64_t mark) {
+  if (mark == 0) return;
+  await(group_, kNobody,
+        [&] { return group_.peer_table().has_sent(peer, mark) ? Ranks() : Ranks{peer}; });
+}
+
+bool WaitContext::is_hopeless(const GonePeers& gone, const RankSet& team, Need need,
+                              const Ranks& waited_for) {
+  PeerTable& peer_table = group_.peer_table();
   const bool is_collective = scope_ == kCollective;
   const auto has_ended_call = [&](int64_t rank) {
-    return is_collective ? gone.at(rank).steps > roster.steps()
-                         : roster.has_message(rank, Topic::kDelivered);
+    return is_collective ? gone.at(rank).steps > peer_table.steps()
+                         : peer_table.has_message(rank, Topic::kDelivered);
   };
   const Ranks needed =
       need != kMissing && is_collective ? team.in_group(team.others()) : waited_for;
@@ -43,18 +55,19 @@ bool Watch::is_vain(const GonePeers& gone, const Team& team, Need need, const Ra
   for (const auto& [rank, peer] : gone) {
     if (peer.how != Departure::kDied && !has_ended_call(rank)) return true;
   }
-  // One that died may have finished the call, but not if another has yet to begin it. If all have
-  // begun, whoever does need the dead one will fail, and say so.
+  // A rank that died may have finished the call, but not if another rank has yet to begin it. If
+  // all have begun, any rank that still needs the dead one will fail and tell us.
   if (!gone.any_lost()) return false;
-  if (question_ == 0) question_ = roster.ask();
+  if (query_ == 0) query_ = peer_table.ask();
   return std::ranges::any_of(group_.others(), [&](int64_t peer) {
-    return roster.answer_of(peer, question_).value_or(roster.steps()) < roster.steps();
+    return peer_table.answer_of(peer, query_).value_or(peer_table.steps()) < peer_table.steps();
   });
 }
 
 namespace {
 
-// The rank that a peer timed out on is in the call, so the fault lies between the two.
+// For a peer that timed out on a rank which is in the call too. Blames both, since the fault
+// probably lies in the network between them.
 Error with_both_ends(const Error& cause, const GonePeers& gone) {
   if (cause.code() != DDP_ERROR_TIMEOUT || cause.ranks().size() != 1) return cause;
   for (const auto& [rank, peer] : gone) {
@@ -70,10 +83,10 @@ Error with_both_ends(const Error& cause, const GonePeers& gone) {
 
 }  // namespace
 
-void Watch::time_out(Need need, const Ranks& waited_for) const {
-  Roster& roster = group_.roster();
-  if (!roster.has_links()) throw timeout_error(what_, deadline_.timeout(), {});
-  const Ranks behind = scope_ == kCollective ? roster.roll_call() : waited_for;
+void WaitContext::time_out(Need need, const Ranks& waited_for) const {
+  PeerTable& peer_table = group_.peer_table();
+  if (!peer_table.has_links()) throw timeout_error(what_, deadline_.timeout(), {});
+  const Ranks behind = scope_ == kCollective ? peer_table.query_progress() : waited_for;
   if (const GonePeers gone = group_.health().gone(); gone.any_lost()) {
     throw behind.empty() ? with_both_ends(gone.blame(), gone) : gone.blame();
   }
@@ -82,24 +95,23 @@ void Watch::time_out(Need need, const Ranks& waited_for) const {
     Ranks both = waited_for;
     std::erase_if(both, [&](int64_t rank) { return std::ranges::count(behind, rank) == 0; });
     const Ranks& late = both.empty() || need != kMissing ? behind : both;
-    throw timeout_error(what_, deadline_.timeout(), late,
-                        scope_ == kCollective ? roster.inquiry().explain_call(late)
-                                              : roster.inquiry().explain_message(late));
+    const WaitKind kind = scope_ == kCollective ? WaitKind::kCollective : WaitKind::kMessage;
+    throw timeout_error(what_, deadline_.timeout(), late, peer_table.explain_timeout(kind, late));
   }
   if (need != kData) {
-    // All are in the call, so those who wait on the network know more than we do.
+    // All ranks are in the call, so prefer the error of a rank that is waiting on the network.
     const Error cause = group_.health().await_cause().value_or(
         timeout_error(what_, deadline_.timeout(), waited_for));
     throw with_both_ends(cause, group_.health().gone());
   }
   // Either end of a stalled connection may be at fault, so the others are told of both.
   const Text stall(" timed out after ", describe(deadline_.timeout()), " waiting for data to pass ",
-                   "between ", name_rank(roster.rank()), " and ", name_ranks(waited_for),
+                   "between ", name_rank(peer_table.rank()), " and ", name_ranks(waited_for),
                    ", although all ranks are in the call: check the network, and its MTU");
   Ranks ends = waited_for;
-  ends.push_back(roster.rank());
-  throw roster.fail(Error(DDP_ERROR_TIMEOUT, {what_, stall}, waited_for).during(what_),
-                    Error(DDP_ERROR_TIMEOUT, {what_, stall}, ends).during(what_));
+  ends.push_back(peer_table.rank());
+  throw peer_table.fail(Error(DDP_ERROR_TIMEOUT, {what_, stall}, waited_for).during(what_),
+                        Error(DDP_ERROR_TIMEOUT, {what_, stall}, ends).during(what_));
 }
 
 Error timeout_error(const std::string& what, Millis timeout, const Ranks& late,

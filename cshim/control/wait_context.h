@@ -1,60 +1,64 @@
-// Decides when one call has waited in vain, and for whom.
+// One call's wait: decides when it must fail, and which ranks to blame.
 #pragma once
 
 #include <functional>
 
-#include "control/health.h"
+#include "control/rank_set.h"
 
 namespace ddpffi {
 
-class Team;
-
-class Watch {
+class WaitContext {
  public:
-  // A collective is a step of every rank's. A transfer concerns two, beside any collective.
+  // A collective involves all ranks. A transfer involves two, and may overlap a collective.
   enum Scope : uint8_t { kCollective, kTransfer };
-  // Whose departure makes the wait vain. A rank may exit as soon as its own call has returned, so
-  // that is not always everyone's.
+  // Whose departure fails the wait. A rank may exit as soon as its own call has returned, so not
+  // every departure does.
   enum Need : uint8_t {
+    // The ranks that are still waited for.
     kMissing,
-    // No member of the team can finish the call before this wait is over.
+    // Any member of the team, since none can finish the call before this wait is over.
     kWholeTeam,
-    // Data is on its way over a network: any member that has not said that it is done.
+    // Any member that has not announced the end of its call. For data in transit on a network.
     kData,
-    // Some other wait will notice.
+    // Nobody's: another wait is responsible for noticing departures.
     kNobody,
   };
   using Missing = std::function<Ranks()>;
 
   // `what` names the call in messages.
-  Watch(const Team& group, const char* what, Millis timeout, Scope scope = kCollective)
+  WaitContext(const RankSet& group, const char* what, Millis timeout, Scope scope = kCollective)
       : group_(group), what_(what), scope_(scope), deadline_(timeout) {}
 
-  // Throws if the host interrupts or the group has failed.
-  void look_around() const;
-  // Also if a departure makes the wait vain, or time is up. `missing` gives the ranks of `team`
+  // Throws if the runtime interrupts or the group has failed.
+  void poll_failures() const;
+  // Also throws if a needed rank has gone, or if time is up. `missing` gives the ranks of `team`
   // that are still waited for, and none once the wait is over.
-  void check(const Team& team, Need need, const Missing& missing);
-  // For a wait that has yet to check, but has read the clock anyway.
+  void check(const RankSet& team, Need need, const Missing& missing);
+  // Sleeps, checking whenever the peer table changes, until `missing` gives no ranks.
+  void await(const RankSet& team, Need need, const Missing& missing);
+  // Waits until a message has left this process. `peer` is numbered as in the group, and `mark` is
+  // what PeerTable::send returned.
+  void await_sent(int64_t peer, uint64_t mark);
+  // Records the start of the wait before the first check(), for a caller that has read the clock.
   void note_wait(Clock::time_point now) const;
   Millis next_sleep() { return deadline_.next_sleep(); }
 
   // All the group's ranks.
-  const Team& group() const { return group_; }
+  const RankSet& group() const { return group_; }
   const char* what() const { return what_; }
   Scope scope() const { return scope_; }
   Millis timeout() const { return deadline_.timeout(); }
 
  private:
-  bool is_vain(const GonePeers& gone, const Team& team, Need need, const Ranks& waited_for);
+  bool is_hopeless(const GonePeers& gone, const RankSet& team, Need need, const Ranks& waited_for);
   [[noreturn]] void time_out(Need need, const Ranks& waited_for) const;
 
-  const Team& group_;
+  const RankSet& group_;
   const char* what_;
   Scope scope_;
   Deadline deadline_;
-  // The roll call that a loss made us start.
-  int64_t question_ = 0;
+  // The number of the progress query that we sent after a peer was lost, or 0.
+  int64_t query_ = 0;
 };
 
 // "all_reduce timed out after 5 s waiting for rank 2"

@@ -16,13 +16,13 @@ void Arrivals::note(ModelTensor& parameter, Arrival arrival) {
 
 void Arrivals::learn(const ModelTensors& parameters) const {
   // Waiting in vain only delays a bucket, whereas starting too soon reduces it twice.
-  constexpr int kPatience = 4;
+  constexpr int kMaxShortfalls = 4;
   if (!any()) return;
   for (const auto& parameter : parameters) {
-    auto& notes = parameter->arrivals;
-    if (count(*parameter) < notes.expected && ++notes.shortfalls < kPatience) continue;
-    notes.expected = count(*parameter);
-    notes.shortfalls = 0;
+    auto& record = parameter->arrivals;
+    if (count(*parameter) < record.expected && ++record.shortfalls < kMaxShortfalls) continue;
+    record.expected = count(*parameter);
+    record.shortfalls = 0;
   }
 }
 

@@ -10,14 +10,14 @@ namespace ddpffi {
 class Arrivals {
  public:
   void note(ModelTensor& parameter, Arrival arrival);
-  // From any thread.
-  void start_afresh() {
+  // Any thread may call this.
+  void reset() {
     start_ = clock_.load();
     nccl_calls_ = 0;
   }
-  // One that is not the reducer's own. See Overlap.
+  // Counts an NCCL call that is not one of the reducer's own. See Overlap.
   void note_nccl_call() { ++nccl_calls_; }
-  // Expects of the next backward what this one did.
+  // Makes the next backward expect as many gradients for each parameter as this one gave.
   void learn(const ModelTensors& parameters) const;
 
   bool any() const { return clock_ > start_; }
@@ -34,7 +34,7 @@ class Arrivals {
   int64_t nccl_calls_before(const ModelTensor& parameter) const {
     return count(parameter) > 0 ? parameter.arrivals.nccl_calls : 0;
   }
-  // Equal on two ranks if that is, for all parameters.
+  // Equal on two ranks if nccl_calls_before() is equal for every parameter.
   uint64_t nccl_calls_hash(const ModelTensors& parameters) const;
 
   // Every rank calls, and gets the parameters' indices in the order in which their gradients were

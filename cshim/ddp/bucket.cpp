@@ -5,7 +5,7 @@
 namespace ddpffi {
 namespace {
 
-// From about here a copy no longer stays in a core's own cache.
+// From about this many bytes, a copy no longer fits in a core's own cache.
 constexpr int64_t kSmallestAlone = 1 << 20;
 
 }  // namespace
@@ -67,23 +67,23 @@ void Bucket::unbind() {
   }
 }
 
-void Bucket::find_home(Group& group) {
-  if (looked_for_home_ || stands_alone_ || gpu_) return;
+void Bucket::allocate_storage(Group& group) {
+  if (has_allocated_ || stands_alone_ || gpu_) return;
   const size_t size = count_ * element_size();
   const auto memory =
       group.allocate_shared(concat("empty(", size, " bytes) for a DDP bucket"), size);
-  looked_for_home_ = true;
-  home_ = plain_tensor(memory.get(), dtype_, {&count_, 1});
-  home_.owner = memory;
-  // Without shared memory, windows still save copying the result back.
-  if (!memory) home_ = empty_like(home_);
+  has_allocated_ = true;
+  storage_ = plain_tensor(memory.get(), dtype_, {&count_, 1});
+  storage_.owner = memory;
+  // Without shared memory, views still save copying the result back.
+  if (!memory) storage_ = empty_like(storage_);
 }
 
 std::byte* Bucket::address(const Tensor& flat, const Slot& slot) const {
   return flat.data + slot.offset * element_size();
 }
 
-// Whether plain copies of bytes can move it to and from the slot.
+// Whether the gradient can be moved to and from the slot by copying bytes.
 bool Bucket::fits(const Slot& slot, const Tensor& gradient) const {
   return !gradient.gpu() && !gpu_ && !gradient.intercepts_calls && gradient.dtype == dtype_ &&
          gradient.count == slot.count;
@@ -95,86 +95,81 @@ bool Bucket::lies_in(const Tensor& flat, const Slot& slot,
          is_dense(*gradient);
 }
 
-// Its owner is its own, so that saving one gradient does not save the bucket.
-void Bucket::open_window(Slot& slot) {
-  Tensor window = plain_tensor(address(home_, slot), dtype_, slot.parameter->form().shape);
+// Each view has an owner of its own, so that saving one gradient does not save the whole bucket.
+void Bucket::make_view(Slot& slot) {
+  Tensor view = plain_tensor(address(storage_, slot), dtype_, slot.parameter->form().shape);
   const std::shared_ptr<std::byte> owner(
-      window.data, [home = home_.owner](std::byte*) mutable { home.reset(); });
-  slot.window = owner;
-  window.owner = owner;
-  slot.parameter->set_gradient(window);
+      view.data, [storage = storage_.owner](std::byte*) mutable { storage.reset(); });
+  slot.view = owner;
+  view.owner = owner;
+  slot.parameter->set_gradient(view);
 }
 
 void Bucket::adopt(size_t index) {
   Slot& slot = slots_[index];
-  if (!home_.owner || !slot.window.expired()) return;
+  if (!storage_.owner || !slot.view.expired()) return;
   const auto gradient = slot.parameter->gradient(Access::kRead);
   if (!gradient || !fits(slot, *gradient) || !slot.parameter->gradient_may_move() ||
       !slot.parameter->form().is_row_major) {
     return;
   }
-  pack(*gradient, address(home_, slot));
-  open_window(slot);
+  pack(*gradient, address(storage_, slot));
+  make_view(slot);
 }
 
-const Tensor& Bucket::spare() {
-  if (!spare_.owner) spare_ = empty_like(plain_tensor(nullptr, dtype_, {&count_, 1}, gpu_));
-  return spare_;
+const Tensor& Bucket::scratch() {
+  if (!scratch_.owner) scratch_ = empty_like(plain_tensor(nullptr, dtype_, {&count_, 1}, gpu_));
+  return scratch_;
 }
 
 Tensor Bucket::gather() {
   if (auto gradient = stands_alone_ ? slots_[0].parameter->gradient(Access::kWrite) : std::nullopt;
       gradient && fits(slots_[0], *gradient) && is_dense(*gradient)) {
-    spare_ = {};
+    scratch_ = {};
     keep_alive(*gradient);
     return part_of(*gradient, 0, {&count_, 1});
   }
-  const bool home_is_free = home_.owner && std::ranges::all_of(slots_, [&](const Slot& slot) {
-                              return slot.window.expired() || slot.count == 0 ||
-                                     lies_in(home_, slot, slot.parameter->gradient(Access::kRead));
-                            });
-  if (!home_is_free) return gather_into_spare();
-  spare_ = {};
+  const bool storage_is_free =
+      storage_.owner && std::ranges::all_of(slots_, [&](const Slot& slot) {
+        return slot.view.expired() || slot.count == 0 ||
+               lies_in(storage_, slot, slot.parameter->gradient(Access::kRead));
+      });
+  if (!storage_is_free) {
+    for (const Slot& slot : slots_) slot.parameter->copy_or_zero(slot.in(scratch()));
+    return scratch();
+  }
+  scratch_ = {};
   for (size_t index = 0; index < slots_.size(); ++index) {
     adopt(index);
-    // A window that is open has turned out to be the gradient.
-    if (slots_[index].window.expired()) gather_into(home_, slots_[index]);
+    const Slot& slot = slots_[index];
+    // A view that still exists is the gradient itself, so it needs no copy.
+    if (slot.view.expired()) slot.parameter->copy_or_zero(slot.in(storage_));
   }
-  return home_;
+  return storage_;
 }
 
-const Tensor& Bucket::gather_into_spare() {
-  for (const Slot& slot : slots_) gather_into(spare(), slot);
-  return spare();
-}
-
-void Bucket::gather_into(const Tensor& flat, const Slot& slot) {
-  slot.parameter->copy_or_zero(part_of(flat, slot.offset, {&slot.count, 1}));
-}
-
-std::vector<ModelTensor::GradientVersion> Bucket::snapshot_into_spare() {
+std::vector<ModelTensor::GradientVersion> Bucket::snapshot() {
   std::vector<ModelTensor::GradientVersion> versions;
   versions.reserve(slots_.size());
   for (const Slot& slot : slots_) {
-    versions.push_back(
-        slot.parameter->copy_gradient(part_of(spare(), slot.offset, {&slot.count, 1})));
+    versions.push_back(slot.parameter->copy_gradient(slot.in(scratch())));
   }
   return versions;
 }
 
-void Bucket::hand_out(size_t index, const Tensor& flat) {
+void Bucket::write_gradient(size_t index, const Tensor& flat) {
   Slot& slot = slots_[index];
   ModelTensor& parameter = *slot.parameter;
   auto gradient = parameter.gradient(Access::kWrite);
   if (lies_in(flat, slot, gradient)) return;
-  if (!gradient && home_.owner && flat.owner == home_.owner && parameter.gradient_may_move() &&
-      parameter.form().is_row_major) {
-    return open_window(slot);
+  if (!gradient && storage_.owner && flat.owner == storage_.owner &&
+      parameter.gradient_may_move() && parameter.form().is_row_major) {
+    return make_view(slot);
   }
   if (!gradient) gradient = parameter.make_gradient();
   require(gradient->count == slot.count, "the gradient of ", parameter.name, " has ",
           gradient->count, " elements, but its parameter has ", slot.count);
-  copy_values(*gradient, part_of(flat, slot.offset, {&slot.count, 1}));
+  copy_values(*gradient, slot.in(flat));
 }
 
 }  // namespace ddpffi

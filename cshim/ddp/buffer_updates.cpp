@@ -2,17 +2,23 @@
 
 #include <algorithm>
 
-#include "tensor/owned.h"
-
 namespace ddpffi {
 namespace {
 
 // A graph that is retained at every sync must not keep the ranks' buffers apart for ever.
 constexpr int kMaxSyncsWaited = 32;
 
+std::atomic<int64_t> updates_in_process{0};
+
 }  // namespace
 
-// One element stands for a whole expanded dimension, which could not be written as it is.
+BufferUpdates::Update::Update() { ++updates_in_process; }
+
+BufferUpdates::Update::~Update() { --updates_in_process; }
+
+bool BufferUpdates::any_in_process() { return updates_in_process > 0; }
+
+// An expanded dimension cannot be written, so it is cut down to the one element that it repeats.
 Tensor writable_values(const ModelTensor& tensor) {
   Tensor values = tensor.value(Access::kWrite);
   for (size_t axis = 0; axis < values.strides.size() && values.count > 0; ++axis) {

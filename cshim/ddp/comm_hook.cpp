@@ -10,7 +10,7 @@ Tensor empty_of_dtype(Tensor form, Dtype dtype) {
 
 }  // namespace
 
-// Half types accumulate in float32, so unlike stock's hooks these need not divide first.
+// Half types accumulate in float32, so unlike torch's hooks these need not divide first.
 Averaging::Averaging(DdpBuiltinHook hook, Tensor flat, int64_t divisor)
     : flat_(std::move(flat)), sent_(flat_), divisor_(divisor) {
   if (hook != DDP_HOOK_ALLREDUCE && (flat_.dtype == DDP_FLOAT32 || flat_.dtype == DDP_FLOAT64)) {
@@ -41,7 +41,7 @@ void Averaging::start(Group& group) {
   work_ = group.start(std::move(started));
 }
 
-std::shared_ptr<Work> Averaging::land() {
+std::shared_ptr<Work> Averaging::finish() {
   work_->order_streams_after();
   decompress();
   return work_;
@@ -51,8 +51,8 @@ void Averaging::decompress() {
   if (sent_.dtype != flat_.dtype) copy_values(flat_, sent_);
 }
 
-GradBucket::GradBucket(const Bucket& bucket, const Tensor& flat, int64_t index, bool is_last)
-    : index_(index),
+GradBucket::GradBucket(const Bucket& bucket, const Tensor& flat, bool is_last)
+    : index_(bucket.index()),
       is_last_(is_last),
       buffer_(&buffers_.emplace_back(part_of(flat, 0, flat.shape))) {
   for (const Bucket::Slot& slot : bucket.slots()) {

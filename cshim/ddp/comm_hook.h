@@ -1,4 +1,4 @@
-// How a bucket's flat tensor is reduced: by a built-in hook, or by the host's.
+// How a bucket's flat tensor is reduced: by a built-in hook, or by the runtime's.
 #pragma once
 
 #include "ddp/bucket.h"
@@ -10,12 +10,12 @@ class Averaging {
  public:
   Averaging(DdpBuiltinHook hook, Tensor flat, int64_t divisor);
 
-  // The ranks have compared their models already.
+  // The ranks must have compared their models before either of these.
   void run(Group& group);
   void start(Group& group);
-  // After start(). The flat tensor then holds the result, as this thread's streams see it. Returns
-  // the work, which on NCCL may yet fail.
-  std::shared_ptr<Work> land();
+  // Call after start(). Later work on this thread's streams then sees the result in the flat
+  // tensor. Returns the work, which on NCCL may still fail.
+  std::shared_ptr<Work> finish();
 
  private:
   Request request() const;
@@ -28,7 +28,7 @@ class Averaging {
   std::shared_ptr<Work> work_;
 };
 
-// What the host's hook is shown.
+// A bucket as the runtime's hook sees it.
 class GradBucket {
  public:
   struct Member {
@@ -37,13 +37,13 @@ class GradBucket {
     OwnedTensor gradient;
   };
 
-  GradBucket(const Bucket& bucket, const Tensor& flat, int64_t index, bool is_last);
+  GradBucket(const Bucket& bucket, const Tensor& flat, bool is_last);
 
   int64_t index() const { return index_; }
   bool is_last() const { return is_last_; }
   OwnedTensor& buffer() { return *buffer_; }
   void set_buffer(const Tensor& result);
-  // After the hook: leaves the buffer's values in the flat tensor.
+  // Call after the hook. Copies the buffer's values to the flat tensor, if the two differ.
   void settle();
   int64_t member_count() const { return std::ssize(members_); }
   Member& member(int64_t index);
@@ -51,13 +51,13 @@ class GradBucket {
  private:
   int64_t index_;
   bool is_last_;
-  // The flat tensor, then one for each other dtype that the buffer has had: views stay lent.
+  // The flat tensor, then one for each other dtype that was set. The hook may hold views of any.
   std::list<OwnedTensor> buffers_;
   OwnedTensor* buffer_;
   std::vector<Member> members_;
 };
 
 // Returns once the bucket's buffer holds the result.
-using HostHook = std::function<void(const std::shared_ptr<GradBucket>&)>;
+using RuntimeHook = std::function<void(const std::shared_ptr<GradBucket>&)>;
 
 }  // namespace ddpffi

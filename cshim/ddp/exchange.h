@@ -30,7 +30,7 @@ inline void barrier(Group& group, const char* label) {
   group.run(request);
 }
 
-// Within a sync, once the ranks have compared their models.
+// An all-reduce that skips the comparison of calls, so the ranks must have compared their models.
 template <class T>
 void combine(Group& group, std::vector<T>& items, Dtype dtype, DdpReduceOp op) {
   const int64_t count = std::ssize(items);
@@ -47,19 +47,17 @@ struct SharedError : Error {
   explicit SharedError(const Error& error) : Error(error) {}
 };
 
-// For work of this rank's own, where the peers' next call is one that is compared.
+// Runs local work. If that throws, the peers' next collective, which must be compared, fails too.
 template <class Body>
 auto refusing_on_error(Group& group, const Body& body) {
   try {
-    return body();
+    return group.or_refuse(body);
   } catch (...) {
-    const Error error = current_error();
-    group.refuse(error.what());
-    throw SharedError(error);
+    throw SharedError(current_error());
   }
 }
 
-// For a run of collectives. The peers are, or soon will be, waiting for a rank that drops out.
+// Runs a series of collectives. An unshared error fails the group, or the peers would wait for us.
 template <class Body>
 auto failing_on_error(Group& group, const Body& body) {
   try {

@@ -5,30 +5,9 @@
 
 #include "base/hash.h"
 #include "base/wire.h"
-#include "collective/runner.h"
-#include "control/agreement.h"
 
 namespace ddpffi {
 namespace {
-
-using Descriptions = std::vector<std::pair<std::string, std::string>>;
-
-uint64_t hash_of(TensorsByName& tensors) {
-  Hash hash;
-  hash.add(tensors.names_hash());
-  for (const auto& each : tensors.all()) {
-    const ModelTensor::Form form = each->form();
-    if (!form.has_plain_memory) {
-      hash.add(each->describe_layout());
-      continue;
-    }
-    each->trained = each->trained || (each->is_parameter && form.requires_grad);
-    hash.add(form.dtype << 1 | int{form.gpu.has_value()});
-    hash.add(each->trained ? form.gradient_dtype : 0);
-    for (const int64_t extent : form.shape) hash.add(extent);
-  }
-  return hash.value();
-}
 
 std::string form_of(const ModelTensor& each) {
   const ModelTensor::Form form = each.form();
@@ -40,27 +19,28 @@ std::string form_of(const ModelTensor& each) {
   return shown.describe() + (each.is_parameter && !each.trained ? ", frozen" : "");
 }
 
-std::vector<std::string> gather_descriptions(Group& group, const char* description,
-                                             const Writer& mine) {
-  std::vector<std::string> all;
+using Lines = std::vector<std::string>;
+
+std::vector<Lines> gather_lines(Group& group, const char* description, const Lines& mine) {
+  std::vector<Lines> all;
   group.run_custom("comparing DDP models", description, [&](Transport& transport, Call& call) {
-    all = all_gather_bytes(transport, call, mine.bytes());
+    for (const auto& text : transport.all_gather_bytes(call, encode(mine))) {
+      all.push_back(decode<Lines>(text));
+    }
   });
   return all;
 }
 
-// In the order of their names, since ranks may have made them in any order.
+// Returns the tensors that all ranks have, sorted by name, since ranks may make them in any order.
 ModelTensors common_tensors(Group& group, const ModelTensors& tensors) {
   std::map<std::string, std::pair<std::shared_ptr<ModelTensor>, int64_t>> holders;
-  Writer mine;
+  Lines mine;
   for (const auto& each : tensors) {
-    const std::string description = concat(each->name, ' ', form_of(*each));
-    holders[description] = {each, 0};
-    mine.text(description);
+    holders[mine.emplace_back(concat(each->name, ' ', form_of(*each)))] = {each, 0};
   }
-  for (const std::string& theirs :
-       gather_descriptions(group, "DistributedDataParallel's comparison of caches", mine)) {
-    for (Reader reader(theirs); !reader.at_end();) ++holders[reader.text()].second;
+  for (const Lines& theirs :
+       gather_lines(group, "DistributedDataParallel's comparison of caches", mine)) {
+    for (const std::string& description : theirs) ++holders[description].second;
   }
   ModelTensors common;
   for (const auto& [description, held] : holders) {
@@ -120,26 +100,30 @@ const ModelTensors& TensorsByName::all() {
   return all_;
 }
 
-uint64_t TensorsByName::names_hash() {
+uint64_t TensorsByName::hash() {
   all();
-  return names_hash_;
-}
-
-Descriptions TensorsByName::describe() {
-  all();
-  Descriptions descriptions;
-  for (const auto& [name, record] : entries_) {
-    descriptions.emplace_back(name,
-                              name == record->name ? form_of(*record) : "tied to " + record->name);
+  Hash hash = Hash().add(names_hash_);
+  for (const auto& each : all_) {
+    const ModelTensor::Form form = each->form();
+    if (!form.has_plain_memory) {
+      hash.add(each->describe_layout());
+      continue;
+    }
+    each->trained = each->trained || (each->is_parameter && form.requires_grad);
+    hash.add(form.dtype << 1 | int{form.gpu.has_value()});
+    hash.add(each->trained ? form.gradient_dtype : 0);
+    for (const int64_t extent : form.shape) hash.add(extent);
   }
-  return descriptions;
+  return hash.value();
 }
 
-uint64_t Model::parameters_hash() { return hash_of(parameters); }
-
-uint64_t Model::buffers_hash() { return hash_of(buffers); }
-
-uint64_t Model::caches_hash() { return hash_of(caches); }
+void TensorsByName::describe(const char* role, std::vector<std::string>& lines) {
+  all();
+  for (const auto& [name, record] : entries_) {
+    const std::string form = name == record->name ? form_of(*record) : "tied to " + record->name;
+    lines.push_back(concat("the ", role, ' ', name, " (", form, ')'));
+  }
+}
 
 void Model::bind_buffer(const NamedTensor& buffer) {
   (buffer.is_cache ? buffers : caches).bind({buffer.name, nullptr});
@@ -154,24 +138,19 @@ void Model::broadcast_buffers(Group& group, int64_t root, const char* label, boo
 }
 
 void Model::compare_across(Group& group, bool with_buffers, const std::string& settings) {
-  parameters_hash();
-  Writer mine;
-  mine.text(settings);
-  for (const auto& [name, form] : parameters.describe()) {
-    mine.text(concat("the parameter ", name, " (", form, ')'));
-  }
-  for (const auto& [name, form] : with_buffers ? buffers.describe() : Descriptions()) {
-    mine.text(concat("the buffer ", name, " (", form, ')'));
-  }
-  const std::vector<std::string> all =
-      gather_descriptions(group, "DistributedDataParallel's comparison of the models", mine);
+  // This brings `trained` up to date.
+  parameters.hash();
+  Lines mine{settings};
+  parameters.describe("parameter", mine);
+  if (with_buffers) buffers.describe("buffer", mine);
+  const auto all = gather_lines(group, "DistributedDataParallel's comparison of the models", mine);
 
-  std::vector<Reader> readers(all.begin(), all.end());
-  while (!std::ranges::all_of(readers, &Reader::at_end)) {
-    std::vector<std::string> lines;
-    lines.reserve(readers.size());
-    for (Reader& reader : readers)
-      lines.push_back(reader.at_end() ? "nothing more" : reader.text());
+  const size_t longest = std::ranges::max(all, {}, &Lines::size).size();
+  for (size_t index = 0; index < longest; ++index) {
+    Lines lines(all.size());
+    std::ranges::transform(all, lines.begin(), [&](const Lines& theirs) {
+      return index < theirs.size() ? theirs[index] : "nothing more";
+    });
     if (std::ranges::count(lines, lines[0]) != std::ssize(lines)) {
       throw disagreement_error("the ranks' models differ", "had", lines);
     }
@@ -181,7 +160,7 @@ void Model::compare_across(Group& group, bool with_buffers, const std::string& s
 void broadcast_tensors(Group& group, const ModelTensors& tensors, int64_t root, const char* label,
                        Works* on_gpu, BufferUpdates* updates) {
   if (tensors.empty()) return;
-  // For the CPU, and for GPUs.
+  // The first is for CPU tensors, and the second for GPU tensors.
   std::array requests{Request(Op::kBroadcastCoalesced), Request(Op::kBroadcastCoalesced)};
   const auto add = [&](Tensor values) {
     requests[values.gpu() ? 1 : 0].outputs.push_back(std::move(values));

@@ -3,8 +3,8 @@
 namespace ddpffi {
 
 Overlap::~Overlap() {
-  // These belong to a backward that raised, and the peers may never launch them.
-  if (!flights_.empty()) group_->abort();
+  // Launches that remain belong to a backward that raised, and the peers may never match them.
+  if (!launches_.empty()) group_->abort();
   group_->remove_user();
 }
 
@@ -17,21 +17,18 @@ void Overlap::connect_nccl(int32_t gpu) {
   is_on_nccl_ = true;
 }
 
-void Overlap::plan(const std::vector<Bucket*>& buckets, DdpBuiltinHook hook, bool came_alike) {
+void Overlap::plan(const std::vector<Bucket*>& buckets, DdpBuiltinHook hook,
+                   bool nccl_calls_alike) {
   for (Bucket* bucket : buckets) {
-    plan_.push_back({bucket, came_alike ? nccl_calls_before(*bucket) : INT64_MAX});
+    int64_t calls = nccl_calls_alike ? 0 : INT64_MAX;
+    for (const Bucket::Slot& slot : bucket->slots()) {
+      calls = std::max(calls, arrivals_.nccl_calls_before(*slot.parameter));
+    }
+    plan_.push_back({bucket, calls});
   }
   hook_ = hook;
   streams_.clear();
-  spoiled_ = false;
-}
-
-int64_t Overlap::nccl_calls_before(const Bucket& bucket) const {
-  int64_t calls = 0;
-  for (const Bucket::Slot& slot : bucket.slots()) {
-    calls = std::max(calls, arrivals_.nccl_calls_before(*slot.parameter));
-  }
-  return calls;
+  all_stale_ = false;
 }
 
 bool Overlap::next_is_due() const {
@@ -43,11 +40,11 @@ void Overlap::on_arrival(const Bucket& bucket) {
     const Stream stream = cuda()->current_stream(*gpu);
     if (std::ranges::count(streams_, stream) == 0) streams_.push_back(stream);
   }
-  while (!spoiled_ && next_is_due() && is_full(*plan_[launched()].bucket)) launch(true);
+  while (!all_stale_ && next_is_due() && is_full(*plan_[launched()].bucket)) launch(true);
 }
 
 void Overlap::launch_due_buckets() {
-  while (next_is_due()) launch(!spoiled_);
+  while (next_is_due()) launch(!all_stale_);
 }
 
 void Overlap::launch_up_to(size_t count, bool with_gradients) {
@@ -55,7 +52,7 @@ void Overlap::launch_up_to(size_t count, bool with_gradients) {
 }
 
 bool Overlap::is_full(const Bucket& bucket) const {
-  // From the end, which is where backward arrives last.
+  // Search from the end, since those gradients arrive last.
   return std::all_of(bucket.slots().rbegin(), bucket.slots().rend(), [&](const Bucket::Slot& slot) {
     return arrivals_.is_complete(*slot.parameter);
   });
@@ -76,36 +73,36 @@ void Overlap::launch(bool with_gradients) {
     const Stream current = cuda()->current_stream(stream.device);
     if (stream != current) cuda()->record(stream)->precede(current);
   }
-  if (!with_gradients) fill_with_zeros(bucket.spare());
-  auto versions = with_gradients ? bucket.snapshot_into_spare() : Versions();
-  Flight flight{Averaging(hook_, bucket.spare(), group_->size()), std::move(versions),
-                with_gradients ? arrival_counts(bucket) : std::vector<int>()};
-  // Once it has started it must be counted.
-  flights_.reserve(planned());
-  flight.averaging.start(*group_);
-  flights_.push_back(std::move(flight));
+  if (!with_gradients) fill_with_zeros(bucket.scratch());
+  auto versions = with_gradients ? bucket.snapshot() : Versions();
+  Launch started{Averaging(hook_, bucket.scratch(), group_->size()), std::move(versions),
+                 with_gradients ? arrival_counts(bucket) : std::vector<int>()};
+  // Reserve first, so that recording the launch cannot throw once it has started.
+  launches_.reserve(planned());
+  started.averaging.start(*group_);
+  launches_.push_back(std::move(started));
 }
 
-bool Overlap::is_stale(size_t flight) const {
-  if (flight >= launched()) return false;
-  const Bucket& bucket = *plan_[flight].bucket;
-  return spoiled_ || flights_[flight].arrival_counts != arrival_counts(bucket) ||
+bool Overlap::is_stale(size_t index) const {
+  if (index >= launched()) return false;
+  const Bucket& bucket = *plan_[index].bucket;
+  return all_stale_ || launches_[index].arrival_counts != arrival_counts(bucket) ||
          !std::ranges::equal(
-             flights_[flight].versions, bucket.slots(), {}, {},
+             launches_[index].versions, bucket.slots(), {}, {},
              [](const Bucket::Slot& slot) { return slot.parameter->gradient_version(); });
 }
 
-std::vector<Bucket*> Overlap::land(Works& on_gpu) {
-  std::vector<Bucket*> landed;
-  for (size_t flight = 0; flight < launched(); ++flight) {
-    const Bucket& bucket = *landed.emplace_back(plan_[flight].bucket);
+std::vector<Bucket*> Overlap::finish(Works& on_gpu) {
+  std::vector<Bucket*> finished;
+  for (size_t index = 0; index < launched(); ++index) {
+    const Bucket& bucket = *finished.emplace_back(plan_[index].bucket);
     const auto event = bucket.record("ddpffi:ddp_wait_for_bucket");
-    const auto work = flights_[flight].averaging.land();
+    const auto work = launches_[index].averaging.finish();
     if (bucket.gpu()) on_gpu.push_back(work);
   }
-  flights_.clear();
+  launches_.clear();
   plan_.clear();
-  return landed;
+  return finished;
 }
 
 }  // namespace ddpffi

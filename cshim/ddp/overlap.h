@@ -1,5 +1,4 @@
-// Reduces buckets while backward is still running, where waiting on a network or a GPU makes that
-// pay.
+// Reduces buckets while backward is still running, which saves time on a network or a GPU.
 #pragma once
 
 #include "ddp/arrivals.h"
@@ -7,47 +6,47 @@
 
 namespace ddpffi {
 
-// Ranks get to a bucket at different points of backward, or never, so this has a group of its own,
-// apart from any collectives of the user's. It reduces copies: if a gradient changes after all, or
-// backward raises, the bucket is merely stale and is reduced again.
+// Ranks reach a bucket at different points of backward, or never, so this has its own group, apart
+// from the program's collectives. It reduces copies: if a gradient changes later, or backward
+// raises, the bucket is only stale, and is reduced again.
 //
-// NCCL needs more: one order on all ranks for the buckets and the other calls that backward makes.
-// So the plan also says after how many of those calls each bucket is due, as the last backward had
-// it. A bucket goes no sooner, and before the next such call even if it is not full.
+// NCCL also needs all ranks to order the buckets and backward's other NCCL calls alike. So the plan
+// says after how many of those calls each bucket is due, as seen in the last backward. A bucket is
+// launched no sooner than that, and before the next such call even if it is not full.
 class Overlap {
  public:
-  // Once `spoiled` is set, what has been launched no longer counts, and nothing more is unless the
-  // order needs it. The next plan clears it.
-  Overlap(std::shared_ptr<Group> group, const Arrivals& arrivals, std::atomic<bool>& spoiled)
-      : group_(std::move(group)), arrivals_(arrivals), spoiled_(spoiled) {}
+  // While `all_stale` is set, all launched buckets count as stale, and more are launched only to
+  // keep NCCL's order. The next plan clears it.
+  Overlap(std::shared_ptr<Group> group, const Arrivals& arrivals, std::atomic<bool>& all_stale)
+      : group_(std::move(group)), arrivals_(arrivals), all_stale_(all_stale) {}
   Overlap(const Overlap&) = delete;
   Overlap& operator=(const Overlap&) = delete;
   ~Overlap();
 
-  // Every rank calls, so that backward need not. Does nothing the second time, or without NCCL.
+  // Every rank calls, so that backward need not connect. Does nothing twice, or without NCCL.
   void connect_nccl(int32_t gpu);
   bool is_on_nccl() const { return is_on_nccl_; }
   // For the buckets on a GPU that the sync itself reduces.
   Group& group() { return *group_; }
 
-  // The buckets to launch in the next backward, in order. The same on every rank. Unless the ranks'
-  // gradients came between the same NCCL calls, none is due before the sync.
-  void plan(const std::vector<Bucket*>& buckets, DdpBuiltinHook hook, bool came_alike);
+  // Sets the buckets to launch in the next backward, in order, which must be equal on all ranks.
+  // Unless the ranks' gradients arrived between the same NCCL calls, none is due before the sync.
+  void plan(const std::vector<Bucket*>& buckets, DdpBuiltinHook hook, bool nccl_calls_alike);
   size_t planned() const { return plan_.size(); }
   bool planned_with(DdpBuiltinHook hook) const { return hook == hook_; }
-  size_t launched() const { return flights_.size(); }
+  size_t launched() const { return launches_.size(); }
 
-  // When a gradient of that bucket has arrived, on this thread's stream.
+  // Call when a gradient of that bucket has been queued on this thread's stream.
   void on_arrival(const Bucket& bucket);
-  // Before another NCCL call of this backward.
+  // Call before any other NCCL call of this backward.
   void launch_due_buckets();
-  // Until `count` have been launched. Unless `with_gradients`, what it launches is zeros.
+  // Launches buckets until `count` have been launched. Unless `with_gradients`, it sends zeros.
   void launch_up_to(size_t count, bool with_gradients);
   // Whether a launched bucket's gradients have changed since.
-  bool is_stale(size_t flight) const;
-  // Ends the plan. Returns the launched buckets, whose spare memory holds the results, and adds to
-  // `on_gpu` the work for which so far only the streams wait.
-  std::vector<Bucket*> land(Works& on_gpu);
+  bool is_stale(size_t index) const;
+  // Ends the plan. Returns the launched buckets, whose scratch memory holds the results. Work on a
+  // GPU may still be running, and is added to `on_gpu`.
+  std::vector<Bucket*> finish(Works& on_gpu);
 
  private:
   using Versions = std::vector<ModelTensor::GradientVersion>;
@@ -55,27 +54,26 @@ class Overlap {
     Bucket* bucket;
     int64_t nccl_calls_before;
   };
-  struct Flight {
+  struct Launch {
     Averaging averaging;
-    // Of each gradient when it was copied. Empty if zeros were sent.
+    // Each gradient's version when it was copied. Empty if zeros were sent.
     Versions versions;
     std::vector<int> arrival_counts;
   };
 
   std::vector<int> arrival_counts(const Bucket& bucket) const;
-  int64_t nccl_calls_before(const Bucket& bucket) const;
   bool next_is_due() const;
   bool is_full(const Bucket& bucket) const;
   void launch(bool with_gradients);
 
   std::shared_ptr<Group> group_;
   const Arrivals& arrivals_;
-  std::atomic<bool>& spoiled_;
+  std::atomic<bool>& all_stale_;
   bool is_on_nccl_ = false;
   DdpBuiltinHook hook_ = DDP_HOOK_ALLREDUCE;
   std::vector<Planned> plan_;
-  std::vector<Flight> flights_;
-  // On which gradients have arrived since the plan was made.
+  std::vector<Launch> launches_;
+  // The streams on which gradients have arrived since the plan was made.
   std::vector<Stream> streams_;
 };
 

@@ -103,7 +103,7 @@ void PlainModelTensor::mark_ready() {
   is_ready_ = true;
 }
 
-// The runtime can write to its memory without a word, so only the values can tell.
+// The runtime can write to its memory without telling us, so the version is a checksum.
 ModelTensor::GradientVersion PlainModelTensor::gradient_version() const {
   if (!is_ready_) return {};
   return {this, static_cast<int64_t>(
@@ -119,9 +119,9 @@ ModelTensor::GradientVersion PlainModelTensor::copy_gradient(const Tensor& dense
                     Checksum::of(Dense(placed_gradient(), Dense::kValues).bytes(), dense.data))};
 }
 
-uint8_t PlainModelTensor::prepare_gradient(bool joined) {
+uint8_t PlainModelTensor::prepare_gradient(bool out_of_inputs) {
   placed_gradient();
-  return is_ready_ && !joined ? kDense : kNone;
+  return is_ready_ && !out_of_inputs ? kDense : kNone;
 }
 
 Tensor PlainModelTensor::make_gradient() {
@@ -129,7 +129,8 @@ Tensor PlainModelTensor::make_gradient() {
   return placed_gradient();
 }
 
-Tensor PlainModelTensor::sparse_gradient(int64_t /*sparse_dimensions*/, bool /*joined*/) const {
+Tensor PlainModelTensor::sparse_gradient(int64_t /*sparse_dimensions*/,
+                                         bool /*out_of_inputs*/) const {
   fail(DDP_ERROR_UNSUPPORTED, "another rank's gradient of ", name,
        " is sparse, which plain memory cannot hold");
 }

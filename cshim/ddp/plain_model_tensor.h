@@ -1,7 +1,7 @@
-// A parameter or buffer in memory of the host's, which says itself when a gradient is ready.
+// A parameter or buffer in the runtime's own memory. The runtime says when a gradient is ready.
 #pragma once
 
-#include "ddp/host.h"
+#include "ddp/runtime.h"
 
 namespace ddpffi {
 
@@ -19,7 +19,7 @@ class PlainModelTensor final : public ModelTensor {
   Tensor value(Access /*access*/) const override { return value_; }
 
   void check_as_parameter(const std::string& given_name) const override;
-  uint8_t prepare_gradient(bool joined) override;
+  uint8_t prepare_gradient(bool out_of_inputs) override;
   void end_sync(bool /*is_mean*/) override { has_result_ = std::exchange(is_ready_, false); }
   GradientVersion gradient_version() const override;
   GradientVersion copy_gradient(const Tensor& dense) const override;
@@ -27,7 +27,7 @@ class PlainModelTensor final : public ModelTensor {
     return is_ready_ ? gradient_ : std::nullopt;
   }
   Tensor make_gradient() override;
-  Tensor sparse_gradient(int64_t sparse_dimensions, bool joined) const override;
+  Tensor sparse_gradient(int64_t sparse_dimensions, bool out_of_inputs) const override;
 
  private:
   const Tensor& placed_gradient() const;

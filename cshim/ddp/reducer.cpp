@@ -2,14 +2,13 @@
 
 #include "base/process.h"
 #include "base/scope_exit.h"
+#include "base/warning.h"
 #include "ddp/exchange.h"
-#include "gpu/devices.h"
-#include "group/formation.h"
 
 namespace ddpffi {
 namespace {
 
-// With their groups, so that one can be passed over without waiting for its sync to end.
+// Each entry also has the group, so that a reducer can be skipped without waiting for its lock.
 struct LiveReducers {
   struct Entry {
     std::weak_ptr<Reducer> reducer;
@@ -21,8 +20,7 @@ struct LiveReducers {
   void after_fork() { all.clear(); }
 };
 
-// How many reducers hold values for buffers that a graph needs.
-std::atomic<int> reducers_with_buffer_updates{0};
+std::atomic<uint64_t> reducers_made{0};
 
 // The `order` of the reducer whose buckets this thread may be launching, or 0.
 thread_local uint64_t launching_reducer = 0;
@@ -33,12 +31,6 @@ auto launching_for(uint64_t order) {
 }
 
 }  // namespace
-
-GradientListener::GradientListener()
-    : order([] {
-        static std::atomic<uint64_t> made{0};
-        return ++made;
-      }()) {}
 
 std::shared_ptr<Reducer> Reducer::create(const std::shared_ptr<Group>& group,
                                          const NamedTensors& parameters,
@@ -52,67 +44,43 @@ std::shared_ptr<Reducer> Reducer::create(const std::shared_ptr<Group>& group,
     return made;
   };
   auto self = options.meet_at_first_sync ? make() : refusing_on_error(*group, make);
-  if (!options.meet_at_first_sync) self->meet(group, options.broadcast_at_start);
+  if (!options.meet_at_first_sync) self->agree_on_model(group, options.broadcast_at_start);
   self->take_over_from_others();
   return self;
 }
 
 Reducer::Reducer(const ReducerOptions& options)
-    : options_(options), fork_generation_(fork_generation()) {}
+    : GradientListener(++reducers_made), state_{options, before_nccl_call} {}
 
 Reducer::~Reducer() { move_to(nullptr); }
 
-std::string Reducer::settings() const {
-  constexpr std::array kOnDivergence{"", ", a warning on divergence", ", an error on divergence",
-                                     ", no check for divergence"};
-  return concat("buckets of ", options_.bucket_cap_bytes, " bytes",
-                options_.broadcast_buffers ? "" : ", no broadcast of buffers",
-                options_.broadcast_at_start ? "" : ", no broadcast at the start",
-                kOnDivergence[options_.on_divergence]);
-}
-
 void Reducer::set_group(const std::shared_ptr<Group>& group) {
   const auto lock = refusing_on_error(*group, [&] { return lock_between_syncs(); });
-  // A rank that is new knows nothing of what was frozen when.
+  // A rank that is new to the job does not know which frozen parameters were once trained.
   for (const auto& parameter : model_.parameters.all()) parameter->trained = false;
-  meet(group, options_.broadcast_at_start);
+  agree_on_model(group, options_.broadcast_at_start);
 }
 
-void Reducer::meet(const std::shared_ptr<Group>& group, bool broadcasts) {
+void Reducer::agree_on_model(const std::shared_ptr<Group>& group, bool broadcasts) {
   failing_on_error(*group, [&] {
-    model_.compare_across(*group, options_.broadcast_buffers || broadcasts, settings());
-    const uint64_t identity = all_gather(*group, order, "wrapping a DDP model")[0];
-    if (broadcasts) {
-      broadcast_tensors(*group, model_.parameters.all(), 0, "DDP's broadcast of parameters");
-      model_.broadcast_buffers(*group, 0, "DDP's broadcast of buffers");
-    }
-    move_to(group);
-    identity_ = identity;
+    move_to(group, Synchronizer::agree_on_model(state_, *group, order, broadcasts));
     for (const auto& parameter : model_.parameters.all()) parameter->is_new = false;
-    lay_out_buckets(model_.parameters_hash(), reverse_order(model_.parameters.all().size()));
+    sync_->lay_out_buckets(model_.parameters.hash(), reverse_order(model_.parameters.all().size()));
   });
 }
 
-void Reducer::move_to(std::shared_ptr<Group> group) {
-  unbind_buckets();
-  overlap_.reset();
-  buckets_.clear();
-  identity_ = layout_hash_ = 0;
-  sync_count_ = leader_ = inexact_syncs_ = 0;
-  buffer_updates_.clear();
-  note_buffer_updates();
-  replicas_ = {};
-  has_parted_ = has_uneven_steps_ = follows_arrivals_ = backward_has_raised_ = false;
+void Reducer::move_to(const std::shared_ptr<Group>& group, uint64_t identity) {
+  backward_has_raised_ = false;
   if (group) {
     ProcessWide<LiveReducers>::lock()->all[order] = {weak_from_this(), group};
-    group->add_user();
   } else {
     ProcessWide<LiveReducers>::lock()->all.erase(order);
   }
-  if (const auto left = std::exchange(group_, std::move(group))) left->remove_user();
+  sync_ = group ? std::make_unique<Synchronizer>(state_, group, identity) : nullptr;
 }
 
-// A reducer on a group that works is left alone: two of them average over two sets of ranks.
+// Detaches other reducers of these parameters whose groups are spent. One on a working group is
+// left alone, since two reducers may average over two sets of ranks.
 void Reducer::take_over_from_others() {
   const auto others = ProcessWide<LiveReducers>::lock()->all;
   for (const auto& [number, entry] : others) {
@@ -132,14 +100,14 @@ void Reducer::take_over_from_others() {
 std::unique_lock<std::recursive_mutex> Reducer::lock_between_syncs() {
   std::unique_lock lock(mutex_);
   require(!synchronizing_, "a model cannot be changed or synced from inside its own sync");
-  if (!group_) fail(DDP_ERROR_CLOSED, "the model has been wrapped again, on another group");
+  if (!sync_) fail(DDP_ERROR_CLOSED, "the model has been wrapped again, on another group");
   return lock;
 }
 
 void Reducer::rebind(const NamedTensors& parameters, const NamedTensors& buffers) {
   const std::lock_guard lock(mutex_);
   require(!synchronizing_, "a model cannot be changed from inside a communication hook");
-  if (!group_) return;
+  if (!sync_) return;
   for (const NamedTensor& parameter : parameters) {
     if (!parameter.tensor) continue;
     parameter.tensor->check_as_parameter(parameter.name);
@@ -148,52 +116,49 @@ void Reducer::rebind(const NamedTensors& parameters, const NamedTensors& buffers
   for (const NamedTensor& buffer : buffers) {
     if (buffer.tensor && options_.broadcast_buffers) buffer.tensor->require_copyable(buffer.name);
   }
-  if (!parameters.empty()) unbind_buckets();
+  if (!parameters.empty()) sync_->unbind_buckets();
   for (const NamedTensor& parameter : parameters) {
     const std::shared_ptr<ModelTensor> record = model_.parameters.bind(parameter);
     if (!record || std::exchange(record->is_parameter, true)) continue;
     record->is_new = true;
     record->report_to(weak_from_this());
-    if (options_.checks_for_replaced && !backward_check_ &&
+    const TorchPlugin* torch = loaded_torch_plugin;
+    if (options_.checks_for_replaced && !backward_check_ && torch != nullptr &&
         dynamic_cast<PlainModelTensor*>(record.get()) == nullptr) {
-      backward_check_ = check_every_backward(weak_from_this());
+      backward_check_ = torch->check_every_backward(weak_from_this());
     }
   }
   for (const NamedTensor& buffer : buffers) model_.bind_buffer(buffer);
 }
 
-void Reducer::note_buffer_updates() {
-  const bool has_any = !buffer_updates_.empty();
-  reducers_with_buffer_updates += int{has_any} - int{std::exchange(has_buffer_updates_, has_any)};
-}
-
 void Reducer::update_buffers() {
   const std::lock_guard lock(mutex_);
-  if (!has_buffer_updates_ || synchronizing_) return;
-  without_autograd([&] { buffer_updates_.apply(true); });
-  note_buffer_updates();
+  if (!sync_ || synchronizing_ || sync_->buffer_updates().empty()) return;
+  without_autograd([&] { sync_->buffer_updates().apply(true); });
 }
 
-// The backward that frees a graph may reach only another model.
+// Visits all reducers, since the backward that frees a graph may reach only another model.
 void Reducer::update_unused_buffers() {
-  if (reducers_with_buffer_updates == 0) return;
+  if (!BufferUpdates::any_in_process()) return;
   const auto reducers = ProcessWide<LiveReducers>::lock()->all;
   for (const auto& [number, entry] : reducers) {
     const auto reducer = entry.reducer.lock();
     if (!reducer) continue;
     const std::unique_lock lock(reducer->mutex_, std::try_to_lock);
-    if (!lock || reducer->synchronizing_ || reducer->syncing_thread_ != std::this_thread::get_id())
+    if (!lock || !reducer->sync_ || reducer->synchronizing_ ||
+        reducer->syncing_thread_ != std::this_thread::get_id()) {
       continue;
-    without_autograd([&] { reducer->buffer_updates_.apply(false); });
-    reducer->note_buffer_updates();
+    }
+    without_autograd([&] { reducer->sync_->buffer_updates().apply(false); });
   }
 }
 
-void Reducer::set_hook(DdpBuiltinHook builtin, HostHook host) {
+void Reducer::set_hook(DdpBuiltinHook builtin, RuntimeHook runtime_hook) {
   const std::lock_guard lock(mutex_);
-  builtin_hook_ = builtin;
-  host_hook_ = host ? std::make_shared<HostHook>(std::move(host)) : nullptr;
-  overlap_spoiled_ = true;
+  state_.builtin_hook = builtin;
+  state_.runtime_hook =
+      runtime_hook ? std::make_shared<RuntimeHook>(std::move(runtime_hook)) : nullptr;
+  state_.overlap_is_stale = true;
 }
 
 void Reducer::set_presync_hook(std::function<void()> hook) {
@@ -227,71 +192,90 @@ bool Reducer::has_gradient(const std::string& name) {
   return plain_parameter(name).has_gradient();
 }
 
-void Reducer::unbind_buckets() {
-  if (!std::exchange(bound_, false)) return;
-  overlap_spoiled_ = true;
-  for (const auto& bucket : buckets_) bucket->unbind();
-}
-
-void Reducer::bind_buckets() {
-  if (std::exchange(bound_, true)) return;
-  for (const auto& bucket : buckets_) bucket->bind(model_.parameters.all());
-}
-
-// Every rank calls.
-void Reducer::lay_out_buckets(uint64_t parameters_hash, const std::vector<size_t>& order) {
-  unbind_buckets();
-  buckets_ =
-      Bucket::lay_out(model_.parameters.all(), order, options_.bucket_cap_bytes, is_on_shm());
-  layout_hash_ = parameters_hash;
-  bind_buckets();
-
-  std::optional<int32_t> gpu;
-  for (const auto& bucket : buckets_) {
-    if (!gpu) gpu = bucket->gpu();
+void Reducer::sync() {
+  const auto lock = lock_between_syncs();
+  // A copy, because it may replace itself.
+  if (const auto hook = presync_hook_) {
+    require(!in_presync_hook_, "a model cannot be synced from inside its own presync hook");
+    in_presync_hook_ = true;
+    const ScopeExit done([&] { in_presync_hook_ = false; });
+    try {
+      hook();
+    } catch (...) {
+      abandon_backward();
+      throw;
+    }
   }
-  if (gpu) require_gpu("a model on a GPU", *gpu);
-  // On shm the reduction is work for the same cores, so starting it early gains nothing.
-  if (!overlap_ && (gpu || (!is_on_shm() && buckets_.size() > 1 && group_->size() > 1))) {
-    const auto own_group = split_group(*group_, 0, 0, group_->options());
-    group_->share_failure_with(own_group);
-    overlap_ = std::make_unique<Overlap>(own_group, arrivals_, overlap_spoiled_);
-  }
-  if (!gpu) return;
-  listen_for_nccl_calls(before_nccl_call);
-  overlap_->connect_nccl(*gpu);
+  synchronize(Role::kTraining, false);
 }
 
-// A model's buckets are calls like any other to the models wrapped after it, but not the other way
-// round. That gives one order to all of them.
-void Reducer::before_nccl_call() { make_way_in(launching_reducer + 1, UINT64_MAX); }
+void Reducer::join(bool divide_by_active) {
+  const auto lock = lock_between_syncs();
+  while (synchronize(Role::kOutOfInputs, divide_by_active)) {
+  }
+  last_to_join_ = sync_->end_uneven_inputs();
+}
 
-// The reducers whose `order` is at least `first`, and below `end`.
-void Reducer::make_way_in(uint64_t first, uint64_t end) {
+// Returns whether any rank was still training.
+bool Reducer::synchronize(Role role, bool divide_by_active) {
+  // This checks again after a presync hook, which may have wrapped the model anew.
+  const auto lock = lock_between_syncs();
+  const auto event = record_event("ddpffi:ddp_sync", {sync_->sync_count() + 1});
+  bool any_trained = false;
+  try {
+    // Our buckets may be due before those of an earlier model that has yet to sync.
+    if (sync_->is_on_nccl()) launch_due_buckets_of(0, order);
+    synchronizing_ = true;
+    syncing_thread_ = std::this_thread::get_id();
+    const ScopeExit done([&] { synchronizing_ = false; });
+    // The pointer is copied because this replaces `sync_`.
+    if (!sync_->has_agreed_on_model()) agree_on_model(std::shared_ptr(sync_->group()), false);
+    const auto run = [&] { any_trained = sync_->run(role, divide_by_active); };
+    failing_on_error(*sync_->group(), [&] { without_autograd(run); });
+  } catch (...) {
+    abandon_backward();
+    throw;
+  }
+  state_.arrivals.reset();
+  backward_has_raised_ = false;
+  update_unused_buffers();
+  if (!state_.pending_warning.empty())
+    warn(DDP_WARNING_DIVERGENCE, std::exchange(state_.pending_warning, {}));
+  return any_trained;
+}
+
+// Models that were wrapped later count an earlier model's buckets as NCCL calls, but not the other
+// way round. That gives all models' buckets one order.
+void Reducer::before_nccl_call() { launch_due_buckets_of(launching_reducer + 1, UINT64_MAX); }
+
+// Covers the reducers whose `order` is at least `first` and below `end`.
+void Reducer::launch_due_buckets_of(uint64_t first, uint64_t end) {
   const auto reducers = ProcessWide<LiveReducers>::lock()->all;
   for (auto each = reducers.lower_bound(first); each != reducers.lower_bound(end); ++each) {
-    if (const auto reducer = each->second.reducer.lock()) reducer->make_way_for_nccl_call();
+    if (const auto reducer = each->second.reducer.lock()) reducer->launch_due_buckets();
   }
 }
 
-void Reducer::make_way_for_nccl_call() {
-  // A call from another thread than backward's has no place in its order.
+void Reducer::launch_due_buckets() {
+  // A call from any thread but backward's is not ordered with the buckets.
   const std::unique_lock lock(mutex_, std::try_to_lock);
-  if (!lock || synchronizing_ || !is_on_nccl()) return;
+  if (!lock || synchronizing_ || !sync_ || !sync_->is_on_nccl()) return;
+  Overlap& overlap = *sync_->overlap();
   const auto launching = launching_for(order);
   try {
-    // Other ranks may have got further before theirs raised.
-    if (backward_has_raised_.exchange(false)) overlap_->launch_up_to(overlap_->planned(), false);
+    // Other ranks may have launched more buckets before their backward raised.
+    if (backward_has_raised_.exchange(false)) overlap.launch_up_to(overlap.planned(), false);
     const bool is_in_backward =
-        arrivals_.any() ||
+        state_.arrivals.any() ||
         std::ranges::any_of(model_.parameters.all(), &ModelTensor::awaits_gradient);
     if (!sync_enabled_ || !is_in_backward) return;
-    overlap_->launch_due_buckets();
-    arrivals_.note_nccl_call();
+    overlap.launch_due_buckets();
+    state_.arrivals.note_nccl_call();
   } catch (...) {
-    // The order is lost. But the call may be on a group that replaces one which had failed.
+    // The order of NCCL calls is lost, so our group fails. The call itself goes on, since it may be
+    // on a group that replaces a failed one.
     const Error error = current_error();
-    group_->fail(error);
+    sync_->group()->fail(error);
     if (error.code() == DDP_ERROR_INTERRUPTED) throw;
   }
 }
@@ -303,43 +287,43 @@ std::unique_lock<std::recursive_mutex> Reducer::lock() {
 
 bool Reducer::on_gradient(ModelTensor& parameter, Arrival arrival) {
   ++gradient_count_;
-  if (!sync_enabled_ || synchronizing_ || !group_) return false;
+  if (!sync_enabled_ || synchronizing_ || !sync_) return false;
   if (arrival == Arrival::kAnnounced) {
-    if (const auto error = group_->unreported()->take_dropped()) throw Error(*error);
-    overlap_spoiled_ = true;
+    if (const auto error = sync_->group()->unreported()->take_dropped()) throw Error(*error);
+    state_.overlap_is_stale = true;
     return true;
   }
-  arrivals_.note(parameter, arrival);
+  state_.arrivals.note(parameter, arrival);
   if (parameter.bucket == nullptr) return true;
   try {
-    if (overlap_) {
+    if (Overlap* overlap = sync_->overlap()) {
       const auto launching = launching_for(order);
-      overlap_->on_arrival(*parameter.bucket);
+      overlap->on_arrival(*parameter.bucket);
     } else {
       parameter.bucket->adopt(parameter.slot);
     }
   } catch (...) {
-    // The end of backward meets the same failure, and can report it properly.
-    overlap_spoiled_ = true;
+    // The sync at the end of backward will fail in the same way, and can report it.
+    state_.overlap_is_stale = true;
   }
   return true;
 }
 
 void Reducer::abandon_backward() {
-  overlap_spoiled_ = backward_has_raised_ = true;
-  arrivals_.start_afresh();
+  state_.overlap_is_stale = backward_has_raised_ = true;
+  state_.arrivals.reset();
 }
 
 void Reducer::report_later(const Error& error) {
   const std::lock_guard lock(mutex_);
-  // So that no optimizer steps on this rank's own gradients.
+  // Remove the gradients, so that no optimizer steps on values that were not averaged.
   for (const auto& parameter : model_.parameters.all()) parameter->remove_gradient();
-  if (group_) group_->unreported()->add_unconditionally(error.during(kSyncLabel));
+  if (sync_) sync_->group()->unreported()->add_unconditionally(error.during(kSyncLabel));
 }
 
 bool Reducer::has_replaced_parameter() {
   const std::unique_lock lock(mutex_, std::try_to_lock);
-  return lock && sync_enabled_ && !synchronizing_ && group_ && !group_->is_spent() &&
+  return lock && sync_enabled_ && !synchronizing_ && sync_ && !sync_->group()->is_spent() &&
          std::ranges::any_of(model_.parameters.all(), &ModelTensor::is_abandoned);
 }
 

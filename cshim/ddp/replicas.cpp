@@ -33,11 +33,9 @@ std::byte* address_of(const Tensor& tensor, int64_t element) {
   return tensor.data + offset * static_cast<int64_t>(dtype_size(tensor.dtype));
 }
 
-Dtype scalar_of(Dtype dtype) { return is_complex(dtype) ? real_part(dtype) : dtype; }
-
-// Of a complex number, one part by turns. Of other types than floats, the first bytes.
+// Reads the two parts of a complex number in alternate draws, and the first bytes of a non-float.
 double read_element(const Tensor& tensor, int64_t element, size_t draw) {
-  const Dtype scalar = scalar_of(tensor.dtype);
+  const Dtype scalar = real_part(tensor.dtype);
   std::byte* address = address_of(tensor, element);
   if (is_complex(tensor.dtype)) address += draw % 2 * dtype_size(scalar);
   uint64_t fetched = 0;
@@ -53,33 +51,34 @@ double read_element(const Tensor& tensor, int64_t element, size_t draw) {
     return bits;
   }
   const double value = load_float(address, scalar);
-  // Adding zero makes the two zeros one.
+  // Adding zero turns -0.0 into 0.0.
   return std::isfinite(value) ? value + 0.0 : kNotFinite;
 }
 
-// "0.5 on rank 0 and rank 2, and 0.25 on rank 1". Those outside the largest camp are at fault.
-std::pair<Text, Ranks> describe_camps(const std::vector<double>& values, double tolerance) {
-  constexpr size_t kMostShown = 4;
-  std::vector<Ranks> camps;
+// "0.5 on rank 0 and rank 2, and 0.25 on rank 1". Ranks outside the largest cluster are at fault.
+std::pair<Text, Ranks> describe_clusters(const std::vector<double>& values, double tolerance) {
+  constexpr size_t kMaxShown = 4;
+  std::vector<Ranks> clusters;
   for (int64_t rank = 0; rank < std::ssize(values); ++rank) {
     if (std::isinf(values[rank])) continue;
-    const auto near = std::ranges::find_if(camps, [&](const Ranks& camp) {
-      return std::abs(values[camp[0]] - values[rank]) <= tolerance / 2;
+    const auto near = std::ranges::find_if(clusters, [&](const Ranks& cluster) {
+      return std::abs(values[cluster[0]] - values[rank]) <= tolerance / 2;
     });
-    (near == camps.end() ? camps.emplace_back() : *near).push_back(rank);
+    (near == clusters.end() ? clusters.emplace_back() : *near).push_back(rank);
   }
-  std::ranges::sort(camps, {},
-                    [](const Ranks& camp) { return std::pair(-std::ssize(camp), camp[0]); });
+  std::ranges::sort(clusters, {}, [](const Ranks& cluster) {
+    return std::pair(-std::ssize(cluster), cluster[0]);
+  });
   Text text;
   Ranks at_fault;
-  for (size_t index = 0; index < camps.size(); ++index) {
-    if (index > 0) at_fault.insert(at_fault.end(), camps[index].begin(), camps[index].end());
-    if (index == kMostShown) text.add(", and other values elsewhere");
-    if (index >= kMostShown) continue;
-    const double value = values[camps[index][0]];
+  for (size_t index = 0; index < clusters.size(); ++index) {
+    if (index > 0) at_fault.insert(at_fault.end(), clusters[index].begin(), clusters[index].end());
+    if (index == kMaxShown) text.add(", and other values elsewhere");
+    if (index >= kMaxShown) continue;
+    const double value = values[clusters[index][0]];
     text.add(Text(index > 0 ? ", " : "",
                   value == kNotFinite ? "not finite" : concat(std::setprecision(8), value), " on ",
-                  name_ranks(camps[index])));
+                  name_ranks(clusters[index])));
   }
   return {text, at_fault};
 }
@@ -106,7 +105,7 @@ Reading widest_difference(const Tensor& mine, const Tensor& other) {
 
 }  // namespace
 
-// Math libraries choose their kernels by the processor's model, unless these variables say.
+// Math libraries choose their kernels by the processor's model, or by these variables.
 uint64_t arithmetic_hash() {
   static const uint64_t processor = [] {
     Hash hash;
@@ -121,7 +120,8 @@ uint64_t arithmetic_hash() {
     }
     return hash.value();
   }();
-  return processor + torch_arithmetic_hash();
+  const TorchPlugin* torch = loaded_torch_plugin;
+  return processor + (torch != nullptr ? torch->arithmetic_hash() : 0);
 }
 
 uint64_t ReplicaCheck::take_sample(const ModelTensors& parameters, int64_t sync) {
@@ -168,9 +168,9 @@ uint64_t ReplicaCheck::take_sample(const ModelTensors& parameters, int64_t sync)
 // which parameters are new on any rank.
 std::vector<uint8_t> ReplicaCheck::sample_widest_differences(Group& group,
                                                              const ModelTensors& parameters,
-                                                             const Occasion& occasion) {
+                                                             const SyncInfo& info) {
   std::vector<uint8_t> is_new(parameters.size());
-  if (!occasion.has_new_parameters) return is_new;
+  if (!info.has_new_parameters) return is_new;
   std::ranges::transform(parameters, is_new.begin(), &ModelTensor::is_new);
   combine(group, is_new, DDP_UINT8, DDP_BOR);
   for (size_t index = 0; index < parameters.size(); ++index) {
@@ -178,11 +178,11 @@ std::vector<uint8_t> ReplicaCheck::sample_widest_differences(Group& group,
     const Tensor mine = dense_cpu_copy(parameters[index]->value(Access::kRead));
     Request broadcast(Op::kBroadcast);
     broadcast.outputs.push_back(dense_cpu_copy(mine));
-    broadcast.root = occasion.leader;
+    broadcast.root = info.leader;
     broadcast.label = kSyncLabel;
     group.run(broadcast);
     const Reading own =
-        occasion.took_sample ? widest_difference(mine, broadcast.outputs[0]) : Reading();
+        info.took_sample ? widest_difference(mine, broadcast.outputs[0]) : Reading();
     const int64_t element =
         std::ranges::max(all_gather(group, own, kSyncLabel), {}, &Reading::value).element;
     Record& record = records_[index];
@@ -190,21 +190,21 @@ std::vector<uint8_t> ReplicaCheck::sample_widest_differences(Group& group,
       record.elements[draw] = element;
       record.values[draw] = read_element(mine, element, draw);
     }
-    record.sync = occasion.sync;
+    record.sync = info.sync;
   }
   return is_new;
 }
 
-// Against the parameter's magnitude, since an element near zero keeps the errors that it had while
-// it was larger. `travel` is the root of the sum of the squared steps.
+// The tolerance scales with the parameter's magnitude, since an element near zero keeps the errors
+// that it had while it was larger. `travel` is the root of the sum of the squared steps.
 double ReplicaCheck::tolerance(const ModelTensor::Form& form, double magnitude, double travel,
-                               const Occasion& occasion) const {
-  const Dtype scalar = scalar_of(form.dtype);
+                               const SyncInfo& info) const {
+  const Dtype scalar = real_part(form.dtype);
   if (!is_common_float(scalar)) return 0;
-  const int64_t unseen = form.gpu ? std::min(occasion.sync - 1, kSyncsPerGpuSample) : 1;
+  const int64_t unseen = form.gpu ? std::min(info.sync - 1, kSyncsPerGpuSample) : 1;
   const auto syncs =
-      static_cast<double>(occasion.sync - first_inexact_sync_.value_or(occasion.sync) + unseen);
-  const bool differs = occasion.arithmetic_differs || form.gpu;
+      static_cast<double>(info.sync - first_inexact_sync_.value_or(info.sync) + unseen);
+  const bool differs = info.arithmetic_differs || form.gpu;
   // An optimizer may compute its step in a half type, as Muon does, so its errors scale with the
   // step.
   const double of_steps = differs ? travel / 16 : 0;
@@ -219,9 +219,9 @@ double ReplicaCheck::tolerance(const ModelTensor::Form& form, double magnitude, 
 }
 
 std::optional<Error> ReplicaCheck::compare(Group& group, const ModelTensors& parameters,
-                                           const Occasion& occasion) {
+                                           const SyncInfo& info) {
   records_.resize(parameters.size());
-  const std::vector<uint8_t> is_new = sample_widest_differences(group, parameters, occasion);
+  const std::vector<uint8_t> is_new = sample_widest_differences(group, parameters, info);
   // For each parameter, the greatest of each of these over the ranks.
   struct Extremes {
     std::array<double, kSampled> value;
@@ -231,12 +231,12 @@ std::optional<Error> ReplicaCheck::compare(Group& group, const ModelTensors& par
     double recent_squared_steps;
   };
   std::vector<double> numbers(parameters.size() * sizeof(Extremes) / sizeof(double), -HUGE_VAL);
-  for (size_t index = 0; index < parameters.size() && occasion.took_sample; ++index) {
+  for (size_t index = 0; index < parameters.size() && info.took_sample; ++index) {
     const Record& record = records_[index];
     const bool is_gpu = parameters[index]->form().gpu.has_value();
-    const bool is_due = !is_gpu || is_new[index] != 0 || occasion.sync % kSyncsPerGpuSample == 2;
-    if (record.sync != occasion.sync || !is_due) continue;
-    const int64_t unseen = is_gpu ? std::min(occasion.sync - 1, kSyncsPerGpuSample) : 1;
+    const bool is_due = !is_gpu || is_new[index] != 0 || info.sync % kSyncsPerGpuSample == 2;
+    if (record.sync != info.sync || !is_due) continue;
+    const int64_t unseen = is_gpu ? std::min(info.sync - 1, kSyncsPerGpuSample) : 1;
     Extremes mine{record.values,
                   {},
                   record.magnitude,
@@ -247,12 +247,12 @@ std::optional<Error> ReplicaCheck::compare(Group& group, const ModelTensors& par
   }
   combine(group, numbers, DDP_FLOAT64, DDP_MAX);
 
-  struct Parting {
+  struct Divergence {
     size_t index;
     size_t draw;
     double allowed;
   };
-  std::vector<Parting> parted;
+  std::vector<Divergence> diverged;
   bool is_inexact = false;
   for (size_t index = 0; index < parameters.size(); ++index) {
     Extremes all{};
@@ -260,42 +260,41 @@ std::optional<Error> ReplicaCheck::compare(Group& group, const ModelTensors& par
     if (all.magnitude < 0) continue;
     // Muon can amplify one differing bit to several steps. The broadcast of the parameters keeps
     // such errors from adding up.
-    const double amplified = occasion.arithmetic_differs ? std::sqrt(all.recent_squared_steps) : 0;
+    const double amplified = info.arithmetic_differs ? std::sqrt(all.recent_squared_steps) : 0;
     const double allowed = amplified + tolerance(parameters[index]->form(), all.magnitude,
-                                                 std::sqrt(all.squared_steps), occasion);
+                                                 std::sqrt(all.squared_steps), info);
     for (size_t draw = 0; draw < kSampled; ++draw) {
       const double spread = all.value[draw] + all.negated[draw];
       is_inexact = is_inexact || spread > 0;
       if (spread <= allowed) continue;
-      parted.push_back({index, draw, allowed});
+      diverged.push_back({index, draw, allowed});
       break;
     }
   }
-  if (parted.empty()) {
-    if (is_inexact && !first_inexact_sync_) first_inexact_sync_ = occasion.sync;
+  if (diverged.empty()) {
+    if (is_inexact && !first_inexact_sync_) first_inexact_sync_ = info.sync;
     return std::nullopt;
   }
 
-  const auto [index, draw, allowed] = parted[0];
+  const auto [index, draw, allowed] = diverged[0];
   const auto samples =
       all_gather(group,
-                 Reading{occasion.took_sample ? records_[index].values[draw] : HUGE_VAL,
+                 Reading{info.took_sample ? records_[index].values[draw] : HUGE_VAL,
                          records_[index].elements[draw]},
                  kSyncLabel);
   std::vector<double> values(samples.size());
   std::ranges::transform(samples, values.begin(), &Reading::value);
-  const auto [described, at_fault] = describe_camps(values, allowed);
+  const auto [described, at_fault] = describe_clusters(values, allowed);
   const Text text(
-      "the ranks' parameters differ at sync ", occasion.sync, ": element ",
-      samples[occasion.leader].element, " of ", parameters[index]->name, " is ", described,
-      parted.size() > 1 ? concat(" (", parted.size(), " parameters differ in all)") : "",
+      "the ranks' parameters differ at sync ", info.sync, ": element ",
+      samples[info.leader].element, " of ", parameters[index]->name, " is ", described,
+      diverged.size() > 1 ? concat(" (", diverged.size(), " parameters differ in all)") : "",
       is_new[index] != 0
           ? ". It was replaced or added after the model was wrapped: give it the same values on "
-            "all "
-            "ranks, or wrap the model again to copy rank 0's"
+            "all ranks, or wrap the model again to copy rank 0's"
           : ". The usual causes are a rank that ran an extra backward, skipped an optimizer step "
-            "or "
-            "loaded a checkpoint, and a learning rate, loss scale or optimizer state that differs");
+            "or loaded a checkpoint, and a learning rate, loss scale or optimizer state that "
+            "differs");
   return Error(DDP_ERROR_MISMATCH, text, at_fault);
 }
 

@@ -19,32 +19,32 @@ enum class Arrival : uint8_t {
   // The parameter has a gradient now, and must still have it at the sync.
   kGradient,
   kPerhapsGradient,
-  // One will come before this backward ends, with no further word.
+  // A gradient will arrive before this backward ends, and no further call will report it.
   kAnnounced
 };
 
 // The reducer, as a runtime sees it.
 class GradientListener {
  public:
-  GradientListener();
+  explicit GradientListener(uint64_t order) : order(order) {}
   virtual ~GradientListener() = default;
 
-  // Owns nothing in a forked child, which shares the buckets' memory and must leave it alone.
+  // Returns an empty lock in a forked child, which must not touch the buckets' shared memory.
   virtual std::unique_lock<std::recursive_mutex> lock() = 0;
-  // Under that lock, when backward has reached a parameter. Returns whether a sync is due.
+  // Called under lock() when backward has reached a parameter. Returns whether a sync is due.
   virtual bool on_gradient(ModelTensor& parameter, Arrival arrival) = 0;
   // Returns whether the later listeners of this backward should still finish.
   virtual bool finish_backward() = 0;
-  // In place of that, if backward raised. From any thread, so it must not block.
+  // Replaces finish_backward() if backward raised. Any thread may call it, so it must not block.
   virtual void abandon_backward() = 0;
-  // If finish_backward() threw where the runtime cannot.
+  // Called if finish_backward() threw at a point where the runtime cannot raise an error.
   virtual void report_later(const Error& error) = 0;
   // Whether a sync would fail because a parameter has been replaced without DDP_rebind.
   virtual bool has_replaced_parameter() = 0;
 
   // The listeners of one backward finish in the order in which they were made.
   const uint64_t order;
-  // For the runtime, under the lock: the last backward that it has asked to finish this.
+  // The last backward at whose end this is to finish. The runtime sets it under lock().
   int last_backward = -1;
 };
 
@@ -52,7 +52,7 @@ class GradientListener {
 class ModelTensor {
  public:
   struct Form {
-    // The rest is unknown without it.
+    // If this is false, the other fields are not set.
     bool has_plain_memory = false;
     bool requires_grad = false;
     Dtype dtype = 0;
@@ -62,8 +62,7 @@ class ModelTensor {
     int64_t count = 0;
     bool is_row_major = false;
   };
-  // Bits that ranks combine with "or". The rest of a sparse gradient's counts its sparse
-  // dimensions.
+  // Ranks combine these bits with "or". The higher bits hold a sparse gradient's sparse_dim().
   enum GradientState : uint8_t { kNone = 0, kDense = 1, kSparse = 2 };
   // Who else uses a buffer's memory.
   enum class Sharing : uint8_t {
@@ -85,7 +84,7 @@ class ModelTensor {
 
   // For a sparse tensor: the dense ones that hold its indices and values.
   virtual std::vector<Tensor> sparse_parts() const { return {}; }
-  // For one without plain memory, in words that are equal on ranks whose parts can be copied.
+  // Describes a tensor without plain memory. Its parts can be copied between ranks that agree here.
   virtual std::string describe_layout() const { return {}; }
   // Throws if it has values that cannot be copied to another rank.
   virtual void require_copyable(const std::string& /*given_name*/) const {}
@@ -93,7 +92,7 @@ class ModelTensor {
   // Makes autograd refuse the graphs that saved its earlier values.
   virtual void note_changed() {}
 
-  // The rest is for parameters. This throws for a tensor that cannot be one.
+  // The remaining methods are for parameters. This one throws if the tensor cannot be a parameter.
   virtual void check_as_parameter(const std::string& given_name) const = 0;
   virtual void report_to(const std::weak_ptr<GradientListener>& /*listener*/) {}
   // Whether this thread is in a backward that will give it a gradient. Asked only before the first
@@ -101,9 +100,9 @@ class ModelTensor {
   virtual bool awaits_gradient() const { return false; }
   // Whether only the reducer still holds it.
   virtual bool is_abandoned() const { return false; }
-  // Starts a sync. Unless the rank has joined, the gradient can be written to afterwards.
-  virtual uint8_t prepare_gradient(bool joined) = 0;
-  // After one that went well. `is_mean` says that other ranks have added to the gradient.
+  // Starts a sync, and returns a GradientState. Unless `out_of_inputs`, the gradient is writable.
+  virtual uint8_t prepare_gradient(bool out_of_inputs) = 0;
+  // Ends a successful sync. `is_mean` says that other ranks have added to the gradient.
   virtual void end_sync(bool /*is_mean*/) {}
   virtual void remove_gradient() {}
   virtual GradientVersion gradient_version() const = 0;
@@ -118,23 +117,23 @@ class ModelTensor {
   }
   // Nothing if it is missing or sparse.
   virtual std::optional<Tensor> gradient(Access access) const = 0;
-  // A dense one with any values, for a parameter that has none.
+  // Gives a parameter that has no gradient a dense, uninitialised one.
   virtual Tensor make_gradient() = 0;
   // Whether set_gradient could give it other memory, and nobody would notice.
   virtual bool gradient_may_move() const { return false; }
   virtual void set_gradient(const Tensor& /*owning*/) {}
   virtual void make_gradient_dense() {}
-  // Owning. It has no entries if the rank has joined or has no gradient.
-  virtual Tensor sparse_gradient(int64_t sparse_dimensions, bool joined) const = 0;
+  // The result owns its memory. It has no entries if `out_of_inputs`, or if there is no gradient.
+  virtual Tensor sparse_gradient(int64_t sparse_dimensions, bool out_of_inputs) const = 0;
 
-  // The reducer's notes. This is the first of its names.
+  // The reducer keeps the remaining fields. This is the first of the tensor's names.
   std::string name;
   bool is_parameter = false;
-  // Stays true once it has required grad, so that freezing it by turns moves no buckets.
+  // Stays true once it has required grad, so that freezing and unfreezing it moves no buckets.
   bool trained = false;
   Bucket* bucket = nullptr;
   size_t slot = 0;
-  // It was bound after the ranks had met, and they have yet to compare all its elements.
+  // It was bound after the ranks had compared their models, and they must still compare its values.
   bool is_new = false;
   struct {
     // By the clock of Arrivals.
@@ -144,24 +143,23 @@ class ModelTensor {
     // A parameter inside two reentrant checkpoints gets two gradients, and an unused one none.
     int expected = 0;
     int shortfalls = 0;
-    // Of others, in this backward and before the latest arrival.
+    // How many other NCCL calls this backward had made before the latest arrival.
     int64_t nccl_calls = 0;
   } arrivals;
 };
 
-// Defined in torch/:
+// These two do nothing of torch's unless its plug-in has been loaded.
 
-std::shared_ptr<ModelTensor> torch_model_tensor(c10::TensorImpl* impl);
-// While the result lasts, a backward on this thread that reaches no listener still finishes this
-// one if it has a replaced parameter.
-std::shared_ptr<void> check_every_backward(const std::weak_ptr<GradientListener>& listener);
-// Whether this thread is in a backward that retains its graph.
-bool backward_keeps_graph();
-// Of what decides how torch rounds on the CPU: its vector instructions and its number of threads.
-uint64_t torch_arithmetic_hash();
 // Runs `body` with autograd recording nothing, and outside inference mode.
-void without_autograd(const std::function<void()>& body);
-// An event in torch's profiler, which lasts until the result has gone. Null if none is recording.
-std::shared_ptr<void> record_event(const char* name, std::initializer_list<int64_t> facts = {});
+inline void without_autograd(const std::function<void()>& body) {
+  const TorchPlugin* torch = loaded_torch_plugin;
+  torch != nullptr ? torch->run_without_autograd(body) : body();
+}
+// An event in torch's profiler, which lasts until the result is destroyed.
+inline std::shared_ptr<void> record_event(const char* name,
+                                          std::initializer_list<int64_t> inputs = {}) {
+  const TorchPlugin* torch = loaded_torch_plugin;
+  return torch != nullptr ? torch->start_profiler_event(name, inputs) : nullptr;
+}
 
 }  // namespace ddpffi

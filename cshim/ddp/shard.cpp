@@ -9,7 +9,7 @@
 namespace ddpffi {
 namespace {
 
-constexpr int64_t kMostSamples = int64_t{1} << 40;
+constexpr int64_t kMaxSamples = int64_t{1} << 40;
 
 // What torch.randperm gives from this seed. For long orders torch draws 64 bits at a time, and
 // swaps backward, since the remainders of 32 would be visibly biased.
@@ -31,9 +31,9 @@ std::vector<int64_t> shuffled_order(int64_t count, uint32_t seed) {
 
 Shard::Shard(int64_t sample_count, int64_t rank, int64_t size, const DdpShardOptions& options)
     : sample_count_(sample_count), rank_(rank), size_(size), options_(options) {
-  require(sample_count >= 0 && sample_count <= kMostSamples,
+  require(sample_count >= 0 && sample_count <= kMaxSamples,
           "the number of samples must be from 0 to 2^40, but is ", sample_count);
-  require(size >= 1 && size <= kMostSamples, "the number of ranks must be from 1 to 2^40, but is ",
+  require(size >= 1 && size <= kMaxSamples, "the number of ranks must be from 1 to 2^40, but is ",
           size);
   require(rank >= 0 && rank < size, "the rank must be from 0 to ", size - 1, ", but is ", rank);
   require(options.start >= 0, "the start cannot be negative, but is ", options.start);
@@ -61,7 +61,7 @@ void Shard::announce_pass() const {
                                                : concat("shuffled with seed + epoch = ", seed()),
                     options_.start > 0 ? concat(", from sample ", options_.start) : "")};
   const auto groups = open_groups();
-  // Another rank number than the group's is a sign of a mistake only if the group is the whole job.
+  // A rank number that differs from the group's shows a mistake only if the group is the whole job.
   const bool takes_any_rank = std::ranges::none_of(groups, [&](const auto& group) {
     return group->size() > size_ || (group->size() == size_ && group->rank() == rank_);
   });

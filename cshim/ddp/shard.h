@@ -12,9 +12,9 @@ class Shard {
   Shard(int64_t sample_count, int64_t rank, int64_t size, const DdpShardOptions& options);
 
   int64_t length() const;
-  // Takes length() of them.
+  // `indices` must have length() elements.
   void fill(std::span<int64_t> indices) const;
-  // Has the next collective of each group that these may be the ranks of compare their shards.
+  // Makes the ranks compare their shards in the next collective of any group that these may be for.
   void announce_pass() const;
 
  private:

@@ -1,4 +1,4 @@
-#include "control/fault_report.h"
+#include "diagnostics/launcher_report.h"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -16,37 +16,33 @@ namespace ddpffi {
 namespace {
 
 constexpr const char* kReportVariable = "DDPFFI_FAULT_REPORT";
-// A program may meet and catch errors without end.
+// Must equal VERSION in ddpffi/_launch/reports.py.
+constexpr int kReportVersion = 2;
+// Limits the file's growth when a program catches errors in a loop.
 constexpr Millis kPauseBetweenErrors{10'000};
-constexpr size_t kMostRanksReported = 64;
+constexpr size_t kMaxRanksReported = 64;
 
 std::atomic<bool> has_reported{false};
 std::atomic<bool> is_known_member{false};
 std::atomic<Clock::time_point> next_error_report{Clock::time_point::min()};
 
-// The library's threads take the value that a caller's thread read last: getenv races with setenv.
 std::string report_setting() {
-  struct Setting {
-    std::string text;
-  };
-  auto last_read = ProcessWide<Setting>::lock();
-  if (!on_library_thread()) {
+  return read_or_recall(std::string(), [] {
     const char* value = std::getenv(kReportVariable);
-    last_read->text = value == nullptr ? "" : value;
-  }
-  return last_read->text;
+    return std::string(value == nullptr ? "" : value);
+  });
 }
 
-void report(const char* state, const Ranks& ranks = {}) noexcept try {
+void report(const char* kind, const Ranks& ranks = {}, int64_t pid = getpid()) noexcept try {
   const std::string setting = report_setting();
   const int64_t rank = launched_rank();
   if (rank < 0) return;
   const char* path = &setting[setting.find(' ') + 1];
   const Fd file(open(path, O_WRONLY | O_APPEND | O_CLOEXEC | O_NONBLOCK | O_NOCTTY), "report");
-  // In another namespace of process ids, the path may lead to someone else's file.
+  // In another PID namespace the path may name an unrelated file. The launcher's has these seals.
   if (fcntl(file.get(), F_GET_SEALS) != (F_SEAL_SEAL | F_SEAL_SHRINK)) return;
-  std::string line = concat(rank, ' ', state);
-  for (size_t index = 0; index < std::min(ranks.size(), kMostRanksReported); ++index) {
+  std::string line = concat(rank, " v", kReportVersion, ':', kind, ' ', pid);
+  for (size_t index = 0; index < std::min(ranks.size(), kMaxRanksReported); ++index) {
     if (ranks[index] >= 0) line += concat(' ', ranks[index]);
   }
   line += '\n';
@@ -65,11 +61,11 @@ int64_t launched_rank() {
 
 void report_group_failure(DdpErrorCode code, const Ranks& launched_ranks_at_fault) noexcept {
   is_known_member = false;
-  report(code == DDP_ERROR_TIMEOUT ? "late" : "lost", launched_ranks_at_fault);
+  report(code == DDP_ERROR_TIMEOUT ? "timed_out" : "lost_peer", launched_ranks_at_fault);
 }
 
-void report_meeting_failure(const Error& error, int64_t rank, int64_t size,
-                            const Ranks& job_ranks) {
+void report_rendezvous_failure(const Error& error, int64_t rank, int64_t size,
+                               const Ranks& job_ranks) {
   if (error.code() != DDP_ERROR_TIMEOUT && error.code() != DDP_ERROR_PEER_LOST) return;
   if (job_ranks.empty()) {
     const char* job_size = std::getenv("WORLD_SIZE");
@@ -88,17 +84,17 @@ void report_error(const Error& error) noexcept {
 }
 
 void report_membership() noexcept {
-  if (!is_known_member.exchange(true)) report("member", {getpid()});
+  if (!is_known_member.exchange(true)) report("member");
 }
 
-void report_fate(Fate fate, int64_t launched_rank, int64_t pid) noexcept {
-  constexpr std::array kStates{"dropped", "outlived", "silent"};
-  if (launched_rank >= 0) report(kStates[static_cast<size_t>(fate)], {launched_rank, pid});
+void report_end_reason(EndReason end_reason, int64_t launched_rank, int64_t pid) noexcept {
+  constexpr std::array kKinds{"dropped", "departed", "silent"};
+  if (launched_rank >= 0) report(kKinds[static_cast<size_t>(end_reason)], {launched_rank}, pid);
 }
 
 void report_recovery() noexcept {
   if (!has_reported) return;
-  report("well");
+  report("regrouping");
   has_reported = false;
   next_error_report = Clock::time_point::min();
 }

@@ -2,7 +2,9 @@
 // whatever language the ranks are in. Under any other launcher these do nothing.
 //
 // DDPFFI_FAULT_REPORT holds this process's rank and the path of the launcher's memory file. Each
-// report is a line of that file: "RANK STATE [RANK AT FAULT ...]", in the launcher's numbers.
+// report appends the line "RANK vVERSION:KIND PID [RANK ...]", with ranks as the launcher numbers
+// them. The first rank is this process's, and so is the PID unless stated otherwise. The parser is
+// ddpffi/_launch/reports.py, which ignores the lines of any other version and says so.
 #pragma once
 
 #include "base/error.h"
@@ -12,24 +14,24 @@ namespace ddpffi {
 // This process's rank as the launcher counts, which may differ from its rank in any group, or -1.
 int64_t launched_rank();
 
-// A group has failed. The state is "late" after a timeout, and else "lost".
+// "timed_out" or "lost_peer", with the ranks at fault: a group has failed.
 void report_group_failure(DdpErrorCode code, const Ranks& launched_ranks_at_fault) noexcept;
-// The same for ranks that could not meet, if their numbers are known to be the launcher's.
-// `job_ranks` has those of a subgroup's members, and is empty for what may be the whole job.
-void report_meeting_failure(const Error& error, int64_t rank, int64_t size, const Ranks& job_ranks);
-// An error is leaving the library. That of a bystander gives the state "bystander".
+// The same for a failed rendezvous, if the launcher's numbers for its ranks are known. `job_ranks`
+// has those numbers for a subgroup, and is empty for a group that may be the whole job.
+void report_rendezvous_failure(const Error& error, int64_t rank, int64_t size,
+                               const Ranks& job_ranks);
+// "bystander", if `error` is a bystander's. Called for each error that leaves the library.
 void report_error(const Error& error) noexcept;
-// A group is forming, so the process has outlived what it reported. The state is "well".
+// "regrouping": a new group is forming, so the failures reported so far no longer count.
 void report_recovery() noexcept;
-// A group has formed. The first time, and the first after a failure, give the state "member",
-// followed by this process's id.
+// "member": a group has formed. Only the first group, and the first after a failure, are reported.
 void report_membership() noexcept;
-// What a shrink made of another process. The state is followed by its rank and its id.
-enum class Fate : uint8_t {
+// Why a shrink left another process out. The report has that process's PID and rank.
+enum class EndReason : uint8_t {
   kDropped,   // "dropped": the rest go on without it, though it may be running.
-  kOutlived,  // "outlived": the rest go on, as it has exited or left.
+  kDeparted,  // "departed": the rest go on, because it has exited or left.
   kSilent,    // "silent": it did not answer, and without it there was no majority.
 };
-void report_fate(Fate fate, int64_t launched_rank, int64_t pid) noexcept;
+void report_end_reason(EndReason end_reason, int64_t launched_rank, int64_t pid) noexcept;
 
 }  // namespace ddpffi

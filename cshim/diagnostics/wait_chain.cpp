@@ -1,92 +1,74 @@
-#include "control/trail.h"
-
-#include <algorithm>
+#include "diagnostics/wait_chain.h"
 
 namespace ddpffi {
 namespace {
 
-bool awaits(const Hop& hop, int64_t rank) { return std::ranges::count(hop.awaited, rank) > 0; }
-
-std::string describe_cause(Hop::Cause cause, bool is_one) {
+std::string describe_cause(WaitEdge::Cause cause, bool is_one) {
   const std::string has_not = is_one ? ", which has not " : ", which have not ";
   switch (cause) {
-    case Hop::kUnknown:
-    case Hop::kAnySender:
+    case WaitEdge::kUnknown:
+    case WaitEdge::kAnySender:
       return "";
-    case Hop::kUnderWay:
+    case WaitEdge::kUnderWay:
       return is_one ? ", which has called it too" : ", which have called it too";
-    case Hop::kSilent:
+    case WaitEdge::kSilent:
       return is_one ? ", which does not answer" : ", which do not answer";
-    case Hop::kSilentOrLate:
+    case WaitEdge::kSilentOrLate:
       return has_not + (is_one ? "called it or does not answer" : "called it or do not answer");
-    case Hop::kNotCalled:
+    case WaitEdge::kNotCalled:
       return has_not + "called it";
-    case Hop::kNotSent:
+    case WaitEdge::kNotSent:
       return has_not + "sent it";
-    case Hop::kNotReceived:
+    case WaitEdge::kNotReceived:
       return has_not + "received it";
   }
   return "";
 }
 
-std::string name_awaited(const Hop& hop) {
-  if (hop.cause == Hop::kAnySender) return "any rank";
-  return hop.awaited.empty() ? "the other ranks" : name_ranks(hop.awaited).str();
+std::string name_awaited(const WaitEdge& edge) {
+  if (edge.cause == WaitEdge::kAnySender) return "any rank";
+  return edge.awaited.empty() ? "the other ranks" : name_ranks(edge.awaited).str();
 }
 
 }  // namespace
 
-Trail::Trail(Hop first, const Trail& rest) : hops_{std::move(first)} {
-  for (const Hop& hop : rest.hops_) {
-    if (!deadlock().empty() || std::ranges::count(hops_, hop.rank, &Hop::rank) > 0) break;
-    hops_.push_back(hop);
+WaitChain::WaitChain(WaitEdge first, const WaitChain& rest) : edges_{std::move(first)} {
+  for (const WaitEdge& edge : rest.edges_) {
+    if (!deadlock().empty() || std::ranges::count(edges_, edge.rank, &WaitEdge::rank) > 0) break;
+    edges_.push_back(edge);
   }
 }
 
-Trail::Trail(Reader& in) {
-  for (int64_t count = in.number(); count > 0; --count) {
-    hops_.push_back({in.number(), in.text(), in.number() != 0, static_cast<Hop::Cause>(in.number()),
-                     in.ranks()});
-  }
-}
-
-void Trail::pack(Writer& out) const {
-  out.number(std::ssize(hops_));
-  for (const Hop& hop : hops_) {
-    out.number(hop.rank).text(hop.call).number(hop.blocks ? 1 : 0).number(hop.cause);
-    out.ranks(hop.awaited);
-  }
-}
-
-Ranks Trail::deadlock() const {
+Ranks WaitChain::deadlock() const {
   Ranks cycle;
-  for (auto hop = hops_.rbegin(); hop != hops_.rend(); ++hop) {
-    if (!hop->blocks || hop->cause < Hop::kNotCalled) break;
-    cycle.insert(cycle.begin(), hop->rank);
-    if (awaits(hops_.back(), hop->rank)) return cycle;
+  for (auto edge = edges_.rbegin(); edge != edges_.rend(); ++edge) {
+    if (!edge->blocks || edge->cause < WaitEdge::kNotCalled) break;
+    cycle.insert(cycle.begin(), edge->rank);
+    if (edges_.back().awaits(edge->rank)) return cycle;
   }
   return {};
 }
 
-Ranks Trail::ends() const {
+Ranks WaitChain::ends() const {
   const Ranks cycle = deadlock();
-  return cycle.empty() ? hops_.back().awaited : cycle;
+  return cycle.empty() ? edges_.back().awaited : cycle;
 }
 
-std::string Trail::describe_awaited() const {
+std::string WaitChain::describe_awaited() const {
   return name_awaited(first()) + describe_after(first().awaited);
 }
 
-std::string Trail::describe_after(const Ranks& named) const {
+std::string WaitChain::describe_after(const Ranks& named) const {
   std::string words;
   const Ranks* last_named = &named;
-  for (auto hop = hops_.begin() + 1; hop != hops_.end(); ++hop) {
-    words += concat(*last_named == Ranks{hop->rank} ? ", which" : "; " + name_rank(hop->rank).str(),
-                    " waits in ", hop->call, " for ", name_awaited(*hop));
-    last_named = &hop->awaited;
+  for (auto edge = edges_.begin() + 1; edge != edges_.end(); ++edge) {
+    words +=
+        concat(*last_named == Ranks{edge->rank} ? ", which" : "; " + name_rank(edge->rank).str(),
+               " waits in ", edge->call, " for ", name_awaited(*edge));
+    last_named = &edge->awaited;
   }
   Ranks cycle = deadlock();
-  if (cycle.empty()) return words + describe_cause(hops_.back().cause, last_named->size() == 1);
+  if (cycle.empty()) return words + describe_cause(edges_.back().cause, last_named->size() == 1);
   std::ranges::sort(cycle);
   return concat(words, ": a deadlock of ", name_ranks(cycle).str());
 }

@@ -1,7 +1,8 @@
 // Where processes wait in a store until a running group lets them in.
 //
-// A newcomer adds a random name and its terms to one list. The group's rank 0 takes the list, calls
-// each name, and gives a place to those that answer. One that is passed over queues again.
+// A newcomer appends a random name and its terms to one list. The group's rank 0 takes the list,
+// writes a "call" key for each name, and writes an Invitation for those that answer. A newcomer
+// that gets none queues again.
 #pragma once
 
 #include "store/store.h"
@@ -10,18 +11,17 @@ namespace ddpffi {
 
 // The group that members and newcomers are to form.
 struct Invitation {
-  static Invitation unpack(std::string_view bytes);
-  std::string pack() const;
+  auto fields() { return std::tie(rendezvous, size, timeout, rank); }
 
-  // A prefix of the store. Empty if nobody is invited.
-  std::string meeting;
+  // The prefix of the store under which the group forms. Empty if nobody is invited.
+  std::string rendezvous;
   int64_t size = 0;
   Millis timeout{};
-  // The newcomer's.
+  // The receiver's rank in that group.
   int64_t rank = -1;
 };
 
-// For rank 0 of a group of `size`. A store that fails has nobody waiting.
+// For rank 0 of a group of `size`. If the store fails, nobody is invited.
 Invitation invite_newcomers(const Store& store, const std::string& terms, int64_t size,
                             Millis group_timeout);
 // Throws if the group has other terms, or at the deadline.

@@ -1,4 +1,4 @@
-// Groups that follow another with fewer or more ranks.
+// Replaces a group with one that has fewer or more ranks.
 #pragma once
 
 #include "group/group.h"
@@ -6,13 +6,14 @@
 
 namespace ddpffi {
 
-// Outlasts a call, since a rank that waits for a stuck one may shrink only once its own times out.
-inline Millis default_patience(const Group& parent) {
+// The default for a shrink. It is longer than a call's timeout, because a rank that waits for a
+// stuck peer starts to shrink only once its own call has timed out.
+inline Millis default_timeout(const Group& parent) {
   return parent.options().timeout + std::chrono::seconds(2);
 }
 
 // See PG_NewShrunk, PG_NewGrown, which may return null, and PG_NewJoined.
-std::shared_ptr<Group> shrink_group(Group& parent, Millis patience);
+std::shared_ptr<Group> shrink_group(Group& parent, Millis timeout);
 std::shared_ptr<Group> grow_group(Group& parent, const Store& store);
 std::shared_ptr<Group> join_group(const Store& store, const GroupOptions& options);
 

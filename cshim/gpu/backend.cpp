@@ -1,6 +1,5 @@
 #include "gpu/backend.h"
 
-#include "base/process.h"
 #include "collective/runner.h"
 #include "gpu/devices.h"
 #include "gpu/nccl_steps.h"
@@ -9,20 +8,21 @@
 namespace ddpffi {
 namespace {
 
-constexpr Millis kPatienceWithNccl{2000};
+constexpr Millis kNcclAbortTimeout{2000};
 // A killed process can close NCCL's sockets, then free its GPU, and only then close our links.
 constexpr Millis kTimeForGpuProcessToEnd{5000};
 
 // With kNobody, for something of this rank's own.
-void poll_under(Watch& watch, Watch::Need need, const std::function<bool()>& is_done) {
-  const Team& group = watch.group();
-  const bool is_own = need == Watch::kNobody || group.size() == 1;
-  poll_until(is_done, [&] {
-    watch.check(group, is_own ? Watch::kNobody : need, [&] {
+void poll_under(WaitContext& waiter, WaitContext::Need need, const std::function<bool()>& is_done) {
+  const RankSet& group = waiter.group();
+  const bool is_own = need == WaitContext::kNobody || group.size() == 1;
+  const auto check = [&] {
+    waiter.check(group, is_own ? WaitContext::kNobody : need, [&] {
       if (is_done()) return Ranks();
       return is_own ? Ranks{group.rank()} : group.others();
     });
-  });
+  };
+  poll_until(kForever, is_done, GpuBackoff{check});
 }
 
 bool have_passed(const Events& events) {
@@ -41,17 +41,17 @@ Stream callers_stream(int32_t device, void* handle) {
   return cuda()->stream_of(device, reinterpret_cast<uintptr_t>(handle) <= 2 ? nullptr : handle);
 }
 
-// A request's tensors, copied to the host.
-class HostCopy {
+// A request whose tensors are copied to CPU memory.
+class CpuCopy {
  public:
-  HostCopy(const Request& original, int64_t rank, std::vector<Stream> streams)
+  CpuCopy(const Request& original, int64_t rank, std::vector<Stream> streams)
       : request_(original), streams_(std::move(streams)) {
     const bool outputs_are_read = original.inputs.empty() && original.reduces();
     cuda()->on_streams(streams_, [&] {
-      for (Tensor& input : request_.inputs) input = cuda()->to_host(input, true);
+      for (Tensor& input : request_.inputs) input = cuda()->to_cpu(input, true);
       for (size_t index = 0; Tensor& output : request_.outputs) {
         const bool is_written = original.writes(index++, rank);
-        Tensor copy = cuda()->to_host(output, !is_written || outputs_are_read);
+        Tensor copy = cuda()->to_cpu(output, !is_written || outputs_are_read);
         if (is_written) written_.emplace_back(output, copy);
         output = std::move(copy);
       }
@@ -64,7 +64,7 @@ class HostCopy {
     cuda()->on_streams(streams_, [&] {
       for (const auto& [output, copy] : written_) cuda()->copy(output, &copy);
     });
-    poll_until([end = record_each(streams_)] { return have_passed(end); });
+    poll_until(kForever, [end = record_each(streams_)] { return have_passed(end); }, GpuBackoff());
   }
 
  private:
@@ -76,14 +76,14 @@ class HostCopy {
 
 }  // namespace
 
-// A kernel that would not end may still touch this memory, so nothing else may get it.
+// If `held` remains, a stuck kernel may still use that memory, so it is leaked and never reused.
 GpuCall::~GpuCall() {
   [[maybe_unused]] static std::atomic<void*> leaked;
   if (!held.empty()) leaked = new (std::nothrow) std::vector(std::move(held));
 }
 
 std::vector<int32_t> GpuBackend::devices_of(const Request& request) const {
-  if (request.awaits_gpus && uses_nccl_) {
+  if (request.awaits_gpus && uses_nccl_ && cuda() != nullptr) {
     if (!device_ && request.stream == nullptr) return cuda()->devices_in_use();
     Cuda& gpus = require_gpu("a barrier with a stream");
     return {device_ ? *device_ : gpus.current_device()};
@@ -129,20 +129,15 @@ std::vector<Stream> GpuBackend::side_streams(const GpuCall& gpu, std::optional<i
   return streams;
 }
 
-void GpuBackend::wait_for_callers_streams(Watch& watch, const GpuCall& gpu) const {
-  poll_under(watch, Watch::kNobody, [&] { return have_passed(gpu.start); });
-}
-
-Nccl& GpuBackend::nccl() const {
-  if (!nccl_) throw team_.health().failure().value_or(Error(DDP_ERROR_CLOSED, "NCCL is closed"));
-  return *nccl_;
+void GpuBackend::wait_for_callers_streams(WaitContext& waiter, const GpuCall& gpu) const {
+  poll_under(waiter, WaitContext::kNobody, [&] { return have_passed(gpu.start); });
 }
 
 void GpuBackend::use_nccl(const std::function<void(Nccl&)>& body) {
   std::unique_lock lock(mutex_);
-  Nccl& connected = nccl();
+  if (!nccl_) throw team_.health().failure().value_or(Error(DDP_ERROR_CLOSED, "NCCL is closed"));
   try {
-    body(connected);
+    body(*nccl_);
   } catch (const Error& error) {
     lock.unlock();
     // NCCL cannot say which rank has gone.
@@ -156,30 +151,31 @@ bool GpuBackend::nccl_is_ready() {
   return is_ready;
 }
 
-void GpuBackend::wait_until_nccl_is_ready(Watch& watch) {
-  poll_under(watch, Watch::kData, [&] { return nccl_is_ready(); });
+void GpuBackend::wait_until_nccl_is_ready(WaitContext& waiter) {
+  poll_under(waiter, WaitContext::kData, [&] { return nccl_is_ready(); });
 }
 
-int32_t GpuBackend::connect(Watch& watch, const Request& request) {
+int32_t GpuBackend::connect(WaitContext& waiter, const Request& request) {
   std::unique_lock lock(mutex_);
   if (nccl_device_) return *nccl_device_;
   lock.unlock();
   const int32_t device = device_.value_or(request.any_tensor()->device_id);
-  require_enough_gpus(team_, cuda()->uuid(device), watch);
-  const std::string id = team_.all_gather(team_.rank() == 0 ? cuda()->new_nccl_id() : "", watch)[0];
+  require_enough_gpus(team_, cuda()->uuid(device), waiter);
+  const std::string id =
+      team_.all_gather(team_.rank() == 0 ? cuda()->new_nccl_id() : "", waiter)[0];
   lock.lock();
   nccl_ = cuda()->connect(id, static_cast<int32_t>(team_.rank()),
                           static_cast<int32_t>(team_.size()), device);
   lock.unlock();
-  wait_until_nccl_is_ready(watch);
+  wait_until_nccl_is_ready(waiter);
   lock.lock();
   return nccl_device_.emplace(device);
 }
 
-void GpuBackend::issue(Watch& watch, const Request& request) {
+void GpuBackend::issue(WaitContext& waiter, const Request& request) {
   GpuCall& gpu = *request.gpu;
-  poll_under(watch, Watch::kNobody, [&] { return gpu.place && gpu.place->is_first(); });
-  const int32_t device = connect(watch, request);
+  poll_under(waiter, WaitContext::kNobody, [&] { return gpu.place && gpu.place->is_first(); });
+  const int32_t device = connect(waiter, request);
   gpu.streams = side_streams(gpu, device);
   for (const Tensors* list : {&request.outputs, &request.inputs}) {
     for (const Tensor& tensor : *list) keep_alive(gpu.held.emplace_back(tensor));
@@ -189,7 +185,7 @@ void GpuBackend::issue(Watch& watch, const Request& request) {
   }
   const auto issue_call = [&](const NcclCall& call) {
     use_nccl([&](Nccl& connected) { connected.issue(call, gpu.streams[0]); });
-    wait_until_nccl_is_ready(watch);
+    wait_until_nccl_is_ready(waiter);
   };
   cuda()->on_streams(gpu.streams, [&] {
     queue_on_nccl({team_.rank(), team_.size(), device, issue_call}, request, gpu.held);
@@ -202,13 +198,13 @@ Events GpuBackend::issue_if_agreed(const Request& request) {
   std::unique_lock lock(mutex_);
   if (!request.agreed || !request.gpu->is_on_nccl || !nccl_device_) return {};
   lock.unlock();
-  // The group's turn may be another call's.
-  Watch watch(team_, request.name(), request.timeout, Watch::kTransfer);
+  // This waits as a transfer does, since another collective may be running on the group.
+  WaitContext waiter(team_, request.name(), request.timeout, WaitContext::kTransfer);
   try {
-    issue(watch, request);
+    issue(waiter, request);
     return request.gpu->end;
   } catch (...) {
-    const Error error = team_.roster().fail(current_error().during(request.name()));
+    const Error error = team_.peer_table().fail(current_error().during(request.name()));
     settle(*request.gpu);
     throw Error(error);
   }
@@ -216,16 +212,16 @@ Events GpuBackend::issue_if_agreed(const Request& request) {
 
 void GpuBackend::run(Transport& transport, Call& call, const Request& request) {
   GpuCall& gpu = *request.gpu;
-  if (gpu.end.empty()) wait_for_callers_streams(call.watch, gpu);
+  if (gpu.end.empty()) wait_for_callers_streams(call.waiter, gpu);
   if (!gpu.is_on_nccl) {
-    const HostCopy copy(request, team_.rank(), side_streams(gpu));
+    const CpuCopy copy(request, team_.rank(), side_streams(gpu));
     run_collective(transport, call, copy.request());
     return copy.write_back();
   }
-  // NCCL compares no calls.
+  // NCCL does not compare the ranks' calls, but the barrier does.
   if (!request.agreed) transport.barrier(call);
-  if (gpu.end.empty()) issue(call.watch, request);
-  poll_under(call.watch, Watch::kData, [&] {
+  if (gpu.end.empty()) issue(call.waiter, request);
+  poll_under(call.waiter, WaitContext::kData, [&] {
     const bool has_ended = have_passed(gpu.end);
     // A kernel also ends when it fails.
     nccl_is_ready();
@@ -242,7 +238,7 @@ void GpuBackend::settle(GpuCall& gpu) {
   if (!gpu.is_on_nccl || !team_.health().failure()) return;
   std::optional<Events> end;
   const bool is_quiet = abort_nccl([&] {
-    // Only now has NCCL stopped queueing.
+    // Record the events only after the abort, when NCCL can queue no more work.
     if (!end) end = record_each(gpu.streams);
     return have_passed(*end);
   });
@@ -254,31 +250,27 @@ bool GpuBackend::abort_nccl(const std::function<bool()>& is_quiet) {
   try {
     std::unique_lock lock(mutex_);
     if (nccl_) {
-      *is_aborting_ = true;
-      start_library_thread("ddpffi-abort", [nccl = nccl_.release(), is_aborting = is_aborting_] {
-        delete nccl;
-        *is_aborting = false;
-      }).detach();
+      abort_ = std::make_shared<Future<>>();
+      const auto destroy = [nccl = nccl_.release()] { delete nccl; };
+      start_library_thread("ddpffi-abort", abort_->package(destroy)).detach();
     }
-    end_of_patience_ = std::min(end_of_patience_, Clock::now() + kPatienceWithNccl);
-    const Clock::time_point end = end_of_patience_;
+    abort_deadline_ = std::min(abort_deadline_, Clock::now() + kNcclAbortTimeout);
+    const auto timeout = std::chrono::ceil<Millis>(abort_deadline_ - Clock::now());
+    const auto has_ended = [&, abort = abort_] {
+      return (!abort || abort->is_ready()) && is_quiet();
+    };
     lock.unlock();
-    bool has_ended = false;
-    poll_until([&] {
-      has_ended = !*is_aborting_ && is_quiet();
-      return has_ended || Clock::now() > end;
-    });
-    return has_ended;
+    return poll_until(timeout, has_ended, GpuBackoff());
   } catch (...) {
     // The driver has gone, as at exit, or the GPU has failed.
     return false;
   }
 }
 
-std::function<void()> GpuBackend::move_to_host(Request& request) {
-  Watch watch(team_, request.name(), request.timeout, Watch::kTransfer);
-  wait_for_callers_streams(watch, *request.gpu);
-  const auto copy = std::make_shared<HostCopy>(request, team_.rank(), side_streams(*request.gpu));
+std::function<void()> GpuBackend::move_to_cpu(Request& request) {
+  WaitContext waiter(team_, request.name(), request.timeout, WaitContext::kTransfer);
+  wait_for_callers_streams(waiter, *request.gpu);
+  const auto copy = std::make_shared<CpuCopy>(request, team_.rank(), side_streams(*request.gpu));
   request = copy->request();
   return [copy] { copy->write_back(); };
 }

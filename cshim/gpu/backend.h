@@ -1,31 +1,29 @@
-// A group's way with tensors on GPUs: over NCCL, or through the host's memory. A call comes after
-// its caller's streams, works on streams of the group's, and has ended only when those have. So
+// Runs a group's calls on GPU tensors, over NCCL or through CPU memory. A call follows the work on
+// its caller's streams, runs on the group's own streams, and ends only when those have finished. So
 // results are ready on every stream, and every wait can time out.
 #pragma once
 
 #include <map>
 
+#include "base/future.h"
 #include "collective/request.h"
 #include "gpu/order.h"
 #include "tensor/cuda.h"
 
 namespace ddpffi {
 
-// A request's progress.
+// The state of one request on the GPUs.
 struct GpuCall {
-  GpuCall() = default;
-  GpuCall(const GpuCall&) = delete;
-  GpuCall& operator=(const GpuCall&) = delete;
   ~GpuCall();
 
-  // On the caller's stream of each GPU that it touches.
+  // Recorded on the caller's stream of each GPU that the request uses.
   Events start;
   bool is_on_nccl = false;
   std::optional<NcclPlace> place;
-  // While NCCL may be at work on it.
+  // These two are set while NCCL may be working on the request.
   std::vector<Stream> streams;
   std::vector<Tensor> held;
-  // On those streams, once it has been issued.
+  // Recorded on `streams` once the request has been issued.
   Events end;
 };
 
@@ -36,48 +34,46 @@ class GpuBackend {
   GpuBackend(Team team, bool uses_nccl, std::optional<int32_t> device)
       : team_(std::move(team)), uses_nccl_(uses_nccl), device_(device) {}
 
-  // On the caller's thread, for a valid request: sets its `gpu` if it has to do with one.
+  // Call on the caller's thread with a valid request. Sets `request.gpu` if it involves a GPU.
   void prepare(Request& request);
-  // Next, for work: if the ranks need not compare it, NCCL gets it now, from the caller's thread.
-  // Returns its `end`, if so. The caller of agreed requests must follow the last with a barrier.
+  // Issues an agreed asynchronous request to NCCL now, from the caller's thread, and returns its
+  // `end` events, or else none. The caller must follow the last agreed request with a barrier.
   Events issue_if_agreed(const Request& request);
-  // In its turn.
+  // Call when the request is next in the group's sequence.
   void run(Transport& transport, Call& call, const Request& request);
-  // After its turn, however that went, and even if it never came.
+  // Call once the request has ended, even if it failed or never ran.
   void settle(GpuCall& gpu);
 
-  // Turns a prepared send or receive into one of host memory. Returns what is left to do once that
-  // has ended well.
-  std::function<void()> move_to_host(Request& request);
-  // After the group has failed or left.
+  // Makes a prepared send or receive use CPU memory. Call the result if the transfer succeeds.
+  std::function<void()> move_to_cpu(Request& request);
+  // Call after the group has failed or closed.
   void close();
 
  private:
   std::vector<int32_t> devices_of(const Request& request) const;
   std::vector<Stream> side_streams(const GpuCall& gpu, std::optional<int32_t> first = {});
-  void wait_for_callers_streams(Watch& watch, const GpuCall& gpu) const;
-  // Under the lock.
-  Nccl& nccl() const;
+  void wait_for_callers_streams(WaitContext& waiter, const GpuCall& gpu) const;
   void use_nccl(const std::function<void(Nccl&)>& body);
   bool nccl_is_ready();
-  void wait_until_nccl_is_ready(Watch& watch);
-  int32_t connect(Watch& watch, const Request& request);
-  void issue(Watch& watch, const Request& request);
+  void wait_until_nccl_is_ready(WaitContext& waiter);
+  int32_t connect(WaitContext& waiter, const Request& request);
+  void issue(WaitContext& waiter, const Request& request);
   bool abort_nccl(const std::function<bool()>& is_quiet);
 
   const Team team_;
   const bool uses_nccl_;
   const std::optional<int32_t> device_;
 
-  // Never held in a wait, where a signal handler may close the group.
+  // This must not be held during a wait, where a signal handler may close the group.
   std::mutex mutex_;
   std::map<int32_t, Stream> streams_;
   std::unique_ptr<Nccl> nccl_;
-  // Set once it has connected.
+  // Set once NCCL has connected.
   std::optional<int32_t> nccl_device_;
   // For all the waits that follow an abort.
-  Clock::time_point end_of_patience_ = Clock::time_point::max();
-  const std::shared_ptr<std::atomic<bool>> is_aborting_ = std::make_shared<std::atomic<bool>>();
+  Clock::time_point abort_deadline_ = Clock::time_point::max();
+  // Null until NCCL is aborted.
+  std::shared_ptr<Future<>> abort_;
 };
 
 }  // namespace ddpffi

@@ -5,13 +5,17 @@
 
 namespace ddpffi {
 
-int32_t gpu_count() { return cuda() != nullptr ? cuda()->device_count() : 0; }
+int32_t gpu_count() {
+  if (cuda() == nullptr) find_torch_plugin();
+  return cuda() != nullptr ? cuda()->device_count() : 0;
+}
 
 Cuda& require_gpu(const char* user, std::optional<int64_t> device) {
+  if (cuda() == nullptr) load_torch_plugin(user);
   Cuda* const gpus = cuda();
   if (gpus == nullptr) {
     fail(DDP_ERROR_UNSUPPORTED, user,
-         " needs CUDA, but this library was built without CUDA (`ddpffi info` says why)");
+         " needs CUDA, but the torch plug-in was built without CUDA (`ddpffi info` says why)");
   }
   try {
     gpus->start();
@@ -26,19 +30,19 @@ Cuda& require_gpu(const char* user, std::optional<int64_t> device) {
   return *gpus;
 }
 
-void require_enough_gpus(const Team& team, const std::string& own_choices, Watch& watch) {
+void require_enough_gpus(const Team& team, const std::string& own_choices, WaitContext& waiter) {
   // NCCL lets ranks share a GPU if this variable puts them on different hosts.
   const char* host = std::getenv("NCCL_HOSTID");
   const std::vector<std::string> choices =
-      team.all_gather(std::string(host != nullptr ? host : "") + '\0' + own_choices, watch);
+      team.all_gather(std::string(host != nullptr ? host : "") + '\0' + own_choices, waiter);
   std::map<std::string_view, Ranks> rivals;
   for (int64_t rank = 0; rank < std::ssize(choices); ++rank) rivals[choices[rank]].push_back(rank);
   for (const auto& [choice, ranks] : rivals) {
     const size_t count = choice.substr(choice.find('\0') + 1).size() / Cuda::kUuidSize;
     if (count == 0 || ranks.size() <= count) continue;
-    // Refusing fails the group, so first let every rank learn why. The quickest ends this wait.
+    // Throwing fails the group, so first let every rank learn why. An abort may end this wait.
     try {
-      team.all_gather("", watch);
+      team.all_gather("", waiter);
     } catch (const Error& error) {
       if (error.code() != DDP_ERROR_ABORTED) throw;
     }

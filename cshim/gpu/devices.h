@@ -9,10 +9,10 @@ namespace ddpffi {
 
 // 0 in a CPU build, and without a driver.
 int32_t gpu_count();
-// Says why `user` cannot have any GPU, or not the one that it names.
+// Throws, naming `user`, if there is no GPU or `device` is not one.
 Cuda& require_gpu(const char* user, std::optional<int64_t> device = std::nullopt);
-// Refuses ranks that outnumber the GPUs that they share. Each gives the UUIDs, end to end, of those
-// from which NCCL will take one for it, or nothing.
-void require_enough_gpus(const Team& team, const std::string& own_choices, Watch& watch);
+// Every rank calls. Throws if ranks outnumber the GPUs that they share. `own_choices` is the
+// concatenated UUIDs of the GPUs that NCCL may use for this rank, and may be empty.
+void require_enough_gpus(const Team& team, const std::string& own_choices, WaitContext& waiter);
 
 }  // namespace ddpffi

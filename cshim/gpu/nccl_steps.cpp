@@ -32,12 +32,8 @@ bool nccl_reduces(Dtype dtype, int32_t op) {
 // A list of tensors travels as their values end to end, in the memory of one GPU.
 class NcclSteps {
  public:
-  NcclSteps(const NcclSeat& seat, const Request& request, std::vector<Tensor>& held)
-      : seat_(seat),
-        request_(request),
-        outputs_(request.outputs),
-        inputs_(request.inputs),
-        held_(held) {}
+  NcclSteps(const NcclContext& context, const Request& request, std::vector<Tensor>& held)
+      : context_(context), request_(request), held_(held) {}
 
   void queue() {
     switch (request_.op) {
@@ -93,36 +89,36 @@ class NcclSteps {
   }
 
   Tensor view(std::byte* data, Dtype dtype, std::span<const int64_t> shape) const {
-    return plain_tensor(data, dtype, shape, seat_.device);
+    return plain_tensor(data, dtype, shape, context_.device);
   }
 
   bool is_one_block(List tensors) const {
-    return tensors.size() == 1 && is_dense(tensors[0]) && tensors[0].device_id == seat_.device;
+    return tensors.size() == 1 && is_dense(tensors[0]) && tensors[0].device_id == context_.device;
   }
 
-  Bytes new_room(List tensors) {
+  Bytes allocate_for(List tensors) {
     const size_t size = size_of(tensors);
     const Tensor form = view(nullptr, DDP_UINT8, std::array{static_cast<int64_t>(size)});
     return {held_.emplace_back(cuda()->empty_like(form)).data, size};
   }
 
   Bytes read_copy(List tensors) {
-    const Bytes room = new_room(tensors);
+    const Bytes buffer = allocate_for(tensors);
     lay_out(tensors, [&](const Tensor& tensor, size_t offset) {
-      cuda()->copy(view(&room[offset], tensor.dtype, tensor.shape), &tensor);
+      cuda()->copy(view(&buffer[offset], tensor.dtype, tensor.shape), &tensor);
     });
-    return room;
+    return buffer;
   }
 
   Bytes read(List tensors) {
     return is_one_block(tensors) ? Bytes(tensors[0].data, size_of(tensors)) : read_copy(tensors);
   }
 
-  // Where NCCL can put what write() will take.
-  Bytes room_for(List tensors) {
+  // Returns memory for NCCL's output, which write() then copies to the tensors if need be.
+  Bytes destination_for(List tensors) {
     const auto overlaps = [&](const Tensor& input) { return may_overlap(input, tensors[0]); };
     return is_one_block(tensors) && std::ranges::none_of(inputs_, overlaps) ? read(tensors)
-                                                                            : new_room(tensors);
+                                                                            : allocate_for(tensors);
   }
 
   void write(List tensors, Bytes bytes) const {
@@ -139,17 +135,17 @@ class NcclSteps {
 
   // Scales `input` first, so that a mean of half types does not overflow.
   void issue_reduction(NcclCall::Kind kind, Bytes input, Bytes output, Dtype dtype) const {
-    const Dtype number = is_complex(dtype) ? real_part(dtype) : dtype;
+    const Dtype number = real_part(dtype);
     const auto count = static_cast<int64_t>(input.size() / dtype_size(number));
     if (scales() && count > 0) {
       const bool averages = request_.reduce_op == DDP_AVG;
-      const int64_t ranks = request_.divisor != 0 ? request_.divisor : seat_.size;
+      const int64_t ranks = request_.divisor != 0 ? request_.divisor : context_.size;
       cuda()->scale(view(input.data(), number, {&count, 1}), averages ? 1 : request_.premul_factor,
                     averages ? ranks : 1);
     }
-    seat_.issue({kind, input.data(), output.data(), output.size() / dtype_size(number), number,
-                 scales() ? DDP_SUM : static_cast<DdpReduceOp>(request_.reduce_op),
-                 static_cast<int32_t>(request_.root)});
+    context_.issue({kind, input.data(), output.data(), output.size() / dtype_size(number), number,
+                    scales() ? DDP_SUM : static_cast<DdpReduceOp>(request_.reduce_op),
+                    static_cast<int32_t>(request_.root)});
   }
 
   void all_reduce() {
@@ -164,33 +160,33 @@ class NcclSteps {
   }
 
   void reduce() {
-    const bool is_root = seat_.rank == request_.root;
+    const bool is_root = context_.rank == request_.root;
     const Bytes bytes = is_root ? read(outputs_) : read_copy(outputs_);
     issue_reduction(NcclCall::kReduce, bytes, bytes, outputs_[0].dtype);
     if (is_root) write(outputs_, bytes);
   }
 
   void broadcast() {
-    const bool is_root = seat_.rank == request_.root;
+    const bool is_root = context_.rank == request_.root;
     for (const List batch : request_.batches()) {
-      const Bytes bytes = is_root ? read(batch) : room_for(batch);
-      seat_.issue({.kind = NcclCall::kBroadcast,
-                   .input = bytes.data(),
-                   .output = bytes.data(),
-                   .count = bytes.size(),
-                   .root = static_cast<int32_t>(request_.root)});
+      const Bytes bytes = is_root ? read(batch) : destination_for(batch);
+      context_.issue({.kind = NcclCall::kBroadcast,
+                      .input = bytes.data(),
+                      .output = bytes.data(),
+                      .count = bytes.size(),
+                      .root = static_cast<int32_t>(request_.root)});
       if (!is_root) write(batch, bytes);
     }
   }
 
   void all_gather() {
     if (!have_one_count(outputs_)) {
-      const std::vector for_each_rank(seat_.size, inputs_[0]);
-      return exchange(read_copy(for_each_rank), std::vector(seat_.size, size_of(inputs_)));
+      const std::vector for_each_rank(context_.size, inputs_[0]);
+      return exchange(read_copy(for_each_rank), std::vector(context_.size, size_of(inputs_)));
     }
     const Bytes mine = read(inputs_);
-    const Bytes all = room_for(outputs_);
-    seat_.issue({NcclCall::kAllGather, mine.data(), all.data(), mine.size()});
+    const Bytes all = destination_for(outputs_);
+    context_.issue({NcclCall::kAllGather, mine.data(), all.data(), mine.size()});
     write(outputs_, all);
   }
 
@@ -199,9 +195,9 @@ class NcclSteps {
     if (!have_one_count(inputs_)) {
       const Bytes all = read_copy(inputs_);
       issue_reduction(NcclCall::kAllReduce, all, all, dtype);
-      return write(outputs_, all.subspan(size_of(inputs_.first(seat_.rank))));
+      return write(outputs_, all.subspan(size_of(inputs_.first(context_.rank))));
     }
-    const Bytes mine = room_for(outputs_);
+    const Bytes mine = destination_for(outputs_);
     issue_reduction(NcclCall::kReduceScatter, scales() ? read_copy(inputs_) : read(inputs_), mine,
                     dtype);
     write(outputs_, mine);
@@ -209,11 +205,11 @@ class NcclSteps {
 
   // How many of the list's bytes belong to each rank.
   std::vector<size_t> sizes_by_rank(List tensors, const std::vector<int64_t>& splits) const {
-    std::vector<size_t> sizes(seat_.size);
-    for (int64_t rank = 0; rank < seat_.size && !tensors.empty(); ++rank) {
+    std::vector<size_t> sizes(context_.size);
+    for (int64_t rank = 0; rank < context_.size && !tensors.empty(); ++rank) {
       if (request_.op == Op::kAllToAllSingle) {
-        sizes[rank] = split_count(tensors[0], splits, rank, seat_.size);
-      } else if (std::ssize(tensors) == seat_.size) {
+        sizes[rank] = split_count(tensors[0], splits, rank, context_.size);
+      } else if (std::ssize(tensors) == context_.size) {
         sizes[rank] = tensors[rank].count;
       } else if (rank == request_.root) {
         sizes[rank] = tensors[0].count;
@@ -225,19 +221,19 @@ class NcclSteps {
 
   // Gather, scatter and all-to-all differ only in which parts are empty.
   void exchange(Bytes sent, std::vector<size_t> sent_sizes) {
-    const Bytes received = room_for(outputs_);
-    seat_.issue({.kind = NcclCall::kExchange,
-                 .input = sent.data(),
-                 .output = received.data(),
-                 .sent = std::move(sent_sizes),
-                 .received = sizes_by_rank(outputs_, request_.output_splits)});
+    const Bytes received = destination_for(outputs_);
+    context_.issue({.kind = NcclCall::kExchange,
+                    .input = sent.data(),
+                    .output = received.data(),
+                    .sent = std::move(sent_sizes),
+                    .received = sizes_by_rank(outputs_, request_.output_splits)});
     write(outputs_, received);
   }
 
-  const NcclSeat& seat_;
+  const NcclContext& context_;
   const Request& request_;
-  const List outputs_;
-  const List inputs_;
+  const List outputs_{request_.outputs};
+  const List inputs_{request_.inputs};
   std::vector<Tensor>& held_;
 };
 
@@ -253,8 +249,8 @@ bool suits_nccl(const Request& request) {
          });
 }
 
-void queue_on_nccl(const NcclSeat& seat, const Request& request, std::vector<Tensor>& held) {
-  NcclSteps(seat, request, held).queue();
+void queue_on_nccl(const NcclContext& context, const Request& request, std::vector<Tensor>& held) {
+  NcclSteps(context, request, held).queue();
 }
 
 }  // namespace ddpffi

@@ -10,7 +10,7 @@ namespace ddpffi {
 // the same answer.
 bool suits_nccl(const Request& request);
 
-struct NcclSeat {
+struct NcclContext {
   int64_t rank;
   int64_t size;
   // Tensors on other GPUs pass through this one.
@@ -19,7 +19,7 @@ struct NcclSeat {
   std::function<void(const NcclCall&)> issue;
 };
 
-// Queues it all on the current streams. Adds to `held` the memory that must outlast that.
-void queue_on_nccl(const NcclSeat& seat, const Request& request, std::vector<Tensor>& held);
+// Queues the request on the current streams. Adds to `held` the memory that must outlast that work.
+void queue_on_nccl(const NcclContext& context, const Request& request, std::vector<Tensor>& held);
 
 }  // namespace ddpffi

@@ -18,9 +18,9 @@ struct Places {
 std::atomic<void (*)()> before_nccl_call{nullptr};
 
 // The calls before it have timeouts of their own.
-void issue_stock_call(const std::function<void()>& call) {
+void issue_c10d_call(const std::function<void()>& call) {
   const NcclPlace place;
-  poll_until([&] { return place.is_first(); }, poll_interrupt);
+  poll_until(kForever, [&] { return place.is_first(); }, GpuBackoff{poll_interrupt});
   call();
 }
 
@@ -28,7 +28,7 @@ void issue_stock_call(const std::function<void()>& call) {
 
 NcclPlace::NcclPlace() {
   static std::once_flag routed;
-  std::call_once(routed, [] { cuda()->route_stock_calls(issue_stock_call); });
+  std::call_once(routed, [] { cuda()->route_c10d_calls(issue_c10d_call); });
   if (const auto listener = before_nccl_call.load()) listener();
   auto places = ProcessWide<Places>::lock();
   number_ = places->next++;

@@ -1,29 +1,25 @@
-// Waiting for a GPU or for NCCL, neither of which wakes anyone.
+// Waiting for a GPU or for NCCL, neither of which wakes a waiting thread.
 #pragma once
 
 #include <functional>
-#include <thread>
 
-#include "base/waiting.h"
+#include "base/poll.h"
 
 namespace ddpffi {
 
-// Spins at first, and then naps. `look_around` may end the wait by throwing.
-inline void poll_until(
-    const std::function<bool()>& is_done, const std::function<void()>& look_around = [] {}) {
-  const Clock::time_point start = Clock::now();
-  for (Clock::time_point looked = start; !is_done();) {
-    const Clock::time_point now = Clock::now();
-    if (now - looked > Millis(10)) {
-      looked = now;
-      look_around();
-    }
-    if (now - start < Millis(1)) {
-      std::this_thread::yield();
-    } else {
-      std::this_thread::sleep_for(std::chrono::microseconds(50));
-    }
+// For poll_until: spins for a millisecond, and then sleeps briefly. Every 10 ms it calls
+// `poll_failures`, which may end the wait by throwing.
+struct GpuBackoff {
+  void sleep() {
+    spin.expired() ? std::this_thread::sleep_for(Micros(50)) : std::this_thread::yield();
+    if (!poll_failures || !next_poll.expired()) return;
+    next_poll = Deadline(next_poll.timeout());
+    poll_failures();
   }
-}
+
+  std::function<void()> poll_failures{};
+  Deadline spin{Millis(1)};
+  Deadline next_poll{Millis(10)};
+};
 
 }  // namespace ddpffi

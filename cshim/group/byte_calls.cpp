@@ -1,4 +1,4 @@
-#include "group/values.h"
+#include "group/byte_calls.h"
 
 #include <array>
 #include <numeric>
@@ -8,13 +8,13 @@ namespace {
 
 using Lengths = std::vector<int64_t>;
 
-// The one message that a send of values has under the user's tag. What does not fit follows under a
-// tag of its own, so that threads which share the user's cannot get each other's halves.
-struct Envelope {
+// A send of values puts only this message under the user's tag. A body that does not fit follows
+// under a private tag, so that threads which share the user's tag cannot get each other's bodies.
+struct ValuesHeader {
   // DLPack's opaque type.
   static constexpr Dtype kDtype = 0x14003;
 
-  // Of the body: each value's length, and then their bytes.
+  // The size of the body, which is the values' lengths and then their bytes.
   int64_t size = 0;
   int64_t body_tag = 0;
   std::array<char, 1000> body{};
@@ -47,7 +47,7 @@ int64_t total_of(const Lengths& lengths) {
   return std::accumulate(lengths.begin(), lengths.end(), int64_t{0});
 }
 
-// One value needs no copy.
+// Appends the values to `space` and returns that. A single value is returned with no copy.
 std::string_view joined(ValueViews values, std::string& space) {
   if (values.size() == 1 && space.empty()) return values[0];
   space.reserve(space.size() + total_of(lengths_of(values)));
@@ -62,7 +62,7 @@ std::string_view padded(std::string_view value, int64_t length, std::string& spa
 }
 
 // The values lie end to end in `bytes`, from `start`.
-Values cut_into(const Lengths& lengths, std::string bytes, size_t start = 0) {
+Values split_values(const Lengths& lengths, std::string bytes, size_t start = 0) {
   Values values;
   if (lengths.size() == 1) {
     values.push_back(std::move(bytes.erase(0, start)));
@@ -85,16 +85,12 @@ Request ValueCall::request(Op op, const char* label, int64_t root) const {
   return request;
 }
 
-// `fill` allocates what the peers ask for. If it cannot, they are told and do not wait.
+// `fill` gives the request its tensors. Their sizes come from the peers, so it may run out of
+// memory.
 template <class Fill>
 void ValueCall::run(Op op, const char* label, int64_t root, const Fill& fill) {
   Request step = request(op, label, root);
-  try {
-    fill(step);
-  } catch (...) {
-    group_.refuse(current_error().what());
-    throw;
-  }
+  group_.or_refuse([&] { fill(step); });
   group_.run(step);
 }
 
@@ -120,10 +116,10 @@ Values ValueCall::collect(std::string_view mine, std::optional<int64_t> root) {
   Values values;
   std::string space;
   run(root ? Op::kGather : Op::kAllGather, label, root.value_or(0), [&](Request& step) {
-    const int64_t least = beside_stock_ ? std::ranges::max(lengths) : 0;
-    step.inputs.push_back(value_tensor(padded(mine, least, space)));
+    const int64_t padded_size = has_c10d_peers_ ? std::ranges::max(lengths) : 0;
+    step.inputs.push_back(value_tensor(padded(mine, padded_size, space)));
     if (root && *root != group_.rank()) return;
-    for (const int64_t length : lengths) values.emplace_back(std::max(length, least), '\0');
+    for (const int64_t length : lengths) values.emplace_back(std::max(length, padded_size), '\0');
     for (const std::string& value : values) step.outputs.push_back(value_tensor(value));
   });
   for (size_t rank = 0; rank < values.size(); ++rank) values[rank].resize(lengths[rank]);
@@ -143,7 +139,7 @@ Values ValueCall::broadcast(ValueViews values, int64_t count, int64_t root) {
     if (!is_root) bytes.resize(total_of(lengths));
     step.outputs.push_back(value_tensor(is_root ? joined(values, bytes) : bytes));
   });
-  return is_root ? Values() : cut_into(lengths, std::move(bytes));
+  return is_root ? Values() : split_values(lengths, std::move(bytes));
 }
 
 std::string ValueCall::scatter(ValueViews values, int64_t root) {
@@ -157,12 +153,13 @@ std::string ValueCall::scatter(ValueViews values, int64_t root) {
       step.outputs.push_back(lengths_tensor({&length, 1}));
     });
   };
-  // Stock ranks hear the longest first, and their own last.
-  int64_t least = 0;
-  if (beside_stock_) {
-    for (const std::string_view value : values) least = std::max(least, std::ssize(value));
+  // Stock ranks receive the longest length first, then the values, and then their own length.
+  int64_t padded_size = 0;
+  if (has_c10d_peers_) {
+    for (const std::string_view value : values)
+      padded_size = std::max(padded_size, std::ssize(value));
     run(Op::kBroadcast, kLabel, root,
-        [&](Request& step) { step.outputs.push_back(lengths_tensor({&least, 1})); });
+        [&](Request& step) { step.outputs.push_back(lengths_tensor({&padded_size, 1})); });
   } else {
     scatter_lengths();
   }
@@ -171,12 +168,12 @@ std::string ValueCall::scatter(ValueViews values, int64_t root) {
   run(Op::kScatter, kLabel, root, [&](Request& step) {
     spaces.resize(values.size());
     for (size_t rank = 0; rank < values.size(); ++rank) {
-      step.inputs.push_back(value_tensor(padded(values[rank], least, spaces[rank])));
+      step.inputs.push_back(value_tensor(padded(values[rank], padded_size, spaces[rank])));
     }
-    mine.resize(std::max(length, least));
+    mine.resize(std::max(length, padded_size));
     step.outputs.push_back(value_tensor(mine));
   });
-  if (beside_stock_) scatter_lengths();
+  if (has_c10d_peers_) scatter_lengths();
   mine.resize(length);
   return mine;
 }
@@ -185,60 +182,53 @@ void ValueCall::send(ValueViews values, int64_t destination, int64_t tag) {
   Lengths lengths;
   std::string space;
   std::string_view body;
-  try {
+  const auto serialize = [&] {
     lengths = lengths_of(values);
-    if (!beside_stock_) {
+    if (!has_c10d_peers_) {
       space.assign(reinterpret_cast<const char*>(lengths.data()), lengths.size() * sizeof(int64_t));
     }
     body = joined(values, space);
-  } catch (...) {
-    Request refused = request(Op::kSend, nullptr, destination);
-    refused.tag = tag;
-    group_.refuse(refused, current_error().what());
-    throw;
-  }
-  if (beside_stock_) {
+  };
+  Request call = request(Op::kSend, nullptr, destination);
+  call.tag = tag;
+  group_.or_refuse(serialize, &call);
+  if (has_c10d_peers_) {
     transfer(Op::kSend, lengths_tensor(lengths), destination, tag);
     transfer(Op::kSend, value_tensor(body), destination, tag);
     return;
   }
-  Envelope envelope{std::ssize(body), next_private_tag()};
-  if (envelope.holds_body()) std::ranges::copy(body, envelope.body.begin());
-  transfer(Op::kSend, envelope.tensor(), destination, tag, std::ssize(values));
-  if (envelope.holds_body()) return;
-  transfer(Op::kSend, value_tensor(body), destination, envelope.body_tag, std::nullopt, true);
+  ValuesHeader header{std::ssize(body), next_private_tag()};
+  if (header.holds_body()) std::ranges::copy(body, header.body.begin());
+  transfer(Op::kSend, header.tensor(), destination, tag, std::ssize(values));
+  if (header.holds_body()) return;
+  transfer(Op::kSend, value_tensor(body), destination, header.body_tag, std::nullopt, true);
 }
 
 Values ValueCall::receive(int64_t count, int64_t& source, int64_t tag) {
   Lengths lengths(count);
   std::string body;
-  if (beside_stock_) {
+  if (has_c10d_peers_) {
     source = transfer(Op::kRecv, lengths_tensor(lengths), source, tag);
     body.resize(total_of(lengths));
     transfer(Op::kRecv, value_tensor(body), source, tag);
-    return cut_into(lengths, std::move(body));
+    return split_values(lengths, std::move(body));
   }
-  Envelope envelope;
-  source = transfer(Op::kRecv, envelope.tensor(), source, tag, count);
-  if (envelope.holds_body()) {
-    body.assign(envelope.body.data(), envelope.size);
+  ValuesHeader header;
+  source = transfer(Op::kRecv, header.tensor(), source, tag, count);
+  if (header.holds_body()) {
+    body.assign(header.body.data(), header.size);
   } else {
-    std::exception_ptr no_memory;
+    const auto no_memory = catch_error([&] { body.resize(header.size); });
     try {
-      body.resize(envelope.size);
-    } catch (...) {
-      no_memory = std::current_exception();
-    }
-    try {
-      transfer(Op::kRecv, value_tensor(body), source, envelope.body_tag, std::nullopt, true);
+      transfer(Op::kRecv, value_tensor(body), source, header.body_tag, std::nullopt, true);
     } catch (const Error& error) {
-      // An empty receive drops the body, so the sender does not wait.
-      if (no_memory && error.code() == DDP_ERROR_MISMATCH) std::rethrow_exception(no_memory);
+      // Without memory the receive was empty, and its mismatch has ended the peer's send.
+      if (no_memory && error.code() == DDP_ERROR_MISMATCH) throw Error(*no_memory);
       throw;
     }
   }
   const size_t start = body.copy(reinterpret_cast<char*>(lengths.data()), count * sizeof(int64_t));
-  return cut_into(lengths, std::move(body), start);
+  return split_values(lengths, std::move(body), start);
 }
 
 }  // namespace ddpffi

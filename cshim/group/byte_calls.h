@@ -11,17 +11,17 @@ namespace ddpffi {
 using Values = std::vector<std::string>;
 using ValueViews = std::span<const std::string_view>;
 
-// Each call moves the lengths and then the bytes. Beside stock ranks its tensors are those of
-// torch.distributed's calls on objects, which are padded to the longest.
+// Each call moves the lengths and then the bytes. Among stock ranks it sends the same tensors as
+// torch.distributed's calls on objects, which pad every value to the longest.
 class ValueCall {
  public:
   ValueCall(Group& group, Millis timeout)
-      : group_(group), timeout_(timeout), beside_stock_(group.options().join_stock) {}
+      : group_(group), timeout_(timeout), has_c10d_peers_(group.options().join_stock) {}
 
   Values all_gather(std::string_view mine) { return collect(mine, std::nullopt); }
-  // Nothing, except on the root.
+  // Returns nothing, except on the root.
   Values gather(std::string_view mine, int64_t root) { return collect(mine, root); }
-  // Nothing on the root, whose `values` are the only ones read.
+  // Reads `values` only on the root, and returns nothing there.
   Values broadcast(ValueViews values, int64_t count, int64_t root);
   std::string scatter(ValueViews values, int64_t root);
   void send(ValueViews values, int64_t destination, int64_t tag);
@@ -38,7 +38,7 @@ class ValueCall {
 
   Group& group_;
   Millis timeout_;
-  bool beside_stock_;
+  bool has_c10d_peers_;
 };
 
 }  // namespace ddpffi

@@ -1,14 +1,13 @@
-#include "group/lane.h"
+#include "group/c10d_queue.h"
 
 #include "base/scope_exit.h"
-#include "group/open_groups.h"
 
 namespace ddpffi {
 namespace {
 
-// A message has no place among the collectives. A GPU's call comes after the caller's streams, so
-// the caller's thread must make it.
-bool bypasses_lane(const Requests& requests) {
+// Sends and receives are not ordered with collectives. A call on GPU tensors must follow the work
+// on the caller's streams, so the caller's thread must make it.
+bool bypasses_c10d_queue(const Requests& requests) {
   const Tensor* tensor = requests.empty() ? nullptr : requests[0].any_tensor();
   return tensor != nullptr && (is_point_to_point(requests[0].op) || tensor->gpu());
 }
@@ -17,27 +16,17 @@ bool bypasses_lane(const Requests& requests) {
 
 std::shared_ptr<Work> make_inline_work() { return std::make_shared<Work>(nullptr, nullptr); }
 
-std::shared_ptr<Lane> Lane::open(std::shared_ptr<Group> group) {
-  return std::make_shared<Lane>(std::move(group), true);
-}
-
-std::shared_ptr<Lane> Lane::share(const std::shared_ptr<Group>& group) {
-  auto lane = std::make_shared<Lane>(group, false);
-  group->add_user();
-  return lane;
-}
-
-void Lane::require_open() const {
+void C10dQueue::require_open() const {
   if (generation_ != fork_generation()) {
     fail(DDP_ERROR_CLOSED, "the process group was inherited through fork()");
   }
-  // The group itself may live on.
+  // The group cannot tell, since it stays open if it has other users.
   if (closed_) fail(DDP_ERROR_CLOSED, "the process group is closed");
 }
 
-void Lane::run(Requests& requests) {
+void C10dQueue::run(Requests& requests) {
   require_open();
-  if (is_free() || bypasses_lane(requests)) {
+  if (can_run_directly() || bypasses_c10d_queue(requests)) {
     for (Request& request : requests) group_->run(request);
     return;
   }
@@ -52,112 +41,102 @@ void Lane::run(Requests& requests) {
   }
 }
 
-std::shared_ptr<Work> Lane::start(Requests requests) {
+std::shared_ptr<Work> C10dQueue::start(Requests requests) {
   require_open();
-  if (bypasses_lane(requests)) return start_directly(std::move(requests));
+  if (bypasses_c10d_queue(requests)) {
+    for (Request& request : requests) request.is_deferred = false;
+    for (size_t index = 0; index + 1 < requests.size(); ++index) group_->run(requests[index]);
+    return group_->start(std::move(requests.back()));
+  }
   std::shared_ptr<Work> work;
   std::function<void()> job;
-  Backlog::Pace pace = Backlog::kSoon;
+  Executor::Schedule schedule = Executor::kDelayed;
   try {
     group_->throw_if_dropped_work_failed();
     for (Request& request : requests) {
       group_->note_caller(request, waiting_callers_ > 0);
       validate(request, group_->rank(), group_->size());
-      pace = std::max(pace, group_->pace_of(request));
+      schedule = std::max(schedule, group_->schedule_for(request));
       for (Tensor& tensor : request.outputs) keep_alive(tensor);
       for (Tensor& tensor : request.inputs) keep_alive(tensor);
     }
     work = std::make_shared<Work>(nullptr, nullptr, weak_from_this());
     job = [self = shared_from_this(), requests = std::move(requests), work]() mutable {
-      std::optional<Error> error;
-      try {
+      work->finish(catch_error([&] {
         for (Request& request : requests) self->group_->run(request);
-      } catch (...) {
-        error = current_error();
-      }
-      work->finish(error);
+      }));
     };
   } catch (...) {
     refuse(current_error().what());
     throw;
   }
-  if (is_current_thread()) {
+  if (jobs_.is_running_here()) {
     job();
   } else {
-    post(std::move(job), pace);
+    post(std::move(job), schedule);
   }
   return work;
 }
 
-std::shared_ptr<Work> Lane::start_directly(Requests requests) {
-  for (Request& request : requests) request.is_deferred = false;
-  for (size_t index = 0; index + 1 < requests.size(); ++index) group_->run(requests[index]);
-  return group_->start(std::move(requests.back()));
-}
-
-void Lane::refuse(const std::string& reason) {
+void C10dQueue::refuse(const std::string& reason) {
   require_open();
-  if (is_free()) {
+  if (can_run_directly()) {
     group_->refuse(reason);
   } else {
     post([self = shared_from_this(), group = group_, reason] {
-      try {
-        group->refuse(reason);
-      } catch (...) {
-        group->fail(current_error());
-      }
+      if (const auto error = catch_error([&] { group->refuse(reason); })) group->fail(*error);
     });
   }
 }
 
-void Lane::catch_up_with(const Work& work) {
-  if (!is_current_thread()) return;
-  while (!work.has_ended() && jobs_.run_next_inside()) {
+void C10dQueue::catch_up_with(const Work& work) {
+  while (jobs_.is_running_here() && !work.has_ended() && jobs_.run_next_nested()) {
   }
 }
 
-void Lane::lend_a_hand(Work& work, bool may_block) {
-  if (generation_ == fork_generation()) group_->run_backlog(jobs_, work, may_block);
+void C10dQueue::progress(Work& work, bool may_block) {
+  if (generation_ == fork_generation()) group_->run_queued(jobs_, work, may_block);
 }
 
-void Lane::hurry() {
-  if (generation_ == fork_generation()) jobs_.hurry();
+void C10dQueue::progress_in_background() {
+  if (generation_ == fork_generation()) jobs_.wake();
 }
 
-void Lane::abort() {
+void C10dQueue::abort() {
   if (closed_) return;
   require_open();
   group_->abort();
 }
 
-void Lane::close() {
+void C10dQueue::close() {
   if (generation_ != fork_generation()) return;
   group_->wait_for_c10d_jobs();
-  if (const auto lost = let_group_go()) throw Error(*lost);
+  if (const auto lost = release_group()) throw Error(*lost);
 }
 
-std::optional<Error> Lane::let_group_go() {
+std::optional<Error> C10dQueue::release_group() {
   if (closed_.exchange(true)) return std::nullopt;
-  if (owns_group_) return group_->disown(Closing::kClean);
+  if (role_ == kOwner) return group_->remove_owner(Closing::kClean);
   group_->remove_user();
   return std::nullopt;
 }
 
-void Lane::close_later() noexcept try {
+void C10dQueue::close_later() noexcept try {
   if (generation_ != fork_generation()) {
-    // The parent's, so never to be destroyed.
+    // The queue belongs to the parent process, so leak it by making it own itself.
     inherited_ = shared_from_this();
     return;
   }
-  if (!closed_) post([self = shared_from_this()] { report_at_exit(self->let_group_go()); });
+  if (!closed_) post([self = shared_from_this()] { report_at_exit(self->release_group()); });
 } catch (...) {  // NOLINT(bugprone-empty-catch): the group's destructor closes it instead.
 }
 
-void Lane::post(std::function<void()> job, Backlog::Pace pace) {
+void C10dQueue::post(std::function<void()> job, Executor::Schedule schedule) {
   try {
-    jobs_.add(std::move(job), pace);
+    jobs_.add(std::move(job), schedule);
   } catch (...) {
-    // With no memory or thread for the call there is none for its refusal. The peers must not wait.
+    // A refusal would need memory and a thread too, so fail the group to keep the peers from
+    // waiting.
     throw group_->fail(current_error());
   }
 }

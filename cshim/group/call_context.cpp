@@ -3,8 +3,6 @@
 #include <unistd.h>
 
 #include "base/hash.h"
-#include "base/process.h"
-#include "base/wire.h"
 
 namespace ddpffi {
 namespace {
@@ -43,7 +41,7 @@ std::optional<Error> find_overlapping_samplers(const std::vector<CallContext>& a
                  {second});
   };
   std::optional<int64_t> first;
-  // By the number of samples and the share.
+  // The rank that takes each share, by the number of samples and the share.
   std::map<std::pair<int64_t, int64_t>, int64_t> takers;
   for (int64_t rank = 0; rank < std::ssize(all); ++rank) {
     const SamplerPasses& passes = all[rank].passes;
@@ -82,14 +80,15 @@ ThreadSwitch Callers::note_other_thread(bool overlaps) {
   if (last_tid == 0) return ThreadSwitch::kUnknown;
   are_several_ = true;
   const bool are_ordered = order != 0 && last_order != 0 && order != last_order;
-  // Otherwise they may be one task that has moved, as a goroutine does, unless they overlap.
+  // Unless the runtime orders the two threads or their calls overlap, they may be one task that has
+  // moved to another thread, as a goroutine does.
   if (!are_ordered && !overlaps) return ThreadSwitch::kUnknown;
   const bool is_newer = are_ordered ? order > last_order : tid > last_tid;
   return is_newer ? ThreadSwitch::kToNewer : ThreadSwitch::kToOlder;
 }
 
 void RecentPasses::note(int64_t sample_count, const SamplerPass& pass, int64_t own_rank) {
-  // A group may go unused while ever more data sets are dealt out.
+  // This bounds the map of a group that makes no collective while more and more data sets are used.
   constexpr size_t kMaxDataSets = 64;
   const std::lock_guard lock(mutex_);
   if (passes_.size() == kMaxDataSets) passes_.clear();
@@ -107,7 +106,8 @@ SamplerPasses RecentPasses::take() {
 uint64_t CallContext::mix_into(uint64_t hash, const Team& team) const {
   Hash mixed = Hash().add(hash).add(static_cast<uint64_t>(thread_switch));
   for (const auto& [sample_count, pass] : passes) {
-    // If all ranks have one offset, each has a share of its own.
+    // Mix in the share's offset from the rank. If that is equal on all ranks, no two have one
+    // share.
     mixed.add(sample_count)
         .add(pass.order)
         .add((pass.rank - team.rank() + team.size()) % team.size());
@@ -115,28 +115,22 @@ uint64_t CallContext::mix_into(uint64_t hash, const Team& team) const {
   return mixed.value();
 }
 
-ContextComparison compare_contexts(const Team& team, Watch& watch, Signature plain,
+ContextComparison compare_contexts(const Team& team, WaitContext& waiter, Signature plain,
                                    const CallContext& mine, bool has_several_threads) {
-  Writer packed;
-  packed.number(static_cast<int64_t>(plain.hash)).number(static_cast<int64_t>(plain.balance));
-  packed.number(static_cast<int64_t>(mine.thread_switch)).number(has_several_threads ? 1 : 0);
-  for (const auto& [sample_count, pass] : mine.passes) {
-    packed.number(sample_count).number(pass.rank).text(pass.order);
-  }
-
+  struct RankContext {
+    auto fields() { return std::tie(plain.hash, plain.balance, context, has_several_threads); }
+    Signature plain;
+    CallContext context;
+    bool has_several_threads;
+  };
   Tally tally({plain.hash, 0});
   std::vector<CallContext> all;
   Ranks threaded;
-  for (const std::string& bytes : team.all_gather(packed.bytes(), watch)) {
-    Reader in(bytes);
-    tally.add(Tally({static_cast<uint64_t>(in.number()), static_cast<uint64_t>(in.number())}));
-    CallContext theirs{static_cast<ThreadSwitch>(in.number())};
-    if (in.number() != 0) threaded.push_back(std::ssize(all));
-    while (!in.at_end()) {
-      SamplerPass& pass = theirs.passes[in.number()];
-      pass = {in.number(), in.text()};
-    }
-    all.push_back(std::move(theirs));
+  for (const RankContext& theirs :
+       team.exchange(RankContext{plain, mine, has_several_threads}, waiter)) {
+    tally.add(Tally(theirs.plain));
+    if (theirs.has_several_threads) threaded.push_back(std::ssize(all));
+    all.push_back(theirs.context);
   }
   ContextComparison comparison{
       tally.agrees(), find_swapped_threads(all), find_overlapping_samplers(all), {}};

@@ -11,24 +11,24 @@
 #include <mutex>
 #include <thread>
 
-#include "base/host_callback.h"
+#include "base/process.h"
 #include "control/agreement.h"
 
 namespace ddpffi {
 
-// How the thread that makes a call compares, in the order of their starts, with the one that made
-// the call before. If ranks say the opposite of each other, their threads have swapped places.
+// Whether a call's thread started before or after the thread that made the previous call. If two
+// ranks give opposite answers, their threads have made their calls in opposite orders.
 enum class ThreadSwitch : uint8_t { kUnknown, kToOlder, kToNewer };
 
-using ThreadOrder = HostCallback<DdpThreadOrder>;
+using ThreadOrder = RuntimeCallback<DdpThreadOrder>;
 // See ddpffi_set_thread_order.
 void set_thread_order(std::shared_ptr<ThreadOrder> order);
 
-// Follows which threads call one group.
+// Tracks which threads call one group.
 class Callers {
  public:
-  // For each collective, on the thread that makes it. `is_busy` says whether a blocking call of
-  // another thread is in progress, and is asked only if the thread has changed.
+  // Call it for each collective, on the thread that makes it. `is_busy` says whether a blocking
+  // call of another thread is in progress, and is called only if the thread has changed.
   template <class IsBusy>
   ThreadSwitch note_call(const IsBusy& is_busy) {
     const bool is_same = last_id_.load(std::memory_order_relaxed) == std::this_thread::get_id();
@@ -46,10 +46,11 @@ class Callers {
   int64_t last_tid_ = 0;
 };
 
-// One rank's pass over a data set that is dealt out to as many ranks as the group has.
+// One rank's pass over a data set that is sharded among as many ranks as the group has.
 struct SamplerPass {
+  auto fields() { return std::tie(rank, order); }
   int64_t rank = 0;
-  // The order of the samples and the place in it, in words.
+  // Describes the order of the samples, and where in it the pass starts.
   std::string order;
 };
 // By the number of samples.
@@ -58,7 +59,7 @@ using SamplerPasses = std::map<int64_t, SamplerPass>;
 // The passes that have begun since a group's last collective.
 class RecentPasses {
  public:
-  // The latest for each number of samples counts, but one for `own_rank` outlasts those for others.
+  // Keeps the latest pass for each number of samples, but prefers one whose rank is `own_rank`.
   void note(int64_t sample_count, const SamplerPass& pass, int64_t own_rank);
   bool any() const { return any_.load(std::memory_order_relaxed); }
   SamplerPasses take();
@@ -70,8 +71,9 @@ class RecentPasses {
 };
 
 struct CallContext {
-  // The signature's hash with this mixed in.
+  // Returns a signature's `hash` with this context mixed in.
   uint64_t mix_into(uint64_t hash, const Team& team) const;
+  auto fields() { return std::tie(thread_switch, passes); }
 
   ThreadSwitch thread_switch = ThreadSwitch::kUnknown;
   SamplerPasses passes{};
@@ -87,7 +89,7 @@ struct ContextComparison {
 };
 
 // Every rank calls after a Disagreement, with its plain signature, and all get the same answer.
-ContextComparison compare_contexts(const Team& team, Watch& watch, Signature plain,
+ContextComparison compare_contexts(const Team& team, WaitContext& waiter, Signature plain,
                                    const CallContext& mine, bool has_several_threads);
 
 }  // namespace ddpffi

@@ -1,41 +1,49 @@
-#include "group/formation.h"
+#include "group/create.h"
 
 #include <algorithm>
 #include <set>
 
 #include "base/hash.h"
-#include "base/lookout.h"
-#include "base/wire.h"
-#include "control/connect.h"
-#include "control/fault_report.h"
+#include "bootstrap/connect.h"
+#include "diagnostics/launcher_report.h"
 #include "gpu/devices.h"
 #include "group/open_groups.h"
-#include "group/stock.h"
-#include "transport/two_level/two_level.h"
+#include "monitor/monitor.h"
+#include "transport/hierarchical/hierarchical.h"
+#include "transport/network/network.h"
+#include "transport/shm/engine.h"
 
 namespace ddpffi {
 namespace {
 
-// Every rank reads a card from every other when they meet.
-constexpr int64_t kMostRanks = 1 << 14;
+// The rendezvous limits the size, since there every rank reads every other's peer info.
+constexpr int64_t kMaxRanks = 1 << 14;
+
+struct SplitChoice {
+  auto fields() { return std::tie(color, key); }
+  int64_t color;
+  int64_t key;
+};
 
 std::unique_ptr<Transport> choose_transport(const Team& team, const GroupOptions& options,
-                                            Watch& watch) {
+                                            WaitContext& waiter) {
   const auto hosts = std::ssize(team.hosts());
   if (options.backend != "gloo") {
     Text why_not;
     if (hosts == 1) {
-      if (auto engine = ShmEngine::create(team, watch, why_not)) return engine;
+      if (auto engine = create_shm_transport(team, waiter, why_not)) return engine;
     }
     if (options.backend == "shm") {
-      if (hosts > 1) why_not = team.roster().topology().why_apart(team.global_ranks());
+      if (hosts > 1) why_not = team.peer_table().topology().why_apart(team.global_ranks());
       fail(DDP_ERROR_UNSUPPORTED, "the shm backend cannot be used: ", why_not);
     }
+    // Also on ranks that are not leaders, whose large messages would need it later.
+    load_torch_plugin("Gloo, which links ranks that share no memory,");
     if (hosts > 1 && hosts < team.size()) {
-      if (auto two_levels = TwoLevelTransport::create(team, watch)) return two_levels;
+      if (auto hierarchical = create_hierarchical_transport(team, waiter)) return hierarchical;
     }
   }
-  return std::make_unique<NetworkTransport>(team, watch, options.check);
+  return std::make_unique<NetworkTransport>(team, waiter, options.check);
 }
 
 // See require_enough_gpus. Empty unless the options ask for NCCL or bind it to a GPU.
@@ -48,16 +56,17 @@ std::string gpu_choices(const GroupOptions& options) {
 }
 
 std::shared_ptr<Group> form_on(const Team& team, const GroupOptions& options,
-                               const Store* stock_store = nullptr) {
-  // Outlasts a failure, since closing it would tell the peers that we left in good order.
+                               const Store* c10d_store = nullptr) {
+  // If forming fails, the group must not be destroyed until the peers have been told of the
+  // failure. Closing it first would tell them that this rank left normally.
   std::shared_ptr<Group> group;
-  form_into(group, team, options, options.timeout, stock_store);
+  form_into(group, team, options, options.timeout, c10d_store);
   report_membership();
   return group;
 }
 
-// Torch gives the groups that ranks ask for at one point one place in the store, whatever lists
-// they gave. Every rank reads every other's terms, so a long list is cut short.
+// Torch gives the same store prefix to the groups of one new_group call, even if the ranks gave
+// different lists, so the list is among the terms. All ranks read all terms, so it is cut short.
 std::string describe_members(const Ranks& job_ranks) {
   constexpr size_t kMaxShown = 16;
   if (job_ranks.empty()) return "";
@@ -71,27 +80,27 @@ std::string describe_members(const Ranks& job_ranks) {
   return concat("new_group([", listed, "]), ");
 }
 
-// `choose_members` gives this rank's fellow members in order, or none.
+// `choose_members` returns the parent's ranks that make up the subgroup, in order, or none.
 std::shared_ptr<Group> form_among(Group& parent, const std::string& description,
                                   const GroupOptions& options,
-                                  const std::function<Ranks(Watch&)>& choose_members) {
+                                  const std::function<Ranks(WaitContext&)>& choose_members) {
   Ranks members;
-  std::shared_ptr<Roster> roster;
+  std::shared_ptr<PeerTable> peer_table;
   try {
     parent.run_custom("forming a subgroup", description, [&](Transport&, Call& call) {
-      members = choose_members(call.watch);
-      roster = parent.team().roster().make_subgroup(members);
-      // A rank drops the messages of a group that it does not know yet. After two rounds, all know
-      // it, and knew it before any could give up.
-      for (int round = 0; round < 2; ++round) agree(parent.team(), call.watch, call.signature);
+      members = choose_members(call.waiter);
+      peer_table = parent.team().peer_table().make_subgroup(members);
+      // A rank drops the messages of a subgroup that it has not made yet, even a notice of failure.
+      // After two rounds, every rank has made it, and did so before any could fail it.
+      for (int round = 0; round < 2; ++round) agree(parent.team(), call.waiter, call.signature);
     });
   } catch (const Error& error) {
-    if (roster) roster->fail(Error(DDP_ERROR_INTERNAL, error.what()));
+    if (peer_table) peer_table->fail(Error(DDP_ERROR_INTERNAL, error.what()));
     throw;
   }
-  if (!roster) return nullptr;
+  if (!peer_table) return nullptr;
   try {
-    return form_on(Team(roster), options);
+    return form_on(Team(peer_table), options);
   } catch (const Error& error) {
     throw error.renumbered(members);
   }
@@ -105,29 +114,31 @@ std::string terms_of(const GroupOptions& options) {
 }
 
 void form_into(std::shared_ptr<Group>& group, const Team& team, const GroupOptions& options,
-               Millis timeout, const Store* stock_store) {
-  Watch watch(team, kForming, timeout);
+               Millis timeout, const Store* c10d_store) {
+  WaitContext waiter(team, kForming, timeout);
   try {
-    if (stock_store != nullptr) {
-      group = register_open_group(
-          std::make_shared<Group>(join_stock_ranks(team, watch, *stock_store), options));
+    if (c10d_store != nullptr) {
+      group = register_open_group(std::make_shared<Group>(
+          torch_plugin().make_c10d_transport(team, waiter, *c10d_store), options));
     } else {
-      await_links(team, watch);
+      await_links(team, waiter);
       group = register_open_group(
-          std::make_shared<Group>(choose_transport(team, options, watch), options));
-      // Nobody sends to a rank that is not listening yet, or leaves one that still needs the store.
-      require_enough_gpus(team, gpu_choices(options), watch);
+          std::make_shared<Group>(choose_transport(team, options, waiter), options));
+      // This is also the barrier that ends forming, so every group needs it, with or without GPUs.
+      // No rank returns from its all-gather until all have made their Group. Until then a rank
+      // would drop messages sent to it, and may still need a store that a peer's process serves.
+      require_enough_gpus(team, gpu_choices(options), waiter);
     }
   } catch (...) {
-    throw team.roster().fail(current_error().during(kForming));
+    throw team.peer_table().fail(current_error().during(kForming));
   }
-  team.roster().end_call();
+  team.peer_table().end_call();
 }
 
 GroupOptions check_options(const DdpGroupOptions& given, const GroupOptions& defaults) {
   GroupOptions options = defaults;
   options.timeout = timeout_or(given.timeout_ms, defaults.timeout);
-  warn_after();  // Refuses a bad value while the peers can still be told.
+  warn_after();  // Throws for a bad setting now, while the peers can still be told.
   options.check = defaults.check && given.skip_check == 0;
   options.join_stock = given.join_stock != 0;
   options.skip_nccl = defaults.skip_nccl || given.skip_nccl != 0;
@@ -144,7 +155,8 @@ GroupOptions check_options(const DdpGroupOptions& given, const GroupOptions& def
   require(given.device_type >= 0 && given.device_type <= DDP_DEVICE_CUDA, "unknown device type ",
           given.device_type);
   if (given.device_type == DDP_DEVICE_CUDA) options.cuda_device = given.device_id;
-  if (backend == "gloo" || options.join_stock) require_gloo("the gloo backend");
+  if (backend == "gloo" || options.join_stock) load_torch_plugin("the gloo backend");
+  load_plugin_if_torch_is_loaded();
   if (backend == "nccl") require_gpu("the nccl backend");
   if (options.cuda_device) require_gpu("a group that is bound to a GPU", options.cuda_device);
   return options;
@@ -152,43 +164,42 @@ GroupOptions check_options(const DdpGroupOptions& given, const GroupOptions& def
 
 std::shared_ptr<Group> form_group(const std::shared_ptr<Store>& store, int64_t rank, int64_t size,
                                   const GroupOptions& options, const Ranks& job_ranks) {
-  require(size >= 1 && size <= kMostRanks, "a group's size must be from 1 to ", kMostRanks,
+  require(size >= 1 && size <= kMaxRanks, "a group's size must be from 1 to ", kMaxRanks,
           ", but is ", size);
   require(rank >= 0 && rank < size, "the rank must be from 0 to ", size - 1, ", but is ", rank);
   const Store view = store->with_timeout(options.timeout);
   if (options.join_stock) {
-    return form_on(Team(std::make_shared<Roster>(nullptr, 0, all_ranks(size), rank)), options,
-                   &view);
+    return form_on(team_without_links(rank, size), options, &view);
   }
   const std::string terms =
       concat(size, " ranks, ", describe_members(job_ranks), terms_of(options));
-  // Once they have met, their roster reports any failure.
-  const auto meet = [&] {
+  // After the rendezvous, failures are reported through the peer table instead.
+  const auto connect = [&] {
     try {
       return connect_ranks(view, rank, size, terms, options.timeout);
     } catch (const Error& error) {
-      report_meeting_failure(error, rank, size, job_ranks);
+      report_rendezvous_failure(error, rank, size, job_ranks);
       throw;
     }
   };
-  return form_on(meet(), options);
+  return form_on(connect(), options);
 }
 
 std::shared_ptr<Group> form_group_at(const std::string& url, int64_t rank, int64_t size,
                                      const GroupOptions& options) {
-  const MeetingPoint point =
-      open_meeting_point(url, rank, size, options.timeout, options.join_stock);
+  const RendezvousPoint point =
+      open_rendezvous_point(url, rank, size, options.timeout, options.join_stock);
   return form_group(point.store, point.rank, point.size, options);
 }
 
-void decline_group(const std::function<MeetingPoint(Millis)>& find_meeting,
+void decline_group(const std::function<RendezvousPoint(Millis)>& find_rendezvous,
                    const std::string& reason) {
-  // Long enough for ranks that were started together, and short for an error message.
-  constexpr Millis kPatience{2000};
+  // Long enough for ranks that were started together to arrive, without delaying the error much.
+  constexpr Millis kTimeout{2000};
   try {
-    const auto [store, rank, size] = find_meeting(kPatience);
-    if (size < 2 || size > kMostRanks || rank < 0 || rank >= size) return;
-    decline_meeting(*store, rank, size, reason, kPatience);
+    const auto [store, rank, size] = find_rendezvous(kTimeout);
+    if (size < 2 || size > kMaxRanks || rank < 0 || rank >= size) return;
+    decline_rendezvous(*store, rank, size, reason, kTimeout);
   } catch (const Error& error) {
     if (error.code() == DDP_ERROR_INTERRUPTED) throw;
   }
@@ -196,13 +207,12 @@ void decline_group(const std::function<MeetingPoint(Millis)>& find_meeting,
 
 std::shared_ptr<Group> split_group(Group& parent, int64_t color, int64_t key,
                                    const GroupOptions& options) {
-  const auto choose_members = [&](Watch& watch) {
-    const auto choices =
-        parent.team().all_gather(Writer().number(color).number(key).bytes(), watch);
+  const SplitChoice mine{color, key};
+  const auto choose_members = [&](WaitContext& waiter) {
     std::set<std::pair<int64_t, int64_t>> by_key;
-    for (int64_t rank = 0; rank < parent.size() && color >= 0; ++rank) {
-      Reader choice(choices[rank]);
-      if (choice.number() == color) by_key.emplace(choice.number(), rank);
+    for (int64_t rank = 0; const SplitChoice& choice : parent.team().exchange(mine, waiter)) {
+      if (color >= 0 && choice.color == color) by_key.emplace(choice.key, rank);
+      ++rank;
     }
     Ranks members;
     for (const auto& [their_key, rank] : by_key) members.push_back(rank);
@@ -214,21 +224,18 @@ std::shared_ptr<Group> split_group(Group& parent, int64_t color, int64_t key,
 std::shared_ptr<Group> form_subgroup(Group& parent, const Ranks& ranks,
                                      const GroupOptions& options) {
   std::string listed;
-  try {
+  parent.or_refuse([&] {
     require(!ranks.empty(), "a subgroup needs at least one rank");
     std::set<int64_t> seen;
     for (const int64_t rank : ranks) {
       require(rank >= 0 && rank < parent.size(), "a subgroup's ranks must be from 0 to ",
               parent.size() - 1, ", but one is ", rank);
-      require(seen.insert(rank).second, "rank ", rank, " stands twice in the subgroup");
+      require(seen.insert(rank).second, "rank ", rank, " is listed twice in the subgroup");
       listed += concat(listed.empty() ? "" : ", ", rank);
     }
-  } catch (const Error& error) {
-    parent.refuse(error.what());
-    throw;
-  }
+  });
   return form_among(parent, concat("new_group([", listed, "], ", terms_of(options), ')'), options,
-                    [&](Watch&) { return ranks; });
+                    [&](WaitContext&) { return ranks; });
 }
 
 }  // namespace ddpffi

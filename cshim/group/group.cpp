@@ -1,26 +1,27 @@
 #include "group/group.h"
 
+#include "base/poll.h"
 #include "base/scope_exit.h"
 #include "collective/runner.h"
-#include "group/stock.h"
+#include "p2p/engine.h"
 
 namespace ddpffi {
 
 Group::Group(std::unique_ptr<Transport> transport, GroupOptions options)
     : transport_(std::move(transport)),
       options_(std::move(options)),
-      mailbox_(options_.join_stock ? make_stock_mailbox(*transport_)
-                                   : make_mailbox(*transport_, notifier_)) {
-  roster_.listen({
-      [this](int64_t peer, const Message& message) { return mailbox_->on_message(peer, message); },
-      [this] { mailbox_->on_tick(); },
+      p2p_(options_.join_stock ? torch_plugin().make_c10d_p2p(*transport_)
+                               : make_p2p_engine(*transport_, notifier_)) {
+  peer_table_.listen({
+      [this](int64_t peer, const Message& message) { return p2p_->on_message(peer, message); },
+      [this] { p2p_->on_tick(); },
       [this] { on_trouble(); },
   });
 }
 
 const Ranks& Group::own_host() const {
   if (options_.join_stock) {
-    ddpffi::fail(DDP_ERROR_UNSUPPORTED, "stock torch.distributed ranks do not say where they are");
+    ddpffi::fail(DDP_ERROR_UNSUPPORTED, "the hosts of stock torch.distributed ranks are not known");
   }
   return team_.own_host();
 }
@@ -35,7 +36,7 @@ void Group::wait_for_c10d_jobs() {
 }
 
 void Group::begin_collective() {
-  require(!turns_.held_by_this_thread(),
+  require(!sequencer_.held_by_this_thread(),
           "a collective cannot start inside another on the same group, as from a signal handler");
   if (!c10d_jobs_.idle()) wait_for_c10d_jobs();
 }
@@ -43,11 +44,11 @@ void Group::begin_collective() {
 void Group::note_caller(Request& request, bool is_behind_blocking_call) {
   if (request.thread_switch) return;
   request.thread_switch = callers_.note_call(
-      [&] { return is_behind_blocking_call || (turns_.held() && worker_.idle()); });
+      [&] { return is_behind_blocking_call || (sequencer_.held() && worker_.idle()); });
 }
 
 void Group::throw_if_dropped_work_failed() {
-  // A group that has failed says so anyway.
+  // If the group has failed, the call throws that failure instead.
   if (!unreported_->has_dropped() || team_.health().failure()) return;
   if (const auto error = unreported_->take_dropped()) throw Error(*error);
 }
@@ -57,24 +58,25 @@ void Group::prepare(Request& request) {
     note_caller(request);
     begin_collective();
   }
-  try {
+  const auto check = [&] {
     if (unreported_->has_dropped() && !request.agreed && !request.is_deferred &&
         !request.has_private_tag) {
       throw_if_dropped_work_failed();
     }
     validate(request, rank(), size());
-    if (options_.join_stock) require_stock_support(request);
+    if (options_.join_stock) torch_plugin().require_c10d_support(request);
     const Tensor* tensor = request.any_tensor();
     if (tensor ? tensor->gpu().has_value() : request.awaits_gpus) gpu_.prepare(request);
+  };
+  try {
+    or_refuse(check, &request);
   } catch (...) {
-    const Error error = current_error().during(request.name());
-    refuse(request, error.what());
-    throw Error(error);
+    throw current_error().during(request.name());
   }
   if (request.timeout == Millis(0)) request.timeout = options_.timeout;
 }
 
-// Null unless the call has a context that the ranks can compare.
+// Returns null unless the call has a context that the ranks can compare.
 std::unique_ptr<CallContext> Group::context_for(const Call& call, ThreadSwitch thread_switch,
                                                 bool with_passes) {
   const bool has_passes = with_passes && recent_passes_.any();
@@ -89,14 +91,14 @@ std::unique_ptr<CallContext> Group::context_for(const Call& call, ThreadSwitch t
 [[gnu::cold]] std::optional<Error> Group::find_mismatch(Call& call, const CallContext* context,
                                                         const Claim& claim) {
   const ContextComparison found =
-      compare_contexts(team_, call.watch, call.signature, context ? *context : CallContext(),
+      compare_contexts(team_, call.waiter, call.signature, context ? *context : CallContext(),
                        callers_.are_several());
   // Earlier results may be wrong, so the group must not go on.
   if (found.swapped_threads) throw Error(*found.swapped_threads);
   if (found.calls_agree && !found.overlapping_samplers) return std::nullopt;
   ++mismatch_count_;
   if (found.calls_agree) return found.overlapping_samplers;
-  ErrorFields mismatch = explain_disagreement(team_, call.watch, claim).fields();
+  ErrorFields mismatch = explain_disagreement(team_, call.waiter, claim).fields();
   mismatch.text.add(found.advice);
   return Error(std::move(mismatch));
 }
@@ -120,53 +122,59 @@ std::optional<Error> Group::run_compared(Call& call, const CallContext* context,
   return std::nullopt;
 }
 
-// `body` returns a mismatch. Only that leaves the group usable: after anything else the ranks may
-// be out of step.
+// `body` returns the mismatch, if there is one. A mismatch leaves the group usable. Any exception
+// fails the group, since the ranks may then be at different calls.
 template <class Body>
-void Group::take_turn(uint64_t ticket, Call& call, const CallRecord& record, Work* work,
-                      const Body& body) {
+void Group::run_in_sequence(uint64_t ticket, Call& call, const CallRecord& record, Work* work,
+                            const Body& body) {
   std::optional<Error> mismatch;
   try {
-    const Turns::Turn turn(turns_, ticket, call.watch);
+    const Sequencer::Lease lease(sequencer_, ticket, call.waiter);
     try {
-      roster_.begin_call(record);
+      peer_table_.begin_call(record);
       mismatch = body();
-      roster_.end_call();
+      peer_table_.end_call();
     } catch (...) {
-      // Before the turn passes on, so that the next call does not start.
-      throw fail(current_error().during(call.watch.what()));
+      // Fail the group while still holding the sequencer, so that the next call does not start.
+      throw fail(current_error().during(call.waiter.what()));
     }
-    // Likewise, so that the next call can report it if the work was dropped.
-    if (mismatch && work != nullptr) return work->finish(mismatch->during(call.watch.what()));
+    // Finish the work while still holding it too, so that the next call can report dropped work.
+    if (mismatch && work != nullptr) return work->finish(mismatch->during(call.waiter.what()));
   } catch (const Error& error) {
-    throw(team_.health().failure() ? error : fail(error)).during(call.watch.what());
+    throw(team_.health().failure() ? error : fail(error)).during(call.waiter.what());
   }
-  if (mismatch) throw mismatch->during(call.watch.what());
+  if (mismatch) throw mismatch->during(call.waiter.what());
 }
 
-// For a blocking call that has its turn, by when all earlier collectives have ended.
+// Runs a barrier whose empty signature matches no call, so that the peers' collective fails with a
+// mismatch that gives `reason`. Returns that mismatch.
+std::optional<Error> Group::run_refusal(Call& call, const std::string& reason) {
+  call.signature = {};
+  return run_compared(
+      call, nullptr, [&] { transport_->barrier(call); }, [&] { return Claim::refusal(reason); });
+}
+
+// A blocking call checks this again once it holds the sequencer, since only then have all earlier
+// collectives ended.
 std::optional<Error> Group::refuse_for_dropped_work(Call& call) {
   std::optional<Error> error = unreported_->take_dropped();
   if (!error) return std::nullopt;
   if (!transport_->compares_calls()) throw Error(*error);
-  call.signature = {};
-  run_compared(
-      call, nullptr, [&] { transport_->barrier(call); },
-      [&] { return Claim::refusal(error->what()); });
+  run_refusal(call, error->what());
   return error;
 }
 
 void Group::execute(uint64_t ticket, const Request& request, Work* work) {
-  Watch watch(team_, request.name(), request.timeout);
-  Call call{watch, signature_of(request, rank(), size()), request.agreed};
-  const auto carry_out = [&] {
+  WaitContext waiter(team_, request.name(), request.timeout);
+  Call call{waiter, signature_of(request, rank(), size()), request.agreed};
+  const auto run_body = [&] {
     if (request.gpu) return gpu_.run(*transport_, call, request);
     run_collective(*transport_, call, request);
   };
   const ScopeExit settled([&] {
     if (request.gpu) gpu_.settle(*request.gpu);
   });
-  take_turn(ticket, call, record_of(request, call.signature.hash), work, [&] {
+  run_in_sequence(ticket, call, record_of(request, call.signature.hash), work, [&] {
     if (unreported_->has_dropped() && work == nullptr && !request.agreed && !request.is_deferred) {
       if (auto error = refuse_for_dropped_work(call)) return error;
     }
@@ -176,7 +184,7 @@ void Group::execute(uint64_t ticket, const Request& request, Work* work) {
         call,
         context_for(call, request.thread_switch.value_or(ThreadSwitch::kUnknown), with_passes)
             .get(),
-        carry_out, [&] { return Claim{describe(request)}; });
+        run_body, [&] { return Claim{describe(request)}; });
   });
 }
 
@@ -194,8 +202,8 @@ int64_t Group::run(Request& request) {
   return reporting_errors(!request.is_deferred, [&]() -> int64_t {
     prepare(request);
     if (is_point_to_point(request.op)) return run_transfer(request);
-    if (!worker_.idle()) worker_.hurry();
-    execute(turns_.take_ticket(), request);
+    if (!worker_.idle()) worker_.wake();
+    execute(sequencer_.take_ticket(), request);
     return -1;
   });
 }
@@ -222,7 +230,7 @@ std::shared_ptr<Work> Group::start(Request request) {
       return is_point_to_point(request.op) ? start_transfer(std::move(request), false)
                                            : start_collective(std::move(request));
     } catch (...) {
-      // With no memory for the call there is none for its refusal, and the peers must not wait.
+      // A refusal would need memory too, so fail the group to keep the peers from waiting.
       throw fail(current_error());
     }
   });
@@ -231,75 +239,75 @@ std::shared_ptr<Work> Group::start(Request request) {
 std::shared_ptr<Work> Group::start_collective(Request request) {
   team_.health().throw_if_failed();
   const auto shared = std::make_shared<Request>(std::move(request));
-  auto work = std::make_shared<Work>(
-      notifier_, shared,
-      std::shared_ptr<Work::Doer>(shared_from_this(), static_cast<Work::Doer*>(this)));
+  auto work =
+      std::make_shared<Work>(notifier_, shared,
+                             std::shared_ptr<Work::ProgressSource>(
+                                 shared_from_this(), static_cast<Work::ProgressSource*>(this)));
   if (shared->gpu) work->set_end_on_gpus(gpu_.issue_if_agreed(*shared));
   const auto job = [this, request = shared.get(), work](uint64_t ticket) {
-    std::optional<Error> error;
-    try {
-      execute(ticket, *request, work.get());
-    } catch (...) {
-      error = current_error();
-    }
+    const auto error = catch_error([&] { execute(ticket, *request, work.get()); });
     if (!work->has_ended()) work->finish(error);
     --pending_collectives_;
   };
-  // A callback that waited for this work's callbacks would otherwise wait for itself.
-  if (notifier_->is_current_thread()) {
-    worker_.hurry();
+  // A collective that a callback starts runs at once. If it were queued, its own callbacks would be
+  // queued behind this one, which may wait for them.
+  if (notifier_->is_running_here()) {
+    worker_.wake();
     ++pending_collectives_;
-    job(turns_.take_ticket());
+    job(sequencer_.take_ticket());
   } else {
-    enqueue(job, pace_of(*shared));
+    enqueue(job, schedule_for(*shared));
     ++pending_collectives_;
   }
   return work;
 }
 
-Backlog::Pace Group::pace_of(const Request& request) const {
-  constexpr size_t kWorthWaking = 2 << 20;
-  constexpr size_t kLongerThanWaking = 16 << 20;
-  if (request.gpu) return Backlog::kOnOwnThread;
+Executor::Schedule Group::schedule_for(const Request& request) const {
+  // Below this size, waking a thread costs more than overlapping the call would gain.
+  constexpr size_t kMinImmediateSize = 2 << 20;
+  // Above this size, the call takes so long that running it on a waiting thread saves nothing.
+  constexpr size_t kMaxSizeForWaiter = 16 << 20;
+  if (request.gpu) return Executor::kOwnThread;
   size_t size = 0;
   for (const Tensors* list : {&request.outputs, &request.inputs}) {
     for (const Tensor& tensor : *list) size += tensor.size_in_bytes();
   }
-  if (!is_on_shm_ || size > kLongerThanWaking) return Backlog::kOnOwnThread;
-  return size < kWorthWaking ? Backlog::kSoon : Backlog::kAtOnce;
+  if (!is_on_shm_ || size > kMaxSizeForWaiter) return Executor::kOwnThread;
+  return size < kMinImmediateSize ? Executor::kDelayed : Executor::kImmediate;
 }
 
-// An interrupted wait must leave its work pending, which a call in progress cannot. So a call
-// starts here only if it is about to end, and only a peer that stops just then lets an interrupt
-// abort it.
-void Group::run_backlog(Backlog& backlog, const Work& work, bool may_block) {
-  put_off_interrupts(std::chrono::seconds(1));
+// An interrupted wait must leave its work pending, but a collective that is running on this thread
+// can only be aborted. So one starts here only if the peers are ready, and interrupts are deferred
+// meanwhile. An interrupt can then abort it only if a peer stalls for over a second just then.
+void Group::run_queued(Executor& executor, const Work& work, bool may_block) {
+  defer_interrupts(std::chrono::seconds(1));
   const auto may_start = [&] {
-    return may_block && !turns_.held() && transport_->peers_are_ready();
+    return may_block && !sequencer_.held() && transport_->peers_are_ready();
   };
-  while (!work.has_ended() && backlog.run_next_here(may_start)) {
+  while (!work.has_ended() && executor.run_next_here(may_start)) {
   }
-  put_off_interrupts(Millis(0));
+  defer_interrupts(Millis(0));
 }
 
 std::shared_ptr<Work> Group::start_transfer(Request request, bool is_awaited) {
-  std::function<void()> last_step = request.gpu ? gpu_.move_to_host(request) : nullptr;
+  std::function<void()> last_step = request.gpu ? gpu_.move_to_cpu(request) : nullptr;
   auto shared = std::make_shared<Request>(std::move(request));
   auto work = std::make_shared<Work>(
-      notifier_, shared, std::shared_ptr<Work::Doer>(shared_from_this(), mailbox_.get()),
+      notifier_, shared, std::shared_ptr<Work::ProgressSource>(shared_from_this(), p2p_.get()),
       std::move(last_step));
-  work->set_message(*shared, roster_.logbook());
-  mailbox_->post(std::move(shared), work, is_awaited);
+  work->set_message(*shared, peer_table_.call_log());
+  p2p_->post(std::move(shared), work, is_awaited);
   return work;
 }
 
 template <class Job>
-void Group::enqueue(Job job, Backlog::Pace pace) {
-  // Under one lock, so that the backlog is in the order of the tickets.
+void Group::enqueue(Job job, Executor::Schedule schedule) {
+  // The lock keeps the queued jobs in the order of their tickets.
   const std::lock_guard lock(enqueuing_);
-  const uint64_t ticket = turns_.take_ticket();
+  const uint64_t ticket = sequencer_.take_ticket();
   try {
-    worker_.add([self = shared_from_this(), job = std::move(job), ticket] { job(ticket); }, pace);
+    worker_.add([self = shared_from_this(), job = std::move(job), ticket] { job(ticket); },
+                schedule);
   } catch (...) {
     throw fail(current_error());
   }
@@ -313,9 +321,9 @@ bool Group::refuse(const Request& request, const std::string& reason) {
   const bool has_peer = std::ranges::count(team_.others(), request.root) > 0 ||
                         (request.op == Op::kRecv && request.root == DDP_ANY_SOURCE);
   if (!has_peer || request.tag < 0 || request.tag > INT32_MAX) return false;
-  mailbox_->refuse(request.op, request.root, request.tag,
-                   concat("rank ", rank(), "'s ", op_name(request.op), " with tag ", request.tag,
-                          " was ", Claim::refusal(reason).text));
+  p2p_->refuse(request.op, request.root, request.tag,
+               concat("rank ", rank(), "'s ", op_name(request.op), " with tag ", request.tag,
+                      " was ", Claim::refusal(reason).text));
   return true;
 }
 
@@ -323,27 +331,23 @@ void Group::refuse(const std::string& reason) {
   ++refusal_count_;
   if (!transport_->compares_calls() || team_.health().failure()) return;
   wait_for_c10d_jobs();
-  const Claim claim = Claim::refusal(reason);
-  const auto set_unheard = [this](const std::string& text) {
+  const auto set_pending = [this](const std::string& text) {
     const std::lock_guard lock(mutex_);
-    unheard_refusal_ = text;
+    pending_refusal_ = text;
   };
-  set_unheard(claim.text);
-  enqueue(
-      [this, claim, set_unheard](uint64_t ticket) {
-        Watch watch(team_, "a call that this rank refused", options_.timeout);
-        Call call{watch, {}};
-        try {
-          take_turn(ticket, call, {watch.what()}, nullptr, [&] {
-            return run_compared(
-                call, nullptr, [&] { transport_->barrier(call); }, [&] { return Claim(claim); });
-          });
-        } catch (...) {
-          // The caller has had its error, and the next call meets any failure of the group.
-          set_unheard("");
-        }
-      },
-      Backlog::kOnOwnThread);
+  set_pending(Claim::refusal(reason).text);
+  enqueue([this, reason, set_pending](uint64_t ticket) {
+    WaitContext waiter(team_, "a call that this rank refused", options_.timeout);
+    Call call{waiter, {}};
+    try {
+      run_in_sequence(ticket, call, {waiter.what()}, nullptr,
+                      [&] { return run_refusal(call, reason); });
+    } catch (...) {
+      // A refusal that reaches the peers throws its mismatch, which the caller's own error has
+      // already covered. The next call reports any failure of the group.
+      set_pending("");
+    }
+  });
 }
 
 void Group::run_custom(const char* name, const std::string& description,
@@ -353,15 +357,15 @@ void Group::run_custom(const char* name, const std::string& description,
     ddpffi::fail(DDP_ERROR_UNSUPPORTED, name,
                  " is not possible beside stock torch.distributed ranks");
   }
-  Watch watch(team_, name, options_.timeout);
-  Call call{watch, signature_of(description)};
+  WaitContext waiter(team_, name, options_.timeout);
+  Call call{waiter, signature_of(description)};
   const auto compare_and_run = [&] {
     transport_->barrier(call);
     body(*transport_, call);
   };
-  worker_.hurry();
+  worker_.wake();
   reporting_errors(true, [&] {
-    take_turn(turns_.take_ticket(), call, {name, call.signature.hash}, nullptr, [&] {
+    run_in_sequence(sequencer_.take_ticket(), call, {name, call.signature.hash}, nullptr, [&] {
       if (auto error = refuse_for_dropped_work(call)) return error;
       return run_compared(call, nullptr, compare_and_run, [&] { return Claim{description}; });
     });
@@ -372,14 +376,14 @@ std::shared_ptr<std::byte> Group::allocate_shared(const std::string& description
   std::shared_ptr<std::byte> memory;
   if (options_.join_stock) return memory;
   run_custom("allocating shared memory", description, [&](Transport& transport, Call& call) {
-    memory = transport.allocate(call.watch, size);
+    memory = transport.allocate(call.waiter, size);
   });
   return memory;
 }
 
 void Group::abort() {
   const Error error(DDP_ERROR_ABORTED, {name_rank(rank()), " aborted the group"}, {rank()});
-  // The program has given up its pending work.
+  // The program asked for this, so the failure of its pending work needs no report.
   unreported_->note_reported(error);
   fail(error);
 }
@@ -392,16 +396,101 @@ void Group::share_failure_with(const std::shared_ptr<Group>& other) {
 
 void Group::on_trouble() {
   transport_->on_trouble();
-  turns_.wake();
+  sequencer_.wake();
   const std::optional<Error> failure = team_.health().failure();
   if (!failure || failure->code() == DDP_ERROR_CLOSED) return;
-  mailbox_->on_failure();
+  p2p_->on_failure();
   std::unique_lock lock(mutex_);
   const auto others = sharing_failure_;
   lock.unlock();
   for (const auto& other : others) {
     if (const auto group = other.lock()) group->fail(*failure);
   }
+}
+
+std::optional<Error> Group::finish_work(Closing how, bool for_all_users) {
+  // The time given to calls that may never end: unmatched receives, refusals, and other threads'
+  // blocking calls.
+  constexpr Millis kGrace{1000};
+  const auto has_work_to_finish = [&] {
+    const bool has_c10d_jobs = !c10d_jobs_.idle() && !c10d_jobs_.is_running_here();
+    return pending_collectives_ > 0 || has_c10d_jobs ||
+           p2p_->unfinished(for_all_users).has_transfers;
+  };
+  const auto is_busy = [&] {
+    return has_work_to_finish() || p2p_->unfinished(for_all_users).has_unmatched_receives ||
+           (for_all_users && !sequencer_.idle());
+  };
+  worker_.wake();
+  c10d_jobs_.wake();
+  p2p_->progress_in_background();
+  std::optional<Error> interrupt = catch_error([&] {
+    const auto is_done = [&] {
+      if (!is_busy() || team_.health().failure() || sequencer_.held_by_this_thread()) return true;
+      poll_interrupt();
+      return false;
+    };
+    const auto transfers_are_done = [&] {
+      if (is_done() || !has_work_to_finish()) return true;
+      // Otherwise two ranks that close with a send to each other would both wait out the timeout.
+      if (for_all_users) {
+        p2p_->refuse_unreceived(
+            concat("rank ", rank(), " closed the group without receiving this message"));
+      }
+      return false;
+    };
+    // This is longer than a call's own timeout, whose error is better: it names the late ranks.
+    if (!poll_until(kGrace, is_done) && how == Closing::kClean) {
+      poll_until(options_.timeout + kGrace, transfers_are_done, Backoff(Millis(10)));
+    }
+  });
+
+  const auto aborted = [&](const std::string& state) {
+    return Error(DDP_ERROR_ABORTED, {name_rank(rank()), " closed the group ", state}, {rank()});
+  };
+  if (!team_.health().failure()) {
+    p2p_->cancel_receives(for_all_users, aborted("before a message came for its recv"));
+  }
+  if (is_busy()) {
+    std::unique_lock lock(mutex_);
+    const std::string refusal = pending_refusal_;
+    lock.unlock();
+    fail(aborted(refusal.empty() ? "with a call pending" : "after it called " + refusal));
+    // The caller may reuse the memory of pending calls only once they have ended.
+    poll_until(2 * kGrace,
+               [&] { return !has_work_to_finish() || sequencer_.held_by_this_thread(); });
+    p2p_->on_tick();
+  }
+  return interrupt;
+}
+
+void Group::remove_user() {
+  if (--users_ > 0) return;
+  close();
+  report_at_exit(unreported_->take_all());
+}
+
+std::optional<Error> Group::remove_owner(Closing how) {
+  owner_has_left_ = true;
+  std::optional<Error> interrupt = users_ > 1 ? finish_work(how, false) : std::nullopt;
+  if (--users_ == 0) interrupt = close(how);
+  const std::optional<Error> lost = unreported_->take_all();
+  return interrupt ? interrupt : lost;
+}
+
+std::optional<Error> Group::close(Closing how) {
+  if (closed_.exchange(true)) return std::nullopt;
+  std::optional<Error> interrupt = finish_work(how);
+  peer_table_.leave();
+  worker_.stop();
+  // A call on another thread must be out of Gloo before the process may exit.
+  poll_until(Millis(2000), [&] { return !sequencer_.held() || sequencer_.held_by_this_thread(); });
+  p2p_->stop();
+  gpu_.close();
+  peer_table_.stop();
+  // Do not wait for ever: a callback may itself be waiting for this thread, as Node's do.
+  notifier_->stop(Millis(1000));
+  return interrupt;
 }
 
 }  // namespace ddpffi

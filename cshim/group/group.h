@@ -1,14 +1,14 @@
-// A process group: checks each call, runs calls in order, and turns any failure into a named one.
+// A process group: checks each call, runs calls in order, and names the cause of any failure.
 #pragma once
 
-#include "collective/request.h"
+#include "base/executor.h"
+#include "collective/validator.h"
 #include "gpu/backend.h"
-#include "group/backlog.h"
 #include "group/call_context.h"
-#include "group/completions.h"
-#include "group/mailbox.h"
-#include "group/turns.h"
-#include "group/work.h"
+#include "group/sequencer.h"
+#include "p2p/interface.h"
+#include "work/completions.h"
+#include "work/work.h"
 
 namespace ddpffi {
 
@@ -31,12 +31,10 @@ struct GroupOptions {
 // Whether pending collectives and sends get the group's timeout to finish, or only a second.
 enum class Closing : uint8_t { kClean, kOnError };
 
-class Group final : public std::enable_shared_from_this<Group>, private Work::Doer {
+class Group final : public std::enable_shared_from_this<Group>, private Work::ProgressSource {
  public:
-  // Use the functions of formation.h.
+  // Use the functions of create.h.
   Group(std::unique_ptr<Transport> transport, GroupOptions options);
-  Group(const Group&) = delete;
-  Group& operator=(const Group&) = delete;
   ~Group() { close(Closing::kOnError); }
 
   int64_t rank() const { return team_.rank(); }
@@ -45,11 +43,11 @@ class Group final : public std::enable_shared_from_this<Group>, private Work::Do
   const char* backend() const { return options_.backend == "nccl" ? "nccl" : transport_->name(); }
   const GroupOptions& options() const { return options_; }
   const Ranks& own_host() const;
-  const Ranks& global_ranks() const { return roster_.global_ranks(); }
+  const Ranks& global_ranks() const { return peer_table_.global_ranks(); }
   Completions& completions() { return *completions_; }
   const std::shared_ptr<UnreportedFailures>& unreported() const { return unreported_; }
   RecentPasses& recent_passes() { return recent_passes_; }
-  // For a collective, on the thread that makes it. Only the first time counts.
+  // Records the calling thread in a collective's request, unless one is recorded already.
   void note_caller(Request& request, bool is_behind_blocking_call = false);
   // Throws the failure of work that was dropped without a wait, once.
   void throw_if_dropped_work_failed();
@@ -58,51 +56,64 @@ class Group final : public std::enable_shared_from_this<Group>, private Work::Do
   int64_t run(Request& request);
   std::shared_ptr<Work> start(Request request);
   // How soon a collective should start if nobody waits for it.
-  Backlog::Pace pace_of(const Request& request) const;
-  // For a thread that waits for `work`: runs a backlog of this group's collectives up to that one,
-  // as long as the peers are there for them.
-  void run_backlog(Backlog& backlog, const Work& work, bool may_block);
-  // Stock torch.distributed's pending collectives, which take their turns only as they run. Any
-  // other collective first waits for them.
-  Backlog& c10d_jobs() { return c10d_jobs_; }
-  // Returns at once inside one of them. An interrupt fails the group.
+  Executor::Schedule schedule_for(const Request& request) const;
+  // For a thread that waits for `work`: runs the collectives that are queued in `executor`, up to
+  // that one, as long as the peers are ready for each.
+  void run_queued(Executor& executor, const Work& work, bool may_block);
+  // The pending collectives that were made through torch.distributed. Each gets its sequence number
+  // only when it runs, so any other collective first waits for all of them.
+  Executor& c10d_jobs() { return c10d_jobs_; }
+  // Returns at once if called from one of those jobs. An interrupt fails the group.
   void wait_for_c10d_jobs();
-  // Takes the turn of a collective that could not be made, so that the peers hear why.
+  // Stands in for a collective that could not be made, so that the peers' call fails with `reason`.
   void refuse(const std::string& reason);
   // The same for any request. Returns false for a send or receive with no valid rank and tag.
   bool refuse(const Request& request, const std::string& reason);
-  // Of collectives, so far.
+  // Returns what `body` does, which prepares `request`, or some collective if that is null. If it
+  // throws, this refuses the call and rethrows, so that the peers do not wait for it.
+  template <class Body>
+  auto or_refuse(const Body& body, const Request* request = nullptr) {
+    try {
+      return body();
+    } catch (...) {
+      const std::string reason = current_error().what();
+      request != nullptr ? static_cast<void>(refuse(*request, reason)) : refuse(reason);
+      throw;
+    }
+  }
+  // These count collectives only.
   uint64_t refusal_count() const { return refusal_count_; }
   uint64_t mismatch_count() const { return mismatch_count_; }
 
-  // A blocking collective that is no Request. `body` runs once all ranks have turned out to give
-  // the same `description`, unless calls are not compared. `name` is a literal.
+  // A blocking collective that no Request describes. `body` runs once all ranks have given the same
+  // `description`, or at once if calls are not compared. `name` must be a string literal.
   void run_custom(const char* name, const std::string& description,
                   const std::function<void(Transport&, Call&)>& body);
-  // Every rank calls with one size. Memory that an all-reduce need not copy, or else null.
+  // Every rank calls with the same size. Returns memory that an all-reduce need not copy, or null.
   std::shared_ptr<std::byte> allocate_shared(const std::string& description, size_t size);
 
   // Fails the group for good, here and on the peers. Returns its first failure.
-  Error fail(const Error& error) { return roster_.fail(error); }
+  Error fail(const Error& error) { return peer_table_.fail(error); }
   void abort();
   // Makes `other` fail when this group does.
   void share_failure_with(const std::shared_ptr<Group>& other);
 
-  // A group starts with one user, and closes when its last has gone. Calls in progress are not
-  // users: they keep the object alive, but closing ends them.
+  // A group starts with one user, its owner, and closes when its last user is removed. Calls in
+  // progress are not users: they keep the object alive, but closing ends them.
   void add_user() { ++users_; }
-  // If that closes the group and loses work, the process's exit reports it.
+  // If this closes the group and work is lost, the process's exit reports it.
   void remove_user();
-  // For the user that the group started with. Its calls end, even if other users remain. Returns
-  // the failure of any work that the program has not heard of.
-  std::optional<Error> disown(Closing how);
-  // Whether it has failed, or lives on only for later users.
-  bool is_spent() const { return disowned_ || team_.health().failure(); }
+  // Ends the owner's calls, even if other users remain. Returns the failure of any work that has
+  // not been reported to the program.
+  std::optional<Error> remove_owner(Closing how);
+  // Whether the group has failed, or its owner has been removed.
+  bool is_spent() const { return owner_has_left_ || team_.health().failure(); }
   // Lets pending work finish, cancels unmatched receives, and fails the group if anything is left.
-  // Returns the error of an interrupt that cut this short.
-  std::optional<Error> finish_work(Closing how) { return finish_work(how, true); }
+  // Unless `for_all_users`, it leaves alone the messages sent or received through
+  // torch.distributed. Returns the error of an interrupt that cut this short.
+  std::optional<Error> finish_work(Closing how, bool for_all_users = true);
   std::optional<Error> close(Closing how = Closing::kClean);
-  bool transfers_have_settled() const { return mailbox_->settled(); }
+  bool transfers_have_settled() const { return p2p_->settled(); }
 
  private:
   void prepare(Request& request);
@@ -110,7 +121,7 @@ class Group final : public std::enable_shared_from_this<Group>, private Work::Do
   template <class Body>
   auto reporting_errors(bool reaches_program, const Body& body);
   int64_t run_transfer(const Request& request);
-  // With `work`, a mismatch finishes that and is not thrown.
+  // If `work` is not null, a mismatch finishes it and is not thrown.
   void execute(uint64_t ticket, const Request& request, Work* work = nullptr);
   std::unique_ptr<CallContext> context_for(const Call& call, ThreadSwitch thread_switch,
                                            bool with_passes);
@@ -119,33 +130,32 @@ class Group final : public std::enable_shared_from_this<Group>, private Work::Do
   std::optional<Error> run_compared(Call& call, const CallContext* context, const Body& body,
                                     const MakeClaim& make_claim);
   template <class Body>
-  void take_turn(uint64_t ticket, Call& call, const CallRecord& record, Work* work,
-                 const Body& body);
+  void run_in_sequence(uint64_t ticket, Call& call, const CallRecord& record, Work* work,
+                       const Body& body);
+  std::optional<Error> run_refusal(Call& call, const std::string& reason);
   std::optional<Error> refuse_for_dropped_work(Call& call);
-  // Unless `for_all_users`, only the first user's work.
-  std::optional<Error> finish_work(Closing how, bool for_all_users);
   std::shared_ptr<Work> start_collective(Request request);
   std::shared_ptr<Work> start_transfer(Request request, bool is_awaited);
   template <class Job>
-  void enqueue(Job job, Backlog::Pace pace);
-  void lend_a_hand(Work& work, bool may_block) override { run_backlog(worker_, work, may_block); }
-  void hurry() override { worker_.hurry(); }
+  void enqueue(Job job, Executor::Schedule schedule = Executor::kOwnThread);
+  void progress(Work& work, bool may_block) override { run_queued(worker_, work, may_block); }
+  void progress_in_background() override { worker_.wake(); }
   void on_trouble();
 
   const std::unique_ptr<Transport> transport_;
   const GroupOptions options_;
   const bool is_on_shm_ = std::string_view(transport_->name()) == "shm";
   const Team& team_ = transport_->team();
-  Roster& roster_ = team_.roster();
-  GpuBackend gpu_{team_, cuda() != nullptr && options_.uses_nccl(), options_.cuda_device};
+  PeerTable& peer_table_ = team_.peer_table();
+  GpuBackend gpu_{team_, options_.uses_nccl(), options_.cuda_device};
 
-  Turns turns_;
+  Sequencer sequencer_;
   std::recursive_mutex enqueuing_;
-  Backlog worker_{"ddpffi-work"};
-  const std::shared_ptr<SerialQueue> notifier_ = std::make_shared<SerialQueue>("ddpffi-notify");
+  Executor worker_{"ddpffi-work"};
+  const std::shared_ptr<Executor> notifier_ = std::make_shared<Executor>("ddpffi-notify");
   const std::shared_ptr<Completions> completions_ = std::make_shared<Completions>();
   const std::shared_ptr<UnreportedFailures> unreported_ = std::make_shared<UnreportedFailures>();
-  std::unique_ptr<Mailbox> mailbox_;
+  std::unique_ptr<P2p> p2p_;
   Callers callers_;
   RecentPasses recent_passes_;
   // Asynchronous collectives that have not ended.
@@ -153,15 +163,15 @@ class Group final : public std::enable_shared_from_this<Group>, private Work::Do
   std::atomic<uint64_t> refusal_count_{0};
   std::atomic<uint64_t> mismatch_count_{0};
   std::atomic<int> users_{1};
-  std::atomic<bool> disowned_{false};
+  std::atomic<bool> owner_has_left_{false};
   std::atomic<bool> closed_{false};
 
   std::mutex mutex_;
-  // The last refusal, until the peers have heard it.
-  std::string unheard_refusal_;
+  // The text of the last refusal, until the peers have received it.
+  std::string pending_refusal_;
   std::vector<std::weak_ptr<Group>> sharing_failure_;
-  // Last, since its jobs use the rest.
-  Backlog c10d_jobs_{"ddpffi-lane"};
+  // This is the last member, and so is destroyed first, since its jobs use the others.
+  Executor c10d_jobs_{"ddpffi-c10d"};
 };
 
 }  // namespace ddpffi

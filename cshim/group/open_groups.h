@@ -12,7 +12,4 @@ std::vector<std::shared_ptr<Group>> open_groups();
 // See ddpffi_prepare_exit. Returns whether this process has lost any work.
 bool prepare_exit(int exit_status);
 
-// For lost work that no call can return. Warns of it now, and turns an exit status of 0 into 1.
-void report_at_exit(const std::optional<Error>& lost);
-
 }  // namespace ddpffi

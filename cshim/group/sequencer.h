@@ -1,4 +1,4 @@
-// Lets a group's collectives run one at a time, in the order called, on whichever thread has them.
+// A ticket lock that makes a group's collectives run one at a time, in the order of their calls.
 #pragma once
 
 #include <atomic>
@@ -7,34 +7,35 @@
 #include <thread>
 #include <utility>
 
+#include "base/scope_exit.h"
 #include "control/team.h"
 
 namespace ddpffi {
 
-class Turns {
+class Sequencer {
  public:
-  // Holds the group until destroyed. If the wait for it throws, no later turn ever comes, so the
-  // caller must fail the group.
-  class Turn {
+  // Waits for the ticket to be served, and holds the sequencer until destroyed. If the wait throws,
+  // no later ticket is ever served, so the caller must fail the group.
+  class Lease {
    public:
-    Turn(Turns& turns, uint64_t ticket, Watch& watch) : turns_(turns) {
-      if (turns.serving_ != ticket) turns.wait_for(ticket, watch);
-      turns.holder_.store(std::this_thread::get_id(), std::memory_order_relaxed);
+    Lease(Sequencer& sequencer, uint64_t ticket, WaitContext& waiter) : sequencer_(sequencer) {
+      if (sequencer.serving_ != ticket) sequencer.wait_for(ticket, waiter);
+      sequencer.holder_.store(std::this_thread::get_id(), std::memory_order_relaxed);
     }
-    Turn(const Turn&) = delete;
-    Turn& operator=(const Turn&) = delete;
-    ~Turn() {
-      turns_.holder_.store({}, std::memory_order_relaxed);
-      if (++turns_.serving_ != turns_.next_ticket_) turns_.wake();
+    Lease(const Lease&) = delete;
+    Lease& operator=(const Lease&) = delete;
+    ~Lease() {
+      sequencer_.holder_.store({}, std::memory_order_relaxed);
+      if (++sequencer_.serving_ != sequencer_.next_ticket_) sequencer_.wake();
     }
 
    private:
-    Turns& turns_;
+    Sequencer& sequencer_;
   };
 
   uint64_t take_ticket() { return next_ticket_++; }
   bool idle() const { return serving_ == next_ticket_; }
-  // Held or awaited, as it is inside a signal handler that a waiting collective ran.
+  // Also true while this thread waits for the sequencer, since that wait may run a signal handler.
   bool held_by_this_thread() const {
     return holder_.load(std::memory_order_relaxed) == std::this_thread::get_id() ||
            (waiters_ > 0 && awaited_here == this);
@@ -47,34 +48,24 @@ class Turns {
   }
 
  private:
-  struct Waiter {
-    explicit Waiter(Turns& awaited) : turns(awaited), outer(std::exchange(awaited_here, &awaited)) {
-      ++turns.waiters_;
-    }
-    Waiter(const Waiter&) = delete;
-    Waiter& operator=(const Waiter&) = delete;
-    ~Waiter() {
+  void wait_for(uint64_t ticket, WaitContext& waiter) {
+    const Sequencer* outer = std::exchange(awaited_here, this);
+    ++waiters_;
+    const ScopeExit done([&] {
       awaited_here = outer;
-      --turns.waiters_;
-    }
-
-    Turns& turns;
-    const Turns* outer;
-  };
-
-  void wait_for(uint64_t ticket, Watch& watch) {
-    const Waiter waiter(*this);
-    const Logbook::Blocked blocked;
+      --waiters_;
+    });
+    const CallLog::Blocked blocked;
     while (serving_ != ticket) {
-      watch.check(watch.group(), Watch::kNobody,
-                  [&] { return serving_ == ticket ? Ranks() : watch.group().others(); });
+      waiter.check(waiter.group(), WaitContext::kNobody,
+                   [&] { return serving_ == ticket ? Ranks() : waiter.group().others(); });
       std::unique_lock lock(mutex_);
-      if (serving_ != ticket) changed_.wait_for(lock, watch.next_sleep());
+      if (serving_ != ticket) changed_.wait_for(lock, waiter.next_sleep());
     }
   }
 
-  static inline thread_local const Turns* awaited_here = nullptr;
-  // Spares most calls the cost of a thread-local variable.
+  static inline thread_local const Sequencer* awaited_here = nullptr;
+  // While this is 0, calls skip reading the thread-local variable, which is slower.
   std::atomic<int> waiters_{0};
   std::atomic<uint64_t> next_ticket_{0};
   std::atomic<uint64_t> serving_{0};

@@ -1,6 +1,10 @@
 /* ddpffi: PyTorch's distributed layer behind a flat C ABI. C99; needs no torch header.
  *
- * Loading. The library finds what it needs by itself, so dlopen() needs no RTLD_GLOBAL.
+ * Loading. The library finds what it needs by itself, so dlopen() needs no RTLD_GLOBAL. It links no
+ * torch. The first call that needs torch tensors, Gloo or CUDA loads the torch plug-in,
+ * libddpffi-torch.so, from the library's own folder.
+ *
+ * Words. A host is a machine. The runtime is the program or interpreter that calls this library.
  *
  * Threads. Any handle works from any thread. Collectives on one group run in the order in which
  * they were called, and every rank must call them in the same order. A handle inherited through
@@ -29,7 +33,8 @@
 extern "C" {
 #endif
 
-/* Goes up when something is added. Nothing is ever changed or removed. */
+/* Goes up when something is added. Nothing is ever changed or removed. What is not marked with a
+ * later version is in version 2. */
 #define DDP_ABI_VERSION 3
 
 typedef struct DdpError DdpError;
@@ -52,11 +57,11 @@ enum DdpErrorCode {
   DDP_ERROR_UNSUPPORTED = 3,      /* Not in this build, on this backend or for this dtype. */
   DDP_ERROR_MISMATCH = 4,         /* Ranks disagreed. Nothing was written; the group still works. */
   DDP_ERROR_TIMEOUT = 5,
-  DDP_ERROR_PEER_LOST = 6,   /* A rank or the store's host died, left or became unreachable. */
+  DDP_ERROR_PEER_LOST = 6,   /* A rank or the store's server died, left or is unreachable. */
   DDP_ERROR_INTERRUPTED = 7, /* The interrupt check asked to stop. */
   DDP_ERROR_ABORTED = 8,     /* Some rank called PG_abort or was interrupted. */
   DDP_ERROR_SYSTEM = 9,      /* The operating system refused: a busy port, a file, memory. */
-  DDP_ERROR_CALLBACK = 10,   /* Host code that we called failed. */
+  DDP_ERROR_CALLBACK = 10,   /* A callback into the runtime failed. */
   DDP_ERROR_INTERNAL = 11    /* Anything else, such as an unforeseen error inside torch. */
 };
 
@@ -69,9 +74,9 @@ const char* Error_message(const DdpError* error);
 /* The ranks at fault, ascending, numbered within the group. Error_rank is -1 out of range. */
 int64_t Error_rank_count(const DdpError* error);
 int64_t Error_rank(const DdpError* error, int64_t index);
-/* The errno behind DDP_ERROR_SYSTEM, or 0. Since version 2, as are the next two. */
+/* The errno behind DDP_ERROR_SYSTEM, or 0. */
 int32_t Error_errno(const DdpError* error);
-/* The call that met the error, such as "all_reduce", or "". Lent until Error_Free. */
+/* The call in which the error arose, such as "all_reduce", or "". Lent until Error_Free. */
 const char* Error_operation(const DdpError* error);
 /* Nonzero if this rank did nothing wrong, and only suffers from another rank's fault. */
 int32_t Error_is_bystander(const DdpError* error);
@@ -82,13 +87,23 @@ void Error_Free(DdpError* error);
 
 /* The library's DDP_ABI_VERSION. It serves programs built against this version or a lower one. */
 int32_t ddpffi_abi_version(void);
-/* Fails unless the loaded torch is the release that the library was built for. Every call that
- * needs torch makes this check by itself. */
+/* Loads the torch plug-in now, if there is one. Fails if it cannot be loaded, or was built for
+ * another release than the loaded torch. Every call that needs torch does this by itself, and also
+ * fails with DDP_ERROR_UNSUPPORTED if there is no plug-in. */
 DdpError* ddpffi_check_torch(void);
 /* One fact about the library, as text that lasts as long as the process. `name` is "version",
- * "torch_version" (the one built for, or "none"), "vector_level" or "backends" (separated by
- * commas). */
+ * "vector_level", "torch_version" (the plug-in's, or "none") or "backends" (separated by commas).
+ * Asking for either of the last two loads the plug-in. */
 DdpError* ddpffi_info(const char* name, const char** value);
+
+/* Sets `*path` to the file of the plug-in called `name`, which today is always "torch". The text
+ * must last until the locator is released. Leave `*path` NULL to have the library look in its own
+ * folder. An error fails the call that needed the plug-in. */
+typedef DdpError* (*DdpPluginLocator)(void* user_data, const char* name, const char** path);
+/* For a binding that keeps or builds plug-ins elsewhere than beside the library. `locator` runs on
+ * the thread whose call needs the plug-in, until one has been loaded. NULL removes it. Since
+ * version 3. */
+DdpError* ddpffi_set_plugin_locator(DdpPluginLocator locator, void* user_data, DdpRelease release);
 
 /* Returns nonzero to end the wait that called it with DDP_ERROR_INTERRUPTED. */
 typedef int32_t (*DdpInterruptCheck)(void* user_data);
@@ -97,7 +112,7 @@ typedef int32_t (*DdpInterruptCheck)(void* user_data);
  * aborts its group, whereas an interrupted Work_wait or store call harms nothing. */
 DdpError* ddpffi_set_interrupt_check(DdpInterruptCheck check, void* user_data, DdpRelease release);
 
-/* Since version 2. Later versions may add kinds. */
+/* Later versions may add kinds. */
 enum DdpWarningKind {
   DDP_WARNING_DIVERGENCE = 1, /* The ranks' parameters differ. From the thread that syncs. */
   DDP_WARNING_LONG_WAIT = 2,  /* A call has waited long for other ranks, and goes on waiting. */
@@ -107,7 +122,7 @@ enum DdpWarningKind {
 /* `message` is one line without its end, lent for the call. */
 typedef void (*DdpWarningHandler)(void* user_data, int32_t kind, const char* message);
 /* `handler` gets every warning, on any thread, the library's own included. There is one for the
- * process; NULL restores the default, which writes a line to stderr. Since version 2. */
+ * process; NULL restores the default, which writes a line to stderr. */
 DdpError* ddpffi_set_warning_handler(DdpWarningHandler handler, void* user_data,
                                      DdpRelease release);
 
@@ -125,6 +140,17 @@ DdpError* ddpffi_set_thread_order(DdpThreadOrder order, void* user_data, DdpRele
  * this fails if there has ever been any. A runtime calls this before it shuts down, since pending
  * work uses its memory and its callbacks. */
 DdpError* ddpffi_prepare_exit(int32_t exit_status);
+
+/* What this process may use. `cpus` is the number of cores that its affinity mask and its cgroups'
+ * CPU quotas allow, rounded up and at least 1. `memory_bytes` is the least of the host's physical
+ * memory and its cgroups' memory limits. Since version 3, as are the next two functions. */
+DdpError* ddpffi_resource_limits(int64_t* cpus, int64_t* memory_bytes);
+/* This process's number among the ranks of its host, from the environment of ddpffi run, torchrun,
+ * mpirun or srun. It is -1 if no launcher gives one, as in a Slurm batch script without srun. A
+ * blank variable counts as unset, and a malformed one gives DDP_ERROR_INVALID_ARGUMENT. */
+DdpError* ddpffi_local_rank(int64_t* local_rank);
+/* The same for the number of ranks that the launcher has started on all hosts. */
+DdpError* ddpffi_world_size(int64_t* world_size);
 
 /* ---- Bytes ----------------------------------------------------------------------------------- */
 
@@ -190,7 +216,7 @@ typedef struct DdpTensor {
 /* One tensor of ours, described twice. Both descriptors can be passed back as arguments. */
 typedef struct DdpTensorView {
   DdpTensor memory; /* DDP_TENSOR_MEMORY */
-  DdpTensor aten;   /* DDP_TENSOR_ATEN */
+  DdpTensor aten;   /* DDP_TENSOR_ATEN. In a process without libtorch it is a copy of `memory`. */
 } DdpTensorView;
 
 /* Lends a view until OwnedTensor_Free. */
@@ -211,27 +237,27 @@ typedef struct DdpStoreOptions {
   /* The rest is for Store_NewTCP. */
   int64_t world_size;       /* How many stores will connect, the master's included. */
   const char* bind_address; /* Default: loopback if `host` is loopback, else every interface. */
-  int32_t is_master;        /* Nonzero hosts the server. */
+  int32_t is_master;        /* Nonzero starts the server in this process. */
   int32_t wait_for_workers; /* Nonzero makes the master wait until `world_size` have connected. */
 } DdpStoreOptions;
 
-/* Connects to the server at host:port, or hosts it. A master given port 0 takes a free one. */
+/* Connects to the server at host:port, or starts it. A master given port 0 takes a free one. */
 DdpError* Store_NewTCP(const char* host, int64_t port, const DdpStoreOptions* options,
                        DdpStore** store);
 /* Keeps its values in a file that all ranks can reach. A file left by a dead job starts fresh.
  * `world_size` stores will open it (0 if unknown), and the last of them removes it. */
 DdpError* Store_NewFile(const char* path, int64_t world_size, const DdpStoreOptions* options,
                         DdpStore** store);
-/* The store through which PG_NewFromURL would meet. `*rank` and `*size` mean what they do there,
- * and receive the values that were found. Since version 2. */
+/* The store that PG_NewFromURL would use for its rendezvous. `*rank` and `*size` mean what they do
+ * there, and receive the values that were found. */
 DdpError* Store_NewFromURL(const char* url, int64_t* rank, int64_t* size,
                            const DdpStoreOptions* options, DdpStore** store);
 /* Keeps its values in this process, for ranks that are threads. */
 DdpError* Store_NewHash(const DdpStoreOptions* options, DdpStore** store);
 /* The keys of `parent` that start with `prefix` and a slash. */
 DdpError* Store_NewPrefix(const char* prefix, DdpStore* parent, DdpStore** store);
-/* The store of the c10d::ProcessGroup that is registered under `group_name`. A group that meets in
- * a prefix of it can have the same ranks. Since version 2. */
+/* The store of the c10d::ProcessGroup that is registered under `group_name`. The same ranks can
+ * form a group of ours through a prefix of it. */
 DdpError* Store_NewFromTorch(const char* group_name, DdpStore** store);
 DdpError* Store_Free(DdpStore* store);
 
@@ -265,7 +291,7 @@ DdpError* Store_port(DdpStore* store, int64_t* port);
 
 typedef struct DdpGroupOptions {
   int64_t struct_size;
-  int64_t timeout_ms;  /* For meeting, and the default for each call. Default: 30 minutes. */
+  int64_t timeout_ms;  /* For the rendezvous and for each call. Default: 30 minutes. */
   const char* backend; /* "auto" (the default), "shm", "gloo" or "nccl", in any letter case. */
   /* Nonzero skips the comparison of each call across ranks, where that costs anything. Gloo may
    * then abort the process on a mismatch. */
@@ -281,8 +307,9 @@ typedef struct DdpGroupOptions {
 } DdpGroupOptions;
 
 /* Every rank calls one of these, and it blocks until all have. A store serves one group after
- * another; groups that meet at the same time each need a prefix store. Those that name a backend
- * ignore that option. A rank whose options are invalid waits up to two seconds to tell the others.
+ * another; groups that form at the same time each need a prefix store. A function with a backend in
+ * its name ignores the `backend` option. A rank whose options are invalid waits up to two seconds
+ * to tell the others.
  */
 DdpError* PG_New(DdpStore* store, int64_t rank, int64_t size, const DdpGroupOptions* options,
                  DdpGroup** group);
@@ -293,10 +320,10 @@ DdpError* PG_NewShm(DdpStore* store, int64_t rank, int64_t size, const DdpGroupO
 DdpError* PG_NewNCCL(DdpStore* store, int64_t rank, int64_t size, const DdpGroupOptions* options,
                      DdpGroup** group);
 /* Reads RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, which `ddpffi run` and torchrun set. Rank 0
- * hosts the store there, unless the launcher does. Without the first two, it reads their
+ * starts the store's server there, unless the launcher does. Without the first two, it reads their
  * counterparts from mpirun (OMPI_COMM_WORLD_*, PMI_*) or Slurm (SLURM_PROCID, SLURM_NTASKS). */
 DdpError* PG_NewFromEnv(const DdpGroupOptions* options, DdpGroup** group);
-/* `url` is "env://", "tcp://host:port" (rank 0 hosts the store) or "file:///path". A rank or size
+/* `url` is "env://", "tcp://host:port" (rank 0 starts the server) or "file:///path". A rank or size
  * of -1 is read from the URL's query (?rank=0&world_size=2), or else from the environment. */
 DdpError* PG_NewFromURL(const char* url, int64_t rank, int64_t size, const DdpGroupOptions* options,
                         DdpGroup** group);
@@ -311,12 +338,12 @@ DdpError* PG_NewSplit(DdpGroup* parent, int64_t color, int64_t key, const DdpGro
 DdpError* PG_NewSubgroup(DdpGroup* parent, const int64_t* ranks, int64_t count,
                          const DdpGroupOptions* options, DdpGroup** group);
 
-/* Every rank that is left of `parent` calls, once, and all get a group of those ranks in their old
+/* Every surviving rank of `parent` calls this once, and all get a group of those ranks in their old
  * order, with the parent's options. It needs no store. The parent fails, if it has not yet, and is
  * still to be freed. A rank that is silent for `timeout_ms` (0: the parent's timeout and 2 s) is
  * left out, and gets DDP_ERROR_ABORTED if it calls later. The rest must be a majority of the ranks
  * that are not known to have exited, or they get DDP_ERROR_PEER_LOST. If a rank is lost as the call
- * ends, the new group has failed already: shrink that. Since version 2, as are the next four. */
+ * ends, the new group has failed already: shrink that. */
 DdpError* PG_NewShrunk(DdpGroup* parent, int64_t timeout_ms, DdpGroup** group);
 /* A collective that admits the processes that wait in PG_NewJoined on `store`. It gives NULL if
  * there are none, and else a group to use from now on, in which they follow the parent's ranks.
@@ -339,7 +366,7 @@ DdpError* PG_has_failed(DdpGroup* group, int32_t* has_failed);
  * callbacks of the group's work, but leaves one that takes over a second, and those after it, to
  * run later. */
 DdpError* PG_Free(DdpGroup* group);
-/* The same for a program that is handling an error: all pending work gets only a second. Since
+/* PG_Free for a program that is handling an error: all pending work gets only a second. Since
  * version 3, as is the next. */
 DdpError* PG_FreeAfterError(DdpGroup* group);
 /* PG_Free for a caller that cannot pass an error on. Lost work gives DDP_WARNING_LOST_WORK. */
@@ -350,7 +377,7 @@ DdpError* PG_abort(DdpGroup* group);
 DdpError* PG_rank(DdpGroup* group, int64_t* rank);
 DdpError* PG_size(DdpGroup* group, int64_t* size);
 /* This rank's number among the group's ranks on its host, and their count. A host is the ranks that
- * can share memory. Unsupported beside stock ranks. Since version 2. */
+ * can share memory. Unsupported beside stock ranks. */
 DdpError* PG_local_rank(DdpGroup* group, int64_t* rank);
 DdpError* PG_local_size(DdpGroup* group, int64_t* size);
 /* "shm", "gloo" or "nccl", as text that lasts as long as the process. */
@@ -364,8 +391,7 @@ DdpError* PG_global_rank(DdpGroup* group, int64_t rank, int64_t* global_rank);
 /* What this rank has done in the group, as a JSON object to which later versions may add fields:
  * "calls" (collectives begun), "messages" (sends and receives), "bytes" (of their tensors),
  * "seconds_waited", and "history": the last 32 collectives, oldest first, each with a "number",
- * "name", "bytes" and "description". It never waits, and works on a failed group too. Since
- * version 2. */
+ * "name", "bytes" and "description". It never waits, and works on a failed group too. */
 DdpError* PG_stats(DdpGroup* group, DdpBytes** json);
 
 /* Every rank calls with the same dtype and shape, and gets an uninitialised CPU tensor of its own.
@@ -386,9 +412,9 @@ DdpError* PG_empty(DdpGroup* group, int32_t dtype, const int64_t* shape, int32_t
  * For torch's autograd, an output has been changed in place by an operation with no derivative, so
  * a backward that would need its old values or pass through it fails.
  *
- * A call that this rank refuses as invalid still takes its turn, so that the peers' matching call
- * fails with DDP_ERROR_MISMATCH. After a timeout, a lost peer, an interrupt or an abort, the
- * outputs hold unspecified values and every later call on the group fails at once. */
+ * A call that this rank refuses as invalid still takes its place in the group's order, so that the
+ * peers' matching call fails with DDP_ERROR_MISMATCH. After a timeout, a lost peer, an interrupt or
+ * an abort, the outputs hold unspecified values and every later call on the group fails at once. */
 
 /* Integers wrap around. Half types accumulate in float32, except in NCCL. For bool, SUM and MAX are
  * "or", and PRODUCT and MIN are "and". Every rank gets the same bits. */
@@ -408,7 +434,7 @@ enum DdpRank { DDP_ANY_SOURCE = -1 };
 
 typedef struct DdpCallOptions {
   int64_t struct_size;
-  int64_t timeout_ms;   /* For work, counted from when its turn comes. Default: the group's. */
+  int64_t timeout_ms;   /* For work, counted from when it starts to run. Default: the group's. */
   double premul_factor; /* DDP_PREMUL_SUM needs options for this, and takes even 0 as it is. */
   int64_t root_tensor;  /* For PG_broadcast: which of the root's replicas to send. */
   void* stream;         /* The cudaStream_t that a call comes after. Default: torch's current. */
@@ -464,7 +490,7 @@ DdpError* PG_alltoall_single(DdpGroup* group, const DdpTensor* output, const Ddp
                              const DdpCallOptions* options, DdpWork** work);
 /* With the auto or nccl backend it also waits for the current streams of the GPUs in use. */
 DdpError* PG_barrier(DdpGroup* group, const DdpCallOptions* options, DdpWork** work);
-/* Takes the turn of a collective whose arguments the binding itself could not convert, so that the
+/* Takes the place of a collective whose arguments the binding itself could not convert, so that the
  * peers get DDP_ERROR_MISMATCH with `reason` and do not wait. Does not block. */
 DdpError* PG_refuse(DdpGroup* group, const char* reason);
 
@@ -484,7 +510,7 @@ DdpError* PG_refuse_recv(DdpGroup* group, int64_t source, int64_t tag, const cha
 
 /* ---- Values whose lengths the others do not know --------------------------------------------- */
 
-/* Since version 2. These block, and otherwise follow the rules of the collectives and messages that
+/* These block, and otherwise follow the rules of the collectives and messages that
  * they are named after. Each result is a handle to free. Beside stock ranks, they exchange what
  * torch.distributed's calls on objects do. */
 
@@ -514,7 +540,7 @@ DdpError* PG_recv_bytes(DdpGroup* group, int64_t count, int64_t source, int64_t 
  * limit beyond the call's own. If this wait times out or is interrupted, the work stays pending. */
 DdpError* Work_wait(DdpWork* work, int64_t timeout_ms);
 /* As Work_wait, but a wait that runs out is no error: it sets `completed` to 0, and work that has
- * ended well sets it to 1. A timeout of 0 does not wait. Since version 2. */
+ * ended well sets it to 1. A timeout of 0 does not wait. */
 DdpError* Work_wait_for(DdpWork* work, int64_t timeout_ms, int32_t* completed);
 /* Whether the work has ended, well or badly. Does not block. */
 DdpError* Work_is_completed(DdpWork* work, int32_t* completed);
@@ -534,11 +560,11 @@ DdpError* Work_Free(DdpWork* work);
  * version 3. */
 DdpError* Work_FreeAndRelease(DdpWork* work, void* user_data, DdpRelease release);
 
-/* For event loops; since version 2. None of the three blocks.
+/* The next three are for event loops, and none of them blocks.
  *
- * The end of a pipe that is readable while watched work has ended and has not been collected. It is
- * the group's until PG_Free: give a loop that closes what it watches a dup(). A loop may also read
- * from it, if it then collects until nothing is left. */
+ * The end of a pipe that is readable while work given to PG_watch_work has ended and has not been
+ * collected. It is the group's until PG_Free: give a loop that closes what it watches a dup(). A
+ * loop may also read from it, if it then collects until nothing is left. */
 DdpError* PG_completion_fd(DdpGroup* group, int32_t* fd);
 /* Has `work` reported once through the group's descriptor, when it has ended, well or badly. */
 DdpError* PG_watch_work(DdpGroup* group, DdpWork* work);
@@ -547,11 +573,10 @@ DdpError* PG_collect_work(DdpGroup* group, DdpWork** ended);
 
 /* ---- Sharing out a data set ------------------------------------------------------------------ */
 
-/* Since version 2. An epoch visits the samples 0 to `sample_count` - 1 in one order, which is dealt
- * to the ranks in turn. The order is that of torch's DistributedSampler. These calls send
- * nothing. But the next collective of a group that has `size` ranks compares the calls of
- * ddpffi_shard_indices that its ranks have made, and gives DDP_ERROR_MISMATCH if their shares
- * overlap. */
+/* An epoch visits the samples 0 to `sample_count` - 1 in one order, which is dealt to the ranks
+ * round-robin. The order is that of torch's DistributedSampler. These calls send nothing. But the
+ * next collective of a group that has `size` ranks compares the calls of ddpffi_shard_indices that
+ * its ranks have made, and gives DDP_ERROR_MISMATCH if their shares overlap. */
 
 /* What happens when the ranks cannot all have as many samples. */
 enum DdpShardTail {
@@ -580,7 +605,7 @@ DdpError* ddpffi_shard_indices(int64_t sample_count, int64_t rank, int64_t size,
 
 /* ---- Data-parallel training ------------------------------------------------------------------ */
 
-/* `tensor` is a torch tensor, which may stand under several names. Since version 2 it may be plain
+/* `tensor` is a torch tensor, which may stand under several names. It may instead be plain
  * CPU memory, which is borrowed until its name is bound again or the reducer is freed. */
 typedef struct DdpNamedTensor {
   const char* name;
@@ -588,12 +613,11 @@ typedef struct DdpNamedTensor {
 } DdpNamedTensor;
 
 /* For the `flags` of a buffer that each rank may resize or drop on its own. It is broadcast only
- * while all ranks have it with one dtype and shape. Since version 2. */
+ * while all ranks have it with one dtype and shape. */
 enum DdpBufferFlag { DDP_BUFFER_IS_CACHE = 0x100 };
 
 /* Each sync compares a few elements of every parameter across the ranks, and all elements of one
- * that DDP_rebind has just given. This is what all ranks do if those differ by more than rounding.
- * Since version 2. */
+ * that DDP_rebind has just given. This is what all ranks do if they differ beyond rounding. */
 enum DdpOnDivergence {
   DDP_DIVERGENCE_DEFAULT = 0, /* RAISE, but IGNORE under the no-op hook. */
   DDP_DIVERGENCE_WARN = 1,    /* One DDP_WARNING_DIVERGENCE. */
@@ -602,9 +626,9 @@ enum DdpOnDivergence {
 };
 
 /* Told of a failure inside backward, on the thread that runs it; `error` is lent for the call.
- * Returns nonzero if the host will report it. Otherwise backward throws a C++ exception. Compiled
- * autograd cannot throw at its end, so there the gradients are removed, and the next backward, the
- * group's next call or PG_Free gives the error. */
+ * Returns nonzero if the runtime will report it. Otherwise backward throws a C++ exception.
+ * Compiled autograd cannot throw at its end, so there the gradients are removed, and the next
+ * backward, the group's next call or PG_Free gives the error. */
 typedef int32_t (*DdpFailureCallback)(void* user_data, const DdpError* error);
 
 typedef struct DdpReducerOptions {
@@ -615,7 +639,6 @@ typedef struct DdpReducerOptions {
   DdpFailureCallback on_failure;
   void* user_data;
   DdpRelease release;
-  /* The rest is since version 2. */
   int32_t on_divergence; /* DdpOnDivergence */
   /* Nonzero makes DDP_New send nothing, so that a rank may call it alone. The first sync compares
    * the models instead, and no starting values are broadcast. */
@@ -635,21 +658,21 @@ DdpError* DDP_New(DdpGroup* group, const DdpNamedTensor* parameters, int64_t par
 /* Removes the hooks. The model and its gradients stay usable. */
 DdpError* DDP_Free(DdpReducer* reducer);
 /* Replaces or adds the named tensors, and forgets names whose `data` is NULL. Sends nothing. A
- * host must call it when it replaces a parameter. Otherwise backward fails with
+ * runtime must call it when it replaces a parameter. Otherwise backward fails with
  * DDP_ERROR_INVALID_ARGUMENT, as soon as only the reducer holds the old torch tensor. */
 DdpError* DDP_rebind(DdpReducer* reducer, const DdpNamedTensor* parameters, int64_t parameter_count,
                      const DdpNamedTensor* buffers, int64_t buffer_count);
 /* While disabled, backward only accumulates. The next sync averages the total. */
 DdpError* DDP_set_sync_enabled(DdpReducer* reducer, int32_t enabled);
-/* Does now what the end of backward does. A rank whose backward reached no parameter must call it
- * to meet the others. */
+/* Does now what the end of backward does. A rank whose backward reached no parameter must call it,
+ * since the others wait for it. */
 DdpError* DDP_sync(DdpReducer* reducer);
 /* Every rank calls when it runs out of input. It adds zeros to the others' syncs until all have
  * joined, and then takes the parameters and buffers of the last to join. The mean is over all
  * ranks, or with `divide_by_active` (the same everywhere) over those still training. */
 DdpError* DDP_join(DdpReducer* reducer, int32_t divide_by_active);
 /* Adds zeros to one sync as DDP_join does, but receives the mean, for a rank that has other calls
- * to make between the syncs. DDP_join still ends it all. Since version 2. */
+ * to make between the syncs. DDP_join still ends it all. */
 DdpError* DDP_join_step(DdpReducer* reducer, int32_t divide_by_active);
 /* After DDP_join: the rank whose parameters all have taken, or -1 if all ranks had synced equally
  * often. The ranks that finished early have missed steps, so copy the optimizer's state from that
@@ -661,26 +684,27 @@ DdpError* DDP_last_to_join(DdpReducer* reducer, int64_t* rank);
 DdpError* DDP_update_buffers(DdpReducer* reducer);
 /* Moves to `group`, which may have another size, whatever state the old group is in. Every rank of
  * `group` calls this or DDP_New: it compares and broadcasts as that does, with the options given
- * then. Hooks stay. After a mismatch the reducer is still on its old group. Since version 2. */
+ * then. Hooks stay. After a mismatch the reducer is still on its old group. */
 DdpError* DDP_set_group(DdpReducer* reducer, DdpGroup* group);
 /* How often a gradient has arrived, with syncing enabled or not. If a backward leaves it unchanged,
- * it reached none of the tensors that the reducer knows: see DDP_rebind. Since version 2. */
+ * it reached none of the tensors that the reducer knows: see DDP_rebind. */
 DdpError* DDP_gradient_count(DdpReducer* reducer, int64_t* count);
 
 /* Runs before each sync of a rank that has not joined, and may call DDP_rebind. If it returns an
  * error, the sync fails with that and sends nothing; PG_refuse would tell the peers. */
 typedef DdpError* (*DdpPresyncHook)(void* user_data);
-/* In place of any earlier one; NULL removes it. Since version 2. */
+/* In place of any earlier one; NULL removes it. */
 DdpError* DDP_register_presync_hook(DdpReducer* reducer, DdpPresyncHook hook, void* user_data,
                                     DdpRelease release);
 
-/* These three are for parameters in plain memory, whose backward is the host's own. It marks each
- * gradient as it is finished, and then calls DDP_sync, which leaves the means in their place. One
- * that is not marked counts as zeros, and is left alone if no rank marked it. Since version 2. */
+/* These three are for parameters in plain memory, whose backward is the runtime's own. It marks
+ * each gradient as it is finished, and then calls DDP_sync, which leaves the means in their place.
+ * One that is not marked counts as zeros, and is left alone if no rank marked it. */
 
-/* Says where a gradient lies, as is needed for every parameter before it is marked or synced. The
- * memory has the parameter's dtype and shape. It is borrowed as the parameter's is, or until this
- * is called again, but touched only during calls. It starts unmarked. */
+/* Gives the memory of a parameter's gradient. Every parameter needs this before it is marked or
+ * synced. The memory has the parameter's dtype and shape. It is borrowed for as long as the
+ * parameter's memory, or until this is called again, but it is touched only during calls. The
+ * gradient starts unmarked. */
 DdpError* DDP_set_gradient(DdpReducer* reducer, const char* name, const DdpTensor* gradient);
 /* Does not block, but may start to send a copy, which the sync sends again if the gradient has
  * changed. The mark lasts until a sync succeeds. Marks made while syncing is disabled send nothing.
@@ -722,7 +746,8 @@ DdpError* GradBucket_gradient(DdpGradBucket* bucket, int64_t index, DdpTensorVie
 
 /* ---- CUDA ------------------------------------------------------------------------------------ */
 
-/* 0 in a CPU build, and without a driver or a GPU. */
+/* These load the torch plug-in. They give 0 with no plug-in or one built for the CPU, and without a
+ * driver or a GPU. */
 DdpError* cuda_is_available(int32_t* available);
 DdpError* cuda_device_count(int64_t* count);
 /* Sets this thread's device. Both give DDP_ERROR_UNSUPPORTED when CUDA is not available. */
@@ -735,12 +760,11 @@ DdpError* cuda_empty_cache(void);
  * with that process group's store, rank and size. Every rank calls. */
 DdpError* ddpffi_attach_torch_backend(const char* group_name, const DdpGroupOptions* options);
 /* The same, with each member's rank in the whole job for torch's tools to show. A `count` of 0
- * means that the group is the whole job. Since version 2. */
+ * means that the group is the whole job. */
 DdpError* ddpffi_attach_torch_subgroup(const char* group_name, const int64_t* ranks, int64_t count,
                                        const DdpGroupOptions* options);
 /* The same, but the backend is `group` itself, which stays open until both have let it go. A call
- * made on it directly first waits for the backend's pending ones. No other rank need call. Since
- * version 2. */
+ * made on it directly first waits for the backend's pending ones. No other rank need call. */
 DdpError* PG_attach_to_torch(DdpGroup* group, const char* group_name);
 /* The same as ddpffi_prepare_exit with a status of 0, but lost work is not its error. */
 DdpError* ddpffi_drain_torch_backends(void);

@@ -1,4 +1,4 @@
-#include "control/mesh.h"
+#include "links/mesh.h"
 
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
@@ -9,6 +9,7 @@
 #include <array>
 #include <cstring>
 
+#include "base/poll.h"
 #include "base/process.h"
 #include "base/wire.h"
 #include "net/socket.h"
@@ -24,17 +25,16 @@ struct FrameHeader {
 };
 
 struct KeptPorts {
-  static constexpr size_t kMost = 8;
+  static constexpr size_t kMax = 8;
   std::deque<Fd> listeners;
 
   void after_fork() { listeners.clear(); }
 };
 
-std::string greeting(const Card& to, int64_t from) {
-  return Writer().text(to.secret).number(from).bytes();
-}
+// The first bytes on every connection.
+std::string greeting(const PeerInfo& to, int64_t from) { return encode(from) + encode(to.secret); }
 
-std::string describe_fate(int error_number, const SocketAddress& address) {
+std::string describe_end(int error_number, const SocketAddress& address) {
   const bool refused = error_number == ECONNREFUSED;
   if (error_number == 0 || error_number == ECONNRESET || error_number == EPIPE ||
       (refused && address.family() == AF_UNIX)) {
@@ -44,7 +44,7 @@ std::string describe_fate(int error_number, const SocketAddress& address) {
                 describe_errno(error_number), ')');
 }
 
-// A failed attempt to connect shows in whichever call comes first.
+// The kernel reports a failed connect to whichever of recv and send is called first.
 int cause_of_end(const Channel& channel) {
   const int reading = channel.ending().value_or(0);
   return reading != 0 ? reading : channel.send_error();
@@ -55,16 +55,16 @@ int cause_of_end(const Channel& channel) {
 Mesh::Mesh(int64_t rank, Topology topology, Fd unix_listener, Fd tcp_listener)
     : rank_(rank),
       topology_(std::move(topology)),
-      epoll_(epoll_create1(EPOLL_CLOEXEC), "watch the links"),
-      wakeup_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "watch the links"),
+      epoll_(epoll_create1(EPOLL_CLOEXEC), "poll the links"),
+      wakeup_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "poll the links"),
       tcp_listener_(std::move(tcp_listener)) {
   for (int64_t other = 0; other < topology_.size(); ++other) {
     if (other != rank && topology_.share_host(other, rank)) ++unlinked_locals_;
   }
   if (unlinked_locals_ > 0) unix_listener_ = std::move(unix_listener);
-  watch(EPOLL_CTL_ADD, wakeup_, Source::kWakeup, 0, false);
+  epoll_control(EPOLL_CTL_ADD, wakeup_, Source::kWakeup, 0, false);
   for (const Fd* listener : {&unix_listener_, &tcp_listener_}) {
-    if (*listener) watch(EPOLL_CTL_ADD, *listener, Source::kListener, 0, false);
+    if (*listener) epoll_control(EPOLL_CTL_ADD, *listener, Source::kListener, 0, false);
   }
 }
 
@@ -74,11 +74,11 @@ void Mesh::attach(uint64_t id, User& user) {
     thread_ = start_library_thread("ddpffi-mesh", [self = shared_from_this()] { self->serve(); });
   }
   users_[id] = &user;
-  std::map<int64_t, std::string> fates;
+  std::map<int64_t, std::string> end_reasons;
   for (const std::lock_guard lock(mutex_); const auto& [rank, peer] : peers_) {
-    if (peer.fate) fates[rank] = *peer.fate;
+    if (peer.end_reason) end_reasons[rank] = *peer.end_reason;
   }
-  for (const auto& [rank, fate] : fates) user.on_link_end(rank, fate);
+  for (const auto& [rank, end_reason] : end_reasons) user.on_link_end(rank, end_reason);
 }
 
 void Mesh::detach(uint64_t id) {
@@ -89,12 +89,12 @@ void Mesh::detach(uint64_t id) {
   finish_thread(thread_);
 }
 
-Mesh::Peer& Mesh::want(int64_t peer, Millis patience) {
+Mesh::Peer& Mesh::want(int64_t peer, Millis dial_delay) {
   const auto [place, is_new] = peers_.try_emplace(peer);
   if (is_new) {
-    place->second.dial_at = Clock::now() + (peer < rank_ ? Millis(0) : patience);
-    // First, since the outbox may fill before there is a socket.
-    if (peer < rank_) place->second.link.outbox() = greeting(topology_.card(peer), rank_);
+    place->second.dial_at = Clock::now() + (peer < rank_ ? Millis(0) : dial_delay);
+    // The greeting must come first, and messages may be queued before there is a socket.
+    if (peer < rank_) place->second.link.outbox() = greeting(topology_.info(peer), rank_);
     undialed_.insert(peer);
     wake();
   }
@@ -102,20 +102,15 @@ Mesh::Peer& Mesh::want(int64_t peer, Millis patience) {
 }
 
 void Mesh::expect(const Ranks& peers) {
-  // For shared memory, and for a caller or two.
+  // Four are for shared memory and pending connections. A local peer needs a socket and a pidfd.
   int64_t needed = 4;
   const std::lock_guard lock(mutex_);
   for (const int64_t peer : peers) {
     if (!peers_.contains(peer)) needed += topology_.share_host(peer, rank_) ? 2 : 1;
   }
   require_spare_descriptors(needed, "linking the ranks");
-  // A knock is wasted on a peer that is only slow, as many are when many share a host's cores.
+  // Connect requests are delayed, because most peers connect by themselves once they get a core.
   for (const int64_t peer : peers) want(peer, Millis(300 + 20 * std::ssize(peers)));
-}
-
-void Mesh::reach(int64_t peer) {
-  const std::lock_guard lock(mutex_);
-  want(peer, Millis(0));
 }
 
 bool Mesh::knows(int64_t peer) {
@@ -130,7 +125,7 @@ bool Mesh::is_linked(int64_t peer) {
 
 bool Mesh::has_link_ended(int64_t peer) {
   const std::lock_guard lock(mutex_);
-  return peers_.contains(peer) && peers_.at(peer).fate;
+  return peers_.contains(peer) && peers_.at(peer).end_reason;
 }
 
 uint64_t Mesh::send(int64_t rank, uint64_t id, Topic topic, std::string_view body, int attachment) {
@@ -139,7 +134,7 @@ uint64_t Mesh::send(int64_t rank, uint64_t id, Topic topic, std::string_view bod
                            attachment >= 0};
   const std::lock_guard lock(mutex_);
   Peer& peer = want(rank, Millis(0));
-  if (peer.fate) return 0;
+  if (peer.end_reason) return 0;
   if (attachment >= 0) peer.link.attach(attachment);
   peer.link.outbox().append(reinterpret_cast<const char*>(&header), sizeof header).append(body);
   if (!peer.link_is_backed_up) flush(rank, peer);
@@ -150,7 +145,7 @@ bool Mesh::has_sent(int64_t rank, uint64_t mark) {
   if (mark == 0) return true;
   const std::lock_guard lock(mutex_);
   const Peer& peer = want(rank, Millis(0));
-  return peer.fate || peer.link.flushed() >= mark;
+  return peer.end_reason || peer.link.flushed() >= mark;
 }
 
 void Mesh::wake() { eventfd_write(wakeup_.get(), 1); }
@@ -160,28 +155,29 @@ void Mesh::flush(int64_t rank, Peer& peer) {
   peer.link.flush();
   const bool backed_up = peer.link.unsent() > 0;
   if (std::exchange(peer.link_is_backed_up, backed_up) == backed_up) return;
-  watch(EPOLL_CTL_MOD, peer.link.socket(), Source::kLink, rank, backed_up);
+  epoll_control(EPOLL_CTL_MOD, peer.link.socket(), Source::kLink, rank, backed_up);
 }
 
-void Mesh::watch(int operation, const Fd& descriptor, Source source, int64_t number, bool writing) {
+void Mesh::epoll_control(int operation, const Fd& descriptor, Source source, int64_t number,
+                         bool writing) {
   epoll_event event{writing ? EPOLLIN | EPOLLOUT : EPOLLIN,
                     {.u64 = static_cast<uint64_t>(number) << 8 | static_cast<uint8_t>(source)}};
-  if (epoll_ctl(epoll_.get(), operation, descriptor.get(), &event) != 0) fail_errno("watch a link");
+  if (epoll_ctl(epoll_.get(), operation, descriptor.get(), &event) != 0) fail_errno("poll a link");
 }
 
-// Closing is not enough while a forked child has the descriptor.
-void Mesh::unwatch(const Fd& descriptor) {
+// Closing a descriptor does not remove it from epoll while a forked child has a copy.
+void Mesh::epoll_remove(const Fd& descriptor) {
   if (descriptor) epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, descriptor.get(), nullptr);
 }
 
 void Mesh::serve() {
   while (!stopping_) {
     try {
-      turn();
+      poll_once();
     } catch (...) {
       tell_users([error = current_error()](User& user) {
         user.on_mesh_error(error);
-        // The cause may last, and messages that are pending end only at a tick.
+        // Pending sends and receives fail only in on_tick, which a lasting error would never reach.
         user.on_tick();
       });
       std::this_thread::sleep_for(kPollInterval);
@@ -190,7 +186,7 @@ void Mesh::serve() {
   close_links();
 }
 
-void Mesh::turn() {
+void Mesh::poll_once() {
   dial_those_due();
   std::array<epoll_event, 64> events;  // Filled by epoll_wait.
   const auto until_tick = std::chrono::ceil<Millis>(next_tick_ - Clock::now());
@@ -206,11 +202,11 @@ void Mesh::turn() {
         eventfd_read(wakeup_.get(), &wakeups);
         break;
       case Source::kListener:
-      case Source::kCaller:
-        hear_callers();
+      case Source::kPendingConnection:
+        accept_connections();
         break;
-      case Source::kKnock:
-        hear_knock(rank);
+      case Source::kConnectRequest:
+        read_connect_request(rank);
         break;
       case Source::kLink:
       case Source::kProcess:
@@ -234,19 +230,19 @@ void Mesh::dial_those_due() {
   lock.unlock();
   for (const int64_t rank : undialed) {
     Peer& peer = peer_of(rank);
-    const Card& card = topology_.card(rank);
-    const Card& mine = topology_.card(rank_);
-    if (!std::exchange(peer.looked_for_process, true) && !peer.fate && !card.pid_space.empty() &&
-        card.pid_space == mine.pid_space && card.pid != mine.pid) {
-      const auto descriptor = static_cast<int>(syscall(SYS_pidfd_open, card.pid, 0));
+    const PeerInfo& info = topology_.info(rank);
+    const PeerInfo& mine = topology_.info(rank_);
+    if (!std::exchange(peer.looked_for_process, true) && !peer.end_reason &&
+        !info.pid_space.empty() && info.pid_space == mine.pid_space && info.pid != mine.pid) {
+      const auto descriptor = static_cast<int>(syscall(SYS_pidfd_open, info.pid, 0));
       if (descriptor >= 0 || errno == EMFILE) {
-        peer.process = Fd(descriptor, "watch a process");
-        watch(EPOLL_CTL_ADD, peer.process, Source::kProcess, rank, false);
+        peer.process = Fd(descriptor, "open a peer's pidfd");
+        epoll_control(EPOLL_CTL_ADD, peer.process, Source::kProcess, rank, false);
       } else if (errno == ESRCH) {
         read_link(rank, true);
       }
     }
-    const bool is_settled = peer.fate || peer.link.socket();
+    const bool is_settled = peer.end_reason || peer.link.socket();
     if (!is_settled && Clock::now() < peer.dial_at) continue;
     lock.lock();
     undialed_.erase(rank);
@@ -259,56 +255,60 @@ void Mesh::dial(int64_t rank, Peer& peer) {
   Fd socket = start_connecting(topology_.address_of(rank, rank_));
   if (!socket) {
     const int error_number = errno;
-    // A host's ranks stop listening once they have made their links.
-    hear_callers();
+    // A rank closes its Unix listener once it has all its local links, so ours may be waiting.
+    accept_connections();
     if (!peer.link.socket()) end_link(rank, error_number);
   } else if (rank < rank_) {
     set_link(rank, std::move(socket));
   } else {
-    peer.knock.set_socket(std::move(socket));
-    peer.knock.outbox() = greeting(topology_.card(rank), rank_);
-    watch(EPOLL_CTL_ADD, peer.knock.socket(), Source::kKnock, rank, true);
+    peer.connect_request.set_socket(std::move(socket));
+    peer.connect_request.outbox() = greeting(topology_.info(rank), rank_);
+    epoll_control(EPOLL_CTL_ADD, peer.connect_request.socket(), Source::kConnectRequest, rank,
+                  true);
   }
 }
 
-void Mesh::hear_callers() {
+void Mesh::accept_connections() {
   for (const Fd* listener : {&unix_listener_, &tcp_listener_}) {
     while (Fd socket = *listener ? accept_from(*listener) : Fd()) {
       const int number = socket.get();
-      watch(EPOLL_CTL_ADD, socket, Source::kCaller, 0, false);
-      callers_[number] = {std::move(socket), {}, Clock::now()};
-      if (hear(callers_[number])) callers_.erase(number);
+      epoll_control(EPOLL_CTL_ADD, socket, Source::kPendingConnection, 0, false);
+      pending_[number] = {std::move(socket), {}, Clock::now()};
+      if (read_greeting(pending_[number])) pending_.erase(number);
     }
   }
-  for (auto place = callers_.begin(); place != callers_.end();) {
-    place = hear(place->second) ? callers_.erase(place) : std::next(place);
+  for (auto place = pending_.begin(); place != pending_.end();) {
+    place = read_greeting(place->second) ? pending_.erase(place) : std::next(place);
   }
 }
 
-// Returns whether we are done with the caller, as a peer or as a stranger.
-bool Mesh::hear(Caller& caller) {
-  constexpr std::chrono::minutes kPatience{1};
-  const Card& mine = topology_.card(rank_);
+// Returns false while more of the greeting may still come. Otherwise the connection has been taken
+// for a peer, or is to be closed.
+bool Mesh::read_greeting(PendingConnection& pending) {
+  constexpr std::chrono::minutes kGreetingTimeout{1};
+  const PeerInfo& mine = topology_.info(rank_);
   const size_t full_size = greeting(mine, 0).size();
-  std::string part(full_size - caller.greeting.size(), '\0');
-  const ssize_t got = recv(caller.socket.get(), part.data(), part.size(), 0);
+  std::string part(full_size - pending.greeting.size(), '\0');
+  const ssize_t got = recv(pending.socket.get(), part.data(), part.size(), 0);
   const bool is_open = got > 0 || (got < 0 && (errno == EAGAIN || errno == EINTR));
-  if (got > 0) caller.greeting.append(part, 0, got);
-  const bool is_whole = caller.greeting.size() == full_size;
-  if (is_open && !is_whole && Clock::now() - caller.since < kPatience) return false;
+  if (got > 0) pending.greeting.append(part, 0, got);
+  const bool is_whole = pending.greeting.size() == full_size;
+  if (is_open && !is_whole && Clock::now() - pending.since < kGreetingTimeout) return false;
 
-  unwatch(caller.socket);
-  const int64_t rank = is_whole ? Reader(caller.greeting.substr(full_size - 8)).number() : -1;
+  epoll_remove(pending.socket);
+  // Only the sender is decoded, because a stranger's bytes need not be a valid greeting.
+  const int64_t rank = is_whole ? decode<int64_t>(pending.greeting) : -1;
   if (rank < 0 || rank >= topology_.size() || rank == rank_) return true;
-  if (caller.greeting != greeting(mine, rank)) return true;
+  if (pending.greeting != greeting(mine, rank)) return true;
   Peer& peer = peer_of(rank);
-  if (peer.fate) return true;
+  if (peer.end_reason) return true;
   if (rank > rank_ && !peer.link.socket()) {
-    set_link(rank, std::move(caller.socket));
-  } else if (rank < rank_ && !peer.knock.socket()) {
-    // Held until the other end has its link, since closing it says that none will come.
-    peer.knock.set_socket(std::move(caller.socket));
-    watch(EPOLL_CTL_ADD, peer.knock.socket(), Source::kKnock, rank, false);
+    set_link(rank, std::move(pending.socket));
+  } else if (rank < rank_ && !peer.connect_request.socket()) {
+    // Keep the request open until the peer has its link: the peer takes a close to mean our death.
+    peer.connect_request.set_socket(std::move(pending.socket));
+    epoll_control(EPOLL_CTL_ADD, peer.connect_request.socket(), Source::kConnectRequest, rank,
+                  false);
   }
   return true;
 }
@@ -316,39 +316,40 @@ bool Mesh::hear(Caller& caller) {
 void Mesh::set_link(int64_t rank, Fd socket) {
   Peer& peer = peer_of(rank);
   if (rank > rank_) {
-    unwatch(peer.knock.socket());
-    peer.knock = Channel();
+    epoll_remove(peer.connect_request.socket());
+    peer.connect_request = Channel();
   }
   const std::lock_guard lock(mutex_);
-  watch(EPOLL_CTL_ADD, socket, Source::kLink, rank, false);
+  epoll_control(EPOLL_CTL_ADD, socket, Source::kLink, rank, false);
   peer.link.set_socket(std::move(socket));
   flush(rank, peer);
   if (topology_.share_host(rank, rank_) && --unlinked_locals_ == 0) {
-    unwatch(unix_listener_);
+    epoll_remove(unix_listener_);
     unix_listener_ = Fd();
   }
   next_tick_ = {};
 }
 
-void Mesh::hear_knock(int64_t rank) {
+void Mesh::read_connect_request(int64_t rank) {
   Peer& peer = peer_of(rank);
-  if (!peer.knock.socket()) return;
-  peer.knock.flush();
-  watch(EPOLL_CTL_MOD, peer.knock.socket(), Source::kKnock, rank, peer.knock.unsent() > 0);
-  peer.knock.receive();
-  if (!peer.knock.ending()) return;
-  const int error_number = cause_of_end(peer.knock);
-  unwatch(peer.knock.socket());
-  peer.knock = Channel();
+  if (!peer.connect_request.socket()) return;
+  peer.connect_request.flush();
+  epoll_control(EPOLL_CTL_MOD, peer.connect_request.socket(), Source::kConnectRequest, rank,
+                peer.connect_request.unsent() > 0);
+  peer.connect_request.receive();
+  if (!peer.connect_request.ending()) return;
+  const int error_number = cause_of_end(peer.connect_request);
+  epoll_remove(peer.connect_request.socket());
+  peer.connect_request = Channel();
   if (rank < rank_) return;
-  hear_callers();
+  accept_connections();
   if (!peer.link.socket()) end_link(rank, error_number);
 }
 
 void Mesh::read_link(int64_t rank, bool process_ended) {
   Peer& peer = peer_of(rank);
-  if (process_ended) hear_callers();
-  if (peer.fate) return;
+  if (process_ended) accept_connections();
+  if (peer.end_reason) return;
   Channel& link = peer.link;
   if (const std::lock_guard lock(mutex_); peer.link_is_backed_up) flush(rank, peer);
   while (link.socket() && link.receive() && process_ended) {
@@ -372,16 +373,16 @@ void Mesh::read_link(int64_t rank, bool process_ended) {
 
 void Mesh::end_link(int64_t rank, int error_number) {
   Peer& peer = peer_of(rank);
-  const std::string fate = describe_fate(error_number, topology_.address_of(rank, rank_));
+  const std::string end_reason = describe_end(error_number, topology_.address_of(rank, rank_));
   for (const Fd* descriptor :
-       {&peer.link.socket(), &peer.knock.socket(), &std::as_const(peer.process)}) {
-    unwatch(*descriptor);
+       {&peer.link.socket(), &peer.connect_request.socket(), &std::as_const(peer.process)}) {
+    epoll_remove(*descriptor);
   }
   std::unique_lock lock(mutex_);
   peer = Peer();
-  peer.fate = fate;
+  peer.end_reason = end_reason;
   lock.unlock();
-  tell_users([&](User& user) { user.on_link_end(rank, fate); });
+  tell_users([&](User& user) { user.on_link_end(rank, end_reason); });
 }
 
 void Mesh::tell_users(const std::function<void(User&)>& tell) {
@@ -393,24 +394,24 @@ void Mesh::tell_users(const std::function<void(User&)>& tell) {
   }
 }
 
-// A call returns only once its messages have left, so this waits for nothing but farewells. A peer
-// that misses one says that this rank died.
+// A call returns only once its messages have left, so only departure notices can still be unsent. A
+// peer that misses one reports that this rank died.
 void Mesh::close_links() {
-  Deadline patience(2 * kPollInterval);
+  Deadline deadline(2 * kPollInterval);
   const std::lock_guard lock(mutex_);
   for (auto& [rank, peer] : peers_) {
-    for (peer.link.flush(); peer.link.socket() && peer.link.unsent() > 0 && !patience.expired();
-         peer.link.flush()) {
-      std::this_thread::sleep_for(Millis(1));
-    }
+    poll_until(deadline, [&link = peer.link] {
+      link.flush();
+      return !link.socket() || link.unsent() == 0;
+    });
     peer = Peer();
   }
-  callers_.clear();
+  pending_.clear();
   unix_listener_ = Fd();
   if (keeps_port_ && tcp_listener_) {
     auto kept = ProcessWide<KeptPorts>::lock();
     kept->listeners.push_back(std::move(tcp_listener_));
-    if (kept->listeners.size() > KeptPorts::kMost) kept->listeners.pop_front();
+    if (kept->listeners.size() > KeptPorts::kMax) kept->listeners.pop_front();
   }
   tcp_listener_ = Fd();
 }

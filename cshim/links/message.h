@@ -9,23 +9,23 @@
 namespace ddpffi {
 
 enum class Topic : uint8_t {
-  kCall,        // Steps that all ranks take in the same order.
+  kCall,        // Part of a collective. All ranks send these in the same order.
   kStore,       // Keys for Gloo's own set-up.
   kPairStore,   // The same for a Gloo between two ranks, which may be set up at any time.
-  kOffer,       // A send has been posted.
-  kAccept,      // The receive of a large message has been posted.
-  kReceived,    // A message has been dealt with.
-  kPiece,       // Part of a large message, in a postbox.
+  kRts,         // A send has been posted.
+  kCts,         // The receive of a large message has been posted.
+  kAck,         // A message has been received or refused.
+  kPiece,       // Part of a large message, in a shm FIFO.
   kEarlyPiece,  // The same, sent before the receive is known to be posted.
   kDelivered,   // A large message has arrived over the network.
-  kInquiry,     // What the receiver is doing, and whom it waits for.
-  kReport,
-  kRollCall,
-  kPresent,
-  kDeparture,
-  kRelayed,    // Holds another message, on its way through the hosts' leaders.
-  kSurvivors,  // Whom the sender would leave out of a shrunk group.
-  kLeftOut,    // The receiver is among those.
+  kStallQuery,  // What the receiver is doing, and whom it waits for.
+  kStallReply,
+  kProgressQuery,  // How many steps the receiver has taken. Holds the query's number.
+  kProgressReply,
+  kDeparture,   // A rank has died, failed or left.
+  kRelayed,     // Holds another message, on its way through the hosts' leaders.
+  kShrinkVote,  // Whom the sender would leave out of a shrunk group.
+  kLeftOut,     // The ranks that a shrunk group has left out, the receiver among them.
 };
 
 struct Message {

@@ -6,10 +6,22 @@
 
 namespace ddpffi {
 
-// What a rank tells the others about itself when they meet.
-struct Card {
-  static Card unpack(std::string_view bytes);
-  std::string pack() const;
+// A rank's position in a job, as the diagnostics number it.
+struct JobPlace {
+  auto fields() { return std::tie(job, size, rank); }
+
+  std::string job;
+  int64_t size = 0;
+  int64_t rank = 0;
+};
+
+// What a rank tells the others about itself at the rendezvous.
+struct PeerInfo {
+  // Every release starts with `terms` and `secret`, so that different releases refuse each other.
+  auto fields() {
+    return std::tie(terms, secret, network, pid_space, pid, user, address_hint, socket_name,
+                    address, port, launched_rank, place);
+  }
 
   // What all ranks must agree on, in words: "2 ranks, backend auto".
   std::string terms;
@@ -21,30 +33,31 @@ struct Card {
   int64_t user = 0;
   // An address that other hosts can probably reach, or nothing.
   std::string address_hint;
-  // Where it listens. The name is empty if it may not use Unix sockets, and the other two are
-  // unless the job has several hosts.
+  // Where it listens. `socket_name` is empty if it may not use Unix sockets. `address` and `port`
+  // are set only if the job has several hosts.
   std::string socket_name{};
   std::string address{};
   int64_t port = 0;
-  // See fault_report.h.
+  // Its rank as `ddpffi run` counts, or -1: see diagnostics/launcher_report.h.
   int64_t launched_rank = -1;
-  // Its place in a job that it belongs to already: see inquiry.h.
-  std::string place{};
+  // Set if it already belongs to a job: see StallDetector::place_of_this_thread.
+  std::optional<JobPlace> place{};
 };
 
 // A host is the ranks of one user in one network namespace, whatever their host names say.
 class Topology {
  public:
-  explicit Topology(std::vector<Card> cards);
+  explicit Topology(std::vector<PeerInfo> infos);
 
-  int64_t size() const { return std::ssize(cards_); }
-  const Card& card(int64_t rank) const { return cards_[rank]; }
+  int64_t size() const { return std::ssize(infos_); }
+  const PeerInfo& info(int64_t rank) const { return infos_[rank]; }
   bool share_host(int64_t a, int64_t b) const { return host_of_[a] == host_of_[b]; }
-  SocketAddress address_of(int64_t rank, int64_t caller) const;
+  // The address at which rank `from` reaches `rank`.
+  SocketAddress address_of(int64_t rank, int64_t from) const;
 
-  // The answers of these three number the ranks by their place in `members`.
+  // The following three number the ranks by their index in `members`.
 
-  // In the order of their first members.
+  // The ranks of each host, with the hosts in the order of their first members.
   std::vector<Ranks> hosts_of(const Ranks& members) const;
   // Why they are not all on one host.
   Text why_apart(const Ranks& members) const;
@@ -52,7 +65,7 @@ class Topology {
   std::string transport_address(int64_t rank, const Ranks& members) const;
 
  private:
-  std::vector<Card> cards_;
+  std::vector<PeerInfo> infos_;
   // The lowest rank of each rank's host.
   Ranks host_of_;
 };

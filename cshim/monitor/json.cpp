@@ -1,10 +1,10 @@
-#include "base/json.h"
+#include "monitor/json.h"
 
 #include <cmath>
 
 namespace ddpffi {
 
-// In millionths, since the host's locale may write a fraction with a comma.
+// Written in millionths, since the runtime's locale may write a fraction with a comma.
 Json::Json(double value) : text_(std::to_string(std::llround(value * 1e6)) + "e-6") {}
 
 Json::Json(std::string_view value) : text_("\"") {

@@ -5,7 +5,7 @@
 
 namespace ddpffi {
 
-// A value that has been written.
+// A JSON value, held as its text. The default is null.
 class Json {
  public:
   Json() = default;

@@ -1,4 +1,4 @@
-#include "base/lookout.h"
+#include "monitor/monitor.h"
 
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -15,10 +15,10 @@ namespace {
 // Goes up when an older `ddpffi status` would misread the page.
 constexpr int64_t kPageFormat = 1;
 
-struct RunningLookout {
-  std::weak_ptr<Lookout> lookout;
+struct RunningMonitor {
+  std::weak_ptr<Monitor> monitor;
 
-  void after_fork() { lookout.reset(); }
+  void after_fork() { monitor.reset(); }
 };
 
 class StatusPage {
@@ -29,7 +29,8 @@ class StatusPage {
       file_ = Fd(memfd_create("status-of-ddpffi", MFD_CLOEXEC), "make the status page");
       fchmod(file_.get(), S_IRUSR);
     }
-    // What a longer line has left follows the line's end, where no reader looks.
+    // The file is not truncated. Readers stop at the first newline, before any rest of a longer
+    // line.
     if (pwrite(file_.get(), line.data(), line.size(), 0) == std::ssize(line)) shown_.swap(line);
   }
 
@@ -49,62 +50,59 @@ double in_seconds(Clock::duration duration) {
   return std::chrono::duration<double>(duration).count();
 }
 
-Millis Alarm::ring(Clock::duration age) {
+Millis WarningSchedule::advance(Clock::duration age) {
   while (next_ <= age) next_ *= 2;
   return next_ / 2;
 }
 
-std::shared_ptr<Lookout> Lookout::current() {
-  return ProcessWide<RunningLookout>::lock()->lookout.lock();
+std::shared_ptr<Monitor> Monitor::current() {
+  return ProcessWide<RunningMonitor>::lock()->monitor.lock();
 }
 
-std::shared_ptr<Lookout> Lookout::add(Subject& subject) {
-  for (std::shared_ptr<Lookout> ended;;) {
-    std::shared_ptr<Lookout> lookout;
+std::shared_ptr<Monitor> Monitor::add(Subject& subject) {
+  for (std::shared_ptr<Monitor> ended;;) {
+    std::shared_ptr<Monitor> monitor;
     {
-      auto running = ProcessWide<RunningLookout>::lock();
-      lookout = running->lookout.lock();
-      if (!lookout || lookout == ended) running->lookout = lookout = std::make_shared<Lookout>();
+      auto running = ProcessWide<RunningMonitor>::lock();
+      monitor = running->monitor.lock();
+      if (!monitor || monitor == ended) running->monitor = monitor = std::make_shared<Monitor>();
     }
-    if (lookout->accept(subject)) return lookout;
-    ended = lookout;
+    const auto lock = monitor->lock();
+    if (monitor->is_over_) {
+      ended = monitor;
+      continue;
+    }
+    monitor->subjects_.push_back(&subject);
+    monitor->changed_.notify_all();
+    if (monitor->thread_.joinable()) return monitor;
+    try {
+      monitor->thread_ = start_library_thread("ddpffi-monitor", [monitor] { monitor->serve(); });
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the job matters more than its status.
+    }
+    return monitor;
   }
 }
 
-bool Lookout::accept(Subject& subject) {
-  const std::lock_guard lock(mutex_);
-  if (is_over_) return false;
-  subjects_.push_back(&subject);
-  changed_.notify_all();
-  try {
-    if (!thread_.joinable()) {
-      thread_ =
-          start_library_thread("ddpffi-lookout", [self = shared_from_this()] { self->serve(); });
-    }
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the job matters more than its status.
-  }
-  return true;
-}
-
-void Lookout::remove(Subject& subject) {
+void Monitor::remove(Subject& subject) {
   std::unique_lock lock(mutex_);
   if (std::erase(subjects_, &subject) == 0 || !subjects_.empty()) return;
   is_over_ = true;
   changed_.notify_all();
-  // The host's handler may be waiting for this very thread.
+  // Joining could deadlock: the runtime's warning handler may be waiting for the calling thread.
   if (is_warning_) return thread_.detach();
   lock.unlock();
   finish_thread(thread_);
 }
 
-void Lookout::serve() {
+void Monitor::serve() {
   StatusPage page;
   for (std::unique_lock lock(mutex_); !is_over_;) {
     Warnings warnings;
     try {
       std::vector<Json> entries;
       entries.reserve(subjects_.size());
-      for (Subject* subject : subjects_) entries.push_back(subject->look(Clock::now(), warnings));
+      for (Subject* subject : subjects_)
+        entries.push_back(subject->inspect(Clock::now(), warnings));
       page.show(Json::object({{"format", kPageFormat}, {"entries", entries}}).text() + '\n');
     } catch (...) {  // NOLINT(bugprone-empty-catch): short of memory or descriptors, for now.
     }

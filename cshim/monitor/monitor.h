@@ -1,15 +1,15 @@
-// The process's one thread that keeps an eye on its waits, and its status page.
+// The one thread of a process that warns of long waits and writes the status page.
 //
 // The page is a line of JSON in an anonymous file, which `ddpffi status` opens through /proc. So
-// reading it asks nothing of this process, and takes the permission of its user. A process with no
-// thread or descriptor to spare goes without.
+// the page can be read even if this process is stuck, but only with its user's permissions. A
+// process with no thread or descriptor to spare has no page.
 #pragma once
 
 #include <condition_variable>
 #include <thread>
 
-#include "base/json.h"
 #include "base/waiting.h"
+#include "monitor/json.h"
 
 namespace ddpffi {
 
@@ -17,44 +17,43 @@ namespace ddpffi {
 Millis warn_after();
 double in_seconds(Clock::duration duration);
 
-// Says when a wait has earned its next warning.
-class Alarm {
+// The ages at which a wait is warned of: `first`, and then twice the age before.
+class WarningSchedule {
  public:
-  explicit Alarm(Millis first) : next_(first) {}
+  explicit WarningSchedule(Millis first) : next_(first) {}
 
   Millis next() const { return next_; }
-  // For a wait that has lasted next() or longer: the last of the doubling marks that it has passed.
-  Millis ring(Clock::duration age);
+  // `age` must be at least next(). Moves next() beyond it, and returns the last age that was due.
+  Millis advance(Clock::duration age);
 
  private:
   Millis next_;
 };
 
-class Lookout : public std::enable_shared_from_this<Lookout> {
+class Monitor {
  public:
   using Warnings = std::vector<std::string>;
 
   class Subject {
    public:
-    // Several times a second, with the lock held. Returns its entry on the page.
-    virtual Json look(Clock::time_point now, Warnings& warnings) = 0;
+    // Runs several times a second, with the lock held. Returns its entry on the page.
+    virtual Json inspect(Clock::time_point now, Warnings& warnings) = 0;
 
     virtual ~Subject() = default;
   };
 
-  // The one that runs, or null.
-  static std::shared_ptr<Lookout> current();
-  // The subject must stay until it has been removed. The thread and the page go with the last.
-  static std::shared_ptr<Lookout> add(Subject& subject);
+  // The running monitor, or null.
+  static std::shared_ptr<Monitor> current();
+  // The subject must live until it is removed. Removing the last ends the thread and the page.
+  static std::shared_ptr<Monitor> add(Subject& subject);
   void remove(Subject& subject);
 
-  // For all that subjects share with the thread and with each other.
+  // Guards all that subjects share with the thread and with each other.
   std::unique_lock<std::mutex> lock() { return std::unique_lock(mutex_); }
-  // The oldest first. With the lock held.
+  // The oldest comes first. Needs the lock.
   const std::vector<Subject*>& subjects() const { return subjects_; }
 
  private:
-  bool accept(Subject& subject);
   void serve();
 
   std::mutex mutex_;

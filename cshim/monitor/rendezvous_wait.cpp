@@ -1,43 +1,43 @@
-#include "base/meeting_wait.h"
+#include "monitor/rendezvous_wait.h"
 
 #include "base/warning.h"
 
 namespace ddpffi {
 
-void MeetingWait::go_on(const std::function<Sighting()>& look_around) {
+void RendezvousWait::update(const std::function<Status()>& get_status) {
   const Clock::time_point now = Clock::now();
-  const bool is_due = now - since_ >= alarm_.next();
-  if (!is_due && now < next_look_) return;
-  next_look_ = now + std::chrono::seconds(1) + 10 * effort_;
-  const Sighting seen = look_around();
-  if (lookout_) {
-    const auto lock = lookout_->lock();
-    seen_ = seen;
+  const bool is_due = now - since_ >= schedule_.next();
+  if (!is_due && now < next_update_) return;
+  next_update_ = now + std::chrono::seconds(1) + 10 * effort_;
+  const Status status = get_status();
+  if (monitor_) {
+    const auto lock = monitor_->lock();
+    status_ = status;
   } else {
-    seen_ = seen;
-    lookout_ = Lookout::add(*this);
+    status_ = status;
+    monitor_ = Monitor::add(*this);
   }
   if (!is_due) return;
-  const Millis mark = alarm_.ring(now - since_);
-  if (!seen.speaks) return;
+  const Millis mark = schedule_.advance(now - since_);
+  if (!status.reports) return;
   warn(DDP_WARNING_LONG_WAIT,
        concat(rank_ < 0 ? "this process" : name_rank(rank_).str(), " has waited ", describe(mark),
-              " in ", what_, " for ", seen.awaited));
+              " in ", what_, " for ", status.awaited));
 }
 
-void MeetingWait::end() {
-  if (lookout_) std::exchange(lookout_, nullptr)->remove(*this);
+void RendezvousWait::end() {
+  if (monitor_) std::exchange(monitor_, nullptr)->remove(*this);
 }
 
-Json MeetingWait::look(Clock::time_point /*now*/, Lookout::Warnings& /*warnings*/) {
+Json RendezvousWait::inspect(Clock::time_point /*now*/, Monitor::Warnings& /*warnings*/) {
   const Json wait = Json::object({{"call", what_},
                                   {"since", in_seconds(since_.time_since_epoch())},
                                   {"blocks", true},
-                                  {"waits_for", seen_.absent},
-                                  {"ends_at", seen_.absent},
+                                  {"waits_for", status_.absent},
+                                  {"ends_at", status_.absent},
                                   {"deadlock", Ranks()},
-                                  {"awaited", seen_.awaited}});
-  return Json::object({{"job", concat("meeting ", size_, ' ', seen_.meeting)},
+                                  {"awaited", status_.awaited}});
+  return Json::object({{"job", concat("meeting ", size_, ' ', status_.rendezvous)},
                        {"rank", rank_},
                        {"size", size_},
                        {"wait", wait}});

@@ -3,45 +3,45 @@
 
 #include <functional>
 
-#include "base/lookout.h"
+#include "monitor/monitor.h"
 
 namespace ddpffi {
 
-class MeetingWait final : private Lookout::Subject {
+class RendezvousWait final : private Monitor::Subject {
  public:
-  struct Sighting {
-    // The same for all who wait together.
-    std::string meeting;
+  struct Status {
+    // A name that is the same for all ranks that wait together.
+    std::string rendezvous;
     Ranks absent;
     // Whom or what it waits for, in words.
     std::string awaited;
-    // Whether this rank is the one that speaks for all.
-    bool speaks = true;
+    // Whether this rank is the one that warns for all.
+    bool reports = true;
   };
 
-  // A rank and size of -1 are not known yet. Looking around takes about `effort`.
-  MeetingWait(const char* what, int64_t rank, int64_t size, Clock::duration effort = {})
+  // `rank` and `size` are -1 if not known yet. `effort` is about how long it takes to get a Status.
+  RendezvousWait(const char* what, int64_t rank, int64_t size, Clock::duration effort = {})
       : what_(what), rank_(rank), size_(size), effort_(effort) {}
-  MeetingWait(const MeetingWait&) = delete;
-  MeetingWait& operator=(const MeetingWait&) = delete;
-  ~MeetingWait() override { end(); }
+  RendezvousWait(const RendezvousWait&) = delete;
+  RendezvousWait& operator=(const RendezvousWait&) = delete;
+  ~RendezvousWait() override { end(); }
 
-  // Before each sleep. Asks `look_around` seldom, and not at all in a short wait.
-  void go_on(const std::function<Sighting()>& look_around);
+  // Call this before each sleep. It calls `get_status` seldom, and not at all in a short wait.
+  void update(const std::function<Status()>& get_status);
   void end();
 
  private:
-  Json look(Clock::time_point now, Lookout::Warnings& warnings) override;
+  Json inspect(Clock::time_point now, Monitor::Warnings& warnings) override;
 
   const char* const what_;
   const int64_t rank_;
   const int64_t size_;
   const Clock::duration effort_;
   const Clock::time_point since_ = Clock::now();
-  Clock::time_point next_look_ = since_ + Millis(500) + 10 * effort_;
-  Alarm alarm_{warn_after()};
-  std::shared_ptr<Lookout> lookout_;
-  Sighting seen_;
+  Clock::time_point next_update_ = since_ + Millis(500) + 10 * effort_;
+  WarningSchedule schedule_{warn_after()};
+  std::shared_ptr<Monitor> monitor_;
+  Status status_;
 };
 
 }  // namespace ddpffi

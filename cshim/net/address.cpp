@@ -8,11 +8,9 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <future>
 
 #include "base/error.h"
-#include "base/process.h"
-#include "base/waiting.h"
+#include "base/future.h"
 
 namespace ddpffi {
 namespace {
@@ -22,7 +20,7 @@ struct Lookup {
   int status = 0;
 };
 
-// It blocks beyond interruption unless `flags` has AI_NUMERICHOST.
+// This may block for long, and cannot be interrupted, unless `flags` has AI_NUMERICHOST.
 Lookup look_up(const std::string& host, int64_t port, int flags) {
   addrinfo hints{};
   hints.ai_socktype = SOCK_STREAM;
@@ -92,10 +90,6 @@ std::string SocketAddress::text() const {
   return concat('@', reinterpret_cast<const sockaddr_un*>(get())->sun_path + 1);
 }
 
-bool SocketAddress::is_loopback() const { return host().starts_with("127.") || host() == "::1"; }
-
-bool SocketAddress::is_wildcard() const { return host() == "0.0.0.0" || host() == "::"; }
-
 std::string bare_host(const std::string& host) {
   const bool bracketed = host.starts_with('[') && host.ends_with(']');
   std::string bare = bracketed ? host.substr(1, host.size() - 2) : host;
@@ -115,12 +109,10 @@ std::vector<SocketAddress> resolve(const std::string& host, int64_t port, const 
   if (strcasecmp(host.c_str(), "localhost") == 0) {
     return {SocketAddress::literal("127.0.0.1", port), SocketAddress::literal("::1", port)};
   }
-  // getaddrinfo cannot be interrupted, so it gets a thread that we can walk away from.
-  const auto task = std::make_shared<std::packaged_task<Lookup()>>(
-      [host, port] { return look_up(host, port, 0); });
-  std::future<Lookup> answer = task->get_future();
-  start_library_thread("ddpffi-lookup", [task] { (*task)(); }).detach();
-  while (answer.wait_for(kPollInterval) != std::future_status::ready) {
+  // getaddrinfo cannot be interrupted, so it runs on a thread that can be abandoned.
+  Future<Lookup> answer;
+  answer.start("ddpffi-lookup", [host, port] { return look_up(host, port, 0); });
+  while (!answer.wait_for(kPollInterval)) {
     if (gives_up()) {
       problem = "looking up the name got no answer";
       return {};

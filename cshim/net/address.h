@@ -17,7 +17,7 @@ class SocketAddress {
  public:
   // An IPv4 or IPv6 address, or nothing if `host` is a name.
   static std::optional<SocketAddress> numeric(const std::string& host, int64_t port);
-  // The same for a host that must be an address.
+  // The same, but `host` must be an address.
   static SocketAddress literal(const std::string& host, int64_t port);
   // A Unix socket with no file, which goes when its process does.
   static SocketAddress abstract(const std::string& name);
@@ -30,19 +30,19 @@ class SocketAddress {
   socklen_t size() const { return size_; }
 
   int64_t port() const;
-  // Numeric. A Unix socket counts as loopback.
+  // The numeric address. A Unix socket counts as loopback.
   std::string host() const;
   // "127.0.0.1:80", "[::1]:80" or "@name"
   std::string text() const;
-  bool is_loopback() const;
-  bool is_wildcard() const;
+  bool is_loopback() const { return host().starts_with("127.") || host() == "::1"; }
+  bool is_wildcard() const { return host() == "0.0.0.0" || host() == "::"; }
 
  private:
   sockaddr_storage storage_{};
   socklen_t size_;
 };
 
-// Asked about ten times a second during a wait. It may throw.
+// Returns whether to stop waiting. It is called about ten times a second, and may throw.
 using GivesUp = std::function<bool()>;
 
 // Looks up only what is neither numeric nor "localhost". If it finds nothing, `problem` says why.

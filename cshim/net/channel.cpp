@@ -38,13 +38,13 @@ ssize_t send_some(const Fd& socket, char* data, size_t size, int descriptor) {
 
 // Drops the `done` bytes at the front once they are the larger part, which keeps the cost linear.
 void compact(std::string& buffer, size_t& done) {
-  constexpr size_t kMostKept = 256 << 10;
+  constexpr size_t kMaxKept = 256 << 10;
   if (done < buffer.size() - done) return;
   buffer.erase(0, std::exchange(done, 0));
-  if (buffer.capacity() > kMostKept) buffer.shrink_to_fit();
+  if (buffer.capacity() > kMaxKept) buffer.shrink_to_fit();
 }
 
-bool is_passing(int error) { return error == EAGAIN || error == EINTR; }
+bool is_transient(int error) { return error == EAGAIN || error == EINTR; }
 
 }  // namespace
 
@@ -60,7 +60,7 @@ void Channel::flush() {
     const size_t size = next < to_attach_.size() ? to_attach_[next].first - flushed_ : unsent();
     ssize_t sent =
         send_some(socket_, &outbox_[sent_], size, attaches ? to_attach_.front().second.get() : -1);
-    if (sent < 0 && is_passing(errno)) break;
+    if (sent < 0 && is_transient(errno)) break;
     if (sent < 0 && !attaches) {
       // What the peer sent before it left is still worth reading, so receive() reports the end.
       if (send_error_ == 0) send_error_ = errno;
@@ -77,13 +77,13 @@ void Channel::flush() {
 }
 
 bool Channel::receive() {
-  constexpr int kMostChunksPerTurn = 64;
+  constexpr int kMaxChunksPerCall = 64;
   std::array<char, size_t{64} << 10> chunk;  // Filled by recvmsg.
   const size_t before = inbox_.size();
-  for (int turn = 0; turn < kMostChunksPerTurn && !ending_; ++turn) {
+  for (int chunks = 0; chunks < kMaxChunksPerCall && !ending_; ++chunks) {
     Packet packet(chunk.data(), chunk.size(), true);
     const ssize_t got = recvmsg(socket_.get(), &packet.header, MSG_CMSG_CLOEXEC);
-    if (got == 0 || (got < 0 && !is_passing(errno))) ending_ = got < 0 ? errno : 0;
+    if (got == 0 || (got < 0 && !is_transient(errno))) ending_ = got < 0 ? errno : 0;
     if (got <= 0) break;
     inbox_.append(chunk.data(), got);
     if (const cmsghdr* rights = CMSG_FIRSTHDR(&packet.header)) {

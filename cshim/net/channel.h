@@ -34,7 +34,7 @@ class Channel {
   bool receive();
   std::string_view unread() const { return std::string_view(inbox_).substr(read_); }
   void consume(size_t size);
-  // Empty if the system did not let it through.
+  // The next descriptor that the peer attached. Empty if the system forbade passing it.
   Fd take_attachment();
   // Set once nothing more will arrive: an errno, or 0 if the peer closed the connection.
   std::optional<int> ending() const { return ending_; }

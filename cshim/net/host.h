@@ -15,7 +15,7 @@ std::string pid_space_identity();
 
 // The wildcard address, for IPv6 and IPv4 together where the machine has both.
 SocketAddress every_interface(int64_t port);
-// The address that this machine would send from, to the first that it has a route to.
+// The address that this machine would send from, to the first given address that it has a route to.
 std::optional<std::string> source_host_toward(const std::vector<SocketAddress>& destinations);
 // The numeric address of GLOO_SOCKET_IFNAME, else `own_hint` unless it is loopback, else nothing.
 std::string announced_address(const std::string& own_hint);

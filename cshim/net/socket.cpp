@@ -7,7 +7,6 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <limits>
 
 #include "base/error.h"
@@ -32,18 +31,15 @@ Value socket_option(const Fd& socket, int name) {
 }
 
 // How long a host may be silent before it counts as gone.
-// The library's threads take the value that a caller's thread read last: getenv races with setenv.
 int host_timeout_ms() {
-  constexpr const char* kName = "DDPFFI_HOST_TIMEOUT";
-  constexpr Millis kDefault = std::chrono::seconds(30);
-  static std::atomic<Millis> last_read{kDefault};
-  if (!on_library_thread()) {
+  static constexpr const char* kName = "DDPFFI_HOST_TIMEOUT";
+  static constexpr Millis kDefault = std::chrono::seconds(30);
+  return static_cast<int>(read_or_recall(kDefault.count(), [] {
     const Millis timeout = seconds_from_environment(kName, kDefault);
     require(timeout >= std::chrono::seconds(1) && timeout <= std::chrono::hours(24), kName,
             " must be from 1 to 86400 seconds");
-    last_read = timeout;
-  }
-  return static_cast<int>(last_read.load().count());
+    return timeout.count();
+  }));
 }
 
 // accept(2) also passes on the network's errors for the one connection that it was taking.
@@ -150,8 +146,8 @@ Fd try_connect(const SocketAddress& address, const GivesUp& gives_up, std::strin
 int socket_error(const Fd& socket) { return socket_option<int>(socket, SO_ERROR); }
 
 bool await_socket(const Fd& socket, int events, Millis longest) {
-  pollfd watched{socket.get(), static_cast<int16_t>(events), 0};
-  return poll(&watched, 1, static_cast<int>(longest.count())) > 0;
+  pollfd polled{socket.get(), static_cast<int16_t>(events), 0};
+  return poll(&polled, 1, static_cast<int>(longest.count())) > 0;
 }
 
 }  // namespace ddpffi

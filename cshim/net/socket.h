@@ -11,7 +11,7 @@ Fd listen_at(const SocketAddress& address, const std::string& purpose = "");
 // A Unix socket with no file, named after a token. Empty where those are forbidden.
 Fd listen_on_this_host(const std::string& token);
 SocketAddress address_on_this_host(const std::string& token);
-// Empty if nobody is waiting, or if it was another user at a Unix socket.
+// Empty if no connection is pending, or if it is another user's connection to a Unix socket.
 Fd accept_from(const Fd& listener);
 
 // The socket is connected once it is writable. Empty, with errno set, if that cannot happen.

@@ -1,20 +1,20 @@
-// Matches sends with receives.
+// A group's sends and receives: among ddpffi's ranks, or with stock torch.distributed ranks.
 #pragma once
 
 #include "collective/request.h"
-#include "group/work.h"
+#include "work/work.h"
 
 namespace ddpffi {
 
-class Mailbox : public Work::Doer {
+class P2p : public Work::ProgressSource {
  public:
-  virtual ~Mailbox() = default;
+  virtual ~P2p() = default;
 
-  // Starts a valid send or receive of a CPU tensor, and sees to it that `work` is finished. If it
-  // `is_awaited`, this thread waits for the work next.
+  // Starts a valid send or receive of a CPU tensor, and later finishes `work`. `is_awaited` says
+  // that the calling thread waits for the work next.
   virtual void post(std::shared_ptr<const Request> request, std::shared_ptr<Work> work,
                     bool is_awaited) = 0;
-  // Takes the place of a send or receive, so that its counterpart fails with `message`.
+  // Stands in for a send or receive that was refused, so that its counterpart fails with `message`.
   virtual void refuse(Op /*op*/, int64_t /*peer*/, int64_t /*tag*/,
                       const std::string& /*message*/) {}
   struct Unfinished {
@@ -22,28 +22,24 @@ class Mailbox : public Work::Doer {
     bool has_transfers = false;
     bool has_unmatched_receives = false;
   };
-  // These two leave out stock torch.distributed's messages unless `with_c10d`.
+  // This and cancel_receives ignore calls made through torch.distributed, unless `with_c10d`.
   virtual Unfinished unfinished(bool with_c10d) = 0;
-  // Ends the receives that no message has come for with `error`, if that is possible.
+  // Ends the unmatched receives with `error`, if the implementation can.
   virtual void cancel_receives(bool /*with_c10d*/, const Error& /*error*/) {}
-  // Fails the sends that have come and have no receive with `message`, if that is possible.
+  // Fails the peers' sends that no receive has matched with `message`, if the implementation can.
   virtual void refuse_unreceived(const std::string& /*message*/) {}
-  virtual bool idle() = 0;
-  // Idle, and no thread of ours has still to run a callback or let a tensor go.
-  virtual bool settled() { return idle(); }
-  // After the group has failed or left: finishes what is pending.
+  // Whether every message has ended, and no thread of the library has yet to release its tensor.
+  virtual bool settled() = 0;
+  // Call it once the group has failed or this rank has left it. It finishes all pending work.
   virtual void stop() = 0;
 
-  void lend_a_hand(Work& /*work*/, bool /*may_block*/) override {}
-  void hurry() override {}
-  // As in Roster::Listener.
+  void progress(Work& /*work*/, bool /*may_block*/) override {}
+  void progress_in_background() override {}
+  // As in PeerTable::Listener.
   virtual bool on_message(int64_t /*peer*/, const Message& /*message*/) { return false; }
   virtual void on_tick() {}
-  // On the thread that saw the group fail.
+  // Called on the thread that saw the group fail.
   virtual void on_failure() {}
 };
-
-// For ranks that are all ddpffi's. `notifier` lets tensors go for threads that must not.
-std::unique_ptr<Mailbox> make_mailbox(Transport& transport, std::shared_ptr<SerialQueue> notifier);
 
 }  // namespace ddpffi

@@ -1,5 +1,5 @@
-// Pairs messages with receives, each in the order in which it came, at a cost that does not grow
-// with how many wait.
+// A queue of posted receives, or of unexpected messages. They match in the order of their arrival,
+// and finding a match does not scan the queue.
 #pragma once
 
 #include <array>
@@ -12,17 +12,16 @@ namespace ddpffi {
 
 // Items wait under a tag and a sender, which for a receive may be DDP_ANY_SOURCE.
 template <class Item>
-class WaitingList {
+class MatchQueue {
  public:
   void add(int64_t tag, int64_t sender, Item item) {
     items_.emplace(Key{tag, sender, added_++}, std::move(item));
   }
 
-  // The earliest item that suits.
+  // Removes and returns the earliest item that matches.
   std::optional<Item> take(int64_t tag, int64_t sender) {
     auto best = items_.end();
-    // Looks at the first item of the first sender from `from` on, and returns the sender after
-    // that.
+    // Considers the first item of the lowest sender in [from, last]. Returns where to search next.
     const auto consider = [&](int64_t from, int64_t last) {
       const auto first = items_.lower_bound({tag, from, 0});
       if (first == items_.end() || first->first[0] != tag || first->first[1] > last)
@@ -53,7 +52,7 @@ class WaitingList {
   void clear() { items_.clear(); }
 
  private:
-  // The tag, the sender, and the place in the order of coming.
+  // The tag, the sender, and the sequence number.
   using Key = std::array<int64_t, 3>;
 
   std::map<Key, Item> items_;

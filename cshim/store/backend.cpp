@@ -1,9 +1,6 @@
 #include "store/backend.h"
 
-#include <algorithm>
 #include <charconv>
-
-#include "base/error.h"
 
 namespace ddpffi {
 
@@ -17,23 +14,23 @@ bool StoreCall::overdue(Clock::time_point asked) {
   return expired() && Clock::now() - asked >= moment;
 }
 
-std::function<bool()> StoreCall::patience(Millis longest) {
+std::function<bool()> StoreCall::gives_up(Millis longest) {
   return [this, longest, asked = Clock::now()] {
-    look_around();
+    poll_failures();
     return overdue(asked) || Clock::now() - asked > longest;
   };
 }
 
-void StoreCall::look_around() const {
+void StoreCall::poll_failures() const {
   poll_interrupt();
   if (closed_ != nullptr && *closed_)
     fail(DDP_ERROR_CLOSED, "the store was closed during the call");
 }
 
 void StoreCall::pause(Millis longest) {
-  std::this_thread::sleep_for(pause_);
-  pause_ = std::min<std::chrono::microseconds>(2 * pause_, longest);
-  look_around();
+  if (!backoff_) backoff_.emplace(Micros(100), longest);
+  backoff_->sleep();
+  poll_failures();
 }
 
 std::optional<int64_t> parse_integer(std::string_view text) {

@@ -1,54 +1,61 @@
-// What each kind of store provides. Keys arrive whole and checked, and only sleep() waits for one.
+// What each kind of store provides. Store has already prefixed and checked the keys. Only sleep()
+// waits for a key.
 #pragma once
 
-#include <string_view>
+#include <atomic>
+#include <optional>
 
 #include "base/error.h"
+#include "base/poll.h"
 #include "base/process.h"
-#include "store/store.h"
 
 namespace ddpffi {
 
-// The limits of c10d's TCP server, which all kinds keep. It counts a slash before each key.
-inline constexpr size_t kMostKeyBytes = 8 * 1024 - 1;
-inline constexpr size_t kMostValueBytes = size_t{8} << 20;
-inline constexpr size_t kMostKeysPerCall = size_t{128} << 10;
+using Keys = std::vector<std::string>;
+using Values = std::vector<std::string>;
+using Entries = std::vector<std::pair<std::string, std::string>>;
 
-// One call's reasons to stop waiting.
+// The limits of c10d's TCP server, which all kinds of store enforce. That server counts the slash
+// that clients put before each key.
+inline constexpr size_t kMaxKeyBytes = 8 * 1024 - 1;
+inline constexpr size_t kMaxValueBytes = size_t{8} << 20;
+inline constexpr size_t kMaxKeysPerCall = size_t{128} << 10;
+
+// The deadline of one call of a store, and its other reasons to stop waiting.
 class StoreCall {
  public:
   explicit StoreCall(Millis timeout, const std::atomic<bool>* closed = nullptr);
 
   Millis timeout() const { return deadline_.timeout(); }
+  Deadline& deadline() { return deadline_; }
   bool expired() { return deadline_.expired(); }
   Millis next_sleep() { return deadline_.next_sleep(); }
-  // Whether to give up on an answer asked for at `asked`. An answer always gets a moment, so that
-  // a short timeout still finds a key that is there.
+  // Whether to give up on an answer asked for at `asked`. An answer always gets some time even
+  // after the deadline, so that a short timeout still finds a key that is there.
   bool overdue(Clock::time_point asked);
 
-  // For one answer: looks around, and gives up when it is overdue or has taken `longest`.
-  std::function<bool()> patience(Millis longest = kForever);
+  // Returns a function that polls failures, and is true once an answer that is asked for now is
+  // overdue or has taken `longest`.
+  std::function<bool()> gives_up(Millis longest = kForever);
 
-  // Throws if the store was closed or the host interrupts. Hold no lock.
-  void look_around() const;
-  // Sleeps, a little longer each time up to `longest`, and looks around.
+  // Throws if the store was closed or the runtime interrupts. Call it with no lock held.
+  void poll_failures() const;
+  // Sleeps, a little longer each time up to the `longest` of the first pause, and polls failures.
   void pause(Millis longest = Millis(10));
 
  private:
   Deadline deadline_;
   const std::atomic<bool>* closed_;
-  std::chrono::microseconds pause_{100};
+  std::optional<Backoff> backoff_;
 };
 
 class StoreBackend {
  public:
   explicit StoreBackend(Millis timeout) : timeout(timeout) {}
-  StoreBackend(const StoreBackend&) = delete;
-  StoreBackend& operator=(const StoreBackend&) = delete;
   virtual ~StoreBackend() = default;
 
   virtual void set(Entries entries, StoreCall& call) = 0;
-  // Nothing unless all keys exist.
+  // Returns nothing unless all keys exist.
   virtual std::optional<Values> try_get(const Keys& keys, StoreCall& call) = 0;
   virtual int64_t add(const std::string& key, int64_t amount, StoreCall& call) = 0;
   virtual std::string compare_set(const std::string& key, const std::string& expected,
@@ -60,7 +67,7 @@ class StoreBackend {
 
   // Returns when the keys may exist, or sooner, and at the latest when the call expires.
   virtual void sleep(const Keys& /*keys*/, StoreCall& call) { call.pause(); }
-  virtual void rest() {}
+  virtual void release_connection() {}
   virtual void reconnect(StoreCall& /*call*/) {}
   virtual std::optional<int64_t> port() { return std::nullopt; }
   virtual std::optional<std::string> local_address(StoreCall& /*call*/) { return std::nullopt; }
@@ -68,16 +75,6 @@ class StoreBackend {
   std::atomic<Millis> timeout;
   const uint64_t generation = fork_generation();
 };
-
-// A forked child leaks the backend: its threads are gone, and its file is the parent's to close.
-template <class Backend, class... Arguments>
-std::shared_ptr<Store> make_store(Arguments&&... arguments) {
-  const auto destroy = [](StoreBackend* backend) {
-    if (backend->generation == fork_generation()) delete backend;
-  };
-  return std::make_shared<Store>(
-      std::shared_ptr<StoreBackend>(new Backend(std::forward<Arguments>(arguments)...), destroy));
-}
 
 // The whole of `text` as a decimal number.
 std::optional<int64_t> parse_integer(std::string_view text);

@@ -40,13 +40,10 @@ QueryBatch& QueryBatch::ping() {
   return *this;
 }
 
-Connection::Connection(Fd socket, ServerName server)
-    : server_(std::move(server)), channel_(std::move(socket)) {}
-
 std::unique_ptr<Connection> Connection::open(const SocketAddress& address, const ServerName& server,
-                                             Millis patience, StoreCall& call,
+                                             Millis connect_timeout, StoreCall& call,
                                              std::string& problem) {
-  Fd socket = try_connect(address, call.patience(patience), problem);
+  Fd socket = try_connect(address, call.gives_up(connect_timeout), problem);
   if (!socket) return nullptr;
   auto connection = std::make_unique<Connection>(std::move(socket), server);
   Values echo;
@@ -59,7 +56,7 @@ std::unique_ptr<Connection> Connection::open(const SocketAddress& address, const
     return nullptr;
   }
   if (echo.front() == wire::kNoRoom) {
-    // Other clients can take the last descriptors before its own host has connected.
+    // Other clients can take the last descriptors before the server's own process has connected.
     if (server.is_in_this_process) {
       throw system_error(EMFILE, {server.text, " has run out of file descriptors (ulimit -n)"});
     }
@@ -76,7 +73,7 @@ std::unique_ptr<Connection> Connection::open(const SocketAddress& address, const
 
 Values Connection::exchange(QueryBatch& request, StoreCall& call) {
   const Clock::time_point asked = Clock::now();
-  if (auto answers = complete(request, call, [&] { return call.overdue(asked); })) {
+  if (auto answers = try_exchange(request, call, [&] { return call.overdue(asked); })) {
     return std::move(*answers);
   }
   throw Error(DDP_ERROR_TIMEOUT,
@@ -85,12 +82,8 @@ Values Connection::exchange(QueryBatch& request, StoreCall& call) {
               server_.ranks);
 }
 
-bool Connection::await_answer(QueryBatch& request, StoreCall& call) {
-  return complete(request, call, [&] { return call.expired(); }).has_value();
-}
-
-std::optional<Values> Connection::complete(QueryBatch& request, StoreCall& call,
-                                           const std::function<bool()>& give_up) {
+std::optional<Values> Connection::try_exchange(QueryBatch& request, StoreCall& call,
+                                               const GivesUp& give_up) {
   std::shared_ptr<QueryBatch> sent;
   uint64_t sent_on = 0;
   while (true) {
@@ -109,7 +102,7 @@ std::optional<Values> Connection::complete(QueryBatch& request, StoreCall& call,
                     concat("lost ", server_.text, ": ", describe_ending(channel_)), server_.ranks);
       }
     }
-    call.look_around();
+    call.poll_failures();
     if (give_up()) return std::nullopt;
   }
 }
@@ -120,7 +113,7 @@ bool Connection::has_ended() {
   return lock && channel_.ending();
 }
 
-void Connection::go_on_with(Connection& fresh) {
+void Connection::adopt_socket(Connection& fresh) {
   const std::lock_guard lock(mutex_);
   if (!channel_.ending()) return;
   ++sockets_replaced_;

@@ -3,7 +3,6 @@
 
 #include <deque>
 
-#include "base/error.h"
 #include "net/channel.h"
 #include "net/socket.h"
 #include "store/backend.h"
@@ -36,7 +35,7 @@ class QueryBatch {
   Values answers_;
 };
 
-// The server, for errors: "the store at 127.0.0.1:29500", and the rank that hosts it if any does.
+// The server, for errors: "the store at 127.0.0.1:29500", and the rank that runs it if any does.
 struct ServerName {
   std::string text;
   Ranks ranks;
@@ -47,27 +46,28 @@ struct ServerName {
 // that request and discards its answer.
 class Connection {
  public:
-  // Gives nothing, and says why in `problem`, if no server is there. Throws if something else is.
+  // Returns null, and says why in `problem`, if nothing listens there. Throws if what listens is
+  // not a store.
   static std::unique_ptr<Connection> open(const SocketAddress& address, const ServerName& server,
-                                          Millis patience, StoreCall& call, std::string& problem);
+                                          Millis connect_timeout, StoreCall& call,
+                                          std::string& problem);
 
-  Connection(Fd socket, ServerName server);
+  Connection(Fd socket, ServerName server)
+      : server_(std::move(server)), channel_(std::move(socket)) {}
 
   // One string for each answer, or for each item of a list.
   Values exchange(QueryBatch& request, StoreCall& call);
-  // For a query that the server answers when it pleases. False if the call expires first.
-  bool await_answer(QueryBatch& request, StoreCall& call);
+  // The same, but it waits until `give_up` is true, and then returns nothing.
+  std::optional<Values> try_exchange(QueryBatch& request, StoreCall& call, const GivesUp& give_up);
 
-  // False also while another thread is using it.
+  // Returns false without checking while another thread is using the connection.
   bool has_ended();
   // Carries on over the socket of `fresh`, if this one has ended.
-  void go_on_with(Connection& fresh);
+  void adopt_socket(Connection& fresh);
 
   std::string local_host() const { return SocketAddress::bound_to(channel_.socket()).host(); }
 
  private:
-  std::optional<Values> complete(QueryBatch& request, StoreCall& call,
-                                 const std::function<bool()>& give_up);
   void pump(Millis longest);
   bool read_field(QueryBatch& request);
 

@@ -74,20 +74,20 @@ std::shared_ptr<Store> open_store(const Url& url, int64_t rank, int64_t size, Mi
   TcpOptions server =
       url.scheme == "tcp" ? server_from_url(url, size) : server_from_environment(size, join_stock);
   server.timeout = timeout;
-  server.rank_0_hosts = !launcher_hosts_store_at(server.port);
-  // The server's host probably has our limit, and then cannot hold a connection for every rank.
-  server.rests = !join_stock && rank != 0 && size > descriptor_limit() / 4;
-  if (server.rank_0_hosts && rank == 0) {
+  server.rank_0_serves = !launcher_serves_store_at(server.port);
+  // The server's process probably has our limit, and then cannot hold a connection for every rank.
+  server.releases_connection = !join_stock && rank != 0 && size > descriptor_limit() / 4;
+  if (server.rank_0_serves && rank == 0) {
     // Stock ranks use the same keys every time, so they need a server with none left over.
-    server.hosting = join_stock ? tcp::Tenancy::kExclusive : tcp::Tenancy::kShared;
+    server.tenancy = join_stock ? tcp::Tenancy::kExclusive : tcp::Tenancy::kShared;
   }
   return open_tcp_store(std::move(server));
 }
 
 }  // namespace
 
-MeetingPoint open_meeting_point(const std::string& url, int64_t rank, int64_t size, Millis timeout,
-                                bool join_stock) {
+RendezvousPoint open_rendezvous_point(const std::string& url, int64_t rank, int64_t size,
+                                      Millis timeout, bool join_stock) {
   const Url parsed(url);
   const Setting own_rank = find_setting(parsed, "rank", rank, rank_from_environment);
   const Setting world_size = find_setting(parsed, "world_size", size, size_from_environment);

@@ -8,7 +8,7 @@
 
 namespace ddpffi {
 
-struct MeetingPoint {
+struct RendezvousPoint {
   std::shared_ptr<Store> store;
   int64_t rank = 0;
   int64_t size = 0;
@@ -16,7 +16,7 @@ struct MeetingPoint {
 
 // See PG_NewFromURL. With `join_stock`, the store is the one that stock init_process_group would
 // make for this URL, before it adds its "default_pg" prefix.
-MeetingPoint open_meeting_point(const std::string& url, int64_t rank, int64_t size, Millis timeout,
-                                bool join_stock);
+RendezvousPoint open_rendezvous_point(const std::string& url, int64_t rank, int64_t size,
+                                      Millis timeout, bool join_stock);
 
 }  // namespace ddpffi

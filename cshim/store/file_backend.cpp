@@ -1,8 +1,9 @@
 // The file store: c10d's log of (key, value) records, read and written under flock.
 //
-// Each open store of ours also holds a shared lock on a second file, which the kernel drops when
-// the process dies. A log that counts open stores, while nobody holds that lock, is a dead job's.
-// It is a file of its own because NFS knows only one kind of lock.
+// Each open store of ours also holds a shared lock on a second file, the lock file, which the
+// kernel drops when the process dies. A log that counts open stores, while nobody holds that lock,
+// is a dead job's. The lock file is separate because NFS has only one kind of lock, and the log
+// uses that.
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
@@ -13,7 +14,9 @@
 
 #include "base/error.h"
 #include "base/fd.h"
+#include "base/scope_exit.h"
 #include "net/host.h"
+#include "store/store.h"
 #include "store/table_backend.h"
 #include "store/wire.h"
 
@@ -24,7 +27,7 @@ namespace {
 constexpr char kOpenKey[] = "refcount/";
 constexpr char kClosedKey[] = "cleanup/";
 constexpr char kOursOpenKey[] = "ddpffi/";
-// Nonzero if the second file was there before our stores were, and so is someone else's.
+// Nonzero if the lock file existed before our stores did, and so is not ours to remove.
 constexpr char kBorrowedKey[] = "ddpffi/borrowed";
 // Nonzero if a store with no world_size made the file, whose values then always stay.
 constexpr char kPermanentKey[] = "ddpffi/permanent";
@@ -33,7 +36,7 @@ constexpr std::string_view kHostKeyStart = "ddpffi/host/";
 // A record whose key starts with this deletes the key that follows.
 constexpr char kDeleteMark = '-';
 // How long closing waits for a stopped process's lock.
-constexpr Millis kPatienceAtClose{3000};
+constexpr Millis kCloseTimeout{3000};
 
 void put_record(std::string& log, std::string_view key, std::string_view value) {
   require(value.size() <= std::numeric_limits<uint32_t>::max(),
@@ -48,17 +51,6 @@ bool try_flock(const Fd& file, int kind, const std::string& path) {
   return false;
 }
 
-class Unlocker {
- public:
-  explicit Unlocker(const Fd& file) : file_(file) {}
-  Unlocker(const Unlocker&) = delete;
-  Unlocker& operator=(const Unlocker&) = delete;
-  ~Unlocker() { flock(file_.get(), LOCK_UN); }
-
- private:
-  const Fd& file_;
-};
-
 Fd open_or_create(const std::string& path) {
   const std::string action = "open the store's file " + path;
   return {open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NONBLOCK | O_NOCTTY, 0644), action};
@@ -71,17 +63,17 @@ class FileBackend final : public TableBackend {
     std::error_code unresolved;  // Opening then says why.
     path_ = std::filesystem::weakly_canonical(std::filesystem::absolute(path), unresolved);
     if (unresolved) path_ = path;
-    presence_path_ = path_ + ".lock";
+    liveness_path_ = path_ + ".lock";
 
     StoreCall call(timeout);
     // The last store of an earlier job may remove the file between our opening and our locking it.
-    while (!presence_) {
+    while (!liveness_) {
       log_ = open_or_create(path_);
       require(S_ISREG(status().st_mode), path_, " is not a regular file");
       while_locked(LOCK_EX, call, [&] {
-        if (is_linked()) join();
+        if (is_linked()) record_open();
       });
-      if (!presence_ && call.expired()) {
+      if (!liveness_ && call.expired()) {
         fail(DDP_ERROR_TIMEOUT, "the store's file ", path_, " keeps being removed");
       }
     }
@@ -89,8 +81,8 @@ class FileBackend final : public TableBackend {
 
   ~FileBackend() override {
     try {
-      StoreCall call(kPatienceAtClose);
-      while_locked(LOCK_EX, call, [&] { leave(); }, /*interruptible=*/false);
+      StoreCall call(kCloseTimeout);
+      while_locked(LOCK_EX, call, [&] { record_close(); }, /*interruptible=*/false);
     } catch (...) {  // NOLINT(bugprone-empty-catch): the next job takes this for a death.
     }
   }
@@ -119,38 +111,39 @@ class FileBackend final : public TableBackend {
   void while_locked(int kind, StoreCall& call, const std::function<void()>& body,
                     bool interruptible = true) {
     const Clock::time_point asked = Clock::now();
-    while (true) {
+    const auto try_body = [&] {
       if (const std::lock_guard lock(mutex_); try_flock(log_, kind, path_)) {
-        const Unlocker unlocker(log_);
-        return body();
+        const ScopeExit unlock([&] { flock(log_.get(), LOCK_UN); });
+        body();
+        return true;
       }
-      if (call.overdue(asked)) {
-        fail(DDP_ERROR_TIMEOUT, "timed out after ", describe(call.timeout()),
-             " waiting for another process to unlock the store's file ", path_);
-      }
-      interruptible ? call.pause() : std::this_thread::sleep_for(Millis(1));
-    }
+      if (interruptible) call.poll_failures();
+      if (!call.overdue(asked)) return false;
+      fail(DDP_ERROR_TIMEOUT, "timed out after ", describe(call.timeout()),
+           " waiting for another process to unlock the store's file ", path_);
+    };
+    poll_until(kForever, try_body, Backoff(Micros(100), Millis(10)));
   }
 
-  void join() {
+  void record_open() {
     require_log();
     catch_up();
     const bool is_borrowed = counters_[kOursOpenKey] > 0
                                  ? counters_[kBorrowedKey] != 0
-                                 : access(presence_path_.c_str(), F_OK) == 0;
-    Fd presence = open_or_create(presence_path_);
+                                 : access(liveness_path_.c_str(), F_OK) == 0;
+    Fd liveness = open_or_create(liveness_path_);
     if (!keeps_values() && counters_[kOursOpenKey] > 0 &&
-        try_flock(presence, LOCK_EX, presence_path_)) {
+        try_flock(liveness, LOCK_EX, liveness_path_)) {
       start_fresh();
     }
-    if (!try_flock(presence, LOCK_SH, presence_path_)) fail_errno("lock " + presence_path_);
+    if (!try_flock(liveness, LOCK_SH, liveness_path_)) fail_errno("lock " + liveness_path_);
     const bool is_new = read_to_ == 0;
     add_to_counters({{kOpenKey, 1}, {kOursOpenKey, 1}, {host_key_.c_str(), 1}});
     if (is_new && world_size_ == 0) add_to_counters({{kPermanentKey, 1}});
     if (const int64_t change = (is_borrowed ? 1 : 0) - counters_[kBorrowedKey]; change != 0) {
       add_to_counters({{kBorrowedKey, change}});
     }
-    presence_ = std::move(presence);
+    liveness_ = std::move(liveness);
   }
 
   bool keeps_values() { return world_size_ == 0 || counters_[kPermanentKey] != 0; }
@@ -173,7 +166,7 @@ class FileBackend final : public TableBackend {
            ", which holds no lock on it. If that job has died, the file is stale: remove it. If "
            "not, this file system keeps its locks local to each host: use a TCP store");
     }
-    // Stock stores leave no sign of life, and one that has just opened the file would misread it.
+    // Stock stores hold no lock, so one may be alive, and it would misread a truncated log.
     if (counters_[kOpenKey] > counters_[kOursOpenKey]) {
       fail(DDP_ERROR_SYSTEM, "the store's file ", path_,
            " is stale: a job with stock torch.distributed ranks died with it open. Remove it");
@@ -184,18 +177,18 @@ class FileBackend final : public TableBackend {
     counters_.clear();
   }
 
-  void leave() {
+  void record_close() {
     if (!is_linked()) return;
     catch_up();
     add_to_counters({{kOpenKey, -1}, {kOursOpenKey, -1}, {host_key_.c_str(), -1}, {kClosedKey, 1}});
-    const bool last_of_ours = try_flock(presence_, LOCK_EX, presence_path_);
-    flock(presence_.get(), LOCK_UN);
-    presence_ = Fd();
+    const bool last_of_ours = try_flock(liveness_, LOCK_EX, liveness_path_);
+    flock(liveness_.get(), LOCK_UN);
+    liveness_ = Fd();
     if (!last_of_ours || other_open_host()) return;
     struct stat lock_file{};
-    if (counters_[kBorrowedKey] == 0 && stat(presence_path_.c_str(), &lock_file) == 0 &&
+    if (counters_[kBorrowedKey] == 0 && stat(liveness_path_.c_str(), &lock_file) == 0 &&
         lock_file.st_size == 0) {
-      unlink(presence_path_.c_str());
+      unlink(liveness_path_.c_str());
     }
     const bool stock_is_open = counters_[kOpenKey] > counters_[kOursOpenKey];
     const bool some_died = counters_[kOursOpenKey] > 0;
@@ -203,7 +196,7 @@ class FileBackend final : public TableBackend {
     if (!keeps_values() && !stock_is_open && (some_died || all_came)) unlink(path_.c_str());
   }
 
-  // A mistyped path must not cost anyone a file.
+  // Refuses a file that is not a store's log, so that a mistyped path cannot destroy it.
   void require_log() const {
     std::string start;
     wire::put_sized<uint32_t>(start, kOpenKey);
@@ -292,10 +285,10 @@ class FileBackend final : public TableBackend {
   const int64_t world_size_;
   const std::string host_key_ = concat(kHostKeyStart, boot_id(), '/', host_name());
   std::string path_;
-  std::string presence_path_;
+  std::string liveness_path_;
   std::mutex mutex_;  // flock does not keep out the threads that share a descriptor.
   Fd log_;
-  Fd presence_;
+  Fd liveness_;
   off_t read_to_ = 0;
   bool has_torn_end_ = false;
   std::map<std::string, int64_t> counters_;

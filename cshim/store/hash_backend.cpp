@@ -1,76 +1,10 @@
-#include "store/table_backend.h"
-
-#include <algorithm>
+// The hash store, whose keys only this process sees.
 #include <condition_variable>
 
+#include "store/store.h"
+#include "store/table_backend.h"
+
 namespace ddpffi {
-
-bool TableBackend::holds_all(const Keys& keys) const {
-  return std::ranges::all_of(keys, [&](const std::string& key) { return table_.contains(key); });
-}
-
-void TableBackend::set(Entries entries, StoreCall& call) {
-  transact(Access::kWrite, call, [&] { put(std::move(entries)); });
-}
-
-std::optional<Values> TableBackend::try_get(const Keys& keys, StoreCall& call) {
-  std::optional<Values> values;
-  transact(Access::kRead, call, [&] {
-    if (!holds_all(keys)) return;
-    values.emplace();
-    for (const std::string& key : keys) values->push_back(table_.at(key));
-  });
-  return values;
-}
-
-int64_t TableBackend::add(const std::string& key, int64_t amount, StoreCall& call) {
-  int64_t total = amount;
-  transact(Access::kWrite, call, [&] {
-    if (table_.contains(key)) total = counter_plus(key, table_.at(key), amount);
-    put({{key, std::to_string(total)}});
-  });
-  return total;
-}
-
-std::string TableBackend::compare_set(const std::string& key, const std::string& expected,
-                                      const std::string& desired, StoreCall& call) {
-  std::string current;
-  transact(Access::kWrite, call, [&] {
-    if (table_.contains(key) ? table_.at(key) == expected : expected.empty()) put({{key, desired}});
-    current = table_.contains(key) ? table_.at(key) : expected;
-  });
-  return current;
-}
-
-void TableBackend::append(const std::string& key, const std::string& value, StoreCall& call) {
-  transact(Access::kWrite, call,
-           [&] { put({{key, table_.contains(key) ? table_.at(key) + value : value}}); });
-}
-
-bool TableBackend::check(const Keys& keys, StoreCall& call) {
-  bool all_exist = false;
-  transact(Access::kRead, call, [&] { all_exist = holds_all(keys); });
-  return all_exist;
-}
-
-bool TableBackend::erase(const std::string& key, StoreCall& call) {
-  bool existed = false;
-  transact(Access::kWrite, call, [&] {
-    existed = table_.contains(key);
-    if (existed) remove(key);
-  });
-  return existed;
-}
-
-int64_t TableBackend::count(const std::string& prefix, StoreCall& call) {
-  int64_t total = 0;
-  transact(Access::kRead, call, [&] {
-    auto entry = table_.lower_bound(prefix);
-    for (; entry != table_.end() && entry->first.starts_with(prefix); ++entry) ++total;
-  });
-  return total;
-}
-
 namespace {
 
 class HashBackend final : public TableBackend {

@@ -5,16 +5,17 @@
 
 #include <array>
 #include <cstdlib>
+#include <cstring>
 
 #include "store/backend.h"
 
 namespace ddpffi {
 namespace {
 
-// An empty variable counts as unset, as it does for torch.distributed.
+// A blank variable counts as unset, as an empty one does for torch.distributed.
 std::optional<std::string> variable(const char* name) {
   const char* value = std::getenv(name);
-  if (value == nullptr || *value == '\0') return std::nullopt;
+  if (value == nullptr || value[std::strspn(value, " \t\r\n")] == '\0') return std::nullopt;
   return value;
 }
 
@@ -30,7 +31,7 @@ Setting number_variable(const char* name) {
   return parse_setting(required_variable(name), source_of(name));
 }
 
-bool launcher_hosts_store() { return variable("TORCHELASTIC_USE_AGENT_STORE") == "True"; }
+bool launcher_serves_store() { return variable("TORCHELASTIC_USE_AGENT_STORE") == "True"; }
 
 // srun's variables describe the step. Those without "STEP" may describe the whole allocation.
 const char* step_or_job(const char* of_step, const char* of_job) {
@@ -43,25 +44,30 @@ struct Naming {
   Launcher launcher;
   const char* rank;
   const char* size;
+  const char* local_rank;
 };
 
-// Innermost first: torchrun may run under mpirun, and either in a Slurm job.
+// Innermost first: torchrun may run under mpirun, and both may run in a Slurm job.
 std::array<Naming, 4> namings() {
-  return {
-      {{Launcher::kTorchrun, "RANK", "WORLD_SIZE"},
-       {Launcher::kOpenMpi, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
-       {Launcher::kPmi, "PMI_RANK", "PMI_SIZE"},
-       {Launcher::kSlurm, "SLURM_PROCID", step_or_job("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")}}};
+  return {{{Launcher::kTorchrun, "RANK", "WORLD_SIZE", "LOCAL_RANK"},
+           {Launcher::kOpenMpi, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
+            "OMPI_COMM_WORLD_LOCAL_RANK"},
+           {Launcher::kPmi, "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"},
+           {Launcher::kSlurm, "SLURM_PROCID", step_or_job("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"),
+            "SLURM_LOCALID"}}};
 }
 
 // sbatch and salloc describe the tasks that were asked for, though only srun starts them. Slurm
 // gives their shells no step number, or one of a few that it reserves.
-void require_started_by_srun() {
+bool is_started_by_srun() {
   constexpr int64_t kFirstReservedStep = 0xfffffff0;
   const auto step = parse_integer(variable("SLURM_STEP_ID").value_or(""));
-  const bool is_step = step ? *step >= 0 && *step < kFirstReservedStep
-                            : variable("SLURM_STEP_NUM_TASKS") || !variable("SLURM_JOB_NAME");
-  if (is_step || !variable("SLURM_NTASKS")) return;
+  return step ? *step >= 0 && *step < kFirstReservedStep
+              : variable("SLURM_STEP_NUM_TASKS") || !variable("SLURM_JOB_NAME");
+}
+
+void require_started_by_srun() {
+  if (is_started_by_srun() || !variable("SLURM_NTASKS")) return;
   const int64_t tasks = number_variable("SLURM_NTASKS").value;
   require(tasks <= 1, "this Slurm job has ", tasks,
           " tasks, but the program was started once, without srun: put srun or ddpffi run "
@@ -81,7 +87,22 @@ Setting from_launcher(const char* Naming::* field) {
        "and world size");
 }
 
-// A job of a launcher that names no server.
+// As from_launcher, but -1 if no launcher gives the variable.
+int64_t from_launcher_if_set(const char* Naming::* field) {
+  std::optional<std::string> innermost_rank;
+  for (const Naming& naming : namings()) {
+    if (!innermost_rank) innermost_rank = variable(naming.rank);
+    // An outer launcher that gives another rank describes an ancestor of this process.
+    if (!variable(naming.*field) || variable(naming.rank) != innermost_rank) continue;
+    if (naming.launcher == Launcher::kSlurm && !is_started_by_srun()) continue;
+    const Setting setting = number_variable(naming.*field);
+    require(setting.value >= 0, setting.source, " must be 0 or more, but is ", setting.value);
+    return setting.value;
+  }
+  return -1;
+}
+
+// A job whose launcher gives no address for the store.
 struct Job {
   std::string identity;  // The same on all its ranks, and unlike that of any other running job.
   bool on_one_host = false;
@@ -116,7 +137,7 @@ Job find_job(int64_t size) {
   for (const Naming& naming : namings()) {
     if (!variable(naming.rank) || !equals(naming.size, size)) continue;
     if (naming.launcher == Launcher::kOpenMpi) {
-      // Open MPI 4's job ids have 16 bits of chance in them; its server's address is unique.
+      // Open MPI 4's job ids have only 16 random bits, but its server's address is unique.
       return {joined({"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "PMIX_SERVER_URI2"}),
               equals("OMPI_COMM_WORLD_LOCAL_SIZE", size)};
     }
@@ -131,7 +152,7 @@ Job find_job(int64_t size) {
   return {};
 }
 
-// FNV-1a: unlike std::hash, the same in every build.
+// FNV-1a. It must never change, or ranks of different releases could not find each other to refuse.
 uint64_t fingerprint(const std::string& text) {
   uint64_t hash = 0xcbf29ce484222325;
   for (const unsigned char byte : text) hash = (hash ^ byte) * 0x100000001b3;
@@ -164,8 +185,8 @@ std::string first_slurm_host() {
   return host_from(host, name);
 }
 
-// Below the ports that Linux hands out and torchrun's 29400 and 29500. Jobs and steps with nearby
-// numbers, which are the ones that run together, get different ports.
+// A port below Linux's ephemeral range, and below torchrun's 29400 and 29500. Jobs and steps with
+// nearby numbers, which are the ones that run together, get different ports.
 int64_t slurm_port() {
   const auto job = static_cast<uint64_t>(number_variable("SLURM_JOB_ID").value);
   const auto step =
@@ -187,10 +208,14 @@ Setting rank_from_environment() { return from_launcher(&Naming::rank); }
 
 Setting size_from_environment() { return from_launcher(&Naming::size); }
 
+int64_t launched_local_rank() { return from_launcher_if_set(&Naming::local_rank); }
+
+int64_t launched_world_size() { return from_launcher_if_set(&Naming::size); }
+
 TcpOptions server_from_environment(int64_t size, bool join_stock) {
   const bool has_host = variable("MASTER_ADDR").has_value();
   const bool has_port = variable("MASTER_PORT").has_value();
-  const bool must_be_named = join_stock || launcher_hosts_store() || (has_host && has_port);
+  const bool must_be_named = join_stock || launcher_serves_store() || (has_host && has_port);
   const Job job = must_be_named ? Job() : find_job(size);
 
   TcpOptions server;
@@ -213,9 +238,9 @@ TcpOptions server_from_environment(int64_t size, bool join_stock) {
   return server;
 }
 
-bool launcher_hosts_store_at(int64_t port) {
-  const std::optional<std::string> hosted = variable("MASTER_PORT");
-  return launcher_hosts_store() && (!hosted || parse_integer(*hosted) == port);
+bool launcher_serves_store_at(int64_t port) {
+  const std::optional<std::string> launchers_port = variable("MASTER_PORT");
+  return launcher_serves_store() && (!launchers_port || parse_integer(*launchers_port) == port);
 }
 
 }  // namespace ddpffi

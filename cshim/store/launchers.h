@@ -1,7 +1,6 @@
 // What launchers tell their ranks through the environment.
 #pragma once
 
-#include <optional>
 #include <string>
 
 #include "store/tcp_store.h"
@@ -20,10 +19,13 @@ Setting parse_setting(const std::string& text, const std::string& source);
 // Each fails, naming the variable, if the launcher's is missing or malformed.
 Setting rank_from_environment();
 Setting size_from_environment();
+// Each returns -1 if no launcher gives the number, and fails if its variable is malformed.
+int64_t launched_local_rank();
+int64_t launched_world_size();
 // Sets the host and port, or the socket's name. Stock ranks know MASTER_ADDR and MASTER_PORT only.
 TcpOptions server_from_environment(int64_t size, bool join_stock);
 
 // Whether the launcher runs a server on `port`, so that no rank does.
-bool launcher_hosts_store_at(int64_t port);
+bool launcher_serves_store_at(int64_t port);
 
 }  // namespace ddpffi

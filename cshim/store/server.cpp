@@ -19,16 +19,16 @@ namespace {
 constexpr Millis kTimeToFetch{250};
 constexpr Millis kTimeToLeave{1000};
 // A client gets no more answers until it has taken these.
-constexpr size_t kMostUnsentBytes = size_t{1} << 20;
+constexpr size_t kMaxUnsentBytes = size_t{1} << 20;
 
 }  // namespace
 
 // The sockets, on the server's thread.
 class EventLoop {
  public:
-  EventLoop(Fd listener, const Fd& doorbell) : listener_(std::move(listener)), doorbell_(doorbell) {
-    watch(EPOLL_CTL_ADD, listener_, EPOLLIN);
-    watch(EPOLL_CTL_ADD, doorbell_, EPOLLIN);
+  EventLoop(Fd listener, const Fd& wakeup) : listener_(std::move(listener)), wakeup_(wakeup) {
+    epoll_control(EPOLL_CTL_ADD, listener_, EPOLLIN);
+    epoll_control(EPOLL_CTL_ADD, wakeup_, EPOLLIN);
   }
 
   // Closing is not enough while a child that was forked a moment ago still has the descriptor.
@@ -39,18 +39,18 @@ class EventLoop {
   }
   bool owes_values() const { return Clock::now() < last_wake_ + kTimeToFetch && has_clients(); }
 
-  std::optional<Error> take_starvation() { return std::exchange(starvation_, std::nullopt); }
+  std::optional<Error> take_exhaustion() { return std::exchange(exhaustion_, std::nullopt); }
 
-  void turn(int timeout_ms) {
+  void poll_once(int timeout_ms) {
     std::array<epoll_event, 64> events{};
     const int count = epoll_wait(epoll_.get(), events.data(), events.size(), timeout_ms);
     for (int i = 0; i < count; ++i) {
       const int descriptor = events[i].data.fd;
       if (descriptor == listener_.get()) {
         accept_client();
-      } else if (descriptor == doorbell_.get()) {
-        eventfd_t rings = 0;
-        eventfd_read(descriptor, &rings);
+      } else if (descriptor == wakeup_.get()) {
+        eventfd_t wakeups = 0;
+        eventfd_read(descriptor, &wakeups);
       } else {
         serve(descriptor);
       }
@@ -58,13 +58,15 @@ class EventLoop {
   }
 
  private:
-  void watch(int operation, const Fd& socket, uint32_t events) {
+  void epoll_control(int operation, const Fd& socket, uint32_t events) {
     epoll_event event{events, {.fd = socket.get()}};
-    if (epoll_ctl(epoll_.get(), operation, socket.get(), &event) != 0) fail_errno("watch a socket");
+    if (epoll_ctl(epoll_.get(), operation, socket.get(), &event) != 0) fail_errno("poll a socket");
   }
 
   void accept_client() {
-    // While clients come and go, the next can wait, and the host keeps descriptors for itself.
+    // Clients get a quarter of the descriptors, and the rest are for this process's own rank.
+    // Exceed that only if no client has left for a while, since clients of a large job soon
+    // disconnect.
     if (std::ssize(clients_) >= descriptor_limit() / 4 &&
         Clock::now() < last_change_ + kTimeToLeave) {
       return std::this_thread::sleep_for(Millis(1));
@@ -72,17 +74,17 @@ class EventLoop {
     try {
       Fd socket = accept_from(listener_);
       if (!socket) return;
-      watch(EPOLL_CTL_ADD, socket, EPOLLIN);
+      epoll_control(EPOLL_CTL_ADD, socket, EPOLLIN);
       const int descriptor = socket.get();
       clients_.try_emplace(descriptor, std::move(socket));
       if (std::ssize(clients_) <= descriptor_limit() / 4) last_change_ = Clock::now();
     } catch (...) {
-      turn_away(current_error());
+      refuse_client(current_error());
     }
   }
 
-  void turn_away(const Error& cause) {
-    starvation_ =
+  void refuse_client(const Error& cause) {
+    exhaustion_ =
         system_error(cause.fields().error_number,
                      {"the store's server needs a file descriptor for each client, and has ",
                       clients_.size(), " clients: ", cause.text()});
@@ -107,7 +109,7 @@ class EventLoop {
     try {
       if (client.channel.unsent() == 0) client.channel.receive();
       for (bool more = true; more;) {
-        while (client.channel.unsent() < kMostUnsentBytes && more) {
+        while (client.channel.unsent() < kMaxUnsentBytes && more) {
           more = service_.answer_next(client);
         }
         flush(client);
@@ -131,19 +133,19 @@ class EventLoop {
     client.channel.flush();
     const bool backed_up = client.channel.unsent() > 0;
     if (std::exchange(client.backed_up, backed_up) == backed_up) return;
-    watch(EPOLL_CTL_MOD, client.channel.socket(), backed_up ? EPOLLOUT : EPOLLIN);
+    epoll_control(EPOLL_CTL_MOD, client.channel.socket(), backed_up ? EPOLLOUT : EPOLLIN);
   }
 
   Fd epoll_{epoll_create1(EPOLL_CLOEXEC), "start the store's server"};
   std::unordered_map<int, Client> clients_;
   Fd listener_;
-  const Fd& doorbell_;
+  const Fd& wakeup_;
   Service service_;
   Clock::time_point last_wake_;
   Clock::time_point last_change_;
-  // Given up for a moment, to tell a client that there is no other.
+  // A spare descriptor, closed when none is left so that a client can be accepted and told so.
   Fd reserve_ = make_reserve();
-  std::optional<Error> starvation_;
+  std::optional<Error> exhaustion_;
 };
 
 class Server {
@@ -158,14 +160,14 @@ class Server {
   Server(Fd listener, Tenancy tenancy)
       : address_(SocketAddress::bound_to(listener)),
         tenancy_(tenancy),
-        loop_(std::make_unique<EventLoop>(std::move(listener), doorbell_)) {}
+        loop_(std::make_unique<EventLoop>(std::move(listener), wakeup_)) {}
   ~Server() { finish_thread(thread_); }
 
   const SocketAddress& address() const { return address_; }
 
-  void throw_if_starved() {
+  void throw_if_exhausted() {
     const std::lock_guard lock(mutex_);
-    if (const auto starvation = std::exchange(starvation_, std::nullopt)) throw Error(*starvation);
+    if (const auto exhaustion = std::exchange(exhaustion_, std::nullopt)) throw Error(*exhaustion);
   }
 
   bool try_share() {
@@ -193,12 +195,12 @@ class Server {
     for (int timeout_ms = -1;;) {
       bool broken = false;
       try {
-        loop_->turn(timeout_ms);
+        loop_->poll_once(timeout_ms);
       } catch (const std::exception&) {
         broken = true;  // The clients report a lost store.
       }
       const std::lock_guard lock(mutex_);
-      if (auto starvation = loop_->take_starvation()) starvation_ = std::move(starvation);
+      if (auto exhaustion = loop_->take_exhaustion()) exhaustion_ = std::move(exhaustion);
       timeout_ms = leases_ == 0 && tenancy_ == Tenancy::kExclusive ? 10 : -1;
       if (!broken && is_needed()) continue;
       loop_.reset();
@@ -210,25 +212,25 @@ class Server {
   bool is_needed() {
     if (leases_ > 0) return true;
     if (tenancy_ == Tenancy::kShared) return loop_->has_clients();
-    if (!last_moment_) last_moment_ = Clock::now() + kTimeToFetch;
-    return loop_->owes_values() && Clock::now() < *last_moment_;
+    if (!linger_until_) linger_until_ = Clock::now() + kTimeToFetch;
+    return loop_->owes_values() && Clock::now() < *linger_until_;
   }
 
   void await_end(std::unique_lock<std::mutex>& lock) {
-    eventfd_write(doorbell_.get(), 1);
+    eventfd_write(wakeup_.get(), 1);
     // Ranks mostly close together, and then the port is free by the time that we return.
-    const Millis patience = tenancy_ == Tenancy::kShared ? kPollInterval : kForever;
-    if (ended_.wait_for(lock, patience, [&] { return !loop_; })) finish_thread(thread_);
+    const Millis timeout = tenancy_ == Tenancy::kShared ? kPollInterval : kForever;
+    if (ended_.wait_for(lock, timeout, [&] { return !loop_; })) finish_thread(thread_);
   }
 
   const SocketAddress address_;
-  const Fd doorbell_{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "start the store's server"};
+  const Fd wakeup_{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "start the store's server"};
   std::mutex mutex_;
   std::condition_variable ended_;
   Tenancy tenancy_;
   int64_t leases_ = 1;
-  std::optional<Error> starvation_;
-  std::optional<Clock::time_point> last_moment_;
+  std::optional<Error> exhaustion_;
+  std::optional<Clock::time_point> linger_until_;
   std::unique_ptr<EventLoop> loop_;
   std::thread thread_;
 };
@@ -237,27 +239,22 @@ namespace {
 
 struct SharedServers {
   std::vector<std::weak_ptr<Server>> all;
-  // Held from looking for a server until starting one. Not the lock of this struct, which must not
-  // be held while taking that of the descriptors, because a fork takes the two in either order.
+  // Held from looking for a server until starting one. The lock of this struct cannot serve for
+  // that: starting a server takes the lock of the descriptors, and a fork takes those two in either
+  // order.
   std::mutex* starting = new std::mutex();
 
   void after_fork() { *this = {}; }
 };
-
-std::vector<std::shared_ptr<Server>> shared_servers() {
-  auto servers = ProcessWide<SharedServers>::lock();
-  std::erase_if(servers->all, [](const auto& server) { return server.expired(); });
-  std::vector<std::shared_ptr<Server>> found;
-  for (const auto& weak : servers->all) found.push_back(weak.lock());
-  return found;
-}
 
 }  // namespace
 
 ServerLease::ServerLease(const SocketAddress& address, Tenancy tenancy) {
   std::mutex* const starting = ProcessWide<SharedServers>::lock()->starting;
   const std::lock_guard lock(*starting);
-  for (const std::shared_ptr<Server>& running : shared_servers()) {
+  const auto servers = ProcessWide<SharedServers>::lock()->all;
+  for (const std::weak_ptr<Server>& weak : servers) {
+    const std::shared_ptr<Server> running = weak.lock();
     if (!running) continue;
     const bool same = running->address().text() == address.text();
     if (same && tenancy == Tenancy::kShared && running->try_share()) {
@@ -269,12 +266,14 @@ ServerLease::ServerLease(const SocketAddress& address, Tenancy tenancy) {
     }
   }
   server_ = Server::start(address, tenancy);
-  if (tenancy == Tenancy::kShared) ProcessWide<SharedServers>::lock()->all.push_back(server_);
+  auto shared = ProcessWide<SharedServers>::lock();
+  std::erase_if(shared->all, [](const auto& server) { return server.expired(); });
+  if (tenancy == Tenancy::kShared) shared->all.push_back(server_);
 }
 
 ServerLease::~ServerLease() { server_->release(); }
 
-void ServerLease::throw_if_starved() const { server_->throw_if_starved(); }
+void ServerLease::throw_if_exhausted() const { server_->throw_if_exhausted(); }
 
 const SocketAddress& ServerLease::address() const { return server_->address(); }
 

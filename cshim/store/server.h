@@ -1,4 +1,4 @@
-// Hosting a store: a thread that serves our clients and stock ones.
+// A store's server: a thread that serves our clients and stock ones.
 #pragma once
 
 #include <memory>
@@ -11,7 +11,7 @@ enum class Tenancy : uint8_t {
   // Starts empty, and ends with its lease.
   kExclusive,
   // Serves every such lease of this process on the address, and outlasts them until its clients
-  // have left. A rank that is already meeting its next group thus never loses the server.
+  // have left. A rank that is already forming its next group thus never loses the server.
   kShared,
 };
 
@@ -26,8 +26,8 @@ class ServerLease {
 
   // With the port that was taken.
   const SocketAddress& address() const;
-  // Once for each time that the server has had to turn clients away.
-  void throw_if_starved() const;
+  // Throws if the server has refused a client for lack of descriptors since the last call.
+  void throw_if_exhausted() const;
 
  private:
   std::shared_ptr<Server> server_;

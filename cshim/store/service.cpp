@@ -18,12 +18,12 @@ struct Service::Arguments {
     const bool valued = query == kSet || query == kMultiSet || query == kAppend ||
                         query == kQueuePush || query == kCompareSet;
     const uint64_t count = many ? reader.number<uint64_t>() : keyless ? 0 : 1;
-    require(count <= kMostKeysPerCall, "too many keys");
+    require(count <= kMaxKeysPerCall, "too many keys");
     for (uint64_t i = 0; i < count && reader.complete(); ++i) {
-      keys.emplace_back(bounded(reader, kMostKeyBytes + 1));
-      if (valued) values.push_back(bounded(reader, kMostValueBytes));
+      keys.emplace_back(bounded(reader, kMaxKeyBytes + 1));
+      if (valued) values.push_back(bounded(reader, kMaxValueBytes));
     }
-    if (query == kCompareSet) values.push_back(bounded(reader, kMostValueBytes));
+    if (query == kCompareSet) values.push_back(bounded(reader, kMaxValueBytes));
     if (query == kAdd || query == kBarrier) number = reader.number<int64_t>();
     if (query == kValidate || query == kPing) word = reader.number<uint32_t>();
   }
@@ -109,18 +109,17 @@ void Service::answer(wire::Query query, const Arguments& arguments, Client& clie
       return wake_all(keys[0]);
     case kQueuePush:
       queues_[keys[0]].emplace_back(values[0]);
-      if (lines_.contains(keys[0])) wake_first(keys[0]);
+      if (waiters_.contains(keys[0])) wake_first(keys[0]);
       return;
     case kQueuePop:
     case kQueueLength:
       wire::put<uint64_t>(reply, queues_.contains(keys[0]) ? queues_.at(keys[0]).size() : 0);
-      if (query == kQueuePop && queues_.contains(keys[0])) pop(keys[0], reply);
+      if (query == kQueueLength || !queues_.contains(keys[0])) return;
+      wire::put_sized(reply, queues_.at(keys[0]).front());
+      queues_.at(keys[0]).pop_front();
+      if (queues_.at(keys[0]).empty()) queues_.erase(keys[0]);
       return;
   }
-}
-
-bool Service::exists(const std::string& key) const {
-  return values_.contains(key) || queues_.contains(key);
 }
 
 std::string_view Service::value_or(const std::string& key, std::string_view fallback) const {
@@ -139,31 +138,24 @@ int64_t Service::add(const std::string& key, int64_t amount) {
   return total;
 }
 
-void Service::pop(const std::string& key, std::string& reply) {
-  std::deque<std::string>& queue = queues_.at(key);
-  wire::put_sized(reply, queue.front());
-  queue.pop_front();
-  if (queue.empty()) queues_.erase(key);
-}
-
 void Service::await(const std::string& key, Client& client) {
   if (client.awaited.contains(key)) return;
-  std::list<Client*>& line = lines_[key];
-  client.awaited.emplace(key, line.insert(line.end(), &client));
+  std::list<Client*>& waiters = waiters_[key];
+  client.awaited.emplace(key, waiters.insert(waiters.end(), &client));
 }
 
 void Service::cancel_wait(Client& client) {
   for (const auto& [key, place] : std::exchange(client.awaited, {})) {
-    lines_.at(key).erase(place);
-    if (lines_.at(key).empty()) lines_.erase(key);
+    waiters_.at(key).erase(place);
+    if (waiters_.at(key).empty()) waiters_.erase(key);
   }
 }
 
 void Service::wake_first(const std::string& key) {
-  std::list<Client*>& line = lines_.at(key);
-  Client& client = *line.front();
-  line.pop_front();
-  if (line.empty()) lines_.erase(key);
+  std::list<Client*>& waiters = waiters_.at(key);
+  Client& client = *waiters.front();
+  waiters.pop_front();
+  if (waiters.empty()) waiters_.erase(key);
   client.awaited.erase(key);
   if (!client.awaited.empty()) return;
   wire::put(client.channel.outbox(), wire::kStopWaiting);
@@ -171,7 +163,7 @@ void Service::wake_first(const std::string& key) {
 }
 
 void Service::wake_all(const std::string& key) {
-  while (lines_.contains(key)) wake_first(key);
+  while (waiters_.contains(key)) wake_first(key);
 }
 
 }  // namespace ddpffi::tcp

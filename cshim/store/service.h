@@ -17,9 +17,10 @@ struct Client {
   Channel channel;
   bool validated = false;
   bool backed_up = false;
-  // The keys whose values it has yet to be sent, last first. A few can be very many bytes.
+  // The keys whose values it has yet to be sent, last first. They are sent as the socket drains,
+  // since a few keys can hold very many bytes.
   std::vector<std::string> unanswered;
-  // The keys that it waits for, each with its place in that key's line.
+  // The keys that it waits for, each with its position among that key's waiters.
   std::unordered_map<std::string, std::list<Client*>::iterator> awaited;
 };
 
@@ -35,11 +36,12 @@ class Service {
   struct Arguments;
 
   void answer(wire::Query query, const Arguments& arguments, Client& client);
-  bool exists(const std::string& key) const;
+  bool exists(const std::string& key) const {
+    return values_.contains(key) || queues_.contains(key);
+  }
   std::string_view value_or(const std::string& key, std::string_view fallback) const;
   void set(const std::string& key, std::string_view value);
   int64_t add(const std::string& key, int64_t amount);
-  void pop(const std::string& key, std::string& reply);
   void await(const std::string& key, Client& client);
   void wake_first(const std::string& key);
   void wake_all(const std::string& key);
@@ -47,7 +49,7 @@ class Service {
   std::unordered_map<std::string, std::string> values_;
   // Only stock clients use queues. Neither map holds an empty entry.
   std::unordered_map<std::string, std::deque<std::string>> queues_;
-  std::unordered_map<std::string, std::list<Client*>> lines_;
+  std::unordered_map<std::string, std::list<Client*>> waiters_;
   std::vector<Client*> woken_;
 };
 

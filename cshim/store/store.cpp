@@ -1,24 +1,19 @@
 #include "store/store.h"
 
-#include "base/error.h"
-#include "store/backend.h"
-
 namespace ddpffi {
 namespace {
 
 void require_count_fits(size_t count) {
-  require(count <= kMostKeysPerCall, "a store call takes at most ", kMostKeysPerCall,
+  require(count <= kMaxKeysPerCall, "a store call takes at most ", kMaxKeysPerCall,
           " keys, but this one has ", count);
 }
 
 }  // namespace
 
 void require_value_fits(size_t size) {
-  require(size <= kMostValueBytes, "a store takes values of at most ", kMostValueBytes,
+  require(size <= kMaxValueBytes, "a store takes values of at most ", kMaxValueBytes,
           " bytes (8 MiB), but this one has ", size);
 }
-
-Store::Store(std::shared_ptr<StoreBackend> backend) : backend_(std::move(backend)) {}
 
 Store Store::with_prefix(const std::string& prefix) const {
   Store child(backend_);
@@ -39,8 +34,6 @@ Store Store::until_closed() const {
   return view;
 }
 
-void Store::close() { *closed_ = true; }
-
 StoreCall Store::begin_call() const {
   if (backend_->generation != fork_generation()) {
     fail(DDP_ERROR_CLOSED, "the store belongs to the process that this one was forked from");
@@ -50,8 +43,8 @@ StoreCall Store::begin_call() const {
 }
 
 std::string Store::full_key(const std::string& key) const {
-  require(prefix_.size() + key.size() <= kMostKeyBytes, "a store takes keys of at most ",
-          kMostKeyBytes, " bytes, prefixes included, but this one has ",
+  require(prefix_.size() + key.size() <= kMaxKeyBytes, "a store takes keys of at most ",
+          kMaxKeyBytes, " bytes, prefixes included, but this one has ",
           prefix_.size() + key.size());
   return prefix_ + key;
 }
@@ -65,10 +58,10 @@ Keys Store::full_keys(const Keys& keys) const {
 }
 
 void Store::sleep_for_keys(const Keys& full, StoreCall& call) const {
-  call.look_around();
+  call.poll_failures();
   if (!call.expired()) return backend_->sleep(full, call);
 
-  // Halving finds the first missing key in a few questions, however many keys there are.
+  // Halving finds the first missing key in a few queries, however many keys there are.
   auto first = full.begin();
   for (auto end = full.end(); end - first > 1;) {
     const auto middle = first + (end - first) / 2;
@@ -105,8 +98,6 @@ std::optional<Values> Store::try_multi_get(const Keys& keys) const {
   StoreCall call = begin_call();
   return backend_->try_get(full_keys(keys), call);
 }
-
-std::string Store::get(const std::string& key) const { return std::move(multi_get({key}).front()); }
 
 Values Store::multi_get(const Keys& keys) const {
   const Keys full = full_keys(keys);
@@ -158,18 +149,10 @@ int64_t Store::num_keys() const {
   return backend_->count(prefix_, call);
 }
 
-void Store::rest() const { backend_->rest(); }
-
 void Store::reconnect() const {
   StoreCall call = begin_call();
   backend_->reconnect(call);
 }
-
-Millis Store::timeout() const { return own_timeout_.value_or(backend_->timeout); }
-
-void Store::set_timeout(Millis timeout) const { backend_->timeout = timeout; }
-
-std::optional<int64_t> Store::port() const { return backend_->port(); }
 
 std::optional<std::string> Store::local_address() const {
   StoreCall call = begin_call();

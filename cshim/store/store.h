@@ -1,45 +1,31 @@
-// A key-value store through which ranks meet. Includes no torch header.
+// A key-value store through which ranks find each other.
 #pragma once
 
-#include <atomic>
-#include <memory>
-#include <optional>
-#include <string>
-#include <utility>
-#include <vector>
-
-#include "base/waiting.h"
+#include "store/backend.h"
 
 namespace ddpffi {
-
-class StoreBackend;
-class StoreCall;
-
-using Keys = std::vector<std::string>;
-using Values = std::vector<std::string>;
-using Entries = std::vector<std::pair<std::string, std::string>>;
 
 // The keys of a backend that start with a prefix. What all kinds of store share is here: limits,
 // waiting and timeouts. Copies are views of the same keys. See ddpffi.h for what each call means.
 class Store {
  public:
-  explicit Store(std::shared_ptr<StoreBackend> backend);
+  explicit Store(std::shared_ptr<StoreBackend> backend) : backend_(std::move(backend)) {}
 
   // The keys that start with `prefix` and a slash. As in c10d, the two share one timeout.
   Store with_prefix(const std::string& prefix) const;
-  // A view whose calls take `timeout`, whatever the store's is. A silent server gets a second
-  // even so, or a fifth of that if `timeout` is zero.
+  // A view whose calls take `timeout`, whatever the store's is. Even so, a server gets a second to
+  // answer, or 0.2 s if `timeout` is zero.
   Store with_timeout(Millis timeout) const;
   // A view whose calls end with DDP_ERROR_CLOSED at close(). Other holders of the store go on.
   Store until_closed() const;
-  void close();
+  void close() { *closed_ = true; }
 
   void set(const std::string& key, const std::string& value) const;
   void multi_set(Entries entries) const;
   // Does not wait for the key, even if someone deletes it meanwhile.
   std::optional<std::string> try_get(const std::string& key) const;
   std::optional<Values> try_multi_get(const Keys& keys) const;
-  std::string get(const std::string& key) const;
+  std::string get(const std::string& key) const { return std::move(multi_get({key}).front()); }
   Values multi_get(const Keys& keys) const;
   int64_t add(const std::string& key, int64_t amount) const;
   std::string compare_set(const std::string& key, const std::string& expected,
@@ -50,15 +36,16 @@ class Store {
   bool delete_key(const std::string& key) const;
   int64_t num_keys() const;
 
-  // Between calls. In a large job, a store that serves only the meeting hangs up until the next.
-  void rest() const;
+  // Closes the connection until the next call, if TcpOptions::releases_connection is set. That lets
+  // a server handle more ranks than it has descriptors.
+  void release_connection() const { backend_->release_connection(); }
   // Tries to replace a connection that has ended. No other call does, because the server at that
   // address may be a new one, with none of the keys.
   void reconnect() const;
 
-  Millis timeout() const;
-  void set_timeout(Millis timeout) const;
-  std::optional<int64_t> port() const;
+  Millis timeout() const { return own_timeout_.value_or(backend_->timeout); }
+  void set_timeout(Millis timeout) const { backend_->timeout = timeout; }
+  std::optional<int64_t> port() const { return backend_->port(); }
   // This machine's numeric address on the route to the store's server, if it has a server. Other
   // hosts can most likely reach us there.
   std::optional<std::string> local_address() const;
@@ -76,7 +63,17 @@ class Store {
   bool ends_at_close_ = false;
 };
 
-// Every call checks its values. This is for refusing one before copying it.
+// A forked child leaks the backend: its threads are gone, and its file is the parent's to close.
+template <class Backend, class... Arguments>
+std::shared_ptr<Store> make_store(Arguments&&... arguments) {
+  const auto destroy = [](StoreBackend* backend) {
+    if (backend->generation == fork_generation()) delete backend;
+  };
+  return std::make_shared<Store>(
+      std::shared_ptr<StoreBackend>(new Backend(std::forward<Arguments>(arguments)...), destroy));
+}
+
+// Every call checks the size of its values. This lets a caller refuse one before copying it.
 void require_value_fits(size_t size);
 
 std::shared_ptr<Store> open_hash_store(Millis timeout);

@@ -1,6 +1,7 @@
-// A store whose keys are all at hand in this process: the hash store, and the file store's copy.
+// A store with all its keys in this process's memory: the hash store, and the file store's copy.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <map>
 
@@ -12,15 +13,68 @@ class TableBackend : public StoreBackend {
  public:
   using StoreBackend::StoreBackend;
 
-  void set(Entries entries, StoreCall& call) override;
-  std::optional<Values> try_get(const Keys& keys, StoreCall& call) override;
-  int64_t add(const std::string& key, int64_t amount, StoreCall& call) override;
+  void set(Entries entries, StoreCall& call) override {
+    transact(Access::kWrite, call, [&] { put(std::move(entries)); });
+  }
+
+  std::optional<Values> try_get(const Keys& keys, StoreCall& call) override {
+    std::optional<Values> values;
+    transact(Access::kRead, call, [&] {
+      if (!holds_all(keys)) return;
+      values.emplace();
+      for (const std::string& key : keys) values->push_back(table_.at(key));
+    });
+    return values;
+  }
+
+  int64_t add(const std::string& key, int64_t amount, StoreCall& call) override {
+    int64_t total = amount;
+    transact(Access::kWrite, call, [&] {
+      if (table_.contains(key)) total = counter_plus(key, table_.at(key), amount);
+      put({{key, std::to_string(total)}});
+    });
+    return total;
+  }
+
   std::string compare_set(const std::string& key, const std::string& expected,
-                          const std::string& desired, StoreCall& call) override;
-  void append(const std::string& key, const std::string& value, StoreCall& call) override;
-  bool check(const Keys& keys, StoreCall& call) override;
-  bool erase(const std::string& key, StoreCall& call) override;
-  int64_t count(const std::string& prefix, StoreCall& call) override;
+                          const std::string& desired, StoreCall& call) override {
+    std::string current;
+    transact(Access::kWrite, call, [&] {
+      if (table_.contains(key) ? table_.at(key) == expected : expected.empty())
+        put({{key, desired}});
+      current = table_.contains(key) ? table_.at(key) : expected;
+    });
+    return current;
+  }
+
+  void append(const std::string& key, const std::string& value, StoreCall& call) override {
+    transact(Access::kWrite, call,
+             [&] { put({{key, table_.contains(key) ? table_.at(key) + value : value}}); });
+  }
+
+  bool check(const Keys& keys, StoreCall& call) override {
+    bool all_exist = false;
+    transact(Access::kRead, call, [&] { all_exist = holds_all(keys); });
+    return all_exist;
+  }
+
+  bool erase(const std::string& key, StoreCall& call) override {
+    bool existed = false;
+    transact(Access::kWrite, call, [&] {
+      existed = table_.contains(key);
+      if (existed) remove(key);
+    });
+    return existed;
+  }
+
+  int64_t count(const std::string& prefix, StoreCall& call) override {
+    int64_t total = 0;
+    transact(Access::kRead, call, [&] {
+      auto entry = table_.lower_bound(prefix);
+      for (; entry != table_.end() && entry->first.starts_with(prefix); ++entry) ++total;
+    });
+    return total;
+  }
 
  protected:
   enum class Access : uint8_t { kRead, kWrite };
@@ -31,7 +85,9 @@ class TableBackend : public StoreBackend {
   virtual void put(Entries entries) = 0;
   virtual void remove(const std::string& key) = 0;
 
-  bool holds_all(const Keys& keys) const;
+  bool holds_all(const Keys& keys) const {
+    return std::ranges::all_of(keys, [&](const std::string& key) { return table_.contains(key); });
+  }
 
   std::map<std::string, std::string> table_;
 };

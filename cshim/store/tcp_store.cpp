@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "base/meeting_wait.h"
 #include "base/scope_exit.h"
+#include "monitor/rendezvous_wait.h"
 #include "net/host.h"
 #include "store/connection.h"
 
@@ -17,8 +17,8 @@ using wire::Query;
 
 // Counts the stores that have connected. A stock master waits on it.
 constexpr char kArrivalsKey[] = "init/";
-// For one address to accept, before the next gets its turn.
-constexpr Millis kConnectPatience{5000};
+// How long one address may take to accept before the next is tried.
+constexpr Millis kConnectTimeout{5000};
 
 int64_t as_number(const std::string& answer) { return wire::Reader(answer).number<int64_t>(); }
 
@@ -35,7 +35,7 @@ SocketAddress listening_address(const TcpOptions& options, StoreCall& call) {
   }
   const std::string host = bare_host(options.bind_address.value_or(options.host));
   std::string problem;
-  const std::vector<SocketAddress> found = resolve(host, options.port, call.patience(), problem);
+  const std::vector<SocketAddress> found = resolve(host, options.port, call.gives_up(), problem);
   if (found.empty()) fail(DDP_ERROR_SYSTEM, "cannot find the address ", host, ": ", problem);
   return found.front();
 }
@@ -48,7 +48,7 @@ void refuse_if_tls_is_wanted() {
     if (value == nullptr || *value == '\0' || (setting == "REQUIRE" && value == std::string("0")))
       continue;
     fail(DDP_ERROR_UNSUPPORTED, name,
-         " asks for TLS, but ddpffi's TCP store has none: unset it, meet "
+         " asks for TLS, but ddpffi's TCP store has none: unset it, rendezvous "
          "through a file, or use torchrun and torch.distributed, whose store has TLS, with the "
          "ddpffi backend");
   }
@@ -59,14 +59,14 @@ class TcpBackend final : public StoreBackend {
   explicit TcpBackend(TcpOptions options)
       : StoreBackend(options.timeout), options_(std::move(options)) {
     StoreCall call(options_.timeout);
-    if (options_.hosting) {
-      lease_.emplace(listening_address(options_, call), *options_.hosting);
+    if (options_.tenancy) {
+      lease_.emplace(listening_address(options_, call), *options_.tenancy);
       options_.port = lease_->address().port();
     }
     server_.text = options_.socket_name.empty()
                        ? "the store at " + host_and_port(options_.host, options_.port)
                        : "the job's store";
-    if (options_.rank_0_hosts) server_ = {server_.text + ", which rank 0 hosts", {0}};
+    if (options_.rank_0_serves) server_ = {server_.text + ", which rank 0 serves", {0}};
     server_.is_in_this_process = lease_.has_value();
     connect(call);
     for (int64_t arrived = count_arrivals(1, call); arrived < options_.awaited_stores;) {
@@ -131,7 +131,7 @@ class TcpBackend final : public StoreBackend {
   }
 
   int64_t count(const std::string& prefix, StoreCall& call) override {
-    // Less the count of arrivals, which is not the user's.
+    // Subtracts kArrivalsKey, which is not one of the user's keys.
     if (prefix.empty()) return as_number(ask(QueryBatch().ask(Query::kNumKeys), call)) - 1;
     const std::string start = wire::kUserMark + prefix;
     return std::ranges::count_if(main(call)->exchange(QueryBatch().ask(Query::kListKeys), call),
@@ -139,12 +139,14 @@ class TcpBackend final : public StoreBackend {
   }
 
   // Waits on a connection of its own, which leaves the main one free for other threads. Whatever
-  // goes wrong with the server here, the caller's next question on the main one reports it.
+  // goes wrong with the server here, the caller's next query on the main one reports it.
   void sleep(const Keys& keys, StoreCall& call) override {
     try {
       std::unique_ptr<Connection> spare = take_spare(call);
       if (!spare) return call.pause(kPollInterval);
-      if (!spare->await_answer(QueryBatch().ask(Query::kWait).keys(keys), call)) return;
+      const auto has_expired = [&] { return call.expired(); };
+      if (!spare->try_exchange(QueryBatch().ask(Query::kWait).keys(keys), call, has_expired))
+        return;
       const std::lock_guard lock(connections_mutex_);
       spare_ = std::move(spare);
     } catch (const Error& error) {
@@ -153,19 +155,19 @@ class TcpBackend final : public StoreBackend {
     }
   }
 
-  void rest() override {
-    if (options_.rests) set_main(nullptr);
+  void release_connection() override {
+    if (options_.releases_connection) set_main(nullptr);
   }
 
   void reconnect(StoreCall& call) override {
     const auto ended = open_main();
     if (!ended || !ended->has_ended() || Clock::now() < next_reconnection_.load()) return;
     const Clock::time_point start = Clock::now();
-    // A host that stays silent may take a twentieth of the caller's time.
+    // Space out the attempts, so that a silent server costs at most 5% of the caller's time.
     const ScopeExit put_off([&] { next_reconnection_ = start + 20 * (Clock::now() - start); });
     std::string problem;
     if (const auto fresh = Connection::open(address_, server_, call.timeout() / 4, call, problem)) {
-      ended->go_on_with(*fresh);
+      ended->adopt_socket(*fresh);
     }
   }
 
@@ -176,13 +178,13 @@ class TcpBackend final : public StoreBackend {
   std::optional<std::string> local_address(StoreCall& call) override {
     if (!lease_ || !lease_->address().is_wildcard()) return main(call)->local_host();
     std::string problem;
-    return source_host_toward(resolve(options_.host, options_.port, call.patience(), problem));
+    return source_host_toward(resolve(options_.host, options_.port, call.gives_up(), problem));
   }
 
  private:
-  // Shared, because another thread may hang up in rest() while a call uses it.
+  // Shared, because another thread may call release_connection() while a call uses it.
   std::shared_ptr<Connection> main(StoreCall& call) {
-    if (lease_) lease_->throw_if_starved();
+    if (lease_) lease_->throw_if_exhausted();
     if (auto open = open_main()) return open;
     std::string problem;
     std::shared_ptr opened = Connection::open(address_, server_, kForever, call, problem);
@@ -212,45 +214,47 @@ class TcpBackend final : public StoreBackend {
 
   std::vector<SocketAddress> candidates(StoreCall& call, std::string& problem) const {
     if (!options_.socket_name.empty()) return {SocketAddress::abstract(options_.socket_name)};
-    if (!lease_) return resolve(options_.host, options_.port, call.patience(), problem);
+    if (!lease_) return resolve(options_.host, options_.port, call.gives_up(), problem);
     if (!lease_->address().is_wildcard()) return {lease_->address()};
-    return resolve("localhost", options_.port, call.patience(), problem);
+    return resolve("localhost", options_.port, call.gives_up(), problem);
   }
 
   // The server, and its name, may come into being after its clients do.
   void connect(StoreCall& call) {
     std::string problem;
     std::vector<SocketAddress> addresses;
-    MeetingWait wait("connecting", -1, -1);
-    for (Clock::time_point next_lookup;; call.pause(kPollInterval / 2)) {
+    RendezvousWait wait("connecting", -1, -1);
+    Clock::time_point next_lookup;
+    const auto try_addresses = [&] {
       if (Clock::now() >= next_lookup) {
         addresses = candidates(call, problem);
         next_lookup = Clock::now() + std::chrono::seconds(1);
       }
       for (const SocketAddress& address : addresses) {
         std::string refusal;
-        main_ = Connection::open(address, server_, kConnectPatience, call, refusal);
+        main_ = Connection::open(address, server_, kConnectTimeout, call, refusal);
         address_ = address;
-        if (main_) return;
+        if (main_) return true;
         if (&address == &addresses.front()) problem = refusal;
       }
-      if (call.expired()) {
-        throw Error(DDP_ERROR_TIMEOUT,
-                    concat("timed out after ", describe(call.timeout()), " connecting to ",
-                           server_.text, ": ", problem),
-                    server_.ranks);
-      }
-      wait.go_on([&] {
-        return MeetingWait::Sighting{server_.text, server_.ranks,
-                                     concat(server_.text, ": ", problem)};
+      call.poll_failures();
+      wait.update([&] {
+        return RendezvousWait::Status{server_.text, server_.ranks,
+                                      concat(server_.text, ": ", problem)};
       });
-    }
+      return false;
+    };
+    if (poll_until(call.deadline(), try_addresses, Backoff(Micros(500), kPollInterval / 2))) return;
+    throw Error(DDP_ERROR_TIMEOUT,
+                concat("timed out after ", describe(call.timeout()), " connecting to ",
+                       server_.text, ": ", problem),
+                server_.ranks);
   }
 
   std::unique_ptr<Connection> take_spare(StoreCall& call) {
     if (const std::lock_guard lock(connections_mutex_); spare_) return std::move(spare_);
     std::string problem;
-    auto opened = Connection::open(address_, server_, kConnectPatience, call, problem);
+    auto opened = Connection::open(address_, server_, kConnectTimeout, call, problem);
     // A new server may have taken the port since. If so, the main connection is dead.
     if (opened) ask(QueryBatch().ping(), call);
     return opened;
@@ -274,7 +278,7 @@ std::shared_ptr<Store> open_tcp_store(TcpOptions options) {
     options.host = bare_host(options.host);
     require(options.port >= 0 && options.port <= 65535, "a port must be 0 to 65535, but is ",
             options.port);
-    require(options.port != 0 || options.hosting,
+    require(options.port != 0 || options.tenancy,
             "only the store's master can be given port 0; the others need the port that it took");
   }
   return make_store<TcpBackend>(std::move(options));

@@ -13,12 +13,12 @@ struct TcpOptions {
   std::string socket_name;
   Millis timeout = kDefaultTimeout;
   // Whether rank 0 is to blame when the server is missing or lost.
-  bool rank_0_hosts = false;
-  // Whether Store::rest hangs up. Only for a store that one thread uses.
-  bool rests = false;
+  bool rank_0_serves = false;
+  // Whether Store::release_connection closes the connection. Only for a store that one thread uses.
+  bool releases_connection = false;
 
-  // Set to host the server; the rest is for that case.
-  std::optional<tcp::Tenancy> hosting;
+  // Set to run the server in this process. The fields after it apply only then.
+  std::optional<tcp::Tenancy> tenancy;
   std::optional<std::string> bind_address;
   // How many stores to wait for, this one included.
   int64_t awaited_stores = 0;

@@ -37,7 +37,8 @@ inline constexpr uint8_t kNotReady = 1;
 inline constexpr uint8_t kStopWaiting = 0;
 inline constexpr uint8_t kWaitCancelled = 1;
 
-// What our server sends, in place of the first ping's echo, to a client that it has no room for.
+// What our server sends, in place of the first ping's echo, to a client that it has no descriptor
+// for.
 inline constexpr std::string_view kNoRoom = "full";
 
 // Starts each of the user's keys, which keeps them apart from the store's own.

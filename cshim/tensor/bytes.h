@@ -31,7 +31,7 @@ class Scratch {
   explicit Scratch(size_t size) : memory_(new std::byte[size]), size_(size) {}
 
   Bytes bytes() const { return {memory_.get(), size_}; }
-  // So many bytes, for one use after another. It keeps no values.
+  // Returns `size` bytes, and grows if need be. Earlier contents are not kept.
   Bytes at_least(size_t size) {
     if (size > size_) *this = Scratch(size);
     return bytes().first(size);

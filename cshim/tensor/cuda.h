@@ -1,9 +1,7 @@
-// All that the library asks of CUDA and NCCL. Behind it is torch/cuda.cpp, nothing in a CPU build,
-// or the tests' stand-in.
+// All that the library asks of CUDA and NCCL. The torch plug-in or the tests' stand-in provides it.
 #pragma once
 
 #include <functional>
-#include <optional>
 #include <vector>
 
 #include "tensor/tensor.h"
@@ -17,7 +15,7 @@ struct Stream {
   bool operator==(const Stream&) const = default;
 };
 
-// The end of what a stream had queued at some moment.
+// Marks the work that a stream had queued when the event was recorded.
 class Event {
  public:
   explicit Event(int32_t device) : device(device) {}
@@ -39,7 +37,7 @@ struct NcclCall {
   Kind kind;
   const std::byte* input;
   std::byte* output;
-  // Where each rank has a part, of one part.
+  // A number of elements. If each rank has a part, this counts one part.
   size_t count = 0;
   Dtype dtype = DDP_UINT8;
   DdpReduceOp op = DDP_SUM;
@@ -57,7 +55,7 @@ class Nccl {
 
   // Whether it has connected, and has put the last call on its stream. Throws if NCCL has failed.
   virtual bool is_ready() = 0;
-  // Only when it is ready.
+  // May be called only when is_ready().
   virtual void issue(const NcclCall& call, Stream stream) = 0;
 };
 
@@ -69,7 +67,7 @@ class Cuda {
 
   // 0 without a driver.
   virtual int32_t device_count() = 0;
-  // Before all that follows, but for devices_in_use(). Throws if there is no GPU, and says why.
+  // Must precede all the methods below but devices_in_use(). Throws if there is no GPU.
   virtual void start() = 0;
   // Starts nothing, so that a job on the CPU never touches a GPU.
   virtual std::vector<int32_t> devices_in_use() = 0;
@@ -87,26 +85,26 @@ class Cuda {
   virtual void on_streams(std::span<const Stream> streams, const std::function<void()>& body) = 0;
   virtual std::shared_ptr<const Event> record(Stream stream) = 0;
 
-  // Throws for plain memory that the rest could not take.
+  // Throws if the methods below cannot take this plain memory.
   virtual void check(const Tensor& tensor) = 0;
-  // These work on the current streams, and wait for them only if they touch the host's memory.
+  // These work on the current streams, and wait for them only if they touch CPU memory.
   virtual Tensor empty_like(const Tensor& form) = 0;
-  virtual Tensor to_host(const Tensor& tensor, bool with_values) = 0;
-  // As copy_values, and also from the result of to_host. With no `from`, it writes zeros.
+  virtual Tensor to_cpu(const Tensor& tensor, bool with_values) = 0;
+  // As copy_values, and also from the result of to_cpu. With no `from`, it writes zeros.
   virtual void copy(const Tensor& to, const Tensor* from) = 0;
   virtual void scale(const Tensor& dense, double factor, int64_t divisor) = 0;
 
   virtual bool has_nccl() = 0;
-  // One rank makes it for all.
+  // One rank makes the id, and all ranks pass it to connect().
   virtual std::string new_nccl_id() = 0;
   virtual std::unique_ptr<Nccl> connect(const std::string& id, int32_t rank, int32_t size,
                                         int32_t device) = 0;
   // From now on, each NCCL call that stock torch.distributed makes is handed to `issuer`.
   using Issuer = void (*)(const std::function<void()>& call);
-  virtual void route_stock_calls(Issuer issuer) = 0;
+  virtual void route_c10d_calls(Issuer issuer) = 0;
 };
 
-// Defined in torch/. Null in a CPU build.
-Cuda* cuda();
+// Null until a CUDA build of the torch plug-in has been loaded, which sets it.
+inline Cuda* cuda() { return provided_cuda; }
 
 }  // namespace ddpffi

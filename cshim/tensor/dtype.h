@@ -9,6 +9,12 @@ namespace ddpffi {
 
 using Dtype = int32_t;
 
+#ifdef __aarch64__
+using StoredFloat16 = __fp16;
+#else
+using StoredFloat16 = _Float16;
+#endif
+
 // DLPack's DLDataTypeCode, as far as reductions care.
 enum class DtypeClass : uint8_t {
   kInt = 0,
@@ -28,9 +34,9 @@ constexpr size_t dtype_bits(Dtype dtype) {
 constexpr size_t dtype_size(Dtype dtype) { return dtype_bits(dtype) / 8; }
 constexpr bool is_integer(Dtype dtype) { return dtype_class(dtype) <= DtypeClass::kUnsigned; }
 constexpr bool is_complex(Dtype dtype) { return dtype_class(dtype) == DtypeClass::kComplex; }
-// The type of a complex number's two parts.
-constexpr Dtype real_part(Dtype complex) {
-  return 0x10002 | static_cast<Dtype>(dtype_bits(complex) / 2 << 8);
+// The type of a complex number's two parts, or else the type itself.
+constexpr Dtype real_part(Dtype dtype) {
+  return is_complex(dtype) ? 0x10002 | static_cast<Dtype>(dtype_bits(dtype) / 2 << 8) : dtype;
 }
 
 // Refuses a number that is no DLPack type of whole bytes.

@@ -9,12 +9,6 @@
 
 namespace ddpffi {
 
-#ifdef __aarch64__
-using StoredFloat16 = __fp16;
-#else
-using StoredFloat16 = _Float16;
-#endif
-
 constexpr bool is_common_float(Dtype dtype) {
   return dtype == DDP_FLOAT16 || dtype == DDP_BFLOAT16 || dtype == DDP_FLOAT32 ||
          dtype == DDP_FLOAT64;

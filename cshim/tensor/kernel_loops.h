@@ -6,7 +6,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "tensor/vector_kernels.h"
+#include "tensor/kernel_types.h"
 
 #ifdef __SSE2__
 #include <immintrin.h>
@@ -15,9 +15,9 @@
 namespace ddpffi {
 namespace {
 
-// Elements at a time, so that the accumulators stay in the first cache.
+// Elements in a block, few enough that the accumulators stay in the L1 cache.
 constexpr size_t kBlock = 512;
-// Bytes at a time, so that they stay in registers.
+// Bytes in a run, few enough to stay in registers.
 constexpr size_t kRun = 64;
 
 // The processor's own prefetching stops at the end of each page.
@@ -26,11 +26,11 @@ void fetch_ahead(const std::byte* now) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(now) + kDistance));
 }
 
-// A box is read and then refilled, this much at a time: a store to the very line that a load is
-// still fetching from another core stalls.
-constexpr size_t kBoxRun = 4 * kRun;
+// A staging buffer is read and then refilled, this many bytes at a time, because a store stalls if
+// a load is still fetching the same cache line from another core.
+constexpr size_t kRefillRun = 4 * kRun;
 
-// Nearer than fetch_ahead, as few lines can be on their way from another core at once.
+// The distance is shorter than fetch_ahead's, as few lines can be in transit from another core.
 void fetch_from_peer(const std::byte* now) {
   constexpr uintptr_t kDistance = 2 << 10;
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(now) + kDistance), 0,
@@ -81,16 +81,7 @@ struct Bfloat16 {
   }
 };
 
-struct Float16 {
-#ifdef __aarch64__
-  using Stored = __fp16;
-#else
-  using Stored = _Float16;
-#endif
-  using Wide = float;
-  static float widen(Stored value) { return static_cast<float>(value); }
-  static Stored narrow(float value) { return static_cast<Stored>(value); }
-};
+using Float16 = Plain<StoredFloat16, float>;
 
 template <class Format>
 void widen_block(typename Format::Wide* __restrict wide, const typename Format::Stored* stored,
@@ -163,11 +154,8 @@ T combine(T a, T b) {
 
 template <class Wide>
 Wide widen_factor(double factor) {
-  if constexpr (std::is_integral_v<Wide>) {
-    return static_cast<Wide>(static_cast<int64_t>(factor));
-  } else {
-    return static_cast<Wide>(factor);
-  }
+  using Number = std::conditional_t<std::is_integral_v<Wide>, int64_t, double>;
+  return static_cast<Wide>(static_cast<Number>(factor));
 }
 
 // At most kRun bytes.
@@ -191,7 +179,7 @@ template <class Format, DdpReduceOp kOp, bool kCopiesResult>
     widen_block<Format>(wide[0], first, count);
     widen_block<Format>(wide[1], second, count);
     for (size_t i = 0; i < count; ++i) wide[0][i] = finish(wide[0][i], wide[1][i]);
-    // Not through a buffer: one wide load of two narrow stores stalls.
+    // Store directly. Copying from a buffer would stall on one wide load of two narrow stores.
     write([&](std::byte* to) {
       narrow_block<Format>(reinterpret_cast<Stored*>(to), wide[0], count);
     });
@@ -288,7 +276,7 @@ ReduceKernel float_kernel(DdpReduceOp op) {
 }
 
 template <class Format, DdpReduceOp kOp, bool kStreams>
-void reduce_through_box(PairPass pass, size_t bytes) {
+void reduce_and_refill(PairPass pass, size_t bytes) {
   const auto finish_rest = [&](size_t offset, size_t end) {
     if (offset == end) return;
     reduce_pair<Format, kOp, false>(pass, end, offset);
@@ -296,8 +284,8 @@ void reduce_through_box(PairPass pass, size_t bytes) {
   };
   size_t offset = kStreams ? before_line(pass.output, bytes) : 0;
   finish_rest(0, offset);
-  for (; offset + kBoxRun <= bytes; offset += kBoxRun) {
-    for (size_t run = offset; run < offset + kBoxRun; run += kRun) {
+  for (; offset + kRefillRun <= bytes; offset += kRefillRun) {
+    for (size_t run = offset; run < offset + kRefillRun; run += kRun) {
       fetch_from_peer(pass.copy_to + run);
       fetch_ahead(pass.copy_from + run);
       if constexpr (kStreams) {
@@ -309,7 +297,7 @@ void reduce_through_box(PairPass pass, size_t bytes) {
         reduce_run<Format, kOp, false>(pass, run, kRun);
       }
     }
-    for (size_t run = offset; run < offset + kBoxRun; run += kRun) {
+    for (size_t run = offset; run < offset + kRefillRun; run += kRun) {
       std::memcpy(pass.copy_to + run, pass.copy_from + run, kRun);
     }
   }
@@ -322,8 +310,8 @@ void reduce_pair_and_copy(const PairPass& pass, size_t bytes) {
   // Only whole lines can be streamed, so each must start with an element.
   const bool streams =
       pass.streams_output && before_line(pass.output, kRun) % sizeof(typename Format::Stored) == 0;
-  (streams ? reduce_through_box<Format, kOp, true> : reduce_through_box<Format, kOp, false>)(pass,
-                                                                                             bytes);
+  (streams ? reduce_and_refill<Format, kOp, true> : reduce_and_refill<Format, kOp, false>)(pass,
+                                                                                           bytes);
 }
 
 // Null for a dtype that is no real float.
@@ -380,25 +368,25 @@ void copy_ahead(std::byte* to, const std::byte* from, size_t bytes) {
 }
 
 template <bool kStreams>
-void swap_through_box(std::byte* to, std::byte* box, const std::byte* from, size_t bytes) {
+void copy_and_refill(std::byte* to, std::byte* staging, const std::byte* from, size_t bytes) {
   const auto swap_rest = [&](size_t offset, size_t end) {
     if (offset == end) return;
-    std::memcpy(to + offset, box + offset, end - offset);
-    if (from != nullptr) std::memcpy(box + offset, from + offset, end - offset);
+    std::memcpy(to + offset, staging + offset, end - offset);
+    if (from != nullptr) std::memcpy(staging + offset, from + offset, end - offset);
   };
   size_t offset = before_line(to, bytes);
   swap_rest(0, offset);
-  for (; offset + kBoxRun <= bytes; offset += kBoxRun) {
-    for (size_t run = offset; run < offset + kBoxRun; run += kRun) {
-      fetch_from_peer(box + run);
-      copy_run<kStreams>(to + run, box + run);
+  for (; offset + kRefillRun <= bytes; offset += kRefillRun) {
+    for (size_t run = offset; run < offset + kRefillRun; run += kRun) {
+      fetch_from_peer(staging + run);
+      copy_run<kStreams>(to + run, staging + run);
     }
-    for (size_t run = offset; run < offset + kBoxRun; run += kRun) {
+    for (size_t run = offset; run < offset + kRefillRun; run += kRun) {
       if (from == nullptr) {
-        box[run] = {};
+        staging[run] = {};
       } else {
         fetch_ahead(from + run);
-        copy_run<false>(box + run, from + run);
+        copy_run<false>(staging + run, from + run);
       }
     }
   }
@@ -411,8 +399,8 @@ constexpr VectorKernels kThisBuild{find_float_kernel,
                                    narrow_all,
                                    copy_ahead<false>,
                                    copy_ahead<true>,
-                                   swap_through_box<false>,
-                                   swap_through_box<true>};
+                                   copy_and_refill<false>,
+                                   copy_and_refill<true>};
 
 }  // namespace
 }  // namespace ddpffi

@@ -158,13 +158,7 @@ PairKernel find_pair_kernel(const Reduction& reduction) {
   return level().kernels.find_float_pair_kernel(reduction.dtype, averages);
 }
 
-void widen_halves(Dtype half, float* to, const std::byte* from, size_t count) {
-  level().kernels.widen(half, to, from, count);
-}
-
-void narrow_to_halves(Dtype half, std::byte* to, const float* from, size_t count) {
-  level().kernels.narrow(half, to, from, count);
-}
+const VectorKernels& vector_kernels() { return level().kernels; }
 
 CopyKernel find_copy_kernel(bool past_cache) {
   return past_cache ? level().kernels.stream : level().kernels.copy;

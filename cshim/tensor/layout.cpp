@@ -53,16 +53,11 @@ void for_each_row(const Tensor& tensor, const Visit& visit) {
   }
 }
 
-template <class Size>
-void copy_elements(std::byte* to, int64_t to_stride, const std::byte* from, int64_t from_stride,
-                   int64_t count, Size size) {
-  for (int64_t i = 0; i < count; ++i) std::memcpy(to + i * to_stride, from + i * from_stride, size);
-}
-
 void copy_row(std::byte* to, int64_t to_stride, const std::byte* from, int64_t from_stride,
               int64_t count, size_t size) {
-  const auto copy = [&](auto known_size) {
-    copy_elements(to, to_stride, from, from_stride, count, known_size);
+  const auto copy = [=](auto known_size) {
+    for (int64_t i = 0; i < count; ++i)
+      std::memcpy(to + i * to_stride, from + i * from_stride, known_size);
   };
   if (to_stride == from_stride) {
     std::memcpy(to, from, count * size);
@@ -173,9 +168,9 @@ bool elements_overlap(std::span<const Tensor> tensors) {
   for (const Tensor& tensor : tensors) {
     if (tensor.count == 0 || tensor.data == nullptr) continue;
     ranges.push_back(range_of(tensor));
-    // More bytes than room for them settles an expanded tensor, however large.
-    const auto room = static_cast<size_t>(ranges.back().second - ranges.back().first);
-    if (tensor.size_in_bytes() > room) return true;
+    // Elements that need more bytes than they span must overlap, as an expanded tensor's do.
+    const auto extent = static_cast<size_t>(ranges.back().second - ranges.back().first);
+    if (tensor.size_in_bytes() > extent) return true;
     all_nest = all_nest && axes_nest(tensor);
   }
   if (all_nest && !any_overlap(ranges)) return false;

@@ -6,7 +6,7 @@
 
 namespace ddpffi {
 
-// `dense` has room for exactly the tensor's elements.
+// `dense` must be exactly as large as the tensor's elements.
 void pack(const Tensor& tensor, std::byte* dense);
 void unpack(const Tensor& tensor, const std::byte* dense);
 

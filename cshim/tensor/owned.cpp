@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "base/error.h"
+#include "base/process.h"
 #include "tensor/cuda.h"
 #include "tensor/floats.h"
 #include "tensor/kernels.h"
@@ -12,6 +13,8 @@
 
 namespace ddpffi {
 namespace {
+
+struct LateViews {};
 
 bool is_cpu_memory(const Tensor& tensor) { return !tensor.gpu() && !tensor.intercepts_calls; }
 
@@ -33,12 +36,12 @@ void convert_floats(const Tensor& to, const Tensor& from) {
     if (from.dtype == DDP_FLOAT64) {
       std::copy_n(reinterpret_cast<const double*>(source), count, floats);
     } else if (from.dtype != DDP_FLOAT32) {
-      widen_halves(from.dtype, floats, source, count);
+      vector_kernels().widen(from.dtype, floats, source, count);
     }
     if (to.dtype == DDP_FLOAT64) {
       std::copy_n(floats, count, reinterpret_cast<double*>(target));
     } else if (to.dtype != DDP_FLOAT32) {
-      narrow_to_halves(to.dtype, target, floats, count);
+      vector_kernels().narrow(to.dtype, target, floats, count);
     }
   }
 }
@@ -70,7 +73,7 @@ void copy_values(const Tensor& to, const Tensor& from) {
   } else if (cuda() != nullptr && (to.gpu() || from.gpu())) {
     cuda()->copy(to, &from);
   } else if (!is_cpu_memory(to) || !is_cpu_memory(from) || to.dtype != from.dtype) {
-    copy_with_torch(to, &from);
+    torch_plugin("converting these values").copy_tensor(to, &from);
   } else if (!is_dense(to)) {
     unpack(to, from.data);
   } else if (!may_overlap(to, from)) {
@@ -91,8 +94,8 @@ Tensor dense_cpu_copy(const Tensor& tensor) {
   return copy;
 }
 
-OwnedTensor::OwnedTensor(Tensor tensor)
-    : tensor_(std::move(tensor)), strides_(tensor_.strides), aten_(share_with_torch(tensor_)) {
+OwnedTensor::OwnedTensor(Tensor tensor) : tensor_(std::move(tensor)), strides_(tensor_.strides) {
+  if (const TorchPlugin* torch = loaded_torch_plugin) aten_ = torch->share_tensor(tensor_);
   if (!strides_.empty()) return;
   strides_ = Extents(tensor_.shape.size(), 1);
   for (size_t axis = strides_.size(); axis-- > 1;) {
@@ -104,8 +107,6 @@ OwnedTensor::OwnedTensor(Tensor tensor)
 
 DdpTensorView OwnedTensor::view() const {
   DdpTensorView view{};
-  view.aten.kind = DDP_TENSOR_ATEN;
-  view.aten.data = aten_.get();
   view.memory.data = tensor_.data;
   view.memory.dtype = tensor_.dtype;
   view.memory.ndim = static_cast<int32_t>(tensor_.shape.size());
@@ -113,6 +114,15 @@ DdpTensorView OwnedTensor::view() const {
   view.memory.strides = strides_.data();
   view.memory.device_type = tensor_.device_type;
   view.memory.device_id = tensor_.device_id;
+  view.aten = view.memory;
+  if (loaded_torch_plugin == nullptr) return view;
+  view.aten.kind = DDP_TENSOR_ATEN;
+  view.aten.data = aten_.get();
+  if (!aten_) {
+    const auto lock = ProcessWide<LateViews>::lock();
+    if (!late_aten_) late_aten_ = torch_plugin().share_tensor(tensor_);
+    view.aten.data = late_aten_.get();
+  }
   return view;
 }
 

@@ -10,8 +10,8 @@ namespace ddpffi {
 Tensor empty_like(const Tensor& form);
 // Elements of a row-major tensor from `offset` on, in another shape. It shares the owner.
 Tensor part_of(const Tensor& whole, int64_t offset, std::span<const int64_t> shape);
-// In row-major order, between any shapes of one count, and any dtypes and devices. One of the two
-// must be dense.
+// Copies in row-major order between tensors of equal count, whatever their shapes, dtypes and
+// devices. One of the two must be dense.
 void copy_values(const Tensor& to, const Tensor& from);
 void fill_with_zeros(const Tensor& dense);
 // Row-major, in memory of its own.
@@ -31,18 +31,11 @@ class OwnedTensor {
 
  private:
   Tensor tensor_;
-  // Even if it is row-major.
+  // Unlike the tensor's own strides, these are set even if it is row-major.
   Extents strides_;
+  // An at::Tensor. `late_aten_` takes its place if the torch plug-in was loaded after construction.
   std::shared_ptr<void> aten_;
+  mutable std::shared_ptr<void> late_aten_;
 };
-
-// Defined in torch/:
-
-// An at::Tensor that keeps the same memory alive. Null in a build without torch.
-std::shared_ptr<void> share_with_torch(const Tensor& tensor);
-// As copy_values. With no `from`, it writes zeros.
-void copy_with_torch(const Tensor& to, const Tensor* from);
-// See ddpffi_alias_tensor.
-void alias_tensor(c10::TensorImpl* target, c10::TensorImpl* source);
 
 }  // namespace ddpffi

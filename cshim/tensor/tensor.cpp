@@ -5,15 +5,14 @@
 namespace ddpffi {
 namespace {
 
-constexpr int32_t kMostDimensions = 64;
-// Far past any memory, yet sums of such sizes cannot overflow.
-constexpr int64_t kMostBytes = int64_t{1} << 48;
+constexpr int32_t kMaxDimensions = 64;
+// This is larger than any memory, yet sums of such sizes cannot overflow.
+constexpr int64_t kMaxBytes = int64_t{1} << 48;
 
 int64_t checked_product(int64_t a, int64_t b) {
   int64_t product = 0;
-  require(
-      !__builtin_mul_overflow(a, b, &product) && product <= kMostBytes && product >= -kMostBytes,
-      "a tensor's shape or strides span more than 2^48 bytes");
+  require(!__builtin_mul_overflow(a, b, &product) && product <= kMaxBytes && product >= -kMaxBytes,
+          "a tensor's shape or strides span more than 2^48 bytes");
   return product;
 }
 
@@ -36,8 +35,8 @@ void require_known_flags(const DdpTensor& descriptor) {
 }
 
 Tensor borrow_memory(const DdpTensor& memory) {
-  require(memory.ndim >= 0 && memory.ndim <= kMostDimensions, "a tensor's ndim must be 0 to ",
-          kMostDimensions, ", but is ", memory.ndim);
+  require(memory.ndim >= 0 && memory.ndim <= kMaxDimensions, "a tensor's ndim must be 0 to ",
+          kMaxDimensions, ", but is ", memory.ndim);
   require(memory.shape != nullptr || memory.ndim == 0, "a tensor's shape is NULL");
   Tensor tensor =
       plain_tensor(memory.data, memory.dtype, {memory.shape, static_cast<size_t>(memory.ndim)});
@@ -67,8 +66,7 @@ std::string Tensor::describe() const {
 Tensor plain_tensor(void* data, Dtype dtype, std::span<const int64_t> shape,
                     std::optional<int32_t> gpu) {
   require_valid_dtype(dtype);
-  require(shape.size() <= kMostDimensions, "a tensor has more than ", kMostDimensions,
-          " dimensions");
+  require(shape.size() <= kMaxDimensions, "a tensor has more than ", kMaxDimensions, " dimensions");
   Tensor tensor;
   tensor.data = static_cast<std::byte*>(data);
   tensor.dtype = dtype;
@@ -94,14 +92,16 @@ c10::TensorImpl* torch_tensor_of(const DdpTensor& descriptor) {
           "unknown tensor kind ", descriptor.kind);
   require_known_flags(descriptor);
   require(descriptor.data != nullptr, "a torch tensor's pointer is NULL");
-  return unwrap_torch_tensor(descriptor.kind, descriptor.data);
+  return torch_plugin().unwrap_tensor(descriptor.kind, descriptor.data);
 }
 
 Tensor borrow_tensor(const DdpTensor& descriptor, Access access) {
   require_known_flags(descriptor);
-  Tensor tensor = descriptor.kind == DDP_TENSOR_MEMORY
-                      ? borrow_memory(descriptor)
-                      : borrow_tensor(torch_tensor_of(descriptor), access);
+  // A bad descriptor must be refused before the plug-in is loaded for it.
+  c10::TensorImpl* const impl =
+      descriptor.kind == DDP_TENSOR_MEMORY ? nullptr : torch_tensor_of(descriptor);
+  Tensor tensor =
+      impl != nullptr ? torch_plugin().borrow_tensor(impl, access) : borrow_memory(descriptor);
   tensor.read_only = descriptor.flags != 0;
   return tensor;
 }

@@ -7,12 +7,9 @@
 #include <string>
 
 #include "base/small_vector.h"
+#include "base/torch_plugin.h"
 #include "ddpffi.h"
 #include "tensor/dtype.h"
-
-namespace c10 {
-struct TensorImpl;
-}
 
 namespace ddpffi {
 
@@ -66,13 +63,11 @@ Tensor plain_tensor(void* data, Dtype dtype, std::span<const int64_t> shape,
 // Refuses a tensor whose elements would take more than 2^48 bytes, as an expanded one's can.
 void require_possible_size(const Tensor& tensor);
 
-// Defined in torch/:
-
-c10::TensorImpl* unwrap_torch_tensor(int32_t kind, void* pointer);
-Tensor borrow_tensor(c10::TensorImpl* impl, Access access);
 // Makes a torch tensor and its memory last as long as `tensor`. It may take Python's lock.
-void keep_alive(Tensor& tensor);
-// Tells autograd that a call which it cannot differentiate writes to a torch tensor.
-void note_overwritten(const Tensor& tensor);
+inline void keep_alive(Tensor& tensor) {
+  if (tensor.impl != nullptr && !tensor.owner) {
+    tensor.owner = torch_plugin().reference_tensor(tensor.impl);
+  }
+}
 
 }  // namespace ddpffi

@@ -14,7 +14,7 @@ inline size_t divide_up(size_t size, size_t by) { return (size + by - 1) / by; }
 inline size_t align_up(size_t size) { return divide_up(size, kAlignment) * kAlignment; }
 
 // The part of `data` that starts at `offset`; empty past its end.
-inline Bytes window(Bytes data, size_t offset, size_t size) {
+inline Bytes slice(Bytes data, size_t offset, size_t size) {
   offset = std::min(offset, data.size());
   return data.subspan(offset, std::min(size, data.size() - offset));
 }
@@ -22,7 +22,7 @@ inline Bytes window(Bytes data, size_t offset, size_t size) {
 // The part of `data` that `rank` reduces.
 inline Bytes share_of(Bytes data, int64_t rank, int64_t ranks) {
   const size_t size = divide_up(data.size(), kAlignment * ranks) * kAlignment;
-  return window(data, size * rank, size);
+  return slice(data, size * rank, size);
 }
 
 inline std::vector<Bytes> shares_of(Bytes data, int64_t ranks) {

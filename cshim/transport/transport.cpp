@@ -8,6 +8,21 @@ void Transport::all_gather(Call& call, BytesList outputs, Bytes input) {
   all_to_all(call, outputs, std::vector<Bytes>(outputs.size(), input));
 }
 
+std::vector<std::string> Transport::all_gather_bytes(Call& call, std::string mine) {
+  std::vector<uint64_t> sizes(team_.size(), mine.size());
+  std::vector<Bytes> parts = equal_parts(std::as_writable_bytes(std::span(sizes)), team_.size());
+  all_gather(call, parts, parts[team_.rank()]);
+
+  std::vector<std::string> texts(team_.size());
+  texts[team_.rank()] = std::move(mine);
+  for (size_t rank = 0; rank < texts.size(); ++rank) {
+    texts[rank].resize(sizes[rank]);
+    parts[rank] = std::as_writable_bytes(std::span(texts[rank]));
+  }
+  all_gather(call, parts, parts[team_.rank()]);
+  return texts;
+}
+
 void Transport::gather(Call& call, BytesList outputs, Bytes input, int64_t root) {
   const std::vector<Bytes> nothing(team_.size());
   std::vector<Bytes> inputs = nothing;
@@ -22,20 +37,20 @@ void Transport::scatter(Call& call, Bytes output, BytesList inputs, int64_t root
   all_to_all(call, outputs, inputs.empty() ? nothing : inputs);
 }
 
-// Each window of the inputs has left before that of the output is written.
+// Each piece of the inputs is sent before that piece of the output is written, so they may alias.
 void Transport::reduce_scatter(Call& call, Bytes output, BytesList inputs,
                                const Reduction& reduction) {
-  constexpr size_t kMostReceived = 32 << 20;
-  const size_t step = align_up(kMostReceived / inputs.size());
+  constexpr size_t kMaxReceived = 32 << 20;
+  const size_t step = align_up(kMaxReceived / inputs.size());
   std::vector<Bytes> sent(inputs.size());
   std::vector<const std::byte*> sources(inputs.size());
   size_t offset = 0;
   do {
-    const Bytes mine = window(output, offset, step);
+    const Bytes mine = slice(output, offset, step);
     std::vector<Bytes> parts =
         equal_parts(received_.at_least(mine.size() * inputs.size()), team_.size());
     std::ranges::transform(inputs, sent.begin(),
-                           [&](Bytes all) { return window(all, offset, step); });
+                           [&](Bytes all) { return slice(all, offset, step); });
     parts[team_.rank()] = sent[team_.rank()];
     all_to_all(call, parts, sent);
     std::ranges::transform(parts, sources.begin(), &Bytes::data);
@@ -57,7 +72,7 @@ void Transport::reduce(Call& call, Bytes data, int64_t root, const Reduction& re
   gather(call, team_.rank() == root ? BytesList(shares) : BytesList(), mine.bytes(), root);
 }
 
-void Transport::send(Watch& /*watch*/, int64_t peer, Bytes /*data*/) {
+void Transport::send(WaitContext& /*waiter*/, int64_t peer, Bytes /*data*/) {
   fail(DDP_ERROR_INTERNAL, "there is no stream to ", name_rank(peer));
 }
 

@@ -7,11 +7,11 @@
 
 namespace ddpffi {
 
-class Postbox;
+class Fifo;
 
 // One collective, which may take several operations of the transport.
 struct Call {
-  Watch& watch;
+  WaitContext& waiter;
   Signature signature;
   // The ranks are known to agree, so a comparison that costs anything can be skipped.
   bool agreed = false;
@@ -38,7 +38,7 @@ class Transport {
   virtual void broadcast(Call& call, Bytes data, int64_t root) = 0;
   virtual void all_to_all(Call& call, BytesList outputs, BytesList inputs) = 0;
 
-  // Unless a transport knows better, these are made of all_to_all, and reduce in rank order.
+  // By default these are built on all_to_all, and reduce in rank order.
   virtual void all_gather(Call& call, BytesList outputs, Bytes input);
   // The lists are empty except on the root.
   virtual void gather(Call& call, BytesList outputs, Bytes input, int64_t root);
@@ -48,27 +48,32 @@ class Transport {
   virtual void all_reduce(Call& call, Bytes data, const Reduction& reduction);
   // Writes on the root only.
   virtual void reduce(Call& call, Bytes data, int64_t root, const Reduction& reduction);
+  // Every rank passes bytes of any length, and gets those of all ranks.
+  std::vector<std::string> all_gather_bytes(Call& call, std::string mine);
 
-  // After a collective's last operation.
+  // Called after a collective's last operation.
   virtual void finish(Call& /*call*/) {}
 
-  // Every rank calls. Memory that all_reduce needs not copy, or null if there is none to be had.
-  virtual std::shared_ptr<std::byte> allocate(Watch& /*watch*/, size_t /*size*/) { return nullptr; }
+  // Every rank calls. Returns memory that all_reduce need not copy, or null if there is none.
+  virtual std::shared_ptr<std::byte> allocate(WaitContext& /*waiter*/, size_t /*size*/) {
+    return nullptr;
+  }
 
-  // Between collectives, from any thread: tells the peers that this rank is about to begin the
-  // next, and waits a moment for them to say the same. False also if they cannot be asked.
+  // Tells the peers that this rank is about to begin the next collective, and waits briefly for
+  // them to say the same. False also if they cannot be asked. Any thread may call it between
+  // collectives.
   virtual bool peers_are_ready() { return false; }
 
   // For messages to the ranks that share memory with this one, if any do.
-  virtual Postbox* postbox() { return nullptr; }
+  virtual Fifo* fifo() { return nullptr; }
   // For large messages to the others: a stream each way between two ranks, with equal sizes at both
   // ends. Each stream is used by one thread at a time.
-  virtual void send(Watch& watch, int64_t peer, Bytes data);
-  virtual void receive(Watch& watch, int64_t peer, Bytes data) {
-    Transport::send(watch, peer, data);
+  virtual void send(WaitContext& waiter, int64_t peer, Bytes data);
+  virtual void receive(WaitContext& waiter, int64_t peer, Bytes data) {
+    Transport::send(waiter, peer, data);
   }
 
-  // From any thread: the group's health has changed, so waits should look at it now.
+  // Any thread calls this when the group's health has changed, to make waits check it now.
   virtual void on_trouble() = 0;
 
  private:

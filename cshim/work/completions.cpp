@@ -1,4 +1,4 @@
-#include "group/completions.h"
+#include "work/completions.h"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -15,19 +15,19 @@ int Completions::descriptor() {
     if (pipe2(ends.data(), O_CLOEXEC | O_NONBLOCK) != 0) fail_errno(action);
     writable_ = Fd(ends[1], action);
     readable_ = Fd(ends[0], action);
-    if (!ended_.empty()) ring();
+    if (!ended_.empty()) make_readable();
   }
   return readable_.get();
 }
 
-void Completions::watch(Work& work, DdpWork* handle) {
+void Completions::add(Work& work, DdpWork* handle) {
   // The list's node is made now, since the callback must not throw.
   work.deliver_outcome_to(
       [weak = weak_from_this(), node = std::list{handle}](const Error*) mutable {
         const auto self = weak.lock();
         if (!self) return;
         const std::lock_guard lock(self->mutex_);
-        if (self->ended_.empty() && self->writable_) self->ring();
+        if (self->ended_.empty() && self->writable_) self->make_readable();
         self->ended_.splice(self->ended_.end(), node);
       });
 }
@@ -38,13 +38,13 @@ DdpWork* Completions::collect() {
   DdpWork* const handle = ended_.front();
   ended_.pop_front();
   if (char byte = 0; ended_.empty() && readable_) {
-    // It finds nothing if the loop has read the byte.
+    // This reads nothing if the event loop has already read the byte.
     std::ignore = read(readable_.get(), &byte, 1);
   }
   return handle;
 }
 
 // The pipe is empty whenever the list is, so this cannot fail.
-void Completions::ring() const { std::ignore = write(writable_.get(), "", 1); }
+void Completions::make_readable() const { std::ignore = write(writable_.get(), "", 1); }
 
 }  // namespace ddpffi

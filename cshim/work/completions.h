@@ -4,7 +4,7 @@
 #include <list>
 
 #include "base/fd.h"
-#include "group/work.h"
+#include "work/work.h"
 
 namespace ddpffi {
 
@@ -13,16 +13,16 @@ class Completions : public std::enable_shared_from_this<Completions> {
   // Readable while there is something to collect.
   int descriptor();
   // `handle` can be collected once `work` has ended.
-  void watch(Work& work, DdpWork* handle);
+  void add(Work& work, DdpWork* handle);
   // Null if there is nothing.
   DdpWork* collect();
 
  private:
-  void ring() const;
+  void make_readable() const;
 
   std::mutex mutex_;
   std::list<DdpWork*> ended_;
-  // A pipe and not an eventfd, which Node cannot watch. Opened when it is first asked for.
+  // A pipe and not an eventfd, which Node cannot poll. The first descriptor() opens it.
   Fd readable_;
   Fd writable_;
 };

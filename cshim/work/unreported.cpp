@@ -1,7 +1,13 @@
-#include "group/unreported.h"
+#include "work/unreported.h"
+
+#include "base/process.h"
+#include "base/warning.h"
 
 namespace ddpffi {
 namespace {
+
+// The fork_generation() in which work was lost, so that a forked child's exit is not affected.
+std::atomic<uint64_t> generation_with_lost_work{UINT64_MAX};
 
 bool ends_group(const Error& error) {
   return error.code() >= DDP_ERROR_TIMEOUT || error.code() == DDP_ERROR_CLOSED;
@@ -55,5 +61,13 @@ std::optional<Error> UnreportedFailures::take(bool only_dropped) {
                      " failed, and nobody waited for the outcome: ", first->text);
   return Error(*std::move(first));
 }
+
+void report_at_exit(const std::optional<Error>& lost) {
+  if (!lost) return;
+  generation_with_lost_work = fork_generation();
+  warn(DDP_WARNING_LOST_WORK, lost->what());
+}
+
+bool has_lost_work() { return generation_with_lost_work == fork_generation(); }
 
 }  // namespace ddpffi

@@ -18,15 +18,14 @@ class UnreportedFailures {
   void add(const Work* work, const Error& error);
   // For an error that a blocking call threw, but that did not reach the program after all.
   void add_unconditionally(const Error& error);
-  // Nobody can wait for it any more.
+  // Records that nobody can wait for `work` any more.
   void note_dropped(const Work* work);
-  // The program has been given this error, which is that of `work` if there is one. Anything but a
-  // mismatch is the group's own failure, and so also explains the other work that it ended.
+  // Records that the program has been given `error`, which is that of `work` if that is not null.
+  // If it is the group's own failure, all the work that this failure ended counts as reported too.
   void note_reported(const Error& error, const Work* work = nullptr);
 
-  // Cheap.
   bool has_dropped() const { return has_dropped_.load(std::memory_order_relaxed); }
-  // Each removes those failures, and returns one error that stands for them.
+  // These remove the failures of dropped work, or all failures, and sum them up in one error.
   std::optional<Error> take_dropped() { return take(true); }
   std::optional<Error> take_all() { return take(false); }
 
@@ -43,5 +42,11 @@ class UnreportedFailures {
   std::atomic<bool> has_dropped_{false};
   bool group_failure_is_reported_ = false;
 };
+
+// For a failure that no call can return any more. Warns of it now, and makes the process's exit
+// turn a status of 0 into 1.
+void report_at_exit(const std::optional<Error>& lost);
+// Whether this process has given report_at_exit an error.
+bool has_lost_work();
 
 }  // namespace ddpffi

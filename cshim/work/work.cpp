@@ -1,13 +1,13 @@
-#include "group/work.h"
+#include "work/work.h"
 
 #include "collective/request.h"
 
 namespace ddpffi {
 
-void Work::set_message(const Request& request, Logbook& logbook) {
+void Work::set_message(const Request& request, CallLog& call_log) {
   message_ = &request;
-  logbook_ = &logbook;
-  logbook.count_message(static_cast<int64_t>(request.any_tensor()->size_in_bytes()));
+  call_log_ = &call_log;
+  call_log.count_message(static_cast<int64_t>(request.any_tensor()->size_in_bytes()));
 }
 
 void Work::report_to(std::shared_ptr<UnreportedFailures> unreported) {
@@ -50,11 +50,9 @@ std::optional<Clock::time_point> Work::timeout_start() const {
 }
 
 void Work::finish(std::optional<Error> error, int64_t sender) {
-  try {
-    if (last_step_ && !error) last_step_();
-  } catch (...) {
-    error = current_error();
-    sender = -1;
+  if (last_step_ && !error) {
+    error = catch_error(last_step_);
+    if (error) sender = -1;
   }
   std::unique_lock lock(mutex_);
   error_ = std::move(error);
@@ -68,7 +66,7 @@ void Work::finish(std::optional<Error> error, int64_t sender) {
   auto call_back = [work = shared_from_this(), callbacks = std::move(callbacks)] {
     for (const Callback& callback : callbacks) work->on_completion(callback);
   };
-  notifier_ ? notifier_->post(std::move(call_back)) : call_back();
+  notifier_ ? notifier_->add(std::move(call_back)) : call_back();
 }
 
 void Work::wait(Millis timeout) {
@@ -79,13 +77,15 @@ void Work::wait(Millis timeout) {
 
 bool Work::wait_for(Millis timeout) {
   Deadline deadline(timeout);
-  const auto doer = has_ended() ? nullptr : doer_.lock();
-  if (doer) timeout > Millis(0) ? doer->lend_a_hand(*this, timeout == kForever) : doer->hurry();
-  if (!has_ended() && !sleep_until_ended(deadline, doer)) return false;
-  const Error* error = error_ ? &*error_ : nullptr;
-  if (error == nullptr) return true;
+  const auto source = has_ended() ? nullptr : source_.lock();
+  if (source)
+    timeout > Millis(0) ? source->progress(*this, timeout == kForever)
+                        : source->progress_in_background();
+  if (!has_ended() && !sleep_until_ended(deadline, source)) return false;
+  if (!error_) return true;
+  const Error& error = *error_;
   note_reported();
-  throw Error(*error);
+  throw Error(error);
 }
 
 void Work::order_streams_after() {
@@ -93,17 +93,17 @@ void Work::order_streams_after() {
   for (const auto& event : end_on_gpus_) event->precede(cuda()->current_stream(event->device));
 }
 
-bool Work::sleep_until_ended(Deadline& deadline, const std::shared_ptr<Doer>& doer) {
-  std::optional<Logbook::Blocked> blocked;
-  std::optional<Logbook::Awaited> awaited;
+bool Work::sleep_until_ended(Deadline& deadline, const std::shared_ptr<ProgressSource>& source) {
+  std::optional<CallLog::Blocked> blocked;
+  std::optional<CallLog::Awaited> awaited;
   if (message_ == nullptr) {
     blocked.emplace();
-  } else if (doer) {
+  } else if (source) {
     Clock::time_point never;
     first_awaited_.compare_exchange_strong(never, Clock::now());
     const MessageWait wait{record_of(*message_), message_->op == Op::kSend, message_->root,
                            message_->tag, first_awaited_};
-    awaited.emplace(*logbook_, wait, is_moving_);
+    awaited.emplace(*call_log_, wait, is_moving_);
   }
   while (!has_ended()) {
     std::unique_lock lock(mutex_);
@@ -115,23 +115,23 @@ bool Work::sleep_until_ended(Deadline& deadline, const std::shared_ptr<Doer>& do
   return true;
 }
 
-void Work::hurry() const {
-  if (const auto doer = has_ended() ? nullptr : doer_.lock()) doer->hurry();
+void Work::progress_in_background() const {
+  if (const auto source = has_ended() ? nullptr : source_.lock()) source->progress_in_background();
 }
 
 void Work::wait_until_ended() {
-  hurry();
+  progress_in_background();
   std::unique_lock lock(mutex_);
   ended_.wait(lock, [&] { return has_ended(); });
 }
 
 bool Work::is_completed() const {
-  hurry();
+  progress_in_background();
   return has_ended();
 }
 
 int64_t Work::sender() const {
-  require(has_ended() && sender_ >= 0, "only a receive that has ended well has a source rank");
+  require(has_ended() && sender_ >= 0, "only a receive that has succeeded has a source rank");
   return sender_;
 }
 
@@ -142,7 +142,7 @@ void Work::on_completion(Callback callback) {
     if (notifier_) notifier_->start();
     callbacks_.push_back(std::move(callback));
     lock.unlock();
-    return hurry();
+    return progress_in_background();
   }
   lock.unlock();
   callback(error_ ? &*error_ : nullptr);

@@ -1,1 +1,1 @@
-"""Finding or building the library for the installed torch, without importing torch."""
+"""Finding or building the library and its torch plug-in, without importing torch."""

@@ -1,6 +1,7 @@
 """Running the build, one process at a time."""
 
 import contextlib
+import ctypes
 import fcntl
 import importlib.util
 import os
@@ -15,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ddpffi._build.progress import Progress
-from ddpffi._build.sources import ROOT
+from ddpffi._build.sources import IN_CHECKOUT, ROOT
 from ddpffi._build.torch_install import NEWEST_RELEASE, BuildError, Torch
 
 _MESON = (sys.executable, "-m", "mesonbuild.mesonmain")
@@ -31,25 +32,35 @@ def _search_path() -> str:
     return os.pathsep.join(filter(None, folders))
 
 
-def _job_count() -> int:
+def job_count(library: Path | None) -> int:
+    """Return how many compilers to run at once. The library knows a container's limits."""
     if (asked := os.environ.get("MAX_JOBS", "")).isdecimal() and int(asked) > 0:
         return int(asked)
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return max(1, min(len(os.sched_getaffinity(0)), memory // _BYTES_PER_JOB, 16))
+    if library is None:
+        # The library itself is to be built, and its compilers need far less memory.
+        return min(len(os.sched_getaffinity(0)), 4)
+    cores, memory = ctypes.c_int64(), ctypes.c_int64()
+    if ctypes.CDLL(str(library)).ddpffi_resource_limits(ctypes.byref(cores), ctypes.byref(memory)):
+        return 1
+    return max(1, min(cores.value, memory.value // _BYTES_PER_JOB))
 
 
-def purpose(torch: Torch | None) -> str:
-    """Return "for torch 2.13.0", or "without torch"."""
-    return f"for torch {torch.release}" if torch else "without torch"
+def compiler() -> list[str]:
+    """Return the C++ compiler's command as meson will choose it, or nothing if there is none."""
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for command in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
+        if program := shutil.which(command[0], path=_search_path()):
+            return [program, *command[1:]]
+    return []
 
 
-def require_tools(torch: Torch | None) -> None:
-    """Refuse to start a build that lacks its tools."""
-    need = f"ddpffi must build its library {purpose(torch)}, but"
-    chosen = shlex.split(os.environ.get("CXX", ""))[:1]
-    if not any(
-        shutil.which(name, path=_search_path()) for name in chosen or ("c++", "g++", "clang++")
-    ):
+def require_permission(what: str, asked: bool) -> None:
+    """Refuse to start a build that is forbidden, or that lacks its tools."""
+    need = f"ddpffi must build {what}, but"
+    if not asked and os.environ.get("DDPFFI_NO_BUILD", "0") not in ("", "0"):
+        raise BuildError(f"{need} DDPFFI_NO_BUILD forbids that now: run `ddpffi build` first")
+    if not compiler():
+        chosen = os.environ.get("CXX", "").split()
         which = f"the C++ compiler {chosen[0]} (from CXX)" if chosen else "a C++ compiler"
         raise BuildError(
             f"{need} cannot find {which}. Install g++ 12 or newer (apt install g++), set CXX to "
@@ -57,6 +68,18 @@ def require_tools(torch: Torch | None) -> None:
         )
     if not importlib.util.find_spec("mesonbuild") or not shutil.which("ninja", path=_search_path()):
         raise BuildError(f"{need} lacks its build tools: run pip install meson ninja")
+
+
+@contextlib.contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Turn a failure to write into an error that says what to do."""
+    try:
+        yield
+    except OSError as error:
+        advice = "set DDPFFI_CACHE_DIR to a writable folder"
+        if IN_CHECKOUT:
+            advice = "make the checkout writable, or install it without -e"
+        raise BuildError(f"ddpffi cannot write to {folder} ({error}): {advice}") from None
 
 
 class Build:
@@ -70,16 +93,17 @@ class Build:
         self._log = Path(f"{folder}.log")
         self._failure = Path(f"{folder}.failed")
 
-    def start(self, announcement: str) -> None:
+    def start(self, what: str, place: Path) -> None:
         """Say that a build begins, unless the one that this process waited for has just failed."""
         if self._failure.exists() and self._failure.stat().st_mtime >= self._asked_at:
             raise BuildError(self._failure.read_text(encoding="utf-8"))
+        self._what = what
         self._failure.unlink(missing_ok=True)
         self._log.write_bytes(b"")
         if sys.stderr is not None:
-            print(f"ddpffi: {announcement}", file=sys.stderr, flush=True)
+            print(f"ddpffi: building {what} in {place}", file=sys.stderr, flush=True)
 
-    def set_up(self, options: Sequence[str]) -> None:
+    def set_up(self, *options: str) -> None:
         """Start the folder afresh."""
         shutil.rmtree(self._folder, ignore_errors=True)
         torch = f"-Dtorch_dir={self._torch.folder}" if self._torch else "-Dtorch=disabled"
@@ -89,9 +113,9 @@ class Build:
         """Change options, which then stay."""
         self._run([*_MESON, "configure", str(self._folder), *options])
 
-    def compile(self) -> None:
-        """Build whatever is out of date."""
-        self._run(["ninja", "-C", str(self._folder), f"-j{_job_count()}"])
+    def compile(self, jobs: int, *targets: str) -> None:
+        """Bring these targets up to date, or all."""
+        self._run(["ninja", "-C", str(self._folder), f"-j{jobs}", *targets])
 
     def _run(self, command: list[str]) -> None:
         with self._log.open("ab") as log, contextlib.closing(Progress()) as progress:
@@ -129,7 +153,7 @@ class Build:
             advice = "The newest torch that this ddpffi supports is {}.{}.".format(*NEWEST_RELEASE)
         elif self._torch and self._torch.cuda_major:
             advice += " DDPFFI_NO_CUDA=1 leaves CUDA out."
-        heading = f"ddpffi could not build its library {purpose(self._torch)}. {advice}"
+        heading = f"ddpffi could not build {self._what}. {advice}"
         return "\n".join([heading, *(line[:400] for line in shown), f"The whole log: {self._log}"])
 
 

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from ddpffi._build.library import cache_folder, made_once
+from ddpffi._build.cache import cache_folder, made_once
 from ddpffi._build.sources import IN_CHECKOUT, INCLUDE, ROOT, __version__, digest
 from ddpffi._build.torch_install import Torch
 

@@ -29,7 +29,7 @@ _CUDA_HEADERS = (
 
 
 class BuildError(ImportError):
-    """There is no library for the installed torch. The message says what to do."""
+    """A library is missing, and cannot be built. The message says what to do."""
 
 
 @dataclass(frozen=True)
@@ -40,18 +40,16 @@ class Torch:
     release: str
     commit: str
     cuda_major: int | None
-    cxx11_abi: bool
 
     @property
     def series(self) -> tuple[int, ...]:
         """The first two numbers of the release."""
         return tuple(int(number) for number in self.release.split(".")[:2])
 
-    def library_tag(self, *, cuda: bool) -> str:
-        """Name all that a library depends on in this torch, and whether it has CUDA itself."""
+    def plugin_tag(self, *, cuda: bool) -> str:
+        """Name all that a plug-in depends on in this torch, and whether it has CUDA itself."""
         device = f"cu{self.cuda_major}" if self.cuda_major else "cpu"
-        abi = "cxx11" if self.cxx11_abi else "precxx11"
-        return f"torch-{self.release}-{device}-{abi}-{self.commit}{'-nccl' if cuda else ''}"
+        return f"torch-{self.release}-{device}-{self.commit}{'-nccl' if cuda else ''}"
 
 
 @dataclass(frozen=True)
@@ -82,13 +80,7 @@ def read_torch(folder: Path) -> Torch:
         raise BuildError(f"{folder} is not a torch folder: it needs include/ and lib/libc10.so")
     commit = _search(r"\b([0-9a-f]{8})[0-9a-f]{32}\b", folder / "version.py", folder / "build-hash")
     cuda_major = _search(r"libcudart[-\w]*\.so\.(\d+)", folder / "lib/libc10_cuda.so")
-    torch = Torch(
-        folder,
-        release,
-        commit or "unknown",
-        int(cuda_major) if cuda_major else None,
-        cxx11_abi=_search("(NSt7__cxx11)", folder / "lib/libc10.so") is not None,
-    )
+    torch = Torch(folder, release, commit or "unknown", int(cuda_major) if cuda_major else None)
     if torch.series < OLDEST_RELEASE:
         oldest = "{}.{}".format(*OLDEST_RELEASE)
         raise BuildError(
@@ -98,12 +90,17 @@ def read_torch(folder: Path) -> Torch:
     return torch
 
 
-def installed_torch() -> Torch:
-    """Describe the torch that `import torch` gives."""
+def find_torch() -> Torch | None:
+    """Describe the torch that `import torch` gives, if there is one."""
     spec = importlib.util.find_spec("torch")
-    if spec is None or spec.origin is None:
-        raise BuildError("ddpffi needs PyTorch, which is not installed: run pip install torch")
-    return read_torch(Path(spec.origin).parent.resolve())
+    return read_torch(Path(spec.origin).parent.resolve()) if spec and spec.origin else None
+
+
+def installed_torch() -> Torch:
+    """Describe that torch, which must be there."""
+    if torch := find_torch():
+        return torch
+    raise BuildError("the torch plug-in needs PyTorch, which is not installed: pip install torch")
 
 
 def _cuda_include_candidates(torch: Torch) -> list[Path]:
@@ -123,7 +120,7 @@ def _cuda_include_candidates(torch: Torch) -> list[Path]:
 
 
 def find_cuda_headers(torch: Torch) -> CudaHeaders:
-    """Look for all that a CUDA build of the library includes."""
+    """Look for all that a CUDA build of the plug-in includes."""
     if torch.cuda_major is None:
         return CudaHeaders(obstacle="the installed torch has no CUDA")
     if os.environ.get("DDPFFI_NO_CUDA", "0") not in ("", "0"):
@@ -153,9 +150,8 @@ def find_cuda_headers(torch: Torch) -> CudaHeaders:
 def _print_for_the_build(folder: str) -> None:
     torch = read_torch(Path(folder))
     headers = find_cuda_headers(torch)
-    print(f"cpu_tag={torch.library_tag(cuda=False)}")
-    print(f"cuda_tag={torch.library_tag(cuda=True)}")
-    print(f"cxx11_abi={torch.cxx11_abi:d}")
+    print(f"cpu_tag={torch.plugin_tag(cuda=False)}")
+    print(f"cuda_tag={torch.plugin_tag(cuda=True)}")
     print(f"cuda_obstacle={headers.obstacle}")
     print(f"cuda_includes={os.pathsep.join(map(str, headers.folders))}")
 

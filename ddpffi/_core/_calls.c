@@ -18,7 +18,7 @@ void raise_wrong_type(const char* expected, PyObject* value) {
   Py_XDECREF(name);
 }
 
-/* Takes a hook's result, which may be NULL. */
+/* Converts and releases a hook's result. Returns -1 if that is NULL. */
 static int64_t take_integer(PyObject* integer) {
   const int64_t value = integer == NULL ? -1 : PyLong_AsLongLong(integer);
   Py_XDECREF(integer);
@@ -26,7 +26,7 @@ static int64_t take_integer(PyObject* integer) {
 }
 
 int64_t to_milliseconds(PyObject* timeout) {
-  /* A loop passes one object again and again. */
+  /* The last conversion is cached, because a loop passes the same object each time. */
   static PyObject* last;
   static int64_t last_ms;
   if (timeout == Py_None) return 0;
@@ -43,7 +43,7 @@ int64_t to_milliseconds(PyObject* timeout) {
   return ms;
 }
 
-/* Once a conversion has failed, the others do nothing. */
+/* The state of one call. Once one argument's conversion has failed, the later ones do nothing. */
 typedef struct {
   PyObject* const* args;
   bool failed;
@@ -54,9 +54,9 @@ typedef struct {
   DdpWork** work;    /* NULL for a blocking call. */
   PyObject* outputs; /* A list, for an asynchronous call. */
   Loan* loans;
-  /* Room for two tensors, so that most calls allocate nothing. */
+  /* Stack space for two descriptors, so that most calls allocate nothing. */
   DdpTensor* nearby;
-  /* For a send or a receive: whether it sends, and where its turn is. */
+  /* For a send or a receive: whether it sends, the other rank and the tag. */
   PyObject* sending;
   int64_t peer, tag;
 } Call;
@@ -74,7 +74,7 @@ typedef struct {
 enum { GROUP, HANDLE, TIMEOUT, ASYNC_OP, FIRST };
 enum { ONE = 1, LIST = 2, WRITTEN = 4 };
 
-/* Returns the arguments of the C function. Zeroing the whole struct at once takes longer. */
+/* Returns the arguments of the C function. Setting each field is faster than zeroing the struct. */
 static PyObject* const* begin(Call* call, DdpTensor* nearby, PyObject* const* args) {
   call->args = args;
   call->group = PyLong_AsVoidPtr(args[HANDLE]);
@@ -107,7 +107,8 @@ static int64_t number(Call* call, PyObject* value, const char* name) {
   return converted;
 }
 
-/* A copy of a sequence, which another thread cannot change, and space for so many bytes an item. */
+/* Copies a sequence to a tuple, which no other thread can change. Returns `item_size` bytes of
+ * space for each item. */
 static void* hold_items(Call* call, PyObject* sequence, size_t item_size, PyObject** items) {
   *items = PySequence_Tuple(sequence);
   void* space = NULL;
@@ -226,7 +227,7 @@ static PyObject* finish(Call* call, DdpError* error) {
   return outcome;
 }
 
-/* The other arguments are evaluated without Python's lock. */
+/* The other arguments are evaluated without the GIL. */
 #define SUBMIT(function, ...)                   \
   DdpError* error = NULL;                       \
   if (is_ready(call)) {                         \
@@ -238,15 +239,14 @@ static PyObject* finish(Call* call, DdpError* error) {
   }                                             \
   return finish(call, error)
 
-#define OPERATION(name)                                                                     \
-  static PyObject* submit_##name(Call* call, PyObject* const* args);                        \
-  static PyObject* call_##name(PyObject* module, PyObject* const* args, Py_ssize_t count) { \
-    (void)module;                                                                           \
-    (void)count;                                                                            \
-    Call call;                                                                              \
-    DdpTensor nearby[2];                                                                    \
-    return submit_##name(&call, begin(&call, nearby, args));                                \
-  }                                                                                         \
+#define OPERATION(name)                                                            \
+  static PyObject* submit_##name(Call* call, PyObject* const* args);               \
+  static PyObject* call_##name(PyObject* Py_UNUSED(module), PyObject* const* args, \
+                               Py_ssize_t Py_UNUSED(count)) {                      \
+    Call call;                                                                     \
+    DdpTensor nearby[2];                                                           \
+    return submit_##name(&call, begin(&call, nearby, args));                       \
+  }                                                                                \
   static PyObject* submit_##name(Call* call, PyObject* const* args)
 
 OPERATION(all_reduce) {
@@ -343,8 +343,8 @@ OPERATION(barrier) {
   SUBMIT(PG_barrier, call->options, call->work);
 }
 
-/* A message with no rank or tag has no turn to take. */
-static bool find_place(Call* call, PyObject* const* args, PyObject* sending) {
+/* If the rank or the tag is invalid, no peer can be told of the failure. */
+static bool convert_peer_and_tag(Call* call, PyObject* const* args, PyObject* sending) {
   call->sending = sending;
   call->peer = number(call, args[1], "the other rank");
   call->tag = number(call, args[2], "the tag");
@@ -352,7 +352,7 @@ static bool find_place(Call* call, PyObject* const* args, PyObject* sending) {
 }
 
 OPERATION(send) {
-  if (!find_place(call, args, Py_True)) return finish(call, NULL);
+  if (!convert_peer_and_tag(call, args, Py_True)) return finish(call, NULL);
   const DdpTensor* in = input(call, args[0]);
   SUBMIT(PG_send, in, call->peer, call->tag, call->options, call->work);
 }
@@ -362,9 +362,9 @@ static PyObject* receive(Call* call, PyObject* tensor, int64_t* sender) {
   SUBMIT(PG_recv, out, call->peer, call->tag, call->options, sender, call->work);
 }
 
-/* A blocking one returns the sender. */
+/* A blocking receive returns the sender. */
 OPERATION(recv) {
-  if (!find_place(call, args, Py_False)) return finish(call, NULL);
+  if (!convert_peer_and_tag(call, args, Py_False)) return finish(call, NULL);
   int64_t sender = 0;
   PyObject* outcome = receive(call, args[0], &sender);
   if (outcome != Py_None) return outcome;
@@ -373,8 +373,7 @@ OPERATION(recv) {
 }
 
 /* (value, address of a DdpTensor) -> what must stay alive while the descriptor is in use */
-static PyObject* describe(PyObject* module, PyObject* args) {
-  (void)module;
+static PyObject* describe(PyObject* Py_UNUSED(module), PyObject* args) {
   PyObject* value = NULL;
   unsigned long long address = 0;
   Loan* loans = NULL;
@@ -387,8 +386,7 @@ static PyObject* describe(PyObject* module, PyObject* args) {
 }
 
 /* (address of a DdpError or 0, code) */
-static PyObject* cause_of(PyObject* module, PyObject* args) {
-  (void)module;
+static PyObject* cause_of(PyObject* Py_UNUSED(module), PyObject* args) {
   unsigned long long address = 0;
   int code = 0;
   if (!PyArg_ParseTuple(args, "Ki", &address, &code)) return NULL;
@@ -398,9 +396,8 @@ static PyObject* cause_of(PyObject* module, PyObject* args) {
 #define HOOK(name) {#name, &hooks.name}
 
 /* (**hooks) */
-static PyObject* connect_hooks(PyObject* module, PyObject* args, PyObject* given) {
-  (void)module;
-  (void)args;
+static PyObject* connect_hooks(PyObject* Py_UNUSED(module), PyObject* Py_UNUSED(args),
+                               PyObject* given) {
   static const struct {
     const char* name;
     PyObject** place;

@@ -11,7 +11,8 @@ static _Thread_local struct {
   const DdpError* effect;
 } kept;
 
-/* The first is the cause: Ctrl-C becomes another exception on its way through a dispatch mode. */
+/* Keeps only the first exception, which is the cause. For example, a KeyboardInterrupt turns into
+ * another exception on its way through a dispatch mode. */
 static void keep_raised(void) {
   if (PyErr_Occurred() == NULL) return;
   if (kept.raised != NULL) {
@@ -59,8 +60,9 @@ PyObject* take_cause(const DdpError* error, int32_t code) {
   Py_RETURN_NONE;
 }
 
-/* cffi puts every call between these macros, and what it returns in a local variable that hides
- * this one. */
+/* cffi's generated code puts every call between these two macros, so redefining them wraps every
+ * call. It keeps the return value in a local variable named `result`. For a function that returns
+ * nothing there is no such local, and the macro finds this constant. */
 static const int result = 0;
 #undef Py_BEGIN_ALLOW_THREADS
 #undef Py_END_ALLOW_THREADS
@@ -89,9 +91,29 @@ static int32_t run_signal_handlers(void* unused) {
   return interrupted;
 }
 
-static DdpError* glue_watch_signals(unsigned long thread) {
+static DdpError* glue_handle_signals(unsigned long thread) {
   main_thread = thread;
   return ddpffi_set_interrupt_check(run_signal_handlers, NULL, NULL);
+}
+
+/* The call that needed the plug-in raises whatever `locate` raises, such as a failed build. */
+static DdpError* locate_plugin(void* locate, const char* name, const char** path) {
+  (void)name;
+  PyGILState_STATE gil = PyGILState_Ensure();
+  PyObject* found = PyObject_CallNoArgs(locate);
+  if (found != NULL && found != Py_None) *path = PyBytes_AsString(found);
+  bool is_interrupt = found == NULL && !PyErr_ExceptionMatches(PyExc_Exception);
+  keep_raised();
+  Py_XDECREF(found);
+  PyGILState_Release(gil);
+  if (found != NULL) return NULL;
+  return Error_New(is_interrupt ? DDP_ERROR_INTERRUPTED : DDP_ERROR_CALLBACK,
+                   "finding or building the torch plug-in did not finish: run `ddpffi build`");
+}
+
+/* Takes the id() of a function that is never freed. */
+static DdpError* glue_locate_plugins(uintptr_t locate) {
+  return ddpffi_set_plugin_locator(locate_plugin, (void*)locate, NULL);
 }
 
 static int64_t py_thread_order(void);
@@ -110,7 +132,7 @@ static DdpError* glue_order_threads(void) {
 static void py_warn_of_divergence(const char* message);
 static int32_t py_ddp_failed(void* user_data, const DdpError* error);
 
-/* An exception class, for where the library cannot throw: at the end of a compiled backward. */
+/* An exception class to raise later. The library cannot throw at the end of a compiled backward. */
 static _Thread_local PyObject* postponed;
 
 static void glue_postpone(uintptr_t exception_class) {
@@ -120,7 +142,8 @@ static void glue_postpone(uintptr_t exception_class) {
   PyGILState_Release(gil);
 }
 
-/* The thread's next bytecode raises it, so that must no longer be the callback's own. */
+/* The thread's next bytecode raises it, so call this only after the Python callback has returned.
+ */
 static void raise_postponed(void) {
   if (postponed == NULL) return;
   PyGILState_STATE gil = PyGILState_Ensure();
@@ -137,10 +160,15 @@ static int32_t report_failed_backward(void* user_data, const DdpError* error) {
 
 static DdpFailureCallback glue_failure_callback(void) { return report_failed_backward; }
 
-/* Other warnings may come while a stuck thread holds Python's lock, so they do not wait for it. */
+/* Set once py_warn_of_divergence has a body, which parallel/_reducer.py gives it. */
+static bool python_warns_of_divergence;
+
+static void glue_warn_of_divergence_in_python(void) { python_warns_of_divergence = true; }
+
+/* Other warnings may come while a stuck thread holds the GIL, so they go straight to stderr. */
 static void route_warning(void* unused, int32_t kind, const char* message) {
   (void)unused;
-  if (kind == DDP_WARNING_DIVERGENCE) {
+  if (kind == DDP_WARNING_DIVERGENCE && python_warns_of_divergence) {
     py_warn_of_divergence(message);
     raise_postponed();
   } else {
@@ -154,7 +182,7 @@ static DdpError* glue_route_warnings(void) {
 
 static DdpError* py_presync_hook(void* gate);
 
-/* A gate that was shut lets one sync pass without Python, and is then open again. */
+/* Runs the Python hook if the gate is open. A shut gate skips the hook once, and is reopened. */
 static DdpError* pass_gate_if_open(void* gate) {
   PyGILState_STATE gil = PyGILState_Ensure();
   PyObject* is_open = PyObject_GetAttrString(gate, "is_open");

@@ -1,5 +1,6 @@
-/* What the C files of the extension share. It holds two modules: cffi's, which is the C ABI as it
- * is, and `_calls`, for what would take longer in Python than a small collective does. */
+/* What the C files of the extension share. The extension holds two modules. cffi's module exposes
+ * the C ABI as it is. `_calls` makes the calls on tensors, because converting their arguments in
+ * Python would take longer than a small collective does. */
 #ifndef DDPFFI_GLUE_H
 #define DDPFFI_GLUE_H
 
@@ -10,7 +11,7 @@
 
 /* ---- _glue.c: exceptions that Python code raises underneath the library ---------------------- */
 
-/* A call into the library goes between these two, and gives the first's result to the second. */
+/* Every call into the library goes between these two. `outer` is what enter_library returned. */
 PyObject* enter_library(void);
 void leave_library(PyObject* outer, const DdpError* error);
 /* The exception that caused an error, or None. `error` is NULL if it has no handle. */
@@ -18,9 +19,9 @@ PyObject* take_cause(const DdpError* error, int32_t code);
 
 /* ---- _calls.c -------------------------------------------------------------------------------- */
 
-/* Each Python module gives its own to connect(), by name. */
+/* Python objects that the C code uses. The modules that own them pass them to connect(). */
 extern struct Hooks {
-  PyObject* tensor_type;
+  PyObject* tensor_type; /* NULL until the program imports torch. */
   PyObject* reduce_op_type;
   PyObject* timedelta_type;
   PyObject* unsupported_error;
@@ -36,7 +37,7 @@ extern struct Hooks {
 /* Raises and frees an error. Returns NULL. */
 PyObject* raise_error(DdpError* error);
 void raise_wrong_type(const char* expected, PyObject* value);
-/* -1 with an exception set. */
+/* Returns -1 and sets an exception if it fails. */
 int64_t to_milliseconds(PyObject* timeout);
 
 /* ---- _tensors.c ------------------------------------------------------------------------------ */
@@ -45,18 +46,16 @@ int64_t to_milliseconds(PyObject* timeout);
 typedef struct Loan Loan;
 
 /* These return NULL or false with an exception set. */
-/* Memory that lasts as long as the list, as does `held`, which may be NULL. */
+/* Allocates memory that lasts as long as the list, and keeps `held` (or NULL) alive as long. */
 void* borrow_space(Loan** loans, size_t size, PyObject* held);
 bool describe_tensor(PyObject* value, DdpTensor* descriptor, Loan** loans);
-/* Whether any of it is memory that the library does not keep alive by itself. */
+/* Whether the list holds tensor memory that the library does not keep alive by itself. */
 bool lends_memory(const Loan* loans);
-/* Marks the newest loan as such. */
-void count_as_memory(Loan* loans);
 void end_loans(Loan* loans);
 
 /* ---- _work.c --------------------------------------------------------------------------------- */
 
-/* An object that owns both, even if it fails. The work may be NULL. */
+/* Returns an object that owns `work` (or NULL) and `loans`. If it fails, it frees both. */
 PyObject* new_pending(DdpWork* work, Loan* loans);
 extern PyMethodDef pending_methods[];
 

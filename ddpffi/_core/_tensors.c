@@ -44,8 +44,6 @@ void* borrow_space(Loan** loans, size_t size, PyObject* held) {
   return loan->space;
 }
 
-void count_as_memory(Loan* loans) { loans->is_memory = true; }
-
 bool lends_memory(const Loan* loans) {
   while (loans != NULL && !loans->is_memory) loans = loans->next;
   return loans != NULL;
@@ -75,7 +73,7 @@ static int dtype_code(const char* format) {
 
 static bool describe_buffer(PyObject* value, DdpTensor* descriptor, Loan** loans) {
   if (borrow_space(loans, 0, value) == NULL) return false;
-  count_as_memory(*loans);
+  (*loans)->is_memory = true;
   Py_buffer* view = &(*loans)->view;
   if (PyObject_GetBuffer(value, view, PyBUF_RECORDS_RO) != 0) {
     view->obj = NULL;
@@ -126,17 +124,17 @@ typedef struct {
   PackedTensor tensor;
 } VersionedTensor;
 
-/* What is written to a copy would be lost. */
+/* DLPack's flags. A copy counts as read-only, since what is written to it would be lost. */
 enum { PACKED_READ_ONLY = 1, PACKED_COPY = 2 };
 
 static bool describe_dlpack(PyObject* value, DdpTensor* descriptor, Loan** loans) {
   PyObject* capsule = PyObject_CallFunctionObjArgs(hooks.export_dlpack, value, NULL);
   if (capsule == NULL) return false;
-  /* It is never consumed, so it goes on owning the memory. */
+  /* The capsule is never consumed, so it goes on owning the memory. */
   const bool is_held = borrow_space(loans, 0, capsule) != NULL;
   Py_DECREF(capsule);
   if (!is_held) return false;
-  count_as_memory(*loans);
+  (*loans)->is_memory = true;
 
   const PackedTensor* tensor = NULL;
   /* A capsule without a version cannot say that it may be written to. */
@@ -172,8 +170,7 @@ static bool is_export_refused(void) {
          PyErr_ExceptionMatches(PyExc_TypeError);
 }
 
-/* The buffer protocol has no bfloat16 and no GPU memory, which the same array may give by DLPack.
- */
+/* Falls back to DLPack, because the buffer protocol has no bfloat16 and no GPU memory. */
 static bool describe_array(PyObject* value, DdpTensor* descriptor, Loan** loans) {
   if (describe_buffer(value, descriptor, loans)) return true;
   if (!is_export_refused()) return false;
@@ -190,8 +187,8 @@ static bool describe_array(PyObject* value, DdpTensor* descriptor, Loan** loans)
   return described;
 }
 
-/* For a plain tensor it calls the attribute's getter, since looking that up costs 2% of a small
- * call. */
+/* Returns `tensor._cdata`. For an exact torch.Tensor it calls the cached getter, because looking
+ * the attribute up costs 2% of a small call. */
 static PyObject* cdata_of(PyObject* tensor) {
   static PyObject* name;
   static PyObject* attribute;
@@ -216,12 +213,13 @@ static bool describe_torch(PyObject* value, DdpTensor* descriptor) {
 }
 
 bool describe_tensor(PyObject* value, DdpTensor* descriptor, Loan** loans) {
-  if (PyObject_TypeCheck(value, (PyTypeObject*)hooks.tensor_type)) {
+  PyObject* tensor_type = hooks.tensor_type;
+  if (tensor_type != NULL && PyObject_TypeCheck(value, (PyTypeObject*)tensor_type)) {
     return describe_torch(value, descriptor);
   }
   if (PyObject_CheckBuffer(value)) return describe_array(value, descriptor, loans);
-  /* A proxy may pass for a tensor. */
-  const int is_tensor = PyObject_IsInstance(value, hooks.tensor_type);
+  /* isinstance() also accepts a proxy whose __class__ is torch.Tensor. */
+  const int is_tensor = tensor_type == NULL ? 0 : PyObject_IsInstance(value, tensor_type);
   if (is_tensor != 0) return is_tensor > 0 && describe_torch(value, descriptor);
   if (PyObject_HasAttrString(value, "__dlpack__")) {
     return describe_dlpack(value, descriptor, loans);

@@ -21,8 +21,8 @@ static Loan* take_loans(Pending* pending) {
   return loans;
 }
 
-/* Work goes on without its handle, and must not write to memory that has been freed. */
-static void let_go(DdpWork* work, Loan* loans) {
+/* Work goes on after its handle is freed, so borrowed memory must stay alive until it ends. */
+static void free_work(DdpWork* work, Loan* loans) {
   if (work != NULL && lends_memory(loans)) {
     DdpError* error = Work_FreeAndRelease(work, loans, end_loans_on_any_thread);
     /* After any other error the work is still pending, so its memory is leaked. */
@@ -37,7 +37,7 @@ static void let_go(DdpWork* work, Loan* loans) {
 /* In C, because a finalizer in Python would swallow a Ctrl-C that arrived while it ran. */
 static void destroy_pending(PyObject* capsule) {
   Pending* pending = PyCapsule_GetPointer(capsule, kPendingName);
-  let_go(pending->work, pending->loans);
+  free_work(pending->work, pending->loans);
   PyMem_Free(pending);
 }
 
@@ -50,28 +50,25 @@ PyObject* new_pending(DdpWork* work, Loan* loans) {
   }
   if (capsule != NULL) return capsule;
   PyMem_Free(pending);
-  let_go(work, loans);
+  free_work(work, loans);
   return PyErr_NoMemory();
 }
 
-static PyObject* address_of(PyObject* module, PyObject* capsule) {
-  (void)module;
+static PyObject* address_of(PyObject* Py_UNUSED(module), PyObject* capsule) {
   const Pending* pending = PyCapsule_GetPointer(capsule, kPendingName);
   return pending == NULL ? NULL : PyLong_FromVoidPtr(pending->work);
 }
 
-static PyObject* close_pending(PyObject* module, PyObject* capsule) {
-  (void)module;
+static PyObject* close_pending(PyObject* Py_UNUSED(module), PyObject* capsule) {
   Pending* pending = PyCapsule_GetPointer(capsule, kPendingName);
   if (pending == NULL) return NULL;
-  let_go(pending->work, take_loans(pending));
+  free_work(pending->work, take_loans(pending));
   Py_RETURN_NONE;
 }
 
 /* (pending, timeout, running_out_is_an_error) -> whether the work has ended */
-static PyObject* wait_pending(PyObject* module, PyObject* const* args, Py_ssize_t count) {
-  (void)module;
-  (void)count;
+static PyObject* wait_pending(PyObject* Py_UNUSED(module), PyObject* const* args,
+                              Py_ssize_t Py_UNUSED(count)) {
   Pending* pending = PyCapsule_GetPointer(args[0], kPendingName);
   const int64_t timeout_ms = pending == NULL ? -1 : to_milliseconds(args[1]);
   if (timeout_ms < 0) return NULL;

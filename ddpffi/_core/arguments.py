@@ -1,20 +1,23 @@
 """Converting the arguments of one call on a group. _calls.c does so for the calls on tensors."""
 
-from collections.abc import Sequence
-from types import TracebackType
-from typing import Any, TypeAlias
+from typing import Protocol, TypeAlias
 
-from ddpffi._ffi.calls import CData, result, to_int64
-from ddpffi._ffi.native import lib, quick
-from ddpffi._ffi.resource import Resource
+from ddpffi._core.calls import CData, Timeout, new_options, to_milliseconds, to_text
+from ddpffi._core.native import ffi, lib, quick
+from ddpffi._core.tensors import Device, device_index
 from ddpffi.errors import InvalidArgumentError
 from ddpffi.reduce_op import PremulSum, ReduceOp
 
 AnyReduceOp: TypeAlias = ReduceOp | PremulSum
 
 
+class HasHandle(Protocol):
+    @property
+    def handle(self) -> CData: ...
+
+
 def _to_reduce_op(op: AnyReduceOp) -> tuple[int, float]:
-    # By name, so that torch.distributed's constants work too, and its objects that hold one.
+    # Matching by name also accepts torch.distributed's constants, and its `ReduceOp` objects.
     name = "PREMUL_SUM" if isinstance(op, PremulSum) else ""
     known = ReduceOp.__members__.get(getattr(getattr(op, "op", op), "name", name))
     if known is None:
@@ -26,8 +29,11 @@ def _to_reduce_op(op: AnyReduceOp) -> tuple[int, float]:
     return known, float(factor)
 
 
-def refuse(group: Resource, error: object, sending: bool | None = None, *place: int) -> None:
-    """Take the turn of a collective, or of a send or receive with this other rank and tag."""
+def refuse(group: HasHandle, error: object, sending: bool | None = None, *place: int) -> None:
+    """Tell the peers that this rank cannot make its call, so that theirs fails and does not wait.
+
+    `sending` is None for a collective. For a send or a receive, `place` is the other rank and tag.
+    """
     reason = (str(error) or type(error).__name__).replace("\0", " ").encode(errors="replace")
     function = {None: lib.PG_refuse, True: lib.PG_refuse_send, False: lib.PG_refuse_recv}[sending]
     lib.Error_Free(function(group.handle, *place, reason))
@@ -37,34 +43,45 @@ quick.connect(reduce_op_type=ReduceOp, to_reduce_op=_to_reduce_op, refuse=refuse
 
 
 class Arguments:
-    """Collects a C function's arguments in order.
+    """Convert a call's arguments in its `with` block. If that raises, `refuse` tells the peers."""
 
-    Convert them inside `with`: if that raises, the peers are told and do not wait. `sending` and
-    `place` are as for `refuse`.
-    """
+    def __init__(self, group: HasHandle, sending: bool | None = None, *place: int) -> None:
+        self._group, self._sending, self._place = group, sending, place
 
-    def __init__(self, group: Resource, sending: bool | None = None, *place: int) -> None:
-        self._group = group
-        self._sending = sending
-        self._place = place
-        self._values: list[object] = [group.handle]
+    def __enter__(self) -> None:
+        pass
 
-    def __enter__(self) -> "Arguments":
-        return self
-
-    def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, Exception):
             refuse(self._group, error, self._sending, *self._place)
 
-    def number(self, value: int, name: str) -> None:
-        self._values.append(to_int64(value, name))
 
-    def numbers(self, values: Sequence[int] | None, name: str) -> None:
-        numbers = [to_int64(value, name) for value in (() if values is None else values)]
-        self._values += numbers, len(numbers)
+class GroupOptions:
+    """A `DdpGroupOptions`, and the text that it points to."""
 
-    def result(self, c_type: str, function: Any, *last: object) -> CData:
-        """Call a function whose last parameter receives a `c_type`."""
-        return result(c_type, function, *self._values, *last)
+    def __init__(
+        self,
+        backend: str | None,
+        timeout: Timeout,
+        check: bool = True,
+        join_stock: bool = False,
+        device_id: Device = None,
+        skip_nccl: bool = False,
+    ) -> None:
+        self._backend = ffi.new("char[]", to_text(backend or "", "backend"))
+        self.struct = new_options(
+            "DdpGroupOptions",
+            backend=self._backend,
+            timeout_ms=to_milliseconds(timeout),
+            skip_check=not check,
+            join_stock=bool(join_stock),
+            skip_nccl=skip_nccl,
+        )
+        if isinstance(device_id, int):
+            self.struct.device_type, self.struct.device_id = lib.DDP_DEVICE_CUDA, device_id
+        elif device_id is not None:
+            import torch
+
+            if (device := torch.device(device_id)).type != "cpu":
+                self.struct.device_type = lib.DDP_DEVICE_CUDA if device.type == "cuda" else -1
+                self.struct.device_id = device_index(device)

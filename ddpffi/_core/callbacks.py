@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ddpffi._ffi.calls import CData
-from ddpffi._ffi.native import ffi
+from ddpffi._core.calls import CData
+from ddpffi._core.native import ffi
 
 # A cffi handle keeps its object alive, and this keeps the handle alive until C releases it.
 _lent: set[CData] = set()

@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import Any, SupportsIndex, TypeAlias, TypeVar
 
 from ddpffi import errors
-from ddpffi._ffi.native import ffi, lib, quick
+from ddpffi._core.native import ffi, lib, quick
 
 CData: TypeAlias = Any
 Timeout: TypeAlias = float | timedelta | None
@@ -73,7 +73,8 @@ def result(c_type: str, function: Any, *arguments: object) -> Any:
     try:
         check(function(*arguments, received))
     except BaseException:
-        # A signal that came as the call succeeded. Peers would wait for ever on a leaked group.
+        # A signal handler may raise just after the call has succeeded. The new handle must then be
+        # freed, or the peers would wait for ever on a group that nobody uses.
         if c_type in _FREE_FUNCTIONS and received[0]:
             lib.Error_Free(getattr(lib, _FREE_FUNCTIONS[c_type])(received[0]))
         raise

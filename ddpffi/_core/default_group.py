@@ -2,35 +2,47 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, cast
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-import torch
-from torch.compiler import is_dynamo_compiling
-
-from ddpffi import _torch_view
-from ddpffi._ffi.arguments import Arguments
-from ddpffi._ffi.calls import Timeout, result
-from ddpffi._ffi.native import ffi, lib
-from ddpffi._stock_calls import StockCalls
+from ddpffi._core.arguments import Arguments
+from ddpffi._core.calls import Timeout, result
+from ddpffi._core.native import ffi, lib
+from ddpffi._core.store_urls import store_at
+from ddpffi._core.tensors import Device
+from ddpffi._core.torch_import import (
+    import_torch_if_installed,
+    imported_torch,
+    when_torch_is_imported,
+)
 from ddpffi.errors import InvalidArgumentError, UnsupportedError
-from ddpffi.process_group import Device, ProcessGroup
-from ddpffi.store import Store, _store_at
+from ddpffi.process_group import ProcessGroup
+from ddpffi.store import PrefixStore, Store
+
+if TYPE_CHECKING:
+    import torch
 
 #: None for the default group, what `new_group` returned, or a stock group. A rank outside a
 #: subgroup may pass its `GroupMember.NON_GROUP_MEMBER` to a collective, which then does nothing.
-Group: TypeAlias = ProcessGroup | torch.distributed.ProcessGroup | int | None
+Group: TypeAlias = "ProcessGroup | torch.distributed.ProcessGroup | int | None"
 
 
-@dataclass
+# With slots, every call of ddpffi.distributed reads these fields faster.
+@dataclass(slots=True)
 class _World:
     group: ProcessGroup | None = None
     subgroups: list[ProcessGroup] = field(default_factory=list)
+    #: Gives torch.distributed its views of the groups, if they were made before torch was imported.
+    make_views: Callable[[], None] | None = None
+    # `_connect_to_torch` replaces these two.
+    is_compiling: Callable[[], bool] = lambda: False
+    calls_for: Callable[[object], ProcessGroup | None] = lambda group: None
 
     @property
     def initialized(self) -> bool:
-        # Also in a forked child, which may ask for the rank and the size.
+        # Unlike `not closed`, this holds in a forked child, which may ask for the rank and size.
         return self.group is not None and bool(self.group._owner)
 
     def default(self) -> ProcessGroup:
@@ -42,6 +54,18 @@ class _World:
 
 
 world = _World()
+
+
+def _connect_to_torch() -> None:
+    from ddpffi._torch.c10d_calls import calls_for
+
+    world.is_compiling, world.calls_for = imported_torch().compiler.is_dynamo_compiling, calls_for
+    make_views, world.make_views = world.make_views, None
+    if make_views and world.group and not world.group.closed:
+        make_views()
+
+
+when_torch_is_imported(_connect_to_torch)
 
 
 class _GroupMember:
@@ -57,26 +81,13 @@ class _GroupMember:
 GroupMember = group = _GroupMember()
 
 
-class Backend(str):
-    """The names of the backends. `Backend("GLOO")` gives the name in lower case."""
-
-    AUTO = "auto"
-    SHM = "shm"
-    GLOO = "gloo"
-    NCCL = "nccl"
-
-    def __new__(cls, name: str) -> "Backend":
-        return super().__new__(cls, name.lower())
-
-
 def member_of(group: Group) -> ProcessGroup | None:
     if group is None:
         return world.default()
-    if isinstance(group, ProcessGroup | StockCalls):
+    if isinstance(group, ProcessGroup):
         return group
-    if isinstance(group, torch.distributed.ProcessGroup):
-        owner = None if is_dynamo_compiling() else _torch_view.owner_of(group)
-        return cast(ProcessGroup, owner or StockCalls(group))
+    if found := world.calls_for(group):
+        return found
     if group != GroupMember.NON_GROUP_MEMBER:
         raise TypeError(f"expected a process group, not {type(group).__qualname__}")
     return None
@@ -85,37 +96,15 @@ def member_of(group: Group) -> ProcessGroup | None:
 def traceable_member_of(group: Group, async_op: bool = False) -> ProcessGroup | None:
     """As `member_of`, for the calls that torch.compile can trace in torch.distributed."""
     found = (group is None and world.group) or member_of(group)
-    if is_dynamo_compiling() and not async_op and isinstance(found, ProcessGroup) and found._view:
-        return cast(ProcessGroup, StockCalls(found._view.group))
+    if world.is_compiling() and not async_op and isinstance(found, ProcessGroup) and found._view:
+        return world.calls_for(found._view.group)
     return found
 
 
-def _required(group: Group) -> ProcessGroup:
+def required_member_of(group: Group) -> ProcessGroup:
     if (found := traceable_member_of(group)) is None:
         raise InvalidArgumentError("this rank is not in the group")
     return found
-
-
-def peer_in(group: ProcessGroup, rank: int | None, group_rank: int | None) -> int | None:
-    if rank is not None and group_rank is not None:
-        raise InvalidArgumentError("give a rank or a group rank, not both")
-    if rank is None or group is world.group:
-        return group_rank if rank is None else rank
-    return get_group_rank(group, rank)
-
-
-def required_peer(group: ProcessGroup, rank: int | None, group_rank: int | None) -> int:
-    if (peer := peer_in(group, rank, group_rank)) is None:
-        raise InvalidArgumentError("a source or destination rank is needed")
-    return peer
-
-
-def root_in(
-    group: ProcessGroup, rank: int | None, group_rank: int | None, default: int | None = None
-) -> int:
-    with Arguments(group) if isinstance(group, ProcessGroup) else contextlib.nullcontext():
-        chosen = default if rank is None and group_rank is None else rank
-        return required_peer(group, chosen, group_rank)
 
 
 def is_available() -> bool:
@@ -146,9 +135,8 @@ def is_mpi_available() -> bool:
 
 def get_node_local_rank(fallback_rank: int | None = None) -> int:
     """Return this rank's number on its host: the launcher's, the group's, or `fallback_rank`."""
-    for name in ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"):
-        if name in os.environ:
-            return int(os.environ[name])
+    if (local_rank := result("int64_t", lib.ddpffi_local_rank)) >= 0:
+        return int(local_rank)
     if world.initialized:
         with contextlib.suppress(UnsupportedError):
             return world.default().local_rank
@@ -157,13 +145,10 @@ def get_node_local_rank(fallback_rank: int | None = None) -> int:
     return fallback_rank
 
 
-def is_initialized() -> bool:
-    """Return whether there is a default group."""
-    return world.initialized
-
-
-def get_default_backend_for_device(device: str | torch.device) -> str:
+def get_default_backend_for_device(device: "str | torch.device") -> str:
     """Return the backend to give `init_process_group` for a device: "auto" or "nccl"."""
+    import torch
+
     kind = torch.device(device).type
     if kind not in ("cpu", "cuda"):
         raise UnsupportedError(f"no backend serves the device type {kind!r}")
@@ -188,12 +173,13 @@ def init_process_group(
     """Form the default group through `store`, or at `init_method` ("env://" if neither is given).
 
     It becomes stock torch.distributed's default group too, for libraries that call that, unless
-    there is one already or `also_torch` is False. If it is True, an existing one is an error.
+    there is one already or `also_torch` is False. If it is True, an existing one is an error. If
+    torch is not imported yet, this happens when it is.
 
     `group_name` is ignored, as in torch. See `ProcessGroup` for the rest.
     """
     if world.group is not None and world.group.closed:
-        # It may be a parent process's.
+        # A group that a forked child has inherited counts as closed too.
         destroy_process_group()
     if world.initialized:
         raise InvalidArgumentError("the default process group exists already: destroy it first")
@@ -202,33 +188,63 @@ def init_process_group(
     _refuse_options(pg_options)
     if also_torch and join_stock:
         raise InvalidArgumentError("also_torch cannot be combined with join_stock")
-    if also_torch and torch.distributed.is_initialized():
+    has_view = not join_stock and (also_torch is None or also_torch)
+    needs_torch_now = has_view and _stock_init_communicates(device_id)
+    torch = import_torch_if_installed() if needs_torch_now else imported_torch()
+    stock_has_default = torch is not None and torch.distributed.is_initialized()
+    if also_torch and stock_has_default:
         raise InvalidArgumentError(
             "also_torch is set, but torch.distributed is initialised already"
         )
     options: dict[str, Any] = {"check": check, "join_stock": join_stock, "device_id": device_id}
-    has_view = not join_stock and (also_torch is None or also_torch)
-    with contextlib.ExitStack() as cleanup:
-        if has_view and not torch.distributed.is_initialized():
-            if store is None:
-                store, rank, world_size = _store_at(init_method, rank, world_size, timeout)
-                cleanup.enter_context(store)
-            ours = ProcessGroup(store, rank, world_size, backend, timeout, **options)
-            with contextlib.ExitStack() as on_error:
-                on_error.enter_context(ours)
-                ours._view = _torch_view.TorchView.initialize(
-                    ours, store, timeout, device_id, cleanup
-                )
-                on_error.pop_all()
-        elif store is None:
+    with contextlib.ExitStack() as on_error:
+        stores, stock_store = on_error.enter_context(contextlib.ExitStack()), None
+        becomes_stock_default = has_view and not stock_has_default
+        if store is None and becomes_stock_default:
+            store, rank, world_size = store_at(init_method, rank, world_size, timeout)
+            stores.enter_context(store)
+        if store is None:
             url = init_method or "env://"
             ours = ProcessGroup.from_url(url, rank, world_size, backend, timeout, **options)
         else:
             ours = ProcessGroup(store, rank, world_size, backend, timeout, **options)
-    ours._may_be_torchs_default = has_view
-    if has_view:
-        ours.as_torch()
+        on_error.enter_context(ours)
+        ours._may_be_torchs_default, ours._own_stores = has_view, stores
+        if store is not None and becomes_stock_default:
+            # Stock uses the same keys every time, and the store may have served an earlier group.
+            prefix = f"torch-{result('int64_t', lib.PG_id, ours.handle)}"
+            stock_store = stores.enter_context(PrefixStore(prefix, store))
+        make_views = partial(_make_views, ours, stock_store, timeout, device_id)
+        if has_view and torch:
+            make_views()
+        on_error.pop_all()
     world.group = ours
+    if has_view and not torch:
+        world.make_views = make_views
+        # Another thread may have imported torch during the rendezvous.
+        when_torch_is_imported(_connect_to_torch)
+
+
+def _stock_init_communicates(device_id: Device) -> bool:
+    """Return whether stock's `init_process_group` waits for other ranks, so cannot be put off."""
+    return (
+        device_id is not None
+        or os.environ.get("TORCH_DIST_INIT_BARRIER", "0") != "0"
+        or os.environ.get("TORCH_DISTRIBUTED_DEBUG", "").upper() == "DETAIL"
+    )
+
+
+def _make_views(
+    ours: ProcessGroup, stock_store: Store | None, timeout: Timeout, device_id: Device
+) -> None:
+    """Show the default group and its subgroups to torch. With a store, as torch's default group."""
+    from ddpffi._torch.view import TorchView
+
+    if stock_store is not None:
+        ours._view = TorchView.initialize(ours, stock_store, timeout, device_id)
+    for each in (ours, *world.subgroups):
+        if not each.closed:
+            each.as_torch()
 
 
 def destroy_process_group(group: Group = None) -> None:
@@ -238,7 +254,7 @@ def destroy_process_group(group: Group = None) -> None:
         if found is not None:
             closing.callback(found.close)
         if found is world.group:
-            world.group = None
+            world.group = world.make_views = None
             for subgroup in world.subgroups:
                 closing.callback(subgroup.close)
         world.subgroups = [each for each in world.subgroups if world.group and each is not found]
@@ -247,7 +263,7 @@ def destroy_process_group(group: Group = None) -> None:
 def _keep(subgroup: ProcessGroup | None) -> ProcessGroup | None:
     if subgroup is not None:
         world.subgroups.append(subgroup)
-        # Compiled code cannot make one.
+        # Compiled code needs the view, and cannot make it.
         if world.default()._view is not None:
             subgroup.as_torch()
     return subgroup
@@ -278,7 +294,7 @@ def new_group(
         members = list(range(parent.size) if ranks is None else ranks)
         members = sorted(members) if sort_ranks else members
     if use_local_synchronization:
-        # The other ranks may not be calling, so this takes no turn.
+        # The other ranks may not be calling, so they are not told of this refusal.
         raise UnsupportedError("use_local_synchronization is not supported: every rank must call")
     return _keep(parent.new_group(members, backend, timeout)) or GroupMember.NON_GROUP_MEMBER
 
@@ -295,7 +311,7 @@ def split_group(
 
     Ranks keep their order in the parent. `group_desc` is ignored.
     """
-    parent = _required(parent_pg)
+    parent = required_member_of(parent_pg)
     with Arguments(parent):
         _refuse_options(pg_options)
         colors = _colors_of(split_ranks or (), parent.size)
@@ -318,7 +334,7 @@ def new_subgroups_by_enumeration(
 ) -> tuple[ProcessGroup | None, list[ProcessGroup | int]]:
     """Call `new_group` for each list. Return this rank's group, if any, and all the results."""
     with Arguments(world.default()):
-        _colors_of(ranks_per_subgroup_list, get_world_size())
+        _colors_of(ranks_per_subgroup_list, world.default().size)
     groups = [new_group(ranks, timeout, backend, pg_options) for ranks in ranks_per_subgroup_list]
     return next((own for own in groups if isinstance(own, ProcessGroup)), None), groups
 
@@ -332,46 +348,13 @@ def new_subgroups(
     group_desc: str | None = None,
 ) -> tuple[ProcessGroup | None, list[ProcessGroup | int]]:
     """As `new_subgroups_by_enumeration`, in runs of `group_size` (default: the GPU count)."""
-    size = torch.cuda.device_count() if group_size is None else group_size
-    ranks = get_process_group_ranks(group)
+    if group_size is None:
+        import torch
+
+        group_size = torch.cuda.device_count()
+    ranks = required_member_of(group).global_ranks
     with Arguments(world.default()):
-        if size < 1 or len(ranks) % size != 0:
-            raise InvalidArgumentError(f"group_size must divide {len(ranks)}, but is {size}")
-    runs = [ranks[start : start + size] for start in range(0, len(ranks), size)]
+        if group_size < 1 or len(ranks) % group_size != 0:
+            raise InvalidArgumentError(f"group_size must divide {len(ranks)}, but is {group_size}")
+    runs = [ranks[start : start + group_size] for start in range(0, len(ranks), group_size)]
     return new_subgroups_by_enumeration(runs, timeout, backend, pg_options)
-
-
-def get_rank(group: Group = None) -> int:
-    """Return this rank's number in `group`, or -1 if it is not a member."""
-    return found.rank if (found := traceable_member_of(group)) else -1
-
-
-def get_world_size(group: Group = None) -> int:
-    """Return the number of ranks in `group`, or -1 if this rank is not a member."""
-    return found.size if (found := traceable_member_of(group)) else -1
-
-
-def get_backend(group: Group = None) -> str:
-    """Return the backend that `group` chose."""
-    return _required(group).backend
-
-
-def get_process_group_ranks(group: Group) -> list[int]:
-    """Return the ranks of `group`, as numbered in the default group."""
-    return _required(group).global_ranks
-
-
-def get_global_rank(group: Group, group_rank: int) -> int:
-    """Return the default group's number for a rank of `group`."""
-    ranks = get_process_group_ranks(group)
-    if not 0 <= group_rank < len(ranks):
-        raise InvalidArgumentError(f"a group of {len(ranks)} has no rank {group_rank}")
-    return ranks[group_rank]
-
-
-def get_group_rank(group: Group, global_rank: int) -> int:
-    """Return the number in `group` of a rank of the default group."""
-    ranks = get_process_group_ranks(group)
-    if global_rank not in ranks:
-        raise InvalidArgumentError(f"rank {global_rank} is not in the group of ranks {ranks}")
-    return ranks.index(global_rank)

@@ -1,4 +1,4 @@
-"""Whether the program is ending well, which decides how long its pending work may take."""
+"""Whether the program is exiting with an error, which limits the wait for its pending work."""
 
 import functools
 import multiprocessing.util
@@ -7,7 +7,7 @@ import sys
 import threading
 from typing import NoReturn
 
-from ddpffi._ffi.native import lib
+from ddpffi._core.native import lib
 
 _exits_by_error = False
 
@@ -35,18 +35,13 @@ def finish_pending_work() -> bool:
     return bool(error)
 
 
-def _remember_status() -> None:
-    """Python does not tell an exit handler the status, so `sys.exit` has to."""
-    original = sys.exit
-
-    @functools.wraps(original)
-    def remembering(status: str | int | None = None, /) -> NoReturn:
-        global _exits_by_error
-        if threading.current_thread() is threading.main_thread():
-            _exits_by_error = is_error(SystemExit(status))
-        original(status)
-
-    sys.exit = remembering
+@functools.wraps(_original_exit := sys.exit)
+def _exit_and_record_status(status: str | int | None = None, /) -> NoReturn:
+    # Python does not give the status to exit handlers.
+    global _exits_by_error
+    if threading.current_thread() is threading.main_thread():
+        _exits_by_error = is_error(SystemExit(status))
+    _original_exit(status)
 
 
 def _end_child() -> None:
@@ -56,14 +51,13 @@ def _end_child() -> None:
 
 
 def _prepare_child(_: object = None) -> None:
-    """A forked child of multiprocessing ends with `os._exit`, which runs no exit handler."""
+    """Finish the work in a child of multiprocessing, whose `os._exit` runs no exit handler."""
     global _exits_by_error
     _exits_by_error = False
     multiprocessing.util.Finalize(None, _end_child, exitpriority=-sys.maxsize)
 
 
-def install() -> None:
-    _remember_status()
-    multiprocessing.util.register_after_fork(sys.modules[__name__], _prepare_child)
-    if multiprocessing.parent_process() is not None:
-        _prepare_child()
+sys.exit = _exit_and_record_status
+multiprocessing.util.register_after_fork(sys.modules[__name__], _prepare_child)
+if multiprocessing.parent_process() is not None:
+    _prepare_child()

@@ -1,18 +1,21 @@
-"""Opens the library that matches the installed torch, and the cffi module over it."""
+"""Opens the library and the cffi module over it, and tells the library where its plug-in is."""
 
+import contextlib
 import ctypes
-import importlib
+import functools
 import importlib.util
 import os
 import sys
 import threading
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ddpffi._build.library import find_library
+from ddpffi._build.library import find_library, find_plugin
 from ddpffi._build.sources import IN_CHECKOUT, PACKAGE
-from ddpffi._build.torch_install import BuildError, installed_torch
+from ddpffi._build.torch_install import BuildError, find_torch
+from ddpffi._core.torch_import import when_torch_is_imported
 
 
 def _open_libtorch(folder: Path) -> None:
@@ -27,22 +30,21 @@ def _open_libtorch(folder: Path) -> None:
         importlib.import_module("torch")
 
 
-def _open_library(path: Path) -> ctypes.CDLL:
-    try:
-        return ctypes.CDLL(str(path))
-    except OSError as error:
-        advice = "reinstall ddpffi" if path.parent == PACKAGE else "delete it to have it rebuilt"
-        raise BuildError(f"ddpffi cannot load {path} ({error}): {advice}") from None
+@functools.cache
+def _locate_plugin() -> bytes | None:
+    """Return the plug-in's path. Caching it keeps the text alive while the library reads it."""
+    if (torch := find_torch()) is None:
+        return None
+    plugin = find_plugin(torch)
+    _open_libtorch(torch.folder / "lib")
+    return os.fsencode(plugin)
 
 
 def _import_extension(name: str) -> ModuleType:
     folder = library_path.parents[1] / "ddpffi" if IN_CHECKOUT else PACKAGE
-    path = folder / "_cffi.abi3.so"
-    spec = importlib.util.spec_from_file_location(name, path)
-    if spec is None or spec.loader is None:
-        raise ImportError(f"cannot load {path}")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    loader = ExtensionFileLoader(name, str(folder / "_cffi.abi3.so"))
+    module = importlib.util.module_from_spec(ModuleSpec(name, loader, origin=loader.path))
+    loader.exec_module(module)
     return module
 
 
@@ -53,21 +55,25 @@ def _require(error: Any) -> None:
         raise BuildError(os.fsdecode(message))
 
 
-def _watch_signals() -> None:
-    _require(lib.glue_watch_signals(threading.main_thread().ident))
+def _load_plugin_early() -> None:
+    # Otherwise the first group would load it while other ranks wait. If this fails, the first call
+    # that needs the plug-in raises the error.
+    with contextlib.suppress(BuildError):
+        _locate_plugin()
+        _require(lib.ddpffi_check_torch())
 
 
-def forward_divergence(message: Any) -> None:
-    # Only a program that has a reducer needs that module, which imports torch.
-    reducer = importlib.import_module("ddpffi.parallel._reducer")
-    reducer.warn_of_divergence(ffi.string(message).decode(errors="replace"))
+def _handle_signals() -> None:
+    _require(lib.glue_handle_signals(threading.main_thread().ident))
 
 
-_torch = installed_torch()
-library_path = find_library(_torch)
-_open_libtorch(_torch.folder / "lib")
-# The cffi module asks for the library by its SONAME, and so gets this one.
-_library = _open_library(library_path)
+library_path = find_library()
+try:
+    # The cffi module asks for the library by its SONAME, and so gets this one.
+    _library = ctypes.CDLL(str(library_path))
+except OSError as error:
+    advice = "delete it to have it rebuilt" if IN_CHECKOUT else "reinstall ddpffi"
+    raise BuildError(f"ddpffi cannot load {library_path} ({error}): {advice}") from None
 _module = _import_extension("ddpffi._cffi")
 
 ffi: Any = _module.ffi
@@ -75,8 +81,8 @@ lib: Any = _module.lib
 #: See _calls.c.
 quick: Any = _import_extension("ddpffi._calls")
 
-_require(lib.ddpffi_check_torch())
-ffi.def_extern(name="py_warn_of_divergence")(forward_divergence)
+_require(lib.glue_locate_plugins(id(_locate_plugin)))
 _require(lib.glue_route_warnings())
-_watch_signals()
-os.register_at_fork(after_in_child=_watch_signals)
+_handle_signals()
+os.register_at_fork(after_in_child=_handle_signals)
+when_torch_is_imported(_load_plugin_early)

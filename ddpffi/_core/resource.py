@@ -8,27 +8,47 @@ import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
-from ddpffi._ffi import exiting, threads
-from ddpffi._ffi.calls import CData, address_of, check
-from ddpffi._ffi.native import ffi
+from ddpffi._core import exiting, threads  # noqa: F401 (it installs a callback)
+from ddpffi._core.calls import CData, address_of, check
+from ddpffi._core.native import ffi
 
-_Self = TypeVar("_Self", bound="Owner")
+_Self = TypeVar("_Self", bound="Closing")
+_Owner = TypeVar("_Owner", bound="Owner")
 
 _open: "weakref.WeakValueDictionary[int, Resource]" = weakref.WeakValueDictionary()
 #: Run at exit, once everything has been closed.
 after_closing: list[Callable[[], None]] = []
 
 
-class Owner:
+class Closing:
+    """The end of a `with` block calls `close()`."""
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Owner(Closing):
     """Owns one handle. `close()` frees it, as does the end of a `with` block."""
 
     _free: ClassVar[Any]
 
-    # It stays after close(): the library never reuses a handle, and refuses a freed one.
+    # The handle is kept after close(). The library never reuses one, and refuses a freed one.
     _handle: CData = ffi.NULL
     _address = 0
     # Holds the owning process's id until close() pops it, which only one thread can do.
     _owner: list[int] | None = None
+
+    @classmethod
+    def _adopt(cls: type[_Owner], handle: CData) -> _Owner:
+        owner = cls.__new__(cls)
+        owner._own(handle)
+        return owner
 
     def _own(self, handle: CData) -> None:
         self._handle, self._address = handle, address_of(handle)
@@ -55,12 +75,6 @@ class Owner:
             return
         if owner == os.getpid():
             check(function(self._handle))
-
-    def __enter__(self: _Self) -> _Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __reduce_ex__(self, protocol: object) -> Any:
         raise TypeError(f"a {type(self).__name__} cannot be pickled or copied")
@@ -96,7 +110,3 @@ def _close_all() -> None:
         resource._close_unattended()
     for step in after_closing:
         step()
-
-
-exiting.install()
-threads.install()

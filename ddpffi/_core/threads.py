@@ -5,9 +5,9 @@ import sys
 import threading
 import weakref
 
-from ddpffi._ffi.callbacks import implements
-from ddpffi._ffi.calls import check
-from ddpffi._ffi.native import lib
+from ddpffi._core.callbacks import implements
+from ddpffi._core.calls import check
+from ddpffi._core.native import lib
 
 # The main thread is 1.
 _POOL_WORKER = 2
@@ -25,11 +25,11 @@ def _is_pool_worker() -> bool:
 
 @implements("py_thread_order")
 def _thread_order() -> int:
-    # Any worker of a pool may get any task.
+    # A pool may give any task to any worker, so all its workers share one number.
     if _is_pool_worker():
         return _POOL_WORKER
     own = 0
-    # They are listed in the order of their starts.
+    # threading.enumerate() lists the threads in the order in which they started.
     for thread in threading.enumerate():
         number = _numbers.setdefault(thread, next(_next_number))
         if thread.ident == threading.get_ident():
@@ -37,5 +37,4 @@ def _thread_order() -> int:
     return own
 
 
-def install() -> None:
-    check(lib.glue_order_threads())
+check(lib.glue_order_threads())

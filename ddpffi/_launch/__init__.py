@@ -1,1 +1,1 @@
-"""Starting, watching and stopping ranks: what `ddpffi run` and `ddpffi.spawn` are made of."""
+"""Starting, supervising and stopping ranks, for `ddpffi run` and `ddpffi.spawn`."""

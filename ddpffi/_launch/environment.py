@@ -1,47 +1,30 @@
 """The variables that tell a rank who it is. Their names and meanings are torchrun's."""
 
 import contextlib
-import math
 import os
 import socket
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
-#: It is 1 for a process that is to join a job that is running.
-JOIN_VARIABLE = "DDPFFI_JOIN"
+from ddpffi._core.calls import check
+from ddpffi._core.native import ffi, lib
 
 
-def cpu_quota(root: Path = Path("/")) -> float:
-    """Return the cores' worth of time that this process's cgroup, and those above it, allow."""
-    quotas = [math.inf]
-    try:
-        memberships = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return math.inf
-    for _, controllers, path in (line.split(":", 2) for line in memberships):
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        # Version 2 names no controllers. A container may see only the last part of the path.
-        mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
-        names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-        own = Path(path.lstrip("/"))
-        for group in (own, *own.parents):
-            with contextlib.suppress(OSError, ValueError):
-                words = " ".join((mount / group / name).read_text() for name in names).split()
-                quota, period = map(int, words)
-                quotas += [quota / period] if quota > 0 else []
-    return min(quotas)
+def resource_limits() -> tuple[int, int]:
+    """Return the cores and the bytes of memory that this process may use."""
+    cores, memory = ffi.new("int64_t*"), ffi.new("int64_t*")
+    check(lib.ddpffi_resource_limits(cores, memory))
+    return cores[0], memory[0]
 
 
 def usable_cores() -> int:
     """Return how many cores this process may use, within its cgroup's quota."""
-    return math.ceil(min(len(os.sched_getaffinity(0)), cpu_quota()))
+    return resource_limits()[0]
 
 
 @contextlib.contextmanager
 def reserve_port() -> Iterator[int]:
-    """Yield a loopback port that the kernel gives to nobody else, yet a rank may listen on."""
+    """Yield a loopback port that a rank can listen on, and that the kernel will not hand out."""
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", 0))
@@ -50,18 +33,18 @@ def reserve_port() -> Iterator[int]:
 
 @dataclass(frozen=True)
 class Placement:
-    """Where this host's ranks stand in a job, and where the job meets."""
+    """This host's ranks in a job, and the address of the job's store."""
 
     master_addr: str
     master_port: int
-    launcher_hosts_store: bool
+    launcher_serves_store: bool
     ranks_per_node: tuple[int, ...]
     node_rank: int = 0
     run_id: str = "none"
     role: str = "default"
     restart_count: int = 0
     max_restarts: int = 0
-    # For a node that came after the job had started with `ranks_per_node`.
+    # Set for a node that joins a running job. `ranks_per_node` covers only the initial nodes.
     late_ranks: range | None = None
 
     @property
@@ -92,7 +75,7 @@ class Placement:
             "TORCHELASTIC_RUN_ID": self.run_id,
             "TORCHELASTIC_RESTART_COUNT": self.restart_count,
             "TORCHELASTIC_MAX_RESTARTS": self.max_restarts,
-            "TORCHELASTIC_USE_AGENT_STORE": self.launcher_hosts_store,
+            "TORCHELASTIC_USE_AGENT_STORE": self.launcher_serves_store,
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or threads,
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
         }

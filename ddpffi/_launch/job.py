@@ -13,12 +13,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ddpffi import errors
-from ddpffi._launch.blame import REPORT_VARIABLE, Report, ReportFile, find_cause
-from ddpffi._launch.environment import JOIN_VARIABLE, Placement
+from ddpffi._core.store_urls import JOIN_VARIABLE
+from ddpffi._launch.blame import find_cause
+from ddpffi._launch.environment import Placement
 from ddpffi._launch.logs import Logs
 from ddpffi._launch.nodes import Failure, LaunchError, Nodes, Rendezvous
 from ddpffi._launch.numa import Cpus
 from ddpffi._launch.output import Output, say
+from ddpffi._launch.reports import REPORT_VARIABLE, Report, ReportFile
 from ddpffi._launch.signals import Signals, Stopped
 from ddpffi._launch.supervisor import (
     CAUSE_SECONDS,
@@ -29,14 +31,14 @@ from ddpffi._launch.supervisor import (
 )
 from ddpffi._launch.survival import Survival
 
-# The longest pause between looks at the other nodes, whatever the monitor interval.
-_LONGEST_PAUSE_SECONDS = 0.5
-_MOST_RANKS_NAMED = 3
+# Polling also sends this node's heartbeat, so --monitor-interval cannot make it rarer than this.
+_MAX_POLL_SECONDS = 0.5
+_MAX_RANKS_NAMED = 3
 
 
 @dataclass(frozen=True)
 class LocalRank:
-    """What sets one of this host's ranks apart, beyond its place in the job."""
+    """The extra environment variables and the CPUs of one of this host's ranks."""
 
     variables: Mapping[str, str]
     cpus: Cpus | None
@@ -77,7 +79,7 @@ class Job:
 
     def _prepare_logs(self) -> str:
         job = self.rendezvous
-        run_id = job.run_id or ("none" if job.most_nodes > 1 else str(uuid.uuid4()))
+        run_id = job.run_id or ("none" if job.max_nodes > 1 else str(uuid.uuid4()))
         try:
             self.logs.make_folder(run_id)
         except OSError as error:
@@ -87,31 +89,31 @@ class Job:
         return run_id
 
     def _run_attempts(self, nodes: Nodes, signals: Signals, run_id: str) -> Failure | None:
-        most_restarts = self.rendezvous.max_restarts
+        max_restarts = self.rendezvous.max_restarts
         attempt = 0
         while True:
             host, port = nodes.begin_attempt(attempt)
             placement = Placement(
                 master_addr=host,
                 master_port=port,
-                launcher_hosts_store=True,
+                launcher_serves_store=True,
                 ranks_per_node=nodes.ranks_per_node,
                 node_rank=nodes.node_rank,
                 run_id=run_id,
                 role=self.role,
                 restart_count=attempt,
-                max_restarts=most_restarts,
+                max_restarts=max_restarts,
                 late_ranks=nodes.late_ranks,
             )
             failure = _Attempt(self, nodes, placement, signals).run()
-            if failure is None or not failure.restartable or attempt == most_restarts:
+            if failure is None or not failure.restartable or attempt == max_restarts:
                 return failure
             attempt += 1
-            say(f"{failure.message}; restart {attempt} of {most_restarts}")
+            say(f"{failure.message}; restart {attempt} of {max_restarts}")
 
 
 class _Attempt:
-    """One life of this host's ranks."""
+    """One run of this host's ranks. Each restart is a new attempt."""
 
     def __init__(self, job: Job, nodes: Nodes, placement: Placement, signals: Signals) -> None:
         self._job = job
@@ -119,8 +121,8 @@ class _Attempt:
         self._nodes = nodes
         self._placement = placement
         self._number = placement.restart_count
-        self._pause = min(job.monitor_interval, _LONGEST_PAUSE_SECONDS)
-        self._has_peers = job.rendezvous.most_nodes > 1
+        self._poll_seconds = min(job.monitor_interval, _MAX_POLL_SECONDS)
+        self._has_peers = job.rendezvous.max_nodes > 1
         self._survives = job.rendezvous.on_failure != "restart"
         # Each rank's environment, output and error, which its replacements take over.
         self._settings: dict[int, tuple[dict[str, str], int, int]] = {}
@@ -145,14 +147,14 @@ class _Attempt:
     def _run_ranks(self, output: Output) -> Failure | None:
         try:
             self._start_all(output)
-            failure = self._outlive_failures() if self._survives else self._watch()
+            failure = self._run_past_failures() if self._survives else self._run_until_failure()
             if failure and failure.stop_signal:
                 self._supervisor.ask_to_stop(failure.stop_signal, self._job.shutdown_timeout)
                 self._wait_out_grace()
         except Stopped as stopped:
             self._supervisor.ask_to_stop(stopped.failure.stop_signal, self._job.shutdown_timeout)
             try:
-                # At once, since saving may need the ranks of every node.
+                # Before waiting, because saving a checkpoint may need the ranks of every node.
                 self._tell_peers(stopped)
                 self._wait_out_grace()
             finally:
@@ -160,7 +162,7 @@ class _Attempt:
             raise
         return failure
 
-    def _outlive_failures(self) -> Failure | None:
+    def _run_past_failures(self) -> Failure | None:
         survival = Survival(
             self._job.rendezvous,
             self._nodes,
@@ -170,7 +172,7 @@ class _Attempt:
             self._replace,
             self._describe_end,
         )
-        return survival.watch(self._pause)
+        return survival.run(self._poll_seconds)
 
     def _tell_peers(self, stopped: Stopped) -> None:
         if self._survives and self._nodes.node_rank != 0:
@@ -182,11 +184,11 @@ class _Attempt:
     def _wait_out_grace(self) -> None:
         while self._supervisor.is_in_grace():
             with contextlib.suppress(errors.Error):
-                self._nodes.failure(self._number)  # So that this node does not count as lost.
-            time.sleep(self._pause)
+                self._nodes.failure(self._number)  # Sends this node's heartbeat.
+            time.sleep(self._poll_seconds)
 
     @contextlib.contextmanager
-    def _starting(self) -> Iterator[None]:
+    def _reporting_start_errors(self) -> Iterator[None]:
         try:
             yield
         except LaunchError as error:
@@ -197,7 +199,7 @@ class _Attempt:
 
     def _start_all(self, output: Output) -> None:
         try:
-            with self._starting():
+            with self._reporting_start_errors():
                 for rank in self._placement.ranks:
                     self._prepare(rank, output)
                     self._start(rank, bool(self._placement.late_ranks))
@@ -208,7 +210,7 @@ class _Attempt:
 
     def _replace(self, rank: int, count: int, joins: bool) -> None:
         self._settings[rank][0]["TORCHELASTIC_RESTART_COUNT"] = str(count)
-        with self._starting():
+        with self._reporting_start_errors():
             self._start(rank, joins)
 
     def _local(self, rank: int) -> LocalRank:
@@ -240,8 +242,8 @@ class _Attempt:
         environment, stdout, stderr = self._settings[rank]
         if joins:
             environment[JOIN_VARIABLE] = "1"
-        # A rank runs before the supervisor knows of it, and would miss a signal meanwhile.
-        with self._signals.put_off():
+        # A signal between the fork and the supervisor's record of it would not reach the rank.
+        with self._signals.deferred():
             self._supervisor.start_command(
                 rank, self._job.command, environment, stdout, stderr, self._local(rank).cpus
             )
@@ -255,51 +257,55 @@ class _Attempt:
 
     def _describe_cause(self, cause: Report, victim: int, code: int) -> Failure:
         effect = self._describe_end(victim, code)
-        if not cause.at_fault:
+        if not cause.ranks:
             return effect
         ends = list(itertools.accumulate(self._placement.ranks_per_node))
         names = [
             f"rank {rank}" + (f" of node {bisect.bisect(ends, rank)}" if self._has_peers else "")
-            for rank in cause.at_fault[:_MOST_RANKS_NAMED]
+            for rank in cause.ranks[:_MAX_RANKS_NAMED]
         ]
-        names += ["others"] if len(cause.at_fault) > _MOST_RANKS_NAMED else []
-        deed = "did not arrive in time" if cause.state == "late" else "left or aborted a group"
-        return effect._replace(message=f"{' and '.join(names)} {deed}, so {effect.message}")
+        names += ["others"] if len(cause.ranks) > _MAX_RANKS_NAMED else []
+        fault = "did not arrive in time" if cause.kind == "timed_out" else "left or aborted a group"
+        return effect._replace(message=f"{' and '.join(names)} {fault}, so {effect.message}")
 
-    def _judge(self, failed: dict[int, int], can_wait: bool) -> Failure | None:
+    def _find_failure(self, failed: dict[int, int], can_wait: bool) -> Failure | None:
         """Return the failure to report, or None while the rank at fault may still end by itself."""
-        lines = self._nodes.reports(self._number)
+        reports = self._nodes.reports(self._number)
         causes = []
-        # Of ranks that ended together, code 1 is the likeliest to be a mere consequence.
+        # Exit code 1 comes last: it is what a bystander's uncaught Python exception gives.
         for rank, code in sorted(failed.items(), key=lambda item: item[1] == 1):
             # An exception that nothing catches ends a C++ program with SIGABRT.
             was_killed = code < 0 and code != -signal.SIGABRT
-            if was_killed or (cause := find_cause(rank, lines)) is None:
+            if was_killed or (cause := find_cause(rank, reports)) is None:
                 return self._describe_end(rank, code)
             causes.append((cause, rank, code))
         if can_wait:
             return None
-        cause, rank, code = min(causes, key=lambda each: (not each[0].at_fault, each[0].order))
-        culprit = next((rank for rank in cause.at_fault if rank in failed), None)
+        cause, rank, code = min(
+            causes, key=lambda each: (not each[0].ranks, reports.index(each[0]))
+        )
+        culprit = next((rank for rank in cause.ranks if rank in failed), None)
         if culprit is not None:
             return self._describe_end(culprit, failed[culprit])
         return self._describe_cause(cause, rank, code)
 
-    def _watch(self) -> Failure | None:
+    def _run_until_failure(self) -> Failure | None:
         """Return once this host's ranks have succeeded, or any node has reported a failure."""
         nodes, supervisor = self._nodes, self._supervisor
         failed: dict[int, int] = {}
         give_up_at = math.inf
         while nodes.failure(self._number) is None:
             failed |= {rank: code for rank, code in supervisor.collect().items() if code != 0}
-            nodes.share_reports(self._number, self._reports.take_lines())
+            nodes.share_reports(self._number, self._reports.read_new())
             if failed:
                 give_up_at = min(give_up_at, time.monotonic() + CAUSE_SECONDS)
                 may_hear_more = supervisor.running or self._has_peers
-                if failure := self._judge(failed, may_hear_more and time.monotonic() < give_up_at):
+                if failure := self._find_failure(
+                    failed, may_hear_more and time.monotonic() < give_up_at
+                ):
                     nodes.report(self._number, failure)
                     break
             elif not supervisor.running:
                 break
-            time.sleep(self._pause)
+            time.sleep(self._poll_seconds)
         return nodes.failure(self._number)

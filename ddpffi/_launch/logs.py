@@ -16,7 +16,7 @@ _FILE_NAMES = {1: "stdout.log", 2: "stderr.log"}
 
 @dataclass(frozen=True)
 class Streams:
-    """For each local rank, the sum of some of the descriptors 1 and 2."""
+    """A mask for each local rank, in which 1 selects standard output and 2 standard error."""
 
     default: int = 0
     by_rank: Mapping[int, int] = field(default_factory=dict)
@@ -38,7 +38,7 @@ class Route(NamedTuple):
 
 @dataclass
 class Logs:
-    """What the options say of output. No `shown_ranks` means all."""
+    """The options for output. An empty `shown_ranks` shows every rank."""
 
     parent: str | None
     redirects: Streams

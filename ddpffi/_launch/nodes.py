@@ -1,6 +1,6 @@
-"""How the launchers of one job meet, and agree on how each attempt ended.
+"""How the launchers of one job find each other, and agree on how each attempt ended.
 
-Node 0 hosts a store for the length of the job. A job on one host is the case of a single node.
+Node 0 serves a store for the length of the job. A job on one host is the case of a single node.
 """
 
 import contextlib
@@ -8,12 +8,15 @@ import ipaddress
 import json
 import socket
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ddpffi import errors
+from ddpffi._core.resource import Closing
 from ddpffi._launch.output import say
+from ddpffi._launch.reports import VERSION, Report
+from ddpffi._launch.supervisor import wait_until
 from ddpffi.store import TCPStore
 
 _POLL_SECONDS = 0.05
@@ -31,7 +34,7 @@ class Failure(NamedTuple):
     message: str
     exit_code: int
     restartable: bool = True
-    # If a launcher was told to stop: the signal for the ranks, which then get time to save.
+    # Set if a launcher was told to stop. The ranks get this signal, and then time to save.
     stop_signal: int = 0
 
 
@@ -42,8 +45,8 @@ class Rendezvous:
     host: str
     port: int
     local_addr: str | None
-    may_host: bool
-    node_count: int
+    may_serve: bool
+    min_nodes: int
     node_rank: int | None
     local_ranks: int
     run_id: str | None
@@ -51,8 +54,8 @@ class Rendezvous:
     join_timeout: float
     heartbeat_timeout: float
     on_failure: str
-    # The job starts with `node_count` nodes, and may grow to so many.
-    most_nodes: int
+    # The job starts with `min_nodes` nodes, and may grow to this many.
+    max_nodes: int
 
 
 def _key(*parts: object) -> str:
@@ -82,77 +85,73 @@ def _name_nodes(nodes: Iterable[int]) -> str:
     return ", ".join(f"node {node}" for node in nodes)
 
 
-class Nodes:
+class Nodes(Closing):
     """This launcher's link to the others. The constructor returns once all have arrived."""
 
     def __init__(self, rendezvous: Rendezvous) -> None:
         self._rendezvous = rendezvous
-        self._everyone = range(rendezvous.most_nodes)
-        self._founders = range(rendezvous.node_count)
+        self._all_nodes = range(rendezvous.max_nodes)
+        self._initial_nodes = range(rendezvous.min_nodes)
         self._survives = rendezvous.on_failure != "restart"
         self._is_busy: bool | None = None
         #: This node's ranks, if they are to join a job that has started without them.
         self.late_ranks: range | None = None
         self._rank_store: TCPStore | None = None
-        self._last_beat = 0.0
-        self._beats: dict[int, tuple[int, float]] = {}
-        self._store, self._is_host = self._open_store()
+        self._last_heartbeat = 0.0
+        self._heartbeats: dict[int, tuple[int, float]] = {}
+        self._store, self._is_server = self._open_store()
         try:
             self._store.set_timeout(rendezvous.heartbeat_timeout)
-            self.node_rank = self._join()
-            self.ranks_per_node = self._meet()
+            self.node_rank = self._claim_node_rank()
+            self.ranks_per_node = self._wait_for_nodes()
             if self.late_ranks:
                 count = rendezvous.local_ranks
                 stop = sum(self.ranks_per_node) + self._store.add(_key("late ranks"), count)
                 self.late_ranks = range(stop - count, stop)
         except BaseException:
-            self._store.close()
+            self.close()
             raise
 
-    @property
-    def port(self) -> int:
-        """The port of node 0's store."""
-        return self._store.port
-
     def begin_attempt(self, attempt: int) -> tuple[str, int]:
-        """Return the host and port at which an attempt's ranks meet."""
+        """Return the host and port of the store for an attempt's ranks."""
         job = self._rendezvous
-        key = _key(attempt, "meeting")
-        if self._is_host:
-            host, port = job.local_addr or job.host, self.port
+        key = _key(attempt, "rendezvous")
+        if self._is_server:
+            host, port = job.local_addr or job.host, self._store.port
             # Stock torch.distributed would read the addresses of dead ranks from a used store.
             if attempt > 0 or host != job.host:
                 if self._rank_store:
                     self._rank_store.close()
-                self._rank_store = self._host_store(host, 0)
+                self._rank_store = self._serve_store(host, 0)
                 port = self._rank_store.port
             self._store.set(key, json.dumps([job.local_addr, port]))
         # Each node may know node 0 by another name.
         named, port = json.loads(self._store.get(key))
         return named or job.host, port
 
-    def share_reports(self, attempt: int, lines: str) -> None:
+    def share_reports(self, attempt: int, reports: Iterable[Report]) -> None:
         """Add to what the ranks of all nodes have reported."""
-        if lines:
+        if lines := "".join(f"{json.dumps(report)}\n" for report in reports):
             self._store.append(_key(attempt, "reports"), lines)
 
-    def reports(self, attempt: int) -> str:
-        """Return what the ranks of all nodes have reported."""
+    def reports(self, attempt: int, start: int = 0) -> list[Report]:
+        """Return what the ranks of all nodes have reported, leaving out the first `start`."""
         key = _key(attempt, "reports")
-        return self._store.get(key).decode() if self._store.check([key]) else ""
+        lines = self._store.get(key).splitlines() if self._store.check([key]) else []
+        return [Report(*json.loads(line)) for line in lines[start:]]
 
     def report(self, attempt: int, failure: Failure) -> None:
         """Tell all nodes of a failure, unless an earlier one is known."""
         self._store.compare_set(_key(attempt, "failure"), "", json.dumps(failure))
 
     def failure(self, attempt: int) -> Failure | None:
-        """Return the attempt's first failure, if any. Calling this shows that this node lives."""
+        """Return the attempt's first failure, if any. This also sends a heartbeat."""
         if silent := self._silent_nodes():
             seconds = self._rendezvous.heartbeat_timeout
             message = f"{_name_nodes(silent)} has been silent for {seconds:g} s"
             if self._survives:
                 say(f"{message}; going on without it")
-                self._vacate(silent)
+                self._release_node_ranks(silent)
             else:
                 self.report(attempt, Failure(message, 1, restartable=False))
         key = _key(attempt, "failure")
@@ -161,7 +160,7 @@ class Nodes:
     def end_attempt(self, attempt: int) -> Failure | None:
         """Wait until every node's ranks have ended, and return the first failure, if any."""
         self._store.set(_key(attempt, "ended", self.node_rank), "")
-        keys = [_key(attempt, "ended", node) for node in self._everyone]
+        keys = [_key(attempt, "ended", node) for node in self._all_nodes]
         while True:
             all_ended = self._store.check(keys)
             failure = self.failure(attempt)
@@ -172,7 +171,7 @@ class Nodes:
             time.sleep(_POLL_SECONDS)
 
     def count_replacement(self) -> int:
-        """Return how many ranks the job will have replaced with one more."""
+        """Count one more replaced rank, and return the job's total."""
         return self._store.add(_key("replacements"), 1)
 
     def set_busy(self, is_busy: bool) -> None:
@@ -185,11 +184,11 @@ class Nodes:
                 self._store.delete_key(_key("busy", self.node_rank))
 
     def is_any_busy(self) -> bool:
-        """Return whether some node has such ranks."""
-        return any(self._store.check([_key("busy", node)]) for node in self._everyone)
+        """Return whether any node has ranks that the job's end must wait for."""
+        return any(self._store.check([_key("busy", node)]) for node in self._all_nodes)
 
     def set_outcome(self, failure: Failure | None) -> None:
-        """Note how a rank ended. The last to do so decides the job's outcome."""
+        """Record how a rank ended. The last call on any node decides the job's outcome."""
         self._store.set(_key("outcome"), json.dumps(failure))
 
     def outcome(self) -> Failure | None:
@@ -200,29 +199,25 @@ class Nodes:
         return Failure(*failure) if failure else None
 
     def leave(self, grace: float) -> None:
-        """Let the others use up their `grace` and read the outcome before the store goes away."""
+        """Leave the job. Node 0 keeps its store until the others leave, for `grace` or more."""
         with contextlib.suppress(errors.Error):
             self._store.add(_key("left", self.node_rank), 1)
-            if self._survives and not self._is_host:
-                self._vacate([self.node_rank])
-            if self._is_host:
-                self._wait_until(
-                    lambda: (
-                        set(self._missing("left", self._present())) <= set(self._silent_nodes())
-                    ),
-                    grace + self._rendezvous.heartbeat_timeout,
-                )
+            if self._survives and not self._is_server:
+                self._release_node_ranks([self.node_rank])
+            if self._is_server:
+                seconds = grace + self._rendezvous.heartbeat_timeout
+                wait_until(self._have_all_left, seconds, _POLL_SECONDS)
 
-    def __enter__(self) -> "Nodes":
-        return self
+    def _have_all_left(self) -> bool:
+        return set(self._missing("left", self._present())) <= set(self._silent_nodes())
 
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         if self._rank_store:
             self._rank_store.close()
         self._store.close()
 
     @staticmethod
-    def _host_store(host: str, port: int) -> TCPStore:
+    def _serve_store(host: str, port: int) -> TCPStore:
         try:
             return TCPStore(host, port, is_master=True, wait_for_workers=False)
         except errors.Error as error:
@@ -231,37 +226,38 @@ class Nodes:
     def _open_store(self) -> tuple[TCPStore, bool]:
         job = self._rendezvous
         if job.node_rank == 0:
-            return self._host_store(job.host, job.port), True
-        if job.node_rank is None and job.may_host and _is_local(job.host):
+            return self._serve_store(job.host, job.port), True
+        if job.node_rank is None and job.may_serve and _is_local(job.host):
             # Of several launchers on the endpoint's host, the first to get the port is node 0.
             with contextlib.suppress(LaunchError):
-                return self._host_store(job.host, job.port), True
+                return self._serve_store(job.host, job.port), True
         try:
             return TCPStore(job.host, job.port, timeout=job.join_timeout), False
         except errors.Error as error:
             raise LaunchError(f"cannot reach node 0 at {job.host}:{job.port}: {error}") from None
 
-    def _join(self) -> int:
+    def _claim_node_rank(self) -> int:
         job = self._rendezvous
         mine = {
+            "the version of ddpffi's launcher protocol": VERSION,
             "--rdzv-id": job.run_id,
-            "--nnodes": ":".join(map(str, sorted({job.node_count, job.most_nodes}))),
+            "--nnodes": ":".join(map(str, sorted({job.min_nodes, job.max_nodes}))),
             "--max-restarts": job.max_restarts,
             "--on-failure": job.on_failure,
         }
-        if self._is_host:
+        if self._is_server:
             self._store.set(_key("settings"), json.dumps(mine))
         theirs = json.loads(self._store.get(_key("settings")))
-        for flag, value in mine.items():
-            if theirs[flag] != value:
+        for name, value in mine.items():
+            if theirs.get(name) != value:
                 raise LaunchError(
-                    f"{flag} is {value} here, but {theirs[flag]} in the job at "
+                    f"{name} is {value} here, but {theirs.get(name)} in the job at "
                     f"{job.host}:{job.port}"
                 )
-        wanted = 0 if self._is_host else job.node_rank
-        for node in self._everyone[1:] if wanted is None else [wanted]:
+        wanted = 0 if self._is_server else job.node_rank
+        for node in self._all_nodes[1:] if wanted is None else [wanted]:
             if self._store.add(_key("claimed", node), 1) == 1:
-                if node in self._founders and not self._store.check([_key("ranks", node)]):
+                if node in self._initial_nodes and not self._store.check([_key("ranks", node)]):
                     self._store.set(_key("busy", node), "")
                     self._store.set(_key("ranks", node), str(job.local_ranks))
                 else:
@@ -271,54 +267,45 @@ class Nodes:
         taken = "all its nodes" if wanted is None else f"a node {wanted}"
         raise LaunchError(f"the job at {job.host}:{job.port} already has {taken}")
 
-    def _meet(self) -> tuple[int, ...]:
+    def _wait_for_nodes(self) -> tuple[int, ...]:
         seconds = self._rendezvous.join_timeout
         quiet = min(seconds, _QUIET_WAIT_SECONDS)
 
-        def have_come() -> bool:
-            return not self._missing("ranks", self._founders)
+        def have_arrived() -> bool:
+            return not self._missing("ranks", self._initial_nodes)
 
-        is_late = not self._wait_until(have_come, quiet)
-        if is_late and self._is_host and (reason := _why_unreachable(self._rendezvous.host)):
+        is_late = not wait_until(have_arrived, quiet, _POLL_SECONDS)
+        if is_late and self._is_server and (reason := _why_unreachable(self._rendezvous.host)):
             say(f"waiting for the other nodes, but {reason}")
-        if not self._wait_until(have_come, seconds - quiet):
-            late = _name_nodes(self._missing("ranks", self._founders))
+        if not wait_until(have_arrived, seconds - quiet, _POLL_SECONDS):
+            late = _name_nodes(self._missing("ranks", self._initial_nodes))
             raise LaunchError(f"{late} did not arrive within {seconds:g} s")
-        return tuple(int(self._store.get(_key("ranks", node))) for node in self._founders)
+        return tuple(int(self._store.get(_key("ranks", node))) for node in self._initial_nodes)
 
     def _missing(self, step: str, nodes: Iterable[int]) -> list[int]:
         return [node for node in nodes if not self._store.check([_key(step, node)])]
 
     def _present(self) -> list[int]:
-        return [node for node in self._everyone if self._store.check([_key("claimed", node)])]
+        return [node for node in self._all_nodes if self._store.check([_key("claimed", node)])]
 
-    def _vacate(self, nodes: Iterable[int]) -> None:
-        """Free the places of these nodes for launchers that come later."""
+    def _release_node_ranks(self, nodes: Iterable[int]) -> None:
+        """Free the numbers of these nodes for launchers that come later."""
         for node in nodes:
-            self._beats.pop(node, None)
+            self._heartbeats.pop(node, None)
             self._store.delete_key(_key("busy", node))
             self._store.delete_key(_key("claimed", node))
 
     def _silent_nodes(self) -> list[int]:
-        # Node 0 listens for everyone. The others notice its loss when a store call fails.
+        # Only node 0 checks heartbeats. The others notice its loss when a store call fails.
         now = time.monotonic()
-        if now - self._last_beat >= _HEARTBEAT_SECONDS:
-            self._last_beat = now
-            if not self._is_host:
+        if now - self._last_heartbeat >= _HEARTBEAT_SECONDS:
+            self._last_heartbeat = now
+            if not self._is_server:
                 self._store.add(_key("beats", self.node_rank), 1)
-            known, self._beats = self._beats, {}
-            for node in self._present()[1:] if self._is_host else ():
+            known, self._heartbeats = self._heartbeats, {}
+            for node in self._present()[1:] if self._is_server else ():
                 count = self._store.add(_key("beats", node), 0)
                 is_new = node not in known or known[node][0] != count
-                self._beats[node] = (count, now) if is_new else known[node]
-        limit = self._last_beat - self._rendezvous.heartbeat_timeout
-        return [node for node, (_, heard) in self._beats.items() if heard < limit]
-
-    @staticmethod
-    def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        while not condition():
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(_POLL_SECONDS)
-        return True
+                self._heartbeats[node] = (count, now) if is_new else known[node]
+        limit = self._last_heartbeat - self._rendezvous.heartbeat_timeout
+        return [node for node, (_, heard) in self._heartbeats.items() if heard < limit]

@@ -7,7 +7,8 @@ are spread evenly over the nodes.
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+
+from ddpffi._launch import gpus
 
 MODES = ("node", "socket", "exclusive", "core-complex")
 Cpus = frozenset[int]
@@ -18,15 +19,6 @@ _SYSFS = Path("/sys")
 def _read_cpus(path: Path) -> Cpus:
     spans = (span.split("-") for span in path.read_text().strip().split(",") if span)
     return frozenset(cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1))
-
-
-def _gpu_addresses() -> list[str]:
-    import torch
-
-    gpus: Iterable[Any] = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    return [
-        f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0" for gpu in gpus
-    ]
 
 
 class Machine:
@@ -46,27 +38,27 @@ class Machine:
 
     @classmethod
     def this_one(cls) -> "Machine":
-        return cls(_SYSFS, os.sched_getaffinity(0), _gpu_addresses())
+        return cls(_SYSFS, os.sched_getaffinity(0), gpus.pci_addresses())
 
     def bind(self, mode: str, rank_count: int) -> list[Cpus]:
         """Return the CPUs of each local rank. Raises ValueError if there are too few."""
-        homes = [self._home(rank, rank_count) for rank in range(rank_count)]
+        nodes = [self._node_of(rank, rank_count) for rank in range(rank_count)]
         return [
-            self._share(mode, home, homes[:rank].count(home), homes.count(home))
-            for rank, home in enumerate(homes)
+            self._cpus_of(mode, node, nodes[:rank].count(node), nodes.count(node))
+            for rank, node in enumerate(nodes)
         ]
 
-    def _home(self, rank: int, rank_count: int) -> int:
+    def _node_of(self, rank: int, rank_count: int) -> int:
         if len(self._gpu_addresses) < rank_count:
             return list(self._nodes)[rank * len(self._nodes) // rank_count]
         device = self._sysfs / "bus/pci/devices" / self._gpu_addresses[rank]
-        # A machine with one node says -1.
+        # The file holds -1 on a host with one NUMA node.
         node = max(0, int((device / "numa_node").read_text()))
         if node not in self._nodes:
             raise ValueError(f"GPU {rank} is on NUMA node {node}, where no CPU may be used")
         return node
 
-    def _share(self, mode: str, node: int, index: int, sharers: int) -> Cpus:
+    def _cpus_of(self, mode: str, node: int, index: int, rank_count: int) -> Cpus:
         cpus = self._nodes[node]
         if mode == "node":
             return cpus
@@ -78,9 +70,9 @@ class Machine:
             complexes = self._groups(cpus, f"cache/{last.name}/shared_cpu_list")
             return complexes[index % len(complexes)] & cpus
         cores = self._groups(cpus, "topology/thread_siblings_list")
-        if len(cores) < sharers:
-            raise ValueError(f"NUMA node {node} has {len(cores)} cores for {sharers} ranks")
-        first, end = (len(cores) * place // sharers for place in (index, index + 1))
+        if len(cores) < rank_count:
+            raise ValueError(f"NUMA node {node} has {len(cores)} cores for {rank_count} ranks")
+        first, end = (len(cores) * place // rank_count for place in (index, index + 1))
         return frozenset().union(*cores[first:end])
 
     def _cpu_folder(self, cpu: int) -> Path:

@@ -12,11 +12,12 @@ from typing import BinaryIO
 
 from ddpffi._launch.logs import Route
 
-# An unfinished line may be a prompt, or may never end.
+# An unfinished line is held back for at most this long and this size: it may be a prompt.
 _HOLD_SECONDS = 1.0
 _HOLD_BYTES = 1 << 20
 _POLL_MILLISECONDS = 100
-# Enough to empty any pipe. A daemon that outlives the job must not hold up the launcher.
+# Reads after the ranks have ended. This many empty any pipe, and the limit keeps a daemon that goes
+# on writing from holding up the launcher.
 _LAST_READS = 64
 _PIECE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 
@@ -36,7 +37,7 @@ class _Source:
     held_since: float = 0.0
 
     def copy_to_log(self, received: bytes) -> None:
-        """An empty piece is the last. A log that cannot be written does not end the job."""
+        """Append to the log, or close it if `received` is empty. A failure only closes the log."""
         if self.log is None:
             return
         try:
@@ -103,7 +104,7 @@ class Relay:
             if self._mid_line and self._mid_line.prefix:
                 self._write(b"\n")
         except OSError:
-            pass  # Nobody reads any more. The closed pipes tell the ranks so, as in a pipeline.
+            pass  # The reader has gone. Closing the pipes gives the ranks SIGPIPE, as in a shell.
         finally:
             for pipe, source in self._sources.items():
                 os.close(pipe)
@@ -146,11 +147,11 @@ class Relay:
                 select.select([], [self._destination], [])
 
 
-class Output:
+class Output(contextlib.AbstractContextManager["Output"]):
     """Gives each rank its standard output and error."""
 
     def __init__(self) -> None:
-        # Where both lead to one place, one relay keeps their lines apart.
+        # If output and error are the same file, they share a relay so that lines do not mix.
         first = Relay(1)
         self._relays = {1: first, 2: first if os.path.sameopenfile(1, 2) else Relay(2)}
 
@@ -173,9 +174,6 @@ class Output:
         """Start passing on output, once every rank has been opened."""
         for relay in set(self._relays.values()):
             relay.start()
-
-    def __enter__(self) -> "Output":
-        return self
 
     def __exit__(self, exception_type: object, *exception: object) -> None:
         for relay in set(self._relays.values()):

@@ -1,7 +1,7 @@
 """Sending calls and results between processes, with tensors as copies.
 
-torch makes multiprocessing share every tensor's memory. Ranks would then train one model between
-them, and a result would be lost with the rank that returned it.
+By default torch makes multiprocessing share every tensor's memory. All ranks would then update the
+same parameters, and a result would become unreadable once its rank had exited.
 """
 
 import io
@@ -14,10 +14,10 @@ from typing import Any
 import torch
 
 
-def to_bytes(value: object) -> bytes:
+def to_bytes(value: object, pickle_module: Any = pickle) -> bytes:
     """Pickle a value. Unlike plain pickle, this keeps tensors of every dtype, and their views."""
     buffer = io.BytesIO()
-    torch.save(value, buffer, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+    torch.save(value, buffer, pickle_module, pickle.HIGHEST_PROTOCOL)
     return buffer.getvalue()
 
 

@@ -3,7 +3,7 @@
 Usage: reaper.py LAUNCHER_PID MARK. Standard input takes the lines "started PID", "exited PID" and
 "end". It imports only the standard library, so that it starts at once.
 
-A process belongs to the job if it is in a rank's session, bears MARK, or descends from one that
+A process belongs to the job if it is in a rank's session, has MARK, or descends from one that
 belongs. The mark finds daemons, which have left both session and parent. It is the name of an
 environment variable or of a mapped file.
 """
@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 _POLL_SECONDS = 0.1
 # A process in uninterruptible sleep outlasts even SIGKILL.
-_PATIENCE_SECONDS = 5.0
+_KILL_TIMEOUT_SECONDS = 5.0
 
 
 class _Process(NamedTuple):
@@ -45,18 +45,18 @@ class _Job:
         myself = _read_process(os.getpid())
         self._start_time = myself.start_time if myself else 0
         self._ranks: set[int] = set()
-        # Ids get reused, so a process that is remembered goes by its start time too.
+        # Process ids get reused, so a known process is identified by its id and its start time.
         self._known: set[tuple[int, int]] = set()
 
     def rank_started(self, pid: int) -> None:
         self._ranks.add(pid)
 
     def rank_exited(self, pid: int) -> None:
-        self._members()
+        self._members()  # Records what is left in the rank's session, before its id is reused.
         self._ranks.discard(pid)
 
     def kill(self) -> None:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _KILL_TIMEOUT_SECONDS
         while (members := self._members()) and time.monotonic() < deadline:
             for pid in members:
                 with contextlib.suppress(OSError):
@@ -106,7 +106,7 @@ def _follow(job: _Job, launcher: int) -> None:
 
 
 def _main(launcher: int, mark: str) -> None:
-    # A scheduler may signal every process of the job. This one has to be the last to go.
+    # A scheduler may signal every process of the job. The reaper must outlive the rest.
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     job = _Job(mark)

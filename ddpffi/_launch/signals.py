@@ -29,7 +29,7 @@ class Signals:
         self._ending: dict[int, int] = dict.fromkeys(ending, signal.SIGTERM)
         self._ending.update({number: number for number in passed_on})
         self._received: list[int] = []
-        self._put_off: list[int] | None = None
+        self._deferred: list[int] | None = None
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> "Signals":
@@ -42,26 +42,26 @@ class Signals:
             signal.signal(number, handler)
 
     @contextlib.contextmanager
-    def put_off(self) -> Iterator[None]:
+    def deferred(self) -> Iterator[None]:
         """Act on signals only once the block has ended."""
-        numbers = self._put_off = []
+        numbers = self._deferred = []
         try:
             yield
         finally:
-            self._put_off = None
+            self._deferred = None
             for number in numbers:
                 self._handle(number, None)
 
     def _handle(self, number: int, frame: object) -> None:
-        if self._put_off is not None:
-            self._put_off.append(number)
+        if self._deferred is not None:
+            self._deferred.append(number)
             return
         if number not in self._ending:
             if self.supervisor:
                 self.supervisor.signal_ranks(number)
             return
         self._received.append(number)
-        # A second Ctrl-C cuts the ranks' grace short. Other signals often come twice by accident.
+        # A second Ctrl-C ends the ranks' grace period. Other signals often come twice by accident.
         is_second_interrupt = number == signal.SIGINT and self._received.count(number) == 2
         if len(self._received) == 1 or is_second_interrupt:
             raise Stopped(number, self._ending[number])

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import multiprocessing
 import multiprocessing.connection
 import operator
@@ -16,10 +17,10 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from ddpffi import errors
-from ddpffi._launch.blame import REPORT_VARIABLE
 from ddpffi._launch.environment import Placement, reserve_port
-from ddpffi._launch.failure import RankFailure
+from ddpffi._launch.failure import RankFailure, first_cause
 from ddpffi._launch.pickling import Call, from_bytes, to_bytes
+from ddpffi._launch.reports import REPORT_VARIABLE
 from ddpffi._launch.supervisor import CAUSE_SECONDS, Supervisor, describe_exit
 from ddpffi.errors import RankFailedError
 
@@ -27,7 +28,7 @@ _Result = TypeVar("_Result")
 
 _POLL_SECONDS = 0.05
 _OMP_PAUSE_SOFT = 1
-# A rank's report is one of these bytes, the length of the rest in 8 bytes, and the rest.
+# A rank's reply is one of these bytes, the length of the rest in 8 bytes, and the rest.
 _RETURNED, _RAISED = b"R", b"E"
 _HEADER_BYTES = 9
 
@@ -62,22 +63,22 @@ def spawn(
     threads_are_safe = start_method == "spawn" or _end_openmp_threads()
 
     with reserve_port() as port, contextlib.ExitStack() as pipes, Supervisor() as supervisor:
-        # Rank 0 hosts the store, so that a function which picks its own address and port works too.
+        # Rank 0 serves the store, so that `fn` may also pick its own address and port.
         placement = Placement("127.0.0.1", port, False, (nprocs,))
-        reports = {}
+        replies = {}
         for rank in placement.ranks:
             environment = placement.environment(rank)
             if not threads_are_safe:
                 environment["OMP_NUM_THREADS"] = "1"
             reader, writer = multiprocessing.Pipe(duplex=False)
-            reports[rank] = _Report(rank, pipes.enter_context(reader))
+            replies[rank] = _Reply(rank, pipes.enter_context(reader))
             call = Call(fn, (rank, *args))
             with writer:
                 supervisor.start_function(
                     rank, _run_rank, environment, writer, call, method=start_method
                 )
-        _watch(supervisor, reports)
-    return [report.result() for report in reports.values()]
+        _wait_for_ranks(supervisor, replies)
+    return [reply.result() for reply in replies.values()]
 
 
 def _is_importable(fn: Callable[..., object]) -> bool:
@@ -98,11 +99,11 @@ def _end_openmp_threads() -> bool:
 def _run_rank(environment: dict[str, str], pipe: Connection, call: Callable[[], object]) -> None:
     os.environ.update(environment)
     os.environ.pop(REPORT_VARIABLE, None)
-    # torch read the variable when it was imported.
+    # torch has already read OMP_NUM_THREADS, when it was imported.
     if (threads := environment["OMP_NUM_THREADS"]).isdigit() and int(threads) > 0:
         torch.set_num_threads(int(threads))
 
-    kind, body = _make_report(call)
+    kind, body = _make_reply(call)
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()
@@ -111,7 +112,7 @@ def _run_rank(environment: dict[str, str], pipe: Connection, call: Callable[[], 
         file.write(body)
 
 
-def _make_report(call: Callable[[], object]) -> tuple[bytes, bytes]:
+def _make_reply(call: Callable[[], object]) -> tuple[bytes, bytes]:
     try:
         result = call()
     except SystemExit as request:
@@ -127,7 +128,7 @@ def _make_report(call: Callable[[], object]) -> tuple[bytes, bytes]:
         return _RAISED, pickle.dumps(RankFailure.of(event, error))
 
 
-class _Report:
+class _Reply:
     """What a rank sends back. Reading never blocks, since the rank may die halfway."""
 
     def __init__(self, rank: int, pipe: Connection) -> None:
@@ -143,13 +144,19 @@ class _Report:
                 self._received += chunk
             self.is_open = False
 
-    def holds(self, kind: bytes) -> bool:
+    def _holds(self, kind: bytes) -> bool:
         size = int.from_bytes(self._received[1:_HEADER_BYTES], "little")
         return self._received[:1] == kind and len(self._received) == _HEADER_BYTES + size
 
-    def failure(self) -> RankFailure:
-        failure: RankFailure = pickle.loads(self._received[_HEADER_BYTES:])
-        return failure
+    def failure(self, exit_code: int | None) -> RankFailure | None:
+        """Return how the rank has failed, if it has. `exit_code` is None while it runs."""
+        if self._holds(_RAISED):
+            failure: RankFailure = pickle.loads(self._received[_HEADER_BYTES:])
+            return failure
+        if exit_code is None or (exit_code == 0 and self._holds(_RETURNED)):
+            return None
+        when = "" if exit_code else " before its function returned"
+        return RankFailure(describe_exit(exit_code) + when, exit_code=exit_code)
 
     def result(self) -> Any:
         received, self._received = self._received, bytearray()
@@ -160,29 +167,23 @@ class _Report:
             raise RankFailedError(message, self.rank) from error
 
 
-def _watch(supervisor: Supervisor, reports: dict[int, _Report]) -> None:
+def _wait_for_ranks(supervisor: Supervisor, replies: dict[int, _Reply]) -> None:
     """Return once every rank has returned and exited, or raise for the one that failed first."""
-    pending = dict(reports)
-    effect: RankFailedError | None = None
-    give_up_at = 0.0
-    while pending and (effect is None or time.monotonic() < give_up_at):
-        pipes = [report.pipe for report in pending.values() if report.is_open]
+    pending = dict(replies)
+    failures: dict[int, RankFailure] = {}
+    deadline = math.inf
+    while pending and time.monotonic() < deadline:
+        pipes = [reply.pipe for reply in pending.values() if reply.is_open]
         multiprocessing.connection.wait(pipes, _POLL_SECONDS if pipes else _POLL_SECONDS / 10)
         ended = supervisor.collect()
-        for rank, report in list(pending.items()):
-            report.read()
-            if report.holds(_RAISED):
-                failure = report.failure()
-                if not failure.is_bystander:
-                    raise failure.to_error(rank)
-                if effect is None:
-                    effect, give_up_at = failure.to_error(rank), time.monotonic() + CAUSE_SECONDS
+        for rank, reply in list(pending.items()):
+            reply.read()
+            failure = reply.failure(ended.get(rank))
+            if failure:
+                failures[rank] = failure
+                # After a bystander's failure, the rank at fault gets time to fail too.
+                deadline = min(deadline, time.monotonic() + CAUSE_SECONDS * failure.is_bystander)
+            if failure or rank in ended:
                 del pending[rank]
-            elif rank in ended:
-                code = ended[rank]
-                if code != 0 or not report.holds(_RETURNED):
-                    when = "" if code else " before its function returned"
-                    raise RankFailedError(f"rank {rank} {describe_exit(code)}{when}", rank, code)
-                del pending[rank]
-    if effect:
-        raise effect
+    if failures:
+        raise first_cause(failures)

@@ -1,4 +1,4 @@
-"""Starting and watching the ranks of this host, and leaving nothing of them behind."""
+"""Starting this host's ranks, collecting their exit codes, and killing all that they started."""
 
 import contextlib
 import ctypes
@@ -25,8 +25,8 @@ CAUSE_SECONDS = 5.0
 
 _POLL_SECONDS = 0.005
 _PR_SET_PDEATHSIG = 1
-# Some containers allow a billion, and some programs loop over all that are allowed.
-_MOST_OPEN_FILES = 1 << 20
+# Some containers allow a billion open files, and some programs loop over every possible descriptor.
+_MAX_OPEN_FILES = 1 << 20
 # Looked up now, because a child between fork and exec must not enter the dynamic loader.
 _prctl = ctypes.CDLL(None).prctl
 _marks: list[mmap.mmap] = []
@@ -36,7 +36,7 @@ def raise_file_limit() -> None:
     """Allow as many open files as the hard limit does: each group takes some for each peer."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_OPEN_FILES)), hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MAX_OPEN_FILES)), hard))
 
 
 def become_rank(launcher: int, cpus: Collection[int] | None = None) -> None:
@@ -54,7 +54,8 @@ def _run_function(launcher: int, mark: str, function: Callable[..., object], *ar
     raise_file_limit()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.environ[mark] = "1"
-    # /proc shows no variable that was set after exec, so the reaper knows forks by a mapping.
+    # /proc does not show a variable that was set after exec. So that the reaper can still find
+    # this process's forks, map a file that is named after the mark.
     with contextlib.suppress(OSError), open(os.memfd_create(mark), "r+b") as file:
         file.truncate(1)
         _marks.append(mmap.mmap(file.fileno(), 1))
@@ -71,9 +72,19 @@ def describe_exit(code: int) -> str:
         return f"was killed by signal {-code}"
 
 
+def wait_until(condition: Callable[[], bool], seconds: float, pause: float = _POLL_SECONDS) -> bool:
+    """Return whether `condition` came to hold within `seconds`."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(pause)
+    return True
+
+
 def _has_members(group: int) -> bool:
     """Return whether anything is left of the process group of a rank that has been collected."""
-    # As a container's first process, the launcher inherits its orphans.
+    # A launcher that is a container's first process inherits orphans, and must reap them.
     with contextlib.suppress(ChildProcessError):
         os.waitpid(-group, os.WNOHANG)
     try:
@@ -83,7 +94,7 @@ def _has_members(group: int) -> bool:
     return True
 
 
-class Supervisor:
+class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
     """Starts ranks. When its `with` block ends, so have they and their descendants.
 
     The kernel kills a rank when the thread that started it ends.
@@ -96,7 +107,8 @@ class Supervisor:
         # Each rank's process id, and a function that returns its exit code once it has one.
         self._running: dict[int, tuple[int, Callable[[], int | None]]] = {}
         self._ended: dict[int, int] = {}
-        # The process groups that were asked to stop. A wrapper script ends before its program.
+        # The process groups that were asked to stop. The grace period lasts until they are empty,
+        # because a wrapper script may end before its program has saved.
         self._stopping: list[int] = []
         program = Path(__file__).with_name("reaper.py")
         self._reaper = subprocess.Popen(
@@ -153,7 +165,7 @@ class Supervisor:
 
     def wait(self, rank: int, seconds: float) -> int | None:
         """Return the exit code of an uncollected rank, or None if it outlasts `seconds`."""
-        self._wait_until(lambda: rank in self._ended, seconds)
+        wait_until(lambda: rank not in self._poll(), seconds)
         return self._ended.get(rank)
 
     def kill(self, rank: int) -> int:
@@ -176,7 +188,7 @@ class Supervisor:
                 os.kill(pid, number)
 
     def ask_to_stop(self, number: int, grace: float) -> None:
-        """Signal the ranks and their children, and start their grace, unless it has started."""
+        """Signal the ranks and their children, and start the grace period, unless it has begun."""
         if self._kill_at is None:
             self._kill_at = time.monotonic() + grace
             self._signal_groups(number)
@@ -184,23 +196,19 @@ class Supervisor:
 
     def is_in_grace(self) -> bool:
         """Return whether a process that was asked to stop still runs, and has time left."""
-        self._poll()
-        is_alive = bool(self._running) or any(map(_has_members, self._stopping))
+        is_alive = bool(self._poll()) or any(map(_has_members, self._stopping))
         return is_alive and time.monotonic() < (self._kill_at or 0)
 
     def kill_all(self) -> None:
         """Kill the ranks that still run."""
         self._kill_at = 0.0
         self._signal_groups(signal.SIGKILL)
-        self._wait_until(lambda: not self._running, GRACE_SECONDS)
-
-    def __enter__(self) -> "Supervisor":
-        return self
+        wait_until(lambda: not self._poll(), GRACE_SECONDS)
 
     def __exit__(self, *exception: object) -> None:
         try:
             self.ask_to_stop(signal.SIGTERM, self._grace)
-            self._wait_until(lambda: not self.is_in_grace(), math.inf)
+            wait_until(lambda: not self.is_in_grace(), math.inf)
         finally:
             self.kill_all()
             self._tell_reaper("end")
@@ -211,19 +219,14 @@ class Supervisor:
         self._running[rank] = pid, poll
         self._tell_reaper(f"started {pid}")
 
-    def _poll(self) -> None:
+    def _poll(self) -> Collection[int]:
+        """Record the ranks that have ended, and return the others."""
         for rank, (pid, poll) in list(self._running.items()):
             if (code := poll()) is not None:
                 self._ended[rank] = code
                 del self._running[rank]
                 self._tell_reaper(f"exited {pid}")
-
-    def _wait_until(self, condition: Callable[[], bool], seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        self._poll()
-        while not condition() and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
-            self._poll()
+        return self._running
 
     def _signal_groups(self, number: int) -> None:
         self._poll()

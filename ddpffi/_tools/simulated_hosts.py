@@ -1,4 +1,4 @@
-"""Hosts on one machine, for tests and benchmarks: network namespaces that a switch joins."""
+"""Hosts on one machine, for tests and benchmarks: network namespaces connected by a bridge."""
 
 import contextlib
 import ctypes
@@ -18,7 +18,7 @@ from dataclasses import dataclass
 
 from ddpffi.errors import UnsupportedError
 
-MOST_HOSTS = 250
+MAX_HOSTS = 250
 CABLE = "cable"
 
 
@@ -42,7 +42,7 @@ class Host:
     address: str
 
     @property
-    def hardware(self) -> str:
+    def mac_address(self) -> str:
         """The cable's MAC address."""
         return "02:00:" + bytes(map(int, self.address.split("."))).hex(":")
 
@@ -67,17 +67,17 @@ class Host:
                 raise OSError(ctypes.get_errno(), f"cannot enter {self.namespace}")
 
     def unplug(self) -> None:
-        """Make the host vanish, with no word to the others."""
+        """Take the host's interface down. Its peers get no reset, only silence."""
         self.ip(f"link set {CABLE} down")
 
     def connections(self) -> list[str]:
         """Return a line for each of the host's open TCP connections."""
         return _run("ss", "-N", self.namespace, "-Htn", "state", "established").splitlines()
 
-    def know(self, hosts: "list[Host]") -> None:
-        """Fix the others' MAC addresses: all namespaces share a table of 1,024 learned ones."""
+    def set_neighbours(self, hosts: "list[Host]") -> None:
+        """Add static ARP entries, because all namespaces share a limit of 1,024 learned ones."""
         entries = (
-            f"neighbour replace {host.address} lladdr {host.hardware} dev {CABLE}"
+            f"neighbour replace {host.address} lladdr {host.mac_address} dev {CABLE}"
             for host in hosts
             if host != self
         )
@@ -92,16 +92,8 @@ class Host:
         return int(json.loads(self.ip(f"-j -s link show {CABLE}"))[0]["stats64"]["tx"]["bytes"])
 
 
-@dataclass(frozen=True)
-class Link:
-    """What each host's cable allows in each direction, and how long a packet takes to arrive."""
-
-    bits_per_second: float | None = None
-    delay_seconds: float = 0
-
-
 class _DelayLine:
-    """Cables made of tap devices and a thread, since many kernels lack netem."""
+    """Delays packets with tap devices and a thread, since many kernels lack netem."""
 
     _SET_INTERFACE, _SET_OFFLOAD = 0x400454CA, 0x400454D0
     # A tap that passes TCP's large segments whole, with their header and no checksum.
@@ -110,20 +102,20 @@ class _DelayLine:
     def __init__(self, seconds: float, cleanup: contextlib.ExitStack) -> None:
         self._seconds, self._cleanup = seconds, cleanup
         self._other_end: dict[int, int] = {}
-        self._leaving_hosts: set[int] = set()
+        self._host_ends: set[int] = set()
         self._thread = cleanup.enter_context(ThreadPoolExecutor(1))
         self._stopped = False
 
-    def join(self, host: Host, switch: Host, port: str) -> None:
+    def connect(self, host: Host, switch: Host, port: str) -> None:
         near = self._thread.submit(self._open, host, CABLE).result()
         far = self._thread.submit(self._open, switch, port).result()
         self._other_end |= {near: far, far: near}
-        self._leaving_hosts.add(near)
+        self._host_ends.add(near)
         host.ip(f"link set {CABLE} up")
 
     def start(self) -> None:
-        carrying = self._thread.submit(self._carry)
-        self._cleanup.callback(carrying.result)
+        forwarding = self._thread.submit(self._forward)
+        self._cleanup.callback(forwarding.result)
         self._cleanup.callback(setattr, self, "_stopped", True)
 
     def _open(self, host: Host, name: str) -> int:
@@ -134,29 +126,31 @@ class _DelayLine:
         fcntl.ioctl(tap, self._SET_OFFLOAD, self._OFFLOADS)
         return tap
 
-    def _carry(self) -> None:
-        # A wire does not wait for a core.
+    def _forward(self) -> None:
+        # Real-time priority keeps busy ranks from adding to the delay.
         with contextlib.suppress(PermissionError):
             os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
-        on_the_way: deque[tuple[float, int, bytes]] = deque()
+        in_transit: deque[tuple[float, int, bytes]] = deque()
         while not self._stopped:
-            wait = on_the_way[0][0] - time.monotonic() if on_the_way else 0.1
+            wait = in_transit[0][0] - time.monotonic() if in_transit else 0.1
             for tap in select.select(self._other_end, [], [], max(0, wait))[0]:
                 packet = os.read(tap, 1 << 17)
-                if tap in self._leaving_hosts:
-                    on_the_way.append(
+                if tap in self._host_ends:
+                    in_transit.append(
                         (time.monotonic() + self._seconds, self._other_end[tap], packet)
                     )
                 else:
                     os.write(self._other_end[tap], packet)
-            while on_the_way and on_the_way[0][0] <= time.monotonic():
-                os.write(*on_the_way.popleft()[1:])
+            while in_transit and in_transit[0][0] <= time.monotonic():
+                os.write(*in_transit.popleft()[1:])
 
 
 @contextlib.contextmanager
-def simulated_hosts(count: int, link: Link | None = None) -> Iterator[list[Host]]:
-    """Make `count` hosts, and remove them afterwards."""
-    link = link or Link()
+def simulated_hosts(count: int, rate: float = 0, delay: float = 0) -> Iterator[list[Host]]:
+    """Make `count` hosts, and remove them afterwards.
+
+    `rate` limits each cable's bits a second, unless it is 0. A packet takes `delay` seconds.
+    """
     prefix = f"ddpffi-{uuid.uuid4().hex[:8]}"
     switch = Host(f"{prefix}-switch", "")
     hosts = [Host(f"{prefix}-{number}", f"10.77.0.{number + 1}") for number in range(count)]
@@ -165,21 +159,21 @@ def simulated_hosts(count: int, link: Link | None = None) -> Iterator[list[Host]
             _run("ip", "netns", "add", host.namespace)
             cleanup.callback(_run, "ip", "netns", "delete", host.namespace)
         switch.ip("link add hub up type bridge")
-        line = _DelayLine(link.delay_seconds, cleanup)
+        line = _DelayLine(delay, cleanup)
         for number, host in enumerate(hosts):
             port = f"port{number}"
-            if link.delay_seconds:
-                line.join(host, switch, port)
+            if delay:
+                line.connect(host, switch, port)
             else:
                 host.ip(f"link add {CABLE} up type veth peer name {port} netns {switch.namespace}")
             switch.ip(f"link set {port} master hub up")
             host.ip(f"address add {host.address}/24 dev {CABLE}")
-            host.ip(f"link set {CABLE} address {host.hardware}")
+            host.ip(f"link set {CABLE} address {host.mac_address}")
             host.ip("link set lo up")
-            host.know(hosts)
-            for end, interface in ((host, CABLE), (switch, port)) if link.bits_per_second else ():
-                limit = f"root tbf rate {link.bits_per_second:.0f}bit burst 128k latency 20ms"
+            host.set_neighbours(hosts)
+            for end, interface in ((host, CABLE), (switch, port)) if rate else ():
+                limit = f"root tbf rate {rate:.0f}bit burst 128k latency 20ms"
                 _run("tc", "-n", end.namespace, "qdisc", "add", "dev", interface, *limit.split())
-        if link.delay_seconds:
+        if delay:
             line.start()
         yield hosts

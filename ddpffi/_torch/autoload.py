@@ -13,6 +13,6 @@ def on_torch_import() -> None:
         return
     if word not in ("1", "true", "yes", "on"):
         raise ValueError(f"{SWITCH_VARIABLE} must be 1 or 0, but is {text!r}")
-    from ddpffi import _c10d_patches
+    from ddpffi._torch import patches
 
-    _c10d_patches.replace_gloo()
+    patches.replace_gloo()

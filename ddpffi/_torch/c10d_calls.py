@@ -1,37 +1,18 @@
 """A stock group with the methods of a `ProcessGroup`, for `ddpffi.distributed` to call."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as stock
+from torch.compiler import is_dynamo_compiling
 
+from ddpffi._torch.view import owner_of
+from ddpffi.process_group import ProcessGroup
 from ddpffi.reduce_op import PremulSum, ReduceOp
 
-# Each method, and the names that torch's function of that name has for its arguments.
-_PARAMETERS = {
-    "all_reduce": ("tensor", "op", "async_op"),
-    "all_reduce_coalesced": ("tensors", "op", "async_op"),
-    "broadcast": ("tensor", "group_src", "async_op"),
-    "reduce": ("tensor", "group_dst", "op", "async_op"),
-    "all_gather": ("tensor_list", "tensor", "async_op"),
-    "all_gather_into_tensor": ("output_tensor", "input_tensor", "async_op"),
-    "gather": ("tensor", "gather_list", "group_dst", "async_op"),
-    "scatter": ("tensor", "scatter_list", "group_src", "async_op"),
-    "reduce_scatter": ("output", "input_list", "op", "async_op"),
-    "reduce_scatter_tensor": ("output", "input", "op", "async_op"),
-    "all_to_all": ("output_tensor_list", "input_tensor_list", "async_op"),
-    "all_to_all_single": ("output", "input", "output_split_sizes", "input_split_sizes", "async_op"),
-    "send": ("tensor", "group_dst", "tag"),
-    "isend": ("tensor", "group_dst", "tag"),
-    "recv": ("tensor", "group_src", "tag"),
-    "irecv": ("tensor", "group_src", "tag"),
-    "broadcast_object_list": ("object_list", "group_src"),
-    "all_gather_object": ("object_list", "obj"),
-    "gather_object": ("obj", "object_gather_list", "group_dst"),
-    "scatter_object_list": ("scatter_object_output_list", "scatter_object_input_list", "group_src"),
-    "send_object_list": ("object_list", "group_dst"),
-    "recv_object_list": ("object_list", "group_src"),
-}
+# Our methods take ranks of the group, for which torch's functions have these parameters.
+_STOCK_NAMES = {"src": "group_src", "dst": "group_dst"}
 _REDUCE_OPS = {op: getattr(stock.ReduceOp, op.name) for op in ReduceOp}
 
 
@@ -41,11 +22,11 @@ def _stock_op(op: Any) -> Any:
     return _REDUCE_OPS[op] if isinstance(op, ReduceOp) else op
 
 
-def _forwarding(name: str) -> Callable[..., Any]:
-    parameters = _PARAMETERS[name]
+def _forwarding(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    parameters = [_STOCK_NAMES.get(each, each) for each in inspect.signature(method).parameters][1:]
 
     def call(self: "StockCalls", *arguments: Any) -> Any:
-        named = dict(zip(parameters, arguments, strict=True))
+        named = dict(zip(parameters, arguments, strict=False))
         if "op" in named:
             named["op"] = _stock_op(named["op"])
         outcome = getattr(stock, name)(**named, group=self.group)
@@ -85,5 +66,14 @@ class StockCalls:
         stock.destroy_process_group(self.group)
 
 
-for _name in _PARAMETERS:
-    setattr(StockCalls, _name, _forwarding(_name))
+def calls_for(group: object) -> Any:
+    """Return an object with `ProcessGroup`'s methods for a stock group, and None for any other."""
+    if not isinstance(group, stock.ProcessGroup):
+        return group if isinstance(group, StockCalls) else None
+    return (not is_dynamo_compiling() and owner_of(group)) or StockCalls(group)
+
+
+# Every other method goes to torch's function of the same name, if there is one.
+for _name, _method in inspect.getmembers(ProcessGroup, inspect.isfunction):
+    if _name in vars(stock) and not hasattr(StockCalls, _name):
+        setattr(StockCalls, _name, _forwarding(_name, _method))

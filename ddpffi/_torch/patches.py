@@ -1,4 +1,4 @@
-"""All that ddpffi changes in torch.distributed. It leans on private names there.
+"""All that ddpffi changes in torch.distributed. It depends on private names there.
 
 The library is not loaded until a group needs it, since `replace_gloo` runs inside `import torch`.
 """
@@ -53,7 +53,7 @@ class _GroupMaker:
         self.replaces_gloo = False
         self._has_announced = False
         self._helper = getattr(_c10d, _HELPER)
-        # Torch holds only the native half of a store that is written in Python.
+        # Torch keeps only the C++ half of a store that is written in Python alive.
         self._stores: weakref.WeakKeyDictionary[object, object] = weakref.WeakKeyDictionary()
         functools.update_wrapper(self, self._helper)
 
@@ -64,7 +64,7 @@ class _GroupMaker:
         ours = sys.modules.get("ddpffi.store")
         is_our_store = ours and isinstance(arguments["store"], ours.Store)
         if is_our_store:
-            from ddpffi._torch_store import TorchStore
+            from ddpffi._torch.store_adapter import TorchStore
 
             arguments["store"] = TorchStore(arguments["store"])
         replacing = self._is_to_be_replaced(arguments)
@@ -86,7 +86,9 @@ class _GroupMaker:
 
     def _make_instead(self, asked: dict[str, Any]) -> tuple[Any, Any]:
         """Make a group whose CPU tensors are ours. Gloo keeps a GPU's, if any member has a GPU."""
-        importlib.import_module("ddpffi.torch_backend")
+        from ddpffi._torch import backend
+
+        backend.register_once()
         self._announce(asked["group_rank"])
         config = _c10d.BackendConfig(asked["backend"])
         backends = {**config.get_device_backend_map(), "cpu": _NAME}
@@ -95,7 +97,8 @@ class _GroupMaker:
         bound = asked["device_id"]
         is_bound_to_gloo = bound is not None and bound.type in left_to_gloo
 
-        # Each member writes before the group forms and reads after, so all come to one answer.
+        # Members write these keys before the group forms and read them afterwards, so all agree on
+        # which devices exist.
         keys = {device: f"{asked['group_name']}/{_NAME}/has-{device}" for device in left_to_gloo}
         for device, key in keys.items():
             if asked["group_rank"] is not None and _is_present(device):
@@ -111,7 +114,7 @@ class _GroupMaker:
                 _add_gloo(group, store, device, asked["timeout"])
         if is_bound_to_gloo:
             group.bound_device_id = bound
-        # Libraries branch on the name, and subgroups inherit it.
+        # The group keeps the backend name that was asked for: libraries test it, subgroups copy it.
         _c10d._world.pg_map[group] = (asked["backend"], store)
         _c10d._world.pg_backend_config[group] = str(config)
         return group, store
@@ -198,7 +201,7 @@ def _patch(name: str, *owners: Any) -> Callable[[Callable[..., Any]], None]:
 
 @functools.cache
 def _lift_old_limits() -> None:
-    """Before 2.14, torch keeps these for the backends that it knows by name or by class."""
+    """Allow our backend the functions that torch before 2.14 allows only its own backends."""
     if torch.__version__ >= "2.14":
         return
 

@@ -1,7 +1,5 @@
-"""One of our groups as a `torch.distributed.ProcessGroup`. It leans on torch's private registry."""
+"""One of our groups as a `torch.distributed.ProcessGroup`. It uses torch's private registry."""
 
-import contextlib
-import importlib
 import itertools
 import threading
 from collections.abc import Callable, Sequence
@@ -11,13 +9,15 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as stock
 
-from ddpffi._ffi.calls import Timeout, check, result, to_milliseconds
-from ddpffi._ffi.native import lib
-from ddpffi._ffi.resource import Resource
-from ddpffi._ffi.tensors import device_index
-from ddpffi._torch_store import TorchStore
+from ddpffi._core.calls import Timeout, check, to_milliseconds
+from ddpffi._core.native import lib
+from ddpffi._core.resource import Resource
+from ddpffi._core.tensors import device_index
+from ddpffi._torch import backend as our_backend
+from ddpffi._torch import patches
+from ddpffi._torch.store_adapter import TorchStore
 from ddpffi.errors import Error, UnsupportedError
-from ddpffi.store import PrefixStore, Store
+from ddpffi.store import Store
 
 _LONGEST_MILLISECONDS = 10 * 365 * 86_400_000
 
@@ -33,8 +33,13 @@ def owner_of(group: stock.ProcessGroup) -> Any:
 
 
 def may_become_default() -> bool:
-    """Return whether stock has no default group. Ranks that are threads cannot each have one."""
+    """Return whether torch has no default group, and this is not a rank that is a mere thread."""
     return not stock.is_initialized() and threading.current_thread() is threading.main_thread()
+
+
+def _register_backend() -> None:
+    our_backend.register_once()
+    patches.treat_backend_like_gloo()
 
 
 def _backend_name() -> str:
@@ -61,8 +66,10 @@ class _NoStore:
 class TorchView:
     """A stock group whose backend is one of our groups. Making one sends nothing."""
 
-    def __init__(self, group: Any, owner: Resource, cleanup: contextlib.ExitStack) -> None:
-        self.group, self._cleanup = group, cleanup
+    def __init__(self, group: Any, owner: Resource, store: TorchStore) -> None:
+        self.group: stock.ProcessGroup = group
+        # Torch keeps only the C++ half of a store that is written in Python alive.
+        self._store = store
         _owners[group] = owner
 
     @classmethod
@@ -70,7 +77,7 @@ class TorchView:
         cls, owner: Resource, rank: int, job_ranks: Sequence[int], is_default: bool
     ) -> "TorchView":
         """`job_ranks` are the ranks' numbers in stock's default group, if there is one."""
-        importlib.import_module("ddpffi.torch_backend")
+        _register_backend()
         store = TorchStore(_NoStore())  # type: ignore[arg-type]
         group: Any = stock.ProcessGroup(store, rank, len(job_ranks))
         name, backend = f"ddpffi-{next(_numbers)}", _backend_name()
@@ -94,35 +101,24 @@ class TorchView:
             world.tags_to_pg.setdefault(tag, []).append(group)
         if is_default:
             _c10d._update_default_pg(group)
-        # Where the two number this process differently, torch refuses to translate ranks.
+        # If torch's default group gives this process another rank, `job_ranks` are not its numbers.
+        # An empty table then makes torch refuse to translate ranks.
         knows_ranks = not stock.is_initialized() or stock.get_rank() == job_ranks[rank]
         world.pg_group_ranks[group] = dict(zip(job_ranks, itertools.count())) if knows_ranks else {}
-        return cls(group, owner, contextlib.ExitStack())
+        return cls(group, owner, store)
 
     @classmethod
-    def initialize(
-        cls,
-        owner: Any,
-        store: Store,
-        timeout: Timeout,
-        device_id: Any,
-        cleanup: contextlib.ExitStack,
-    ) -> "TorchView":
-        """Make stock's default group, whose subgroups meet in `store`. It takes over `cleanup`."""
-        from ddpffi.torch_backend import _existing_group
-
-        # Stock uses the same keys every time, and the store may have served an earlier group.
-        prefix = f"torch-{result('int64_t', lib.PG_id, owner.handle)}"
-        # Torch holds only the native half of it.
-        as_stock = TorchStore(cleanup.enter_context(PrefixStore(prefix, store)))
-        cleanup.callback(lambda: as_stock)
+    def initialize(cls, owner: Any, store: Store, timeout: Timeout, device_id: Any) -> "TorchView":
+        """Make stock's default group, whose subgroups rendezvous in `store`."""
+        _register_backend()
+        as_stock = TorchStore(store)
         milliseconds = min(to_milliseconds(timeout), _LONGEST_MILLISECONDS)
         device = None if device_id is None else torch.device(device_id)
         gpu = (
             torch.device("cuda", device_index(device)) if device and device.type == "cuda" else None
         )
         has_nccl = owner.backend == "nccl" or gpu is not None
-        before = _existing_group.set(owner)
+        before = our_backend.existing_group.set(owner)
         try:
             stock.init_process_group(
                 "cpu:ddpffi,cuda:nccl" if has_nccl else _backend_name(),
@@ -133,8 +129,8 @@ class TorchView:
                 device_id=gpu,
             )
         finally:
-            _existing_group.reset(before)
-        return cls(stock.group.WORLD, owner, cleanup.pop_all())
+            our_backend.existing_group.reset(before)
+        return cls(stock.group.WORLD, owner, as_stock)
 
     @property
     def is_destroyed(self) -> bool:
@@ -143,12 +139,12 @@ class TorchView:
 
     def close(self) -> None:
         _owners.pop(self.group, None)
-        with self._cleanup:
-            if self.is_destroyed:
-                return
-            try:
-                stock.destroy_process_group(self.group)
-            except Error:
-                # A backend that reports lost work has closed, so this time torch gets further.
-                self.close()
-                raise
+        if self.is_destroyed:
+            return
+        try:
+            stock.destroy_process_group(self.group)
+        except Error:
+            # The backend reported lost work, which stopped torch halfway. The backend is closed
+            # now, so a second attempt gets past it.
+            self.close()
+            raise

@@ -4,16 +4,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from ddpffi._ffi.arguments import Arguments
-from ddpffi._ffi.calls import CData, check, result, to_text
-from ddpffi._ffi.native import ffi, lib
-from ddpffi._ffi.tensors import TensorLike, describe
+from ddpffi._core.arguments import Arguments
+from ddpffi._core.calls import CData, check, result, to_text
+from ddpffi._core.native import ffi, lib
+from ddpffi._core.resource import Closing
+from ddpffi._core.tensors import TensorLike, describe
 from ddpffi.errors import InvalidArgumentError
 from ddpffi.parallel._groups import choose_group, native_group
 from ddpffi.parallel._reducer import Changes, CommHook, OnDivergence, Reducer, reducer_options
 
 
-class ArrayDataParallel:
+class ArrayDataParallel(Closing):
     """Averages gradients that your own backward writes into NumPy arrays or other buffers.
 
     Every rank constructs it with the same names. `gradients` has an array for each parameter, of
@@ -98,7 +99,7 @@ class ArrayDataParallel:
             self.group.broadcast_coalesced(list(state), src=last)
 
     def register_comm_hook(self, state: object, hook: CommHook) -> None:
-        """Reduce each bucket with `hook(state, bucket)`. A bucket's buffer is a torch tensor."""
+        """Reduce each bucket with `hook(state, bucket)`. `bucket.array()` needs no torch."""
         self._reducer.register_hook(state, hook, self.process_group, self._parameters)
 
     def set_process_group(self, process_group: Any) -> None:
@@ -116,9 +117,3 @@ class ArrayDataParallel:
     def close(self) -> None:
         """Let go of the group. Dropping this object does the same."""
         self._reducer.close()
-
-    def __enter__(self) -> "ArrayDataParallel":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()

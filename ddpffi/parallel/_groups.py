@@ -4,23 +4,32 @@ import weakref
 from datetime import timedelta
 from typing import Any
 
-import torch.distributed as dist
-
-from ddpffi import _torch_view
-from ddpffi._default_group import world
-from ddpffi._ffi.calls import result, to_text
-from ddpffi._ffi.native import lib
+from ddpffi._core.arguments import GroupOptions
+from ddpffi._core.calls import result, to_text
+from ddpffi._core.default_group import world
+from ddpffi._core.native import lib
+from ddpffi._core.torch_import import imported_torch
 from ddpffi.errors import InvalidArgumentError
-from ddpffi.process_group import ProcessGroup, _Options
+from ddpffi.process_group import ProcessGroup
 from ddpffi.store import PrefixStore, Store
 
-#: For each stock group that a model has been wrapped on, ours with the same ranks.
-_twins: "weakref.WeakKeyDictionary[dist.ProcessGroup, ProcessGroup]" = weakref.WeakKeyDictionary()
+#: For each stock group that a model has been wrapped on, a ddpffi group with the same ranks.
+_native_groups: "weakref.WeakKeyDictionary[Any, ProcessGroup]" = weakref.WeakKeyDictionary()
+
+
+def is_stock_group(group: object) -> bool:
+    """Return whether `group` is one of torch.distributed's, without importing torch."""
+    torch = imported_torch()
+    return torch is not None and isinstance(group, torch.distributed.ProcessGroup)
+
+
+def _stock_default() -> Any:
+    return (torch := imported_torch()) and torch.distributed.group.WORLD
 
 
 def default_group() -> Any:
     """Return ddpffi's default group, or else stock's, or else None."""
-    return world.group if world.initialized else or_owner(dist.group.WORLD)
+    return world.group if world.initialized else or_owner(_stock_default())
 
 
 def choose_group(process_group: Any, device_mesh: Any = None) -> Any:
@@ -33,26 +42,30 @@ def choose_group(process_group: Any, device_mesh: Any = None) -> Any:
         process_group = device_mesh.get_group(0)
     if process_group is None:
         process_group = default_group() or world.default()
-    if not isinstance(process_group, ProcessGroup | dist.ProcessGroup):
+    if not (isinstance(process_group, ProcessGroup) or is_stock_group(process_group)):
         raise TypeError(f"expected a process group, not {type(process_group).__qualname__}")
     return or_owner(process_group)
 
 
 def or_owner(group: Any) -> Any:
     """Return our group if `group` is its `as_torch()`, and otherwise `group` itself."""
-    return (isinstance(group, dist.ProcessGroup) and _torch_view.owner_of(group)) or group
+    if not is_stock_group(group):
+        return group
+    from ddpffi._torch.view import owner_of
+
+    return owner_of(group) or group
 
 
-def _is_destroyed(stock: dist.ProcessGroup) -> bool:
-    return stock not in dist.distributed_c10d._world.pg_map
+def _is_destroyed(stock: Any) -> bool:
+    return stock not in imported_torch().distributed.distributed_c10d._world.pg_map
 
 
 def existing_group(group: Any) -> ProcessGroup | None:
     """Return our open group for `group`, if finding it needs no other rank."""
-    # Closing them lets a new wrapper take over from the old ones.
-    for stock in [stock for stock in _twins if _is_destroyed(stock)]:
-        _twins.pop(stock).close()
-    ours = _twins.get(group) if isinstance(group, dist.ProcessGroup) else group
+    # A parameter can be wrapped again only once its old reducer's group has been closed.
+    for stock in [stock for stock in _native_groups if _is_destroyed(stock)]:
+        _native_groups.pop(stock).close()
+    ours = _native_groups.get(group) if is_stock_group(group) else group
     return None if ours is None or ours.closed else ours
 
 
@@ -69,27 +82,27 @@ def native_group(group: Any) -> ProcessGroup:
         return existing or group
     if _is_destroyed(group):
         raise InvalidArgumentError("the stock process group has been destroyed")
-    # Like Gloo, it must take CUDA tensors from ranks that share a GPU, which NCCL does not.
-    options = _Options("auto", _timeout_of(group), skip_nccl=dist.get_backend(group) == "gloo")
+    # A Gloo group accepts CUDA tensors from ranks that share a GPU. NCCL does not, so skip it.
+    is_gloo = imported_torch().distributed.get_backend(group) == "gloo"
+    options = GroupOptions("auto", _timeout_of(group), skip_nccl=is_gloo)
     ours = ProcessGroup.__new__(ProcessGroup)
-    with Store.__new__(Store) as whole:
-        whole._own(result("DdpStore*", lib.Store_NewFromTorch, to_text(group.group_name, "a name")))
-        with PrefixStore("ddpffi-ddp", whole) as store:
-            ours._form(lib.PG_New, store.handle, group.rank(), group.size(), options)
-    _twins[group] = ours
+    handle = result("DdpStore*", lib.Store_NewFromTorch, to_text(group.group_name, "a name"))
+    with Store._adopt(handle) as whole, PrefixStore("ddpffi-ddp", whole) as store:
+        ours._form(lib.PG_New, store.handle, group.rank(), group.size(), options)
+    _native_groups[group] = ours
     weakref.finalize(group, ours._close_unattended).atexit = False
     return ours
 
 
-def as_stock(group: Any) -> dist.ProcessGroup:
+def as_stock(group: Any) -> Any:
     """Return `group`, or its `as_torch()` if it is ours."""
-    return group if isinstance(group, dist.ProcessGroup) else group.as_torch()
+    return group if is_stock_group(group) else group.as_torch()
 
 
-def group_for_join(group: Any) -> dist.ProcessGroup:
+def group_for_join(group: Any) -> Any:
     """Return the stock group that an optimizer beside a model on `group` has by default."""
-    default = dist.group.WORLD
-    if isinstance(group, dist.ProcessGroup) or default is None:
+    default = _stock_default()
+    if is_stock_group(group) or default is None:
         return as_stock(group)
     has_its_ranks = (default.rank(), default.size()) == (group.rank, group.size)
     return default if has_its_ranks else as_stock(group)

@@ -19,8 +19,8 @@ _Found: TypeAlias = dict[str, dict[str, tuple[torch.Tensor | None, bool]]]
 _KINDS = ("_parameters", "_buffers")
 _ABSENT = (None, False)
 
-# Replaced and never changed, because other threads go through them.
-_watches: "tuple[weakref.ref[ModelWatch], ...]" = ()
+# These tuples are replaced and never mutated, because other threads may be iterating over them.
+_trackers: "tuple[weakref.ref[ModelTracker], ...]" = ()
 _gates: tuple[PresyncGate, ...] = ()
 _hooks: list[torch.utils.hooks.RemovableHandle] = []
 
@@ -56,7 +56,7 @@ def _is_cache(module: nn.Module, name: str) -> bool:
     return name in getattr(module, "_non_persistent_buffers_set", ())
 
 
-class ModelWatch:
+class ModelTracker:
     """Knows a module's tensors by name, and tells `on_change` of replaced ones."""
 
     def __init__(self, root: nn.Module, ignored: set[str], gate: PresyncGate) -> None:
@@ -64,21 +64,18 @@ class ModelWatch:
         self._ignored = ignored
         self._gate = gate
         self._on_change: Callable[[Changes], None] | None = None
-        self._watches_buffers = True
+        self._tracks_buffers = True
         self._known: _Found = {kind: {} for kind in _KINDS}
         self._inner_names: dict[str, list[str]] = {}
         #: Always up to date.
         self.parameters: dict[str, torch.Tensor] = {}
 
-    def first_look(self) -> Changes:
-        return self._scan()
-
     def start(self, on_change: Callable[[Changes], None]) -> None:
-        """Hear of assignments too, since the user may never call the wrapper."""
-        global _watches, _gates
+        """Report changes from now on. Assignments are hooked, as `forward` may never be called."""
+        global _trackers, _gates
         self._on_change = on_change
-        live = [self, *(watch for reference in _watches if (watch := reference()))]
-        _watches, _gates = tuple(map(weakref.ref, live)), tuple(watch._gate for watch in live)
+        live = [self, *(tracker for reference in _trackers if (tracker := reference()))]
+        _trackers, _gates = tuple(map(weakref.ref, live)), tuple(tracker._gate for tracker in live)
         if not _hooks:
             _hooks.append(registration.register_module_parameter_registration_hook(_on_parameter))
             _hooks.append(registration.register_module_buffer_registration_hook(_on_buffer))
@@ -91,17 +88,18 @@ class ModelWatch:
     def has_buffers(self) -> bool:
         return bool(self._known["_buffers"])
 
-    def watch_buffers(self, enabled: bool) -> None:
-        self._watches_buffers = enabled
-        self._scan()
+    def track_buffers(self, enabled: bool) -> None:
+        self._tracks_buffers = enabled
+        self.scan()
 
     def check(self) -> None:
-        """Look for changes that no assignment told of, such as those of `Module.to`."""
+        """Look for changes that bypass the assignment hooks, such as those of `Module.to`."""
         members = list(chain.from_iterable(self._member_views))
         if len(members) != len(self._members) or not all(map(is_, members, self._members)):
-            self._scan()
+            self.scan()
 
-    def _scan(self) -> Changes:
+    def scan(self) -> Changes:
+        """Walk the whole model. The first scan returns all its tensors."""
         self._prefixes: dict[int, set[str]] = {}
         found: _Found = {kind: dict.fromkeys(self._known[kind], _ABSENT) for kind in _KINDS}
         views: list[Iterable[object]] = [
@@ -136,11 +134,11 @@ class ModelWatch:
             # torch.compile puts its own name in front of a module's.
             if name in self._ignored or name.replace("_orig_mod.", "") in self._ignored:
                 continue
-            if kind == "_buffers" and not self._watches_buffers:
+            if kind == "_buffers" and not self._tracks_buffers:
                 tensor = None
-            # torch.func.functional_call stands plain tensors in for a while.
-            stands_in = kind == "_parameters" and not isinstance(tensor, nn.Parameter | None)
-            if stands_in and known is not None:
+            # torch.func.functional_call swaps in plain tensors for the length of one call.
+            is_temporary = kind == "_parameters" and not isinstance(tensor, nn.Parameter | None)
+            if is_temporary and known is not None:
                 continue
             if tensor is not known or (tensor is not None and is_cache != was_cache):
                 yield name, tensor, is_cache
@@ -170,7 +168,7 @@ class ModelWatch:
         return changes
 
     def assigned(self, module: nn.Module, kind: str, name: str, value: Any) -> None:
-        """Take note of what torch is about to store in `module`."""
+        """Record what torch is about to store in `module`."""
         if self._on_change is None or not self._prefixes.get(id(module)):
             return
         found: _Found = {each: {} for each in _KINDS}
@@ -187,18 +185,19 @@ class ModelWatch:
         self._update(found)
 
 
-def _tell_watches(kind: str) -> Callable[[nn.Module, str, object], None]:
+def _tell_trackers(kind: str) -> Callable[[nn.Module, str, object], None]:
     def tell(module: nn.Module, name: str, value: object) -> None:
         if torch.compiler.is_dynamo_compiling():
-            # Compiled code repeats this store, and the assignment, after its graph has run.
+            # Compiled code replays attribute stores after its graph has run. The open gate then
+            # makes the next sync scan the model.
             for gate in _gates:
                 gate.is_open = True
             return
-        for reference in _watches:
-            if watch := reference():
-                watch.assigned(module, kind, name, value)
+        for reference in _trackers:
+            if tracker := reference():
+                tracker.assigned(module, kind, name, value)
 
     return tell
 
 
-_on_parameter, _on_buffer, _on_module = map(_tell_watches, (*_KINDS, "_modules"))
+_on_parameter, _on_buffer, _on_module = map(_tell_trackers, (*_KINDS, "_modules"))

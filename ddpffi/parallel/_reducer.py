@@ -10,19 +10,16 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypeVar
 
-import torch
-from torch._C._dynamo import eval_frame
-
 from ddpffi import comm_hooks
-from ddpffi._ffi import native
-from ddpffi._ffi.callbacks import implements, lend
-from ddpffi._ffi.calls import CData, check, new_options, read_error, result, to_text
-from ddpffi._ffi.native import ffi, lib
-from ddpffi._ffi.resource import Resource
-from ddpffi._ffi.tensors import TensorLike, describe
+from ddpffi._core.callbacks import implements, lend
+from ddpffi._core.calls import CData, check, new_options, read_error, result, to_text
+from ddpffi._core.native import ffi, lib
+from ddpffi._core.resource import Resource
+from ddpffi._core.tensors import TensorLike, describe
+from ddpffi._core.torch_import import imported_torch, when_torch_is_imported
 from ddpffi.comm_hooks import GradBucket
 from ddpffi.errors import DivergenceWarning, Error, InvalidArgumentError
-from ddpffi.parallel._groups import or_owner
+from ddpffi.parallel._groups import is_stock_group, or_owner
 from ddpffi.process_group import ProcessGroup
 from ddpffi.work import Work
 
@@ -37,7 +34,7 @@ _BUILTIN_HOOKS = {
     "bf16_compress_hook": lib.DDP_HOOK_BF16_COMPRESS,
     "noop_hook": lib.DDP_HOOK_NOOP,
 }
-# Stock's hooks of these names need a stock group, so ours stand in for them.
+# Torch's hooks with these names need a stock group, so they are replaced by ours.
 _BUILTIN_MODULES = (comm_hooks.__name__, "torch.distributed.algorithms.ddp_comm_hooks.")
 _NOT_THE_USERS = ("ddpffi", "torch", "contextlib")
 _ON_DIVERGENCE = {
@@ -62,7 +59,8 @@ class Changes:
             named = ffi.new("DdpNamedTensor[]", len(tensors))
             for each, (name, tensor) in zip(named, tensors.items(), strict=True):
                 each.name = text = ffi.new("char[]", to_text(name, "a tensor's name"))
-                borrowed += text, None if tensor is None else describe(tensor, each.tensor)
+                descriptor = ffi.addressof(each, "tensor")
+                borrowed += text, None if tensor is None else describe(tensor, descriptor)
                 if tensors is self.buffers and name in self.caches:
                     each.tensor.flags |= lib.DDP_BUFFER_IS_CACHE
             yield from (named, len(tensors))
@@ -92,11 +90,10 @@ def reducer_options(
 
 
 class PresyncGate:
-    """Calls a method before a sync if `is_open`, which C reads and then sets.
+    """Calls a method before a sync, but only if `is_open`. Each sync opens the gate again.
 
     The wrapper's forward does the method's work and shuts the gate, so most syncs run no Python.
-
-    It is an attribute because storing one is among the few things that compiled code can do.
+    `is_open` is a plain attribute because code under torch.compile can store one, but not call C.
     """
 
     def __init__(self, method: Callable[[], None]) -> None:
@@ -116,13 +113,6 @@ class _Raised(threading.local):
 
 
 _raised = _Raised()
-
-
-@dataclass
-class _RegisteredHook:
-    hook: CommHook
-    state: object
-    parameters: Mapping[str, TensorLike]
 
 
 class Reducer(Resource):
@@ -159,13 +149,10 @@ class Reducer(Resource):
                 lib.Error_Free(error)
 
     def join(self, divide_by_active: bool) -> int | None:
-        """Return the rank whose parameters all have taken, unless all had stepped equally often."""
+        """Wait for all ranks' inputs to end. Return the last to finish, or None if all tied."""
         self.call(lib.DDP_join, divide_by_active)
         last: int = result("int64_t", lib.DDP_last_to_join, self._handle)
         return None if last < 0 else last
-
-    def register_gate(self, gate: PresyncGate) -> None:
-        self.call(lib.glue_register_gate, id(gate))
 
     def register_hook(
         self, state: object, hook: CommHook, group: object, parameters: Mapping[str, TensorLike]
@@ -177,9 +164,9 @@ class Reducer(Resource):
             if state is None or or_owner(state) is group or name == "noop_hook":
                 self.call(lib.DDP_register_builtin_comm_hook, _BUILTIN_HOOKS[name])
                 return
-            if isinstance(state, ProcessGroup | torch.distributed.ProcessGroup):
+            if isinstance(state, ProcessGroup) or is_stock_group(state):
                 hook = getattr(comm_hooks, name)
-        with lend(_RegisteredHook(hook, state, parameters)) as user_data:
+        with lend((hook, state, parameters)) as user_data:
             self.call(lib.DDP_register_comm_hook, lib.py_comm_hook, user_data, lib.py_release)
 
     def prepare_for_backward(self, outputs: object) -> None:
@@ -190,13 +177,18 @@ class Reducer(Resource):
 
 
 def _never_compiled(callback: _Function) -> _Function:
-    """Keep torch.compile out of a callback, as torch.compiler.disable would after a slow import."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(callback.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    """Keep torch.compile out of a callback. torch.compiler.disable would need a slow import."""
+
+    def exclude() -> None:
+        from torch._C._dynamo import eval_frame
+
+        skip = eval_frame._FrameAction.SKIP
+        strategy = eval_frame._FrameExecStrategy(skip, skip)
+        eval_frame.set_code_exec_strategy(code, strategy)
+
+    code = callback.__code__
+    when_torch_is_imported(exclude)
     return callback
-
-
-_never_compiled(native.forward_divergence)
 
 
 @_never_compiled
@@ -219,13 +211,13 @@ def _pass_gate(address: CData) -> CData:
 @implements("py_comm_hook", on_error=_hook_failed)
 @_never_compiled
 def _run_hook(user_data: CData, handle: CData, pending: CData) -> CData:
-    registered: _RegisteredHook = ffi.from_handle(user_data)
-    bucket = GradBucket(handle, registered.parameters)
-    outcome = registered.hook(registered.state, bucket)
+    hook, state, parameters = ffi.from_handle(user_data)
+    bucket = GradBucket(handle, parameters)
+    outcome = hook(state, bucket)
     if isinstance(outcome, Work):
         outputs = outcome.result()
         outcome = outputs[0] if len(outputs) == 1 else None
-    elif isinstance(outcome, torch._C.Future):
+    elif (torch := imported_torch()) and isinstance(outcome, torch._C.Future):
         outcome = outcome.wait()
     if isinstance(outcome, list) and len(outcome) == 1:
         outcome = outcome[0]
@@ -243,10 +235,10 @@ def _raise_in_caller(exception: BaseException) -> None:
 
     if _raised.in_call:
         _raised.exception = exception
-    elif torch._C._current_graph_task_id() != -1:
+    elif (torch := imported_torch()) and torch._C._current_graph_task_id() != -1:
         torch.autograd.Variable._execution_engine.queue_callback(fail)
     else:
-        # Python takes only a class for this, and makes the exception by calling it.
+        # PyThreadState_SetAsyncExc takes only a class, so make one that returns this exception.
         carrier = type(
             "Carrier", (type(exception),), {"__new__": _never_compiled(lambda _: exception)}
         )
@@ -260,8 +252,11 @@ def _backward_failed(user_data: CData, error: CData) -> int:
     return 1
 
 
-def warn_of_divergence(message: str) -> None:
+@implements("py_warn_of_divergence")
+@_never_compiled
+def _warn_of_divergence(text: CData) -> None:
     """Warn at the user's line. If a filter makes that an exception, the sync's caller gets it."""
+    message = ffi.string(text).decode(errors="replace")
     level, frame = 1, inspect.currentframe()
     while frame and frame.f_globals.get("__name__", "").split(".")[0] in _NOT_THE_USERS:
         level, frame = level + 1, frame.f_back
@@ -269,3 +264,6 @@ def warn_of_divergence(message: str) -> None:
         warnings.warn(message, DivergenceWarning, stacklevel=level)
     except BaseException as exception:
         _raise_in_caller(exception)
+
+
+lib.glue_warn_of_divergence_in_python()

@@ -1,4 +1,4 @@
-"""Uneven inputs: taking part in stock's `Join`, and finding the state that missed steps."""
+"""Uneven inputs: taking part in stock's `Join`, and finding the state to copy afterwards."""
 
 import gc
 from collections import defaultdict
@@ -10,7 +10,7 @@ from torch.distributed.algorithms.join import Joinable, JoinHook
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ddpffi._state import Stateful
+from ddpffi._torch.state import Stateful
 
 _KINDS = (Optimizer, LRScheduler, GradScaler)
 
@@ -18,8 +18,9 @@ _KINDS = (Optimizer, LRScheduler, GradScaler)
 def _candidates(parameters: Mapping[str, torch.Tensor]) -> dict[Hashable, list[Stateful]]:
     names = {id(parameter): name for name, parameter in parameters.items()}
     found: dict[Hashable, list[Stateful]] = defaultdict(list)
-    # Neither a model nor its parameters know their optimizer, and this rank may never have stepped.
-    # Unlike isinstance, issubclass runs no code of a proxy's.
+    # Search the heap: a model has no reference to its optimizer, and a step hook would miss a rank
+    # that has never stepped.
+    # Unlike isinstance, issubclass does not run a proxy object's code.
     for each in gc.get_objects():
         if not issubclass(type(each), _KINDS):
             continue
@@ -46,8 +47,8 @@ def training_state(parameters: Mapping[str, torch.Tensor]) -> dict[Hashable, Sta
     return {key: alike[0] for key, alike in found.items() if len(alike) == 1}
 
 
-class ListeningJoinHook(JoinHook):
-    """Gives a rank that has joined the others' mean gradients, for a sharded optimizer to apply."""
+class UnevenInputsHook(JoinHook):
+    """Gives a rank that is out of inputs the mean gradients, for a sharded optimizer to apply."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The default groups that a pool's rank lends to the code under test."""
+"""The default groups that a pool's rank provides to the code under test."""
 
 import contextlib
 import functools
@@ -9,37 +9,39 @@ from typing import Any
 import torch
 import torch.distributed as stock
 
-from ddpffi import _default_group, distributed, errors, torch_backend
-from ddpffi._default_group import world
+from ddpffi import distributed, errors, torch_backend
+from ddpffi._core import default_group
+from ddpffi._core.default_group import world
 from ddpffi.process_group import ProcessGroup
 from ddpffi.reduce_op import ReduceOp
 
-# What a rank finds stock's default group to be. The ranks act on the greatest.
+# The state of a rank's default groups: reusable, to be replaced, or made by the code under test.
+# All ranks act on the greatest state that any of them has.
 _USABLE, _STALE, _FOREIGN = range(3)
 
 
 class DefaultGroups:
     """`ddpffi.distributed` gets the run's group, and torch.distributed one of the same ranks.
 
-    Code that makes a default group of its own has both taken away, for as long as it keeps that.
+    While the code under test has a default group of its own, neither is provided.
     """
 
     def __init__(self) -> None:
         self._ours: ProcessGroup | None = None
         self._stock: Any = None
         self._stock_count = 0
-        for public, private in (distributed, _default_group), (stock, stock.distributed_c10d):
-            initialise = self._after_withdrawing(public.init_process_group)
+        for public, private in (distributed, default_group), (stock, stock.distributed_c10d):
+            initialise = self._after_uninstalling(public.init_process_group)
             public.init_process_group = private.init_process_group = initialise  # type: ignore[attr-defined]
 
-    def lend(self, group: ProcessGroup, check: bool, path: str, timeout: float) -> None:
-        """Every rank calls before a run. `path` is a new file to meet in."""
+    def install(self, group: ProcessGroup, check: bool, path: str, timeout: float) -> None:
+        """Every rank calls this before a run. `path` is a new file for the rendezvous."""
         state = torch.tensor(self._state_for(group))
         group.all_reduce(state, ReduceOp.MAX)
         if state == _USABLE:
             self._stock.barrier().wait()
             return
-        self._withdraw()
+        self._uninstall()
         if state == _FOREIGN:
             return
         stock.init_process_group(
@@ -53,10 +55,11 @@ class DefaultGroups:
         self._stock, self._stock_count = stock.group.WORLD, stock.get_pg_count()
         self._ours = world.group = group
 
-    def refuse_a_turn(self) -> None:
+    def refuse_next_call(self) -> None:
         """Fail the peers' next collective on stock's group, unless they do the same."""
         if self._has_stock():
             with contextlib.suppress(errors.Error):
+                # An output whose elements overlap is invalid, so this call is refused.
                 self._stock.allreduce([torch.empty(1).expand(2)])
 
     def abort(self) -> None:
@@ -77,9 +80,9 @@ class DefaultGroups:
             _USABLE if self._has_stock() and world.group is group and not has_subgroups else _STALE
         )
 
-    def _withdraw(self) -> None:
+    def _uninstall(self) -> None:
         if self._has_stock():
-            # Otherwise this would wait for a turn that was refused in a run that failed.
+            # Without the abort, destroying would wait for the call that `refuse_next_call` left.
             self.abort()
             stock.destroy_process_group()
         if self._ours is not None and world.group is self._ours:
@@ -88,10 +91,10 @@ class DefaultGroups:
                 world.subgroups.pop().close()
         self._ours = self._stock = None
 
-    def _after_withdrawing(self, function: Callable[..., None]) -> Callable[..., None]:
+    def _after_uninstalling(self, function: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(function)
         def call(*args: object, **kwargs: object) -> None:
-            self._withdraw()
+            self._uninstall()
             function(*args, **kwargs)
 
         return call

@@ -12,13 +12,16 @@ from collections.abc import Callable, Iterable, Mapping
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
+import cloudpickle
+
 from ddpffi import errors
-from ddpffi._launch.failure import RankFailure
-from ddpffi._launch.pickling import from_bytes
+from ddpffi._core.resource import Closing
+from ddpffi._launch.failure import RankFailure, first_cause
+from ddpffi._launch.pickling import from_bytes, to_bytes
 from ddpffi._launch.supervisor import describe_exit
 from ddpffi.errors import RankFailedError
 from ddpffi.testing._skipping import blame_skipper
-from ddpffi.testing._workers import GroupKind, to_bytes
+from ddpffi.testing._workers import GroupKind
 
 _Result = TypeVar("_Result")
 
@@ -26,7 +29,7 @@ _Result = TypeVar("_Result")
 _GRACE_SECONDS = 3
 
 
-class RankPool:
+class RankPool(Closing):
     """Keeps `size` processes and their groups alive, so that a run takes milliseconds.
 
     `timeout` is the default limit of a run in seconds, and the timeout of the groups. The ranks
@@ -50,23 +53,17 @@ class RankPool:
         self._timeout = timeout
         self._ranks: dict[int, Connection] = {}
         self._formed: set[GroupKind] = set()
-        self._meetings = itertools.count()
+        self._store_numbers = itertools.count()
         self._folder = tempfile.TemporaryDirectory(prefix="ddpffi-pool-")
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         program = "from ddpffi.testing._workers import serve; serve()"
         # A process that has run OpenMP threads cannot fork safely.
         defaults = {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-        # It supervises the ranks. It ends when the pool hangs up, and not with the calling thread.
+        # The server is the ranks' parent, so that they do not die with the calling thread.
         with theirs:
+            arguments = str(theirs.fileno()), str(bool(default_groups)), *preload
             self._server = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-c",
-                    program,
-                    str(theirs.fileno()),
-                    str(bool(default_groups)),
-                    *preload,
-                ],
+                [sys.executable, "-c", program, *arguments],
                 stdin=subprocess.DEVNULL,
                 env={**os.environ, **defaults, **(env or {})},
                 pass_fds=[theirs.fileno()],
@@ -99,7 +96,7 @@ class RankPool:
             raise errors.InvalidArgumentError(f"ranks must be 1 to {self.size}, but is {count}")
         if self._control.fileno() < 0:
             raise errors.ClosedError("the pool is closed")
-        kind, pickled = (count, backend, check), to_bytes((fn, args))
+        kind, pickled = (count, backend, check), to_bytes((fn, args), cloudpickle)
         self._prepare(kind)
         limit = self._timeout if timeout is None else timeout
         replies = self._command(limit, "call", kind, sys.path, pickled)
@@ -121,12 +118,6 @@ class RankPool:
         self._server.wait()
         self._folder.cleanup()
 
-    def __enter__(self) -> "RankPool":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     def _answer(self) -> int:
         if not (answer := self._control.recv(32)):
             raise errors.SystemCallError(f"the pool's server {describe_exit(self._server.wait())}")
@@ -146,14 +137,14 @@ class RankPool:
             return self._answer()
 
     def _prepare(self, kind: GroupKind) -> None:
-        """Leave the ranks with a group that works. It counts as formed once a run has passed."""
+        """Reuse the ranks' group if its last run passed and it still works, or else form one."""
         if kind in self._formed:
             self._formed.remove(kind)
             with contextlib.suppress(RankFailedError, errors.TimeoutError):
                 self._command(self._timeout, "probe", kind, self._new_path(), self._timeout)
                 return
         for rank in range(kind[0]):
-            # An idle rank says nothing, unless it has died.
+            # An idle rank's connection is readable only if the rank has died.
             if rank in self._ranks and self._ranks[rank].poll():
                 self._end(rank)
             if rank not in self._ranks:
@@ -161,7 +152,7 @@ class RankPool:
         self._command(self._timeout, "form", kind, self._new_path(), self._timeout)
 
     def _new_path(self) -> str:
-        return f"{self._folder.name}/{next(self._meetings)}"
+        return f"{self._folder.name}/{next(self._store_numbers)}"
 
     def _command(self, limit: float, name: str, kind: GroupKind, *arguments: object) -> list[Any]:
         pending = {self._ranks[rank]: rank for rank in range(kind[0])}
@@ -181,7 +172,9 @@ class RankPool:
         finally:
             for rank in pending.values():
                 self._end(rank)
-        _raise_first_cause(replies)
+        failures = {rank: r for rank, r in sorted(replies.items()) if isinstance(r, RankFailure)}
+        if failures:
+            raise blame_skipper(first_cause(failures), replies.keys() - failures.keys())
         if late := sorted(pending.values()):
             raise errors.TimeoutError(f"the ranks {late} did not end within {limit} s", late)
         return [replies[rank] for rank in range(kind[0])]
@@ -192,18 +185,3 @@ class RankPool:
         except (EOFError, OSError):
             code = self._end(rank)
             return RankFailure(describe_exit(code), exit_code=code)
-
-
-def _raise_first_cause(replies: Mapping[int, object]) -> None:
-    """Raise for the first rank that did more than lose a peer, if any failed."""
-    failures = {rank: r for rank, r in replies.items() if isinstance(r, RankFailure)}
-    if failures:
-        rank = min(failures, key=lambda rank: (failures[rank].is_bystander, rank))
-        others = [
-            f"rank {other} failed too: {also.text.strip().splitlines()[-1]}"
-            for other, also in sorted(failures.items())
-            if other != rank and not also.is_bystander
-        ]
-        raise blame_skipper(
-            failures[rank].to_error(rank, *others), replies.keys() - failures.keys()
-        )

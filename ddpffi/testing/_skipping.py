@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from ddpffi._ffi.arguments import refuse
-from ddpffi._launch.bystander import is_bystander
+from ddpffi._core.arguments import refuse
+from ddpffi._launch.failure import is_bystander
 from ddpffi.errors import MismatchError, RankFailedError
 from ddpffi.process_group import ProcessGroup
 
@@ -12,7 +12,7 @@ class SkippedCollectiveError(MismatchError, RankFailedError):
     """`ranks` returned without a call that another rank made. `rank` is the first of them."""
 
 
-def refuse_a_turn(group: ProcessGroup) -> None:
+def refuse_next_call(group: ProcessGroup) -> None:
     """Fail the peers' next collective, unless they do the same. It does not block."""
     refuse(group, "it had already returned from the function under test")
 

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from ddpffi import errors
-from ddpffi._launch.bystander import is_bystander
-from ddpffi.errors import RankFailedError
+from ddpffi._launch.failure import RankFailure, first_cause, is_bystander
 from ddpffi.process_group import ProcessGroup
 from ddpffi.store import HashStore, Store
-from ddpffi.testing._skipping import blame_skipper, refuse_a_turn
+from ddpffi.testing._skipping import blame_skipper, refuse_next_call
 
 _Result = TypeVar("_Result")
 
@@ -25,7 +24,7 @@ def run_in_threads(
     timeout: float = 60,
     store: Store | None = None,
 ) -> list[_Result]:
-    """As `RankPool.run`, on a new group of threads, which meet in `store` or in a `HashStore`.
+    """As `RankPool.run`, on a new group of threads, formed through `store` or a `HashStore`.
 
     Nothing is copied. A thread that outlasts `timeout` has its group aborted, but cannot be ended.
     """
@@ -35,22 +34,24 @@ def run_in_threads(
     results: dict[int, _Result] = {}
     raised: dict[int, BaseException] = {}
 
-    def run(meeting: Store, rank: int) -> None:
+    def run(shared_store: Store, rank: int) -> None:
         group = None
         try:
-            group = ProcessGroup(meeting, rank, ranks, backend, timeout, check=check)
+            group = ProcessGroup(shared_store, rank, ranks, backend, timeout, check=check)
             groups.append(group)
             results[rank] = fn(group, *args)
-            refuse_a_turn(group)
+            refuse_next_call(group)
         except BaseException as error:
             raised[rank] = error
             if group is not None:
                 with contextlib.suppress(errors.Error):
                     group.abort()
 
-    with HashStore() if store is None else contextlib.nullcontext(store) as meeting:
+    with HashStore() if store is None else contextlib.nullcontext(store) as shared_store:
         threads = [
-            threading.Thread(target=run, args=(meeting, rank), name=f"rank-{rank}", daemon=True)
+            threading.Thread(
+                target=run, args=(shared_store, rank), name=f"rank-{rank}", daemon=True
+            )
             for rank in range(ranks)
         ]
         deadline = time.monotonic() + timeout
@@ -60,15 +61,17 @@ def run_in_threads(
             for thread in threads:
                 thread.join(max(0, deadline - time.monotonic()))
             late = [rank for rank, thread in enumerate(threads) if thread.is_alive()]
-            failed = dict(raised)
+            failures = {
+                rank: RankFailure(f"raised {error!r}", is_bystander(error))
+                for rank, error in sorted(raised.items())
+            }
         finally:
             for group in groups:
                 group.close()
-    if failed:
-        rank = min(failed, key=lambda rank: (is_bystander(failed[rank]), rank))
-        error = RankFailedError(f"rank {rank} raised {failed[rank]!r}", rank)
-        error.__cause__ = failed[rank]
-        raise blame_skipper(error, results)
+    if failures:
+        failure = first_cause(failures)
+        failure.__cause__ = raised[failure.rank]
+        raise blame_skipper(failure, results)
     if late:
         raise errors.TimeoutError(f"the ranks {late} did not end within {timeout} s", late)
     return [results[rank] for rank in range(ranks)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ddpffi._ffi.tensors import TensorLike
+from ddpffi._core.tensors import TensorLike
 
 INTEGERS = (
     *(torch.int32, torch.int64, torch.int8, torch.int16),
@@ -60,7 +60,7 @@ def random_tensor(
 class Layout:
     """How a tensor of any shape and dtype lies in memory. The default is dense and row-major.
 
-    The tuples repeat over the axes, and what a dtype cannot do is left out.
+    The tuples repeat over the axes, and a setting that a dtype does not support is ignored.
     """
 
     #: Axes with lower numbers are further out in memory.

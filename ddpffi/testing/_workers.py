@@ -3,22 +3,19 @@
 import contextlib
 import faulthandler
 import importlib
-import io
 import os
-import pickle
 import socket
 import sys
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
 import cloudpickle
-import torch
 
 from ddpffi._launch.failure import RankFailure
-from ddpffi._launch.pickling import from_bytes
+from ddpffi._launch.pickling import from_bytes, to_bytes
 from ddpffi._launch.supervisor import Supervisor
 from ddpffi.process_group import ProcessGroup
-from ddpffi.testing._skipping import refuse_a_turn
+from ddpffi.testing._skipping import refuse_next_call
 
 if TYPE_CHECKING:
     from ddpffi.testing._defaults import DefaultGroups
@@ -27,13 +24,6 @@ if TYPE_CHECKING:
 GroupKind = tuple[int, str, bool]
 
 _PROBE_SECONDS = 10
-
-
-def to_bytes(value: object) -> bytes:
-    """Pickle closures too. torch's format keeps every dtype, and which views share memory."""
-    buffer = io.BytesIO()
-    torch.save(value, buffer, cloudpickle, pickle.HIGHEST_PROTOCOL)
-    return buffer.getvalue()
 
 
 class _Rank:
@@ -51,25 +41,25 @@ class _Rank:
         self._groups[kind] = ProcessGroup.from_url(
             f"file://{path}", self._rank, size, backend, timeout, check=check
         )
-        self._lend(kind, path, timeout)
+        self._install_defaults(kind, path, timeout)
 
     def probe(self, kind: GroupKind, path: str, timeout: float) -> None:
         self._groups[kind].barrier(timeout=_PROBE_SECONDS)
-        self._lend(kind, path, timeout)
+        self._install_defaults(kind, path, timeout)
 
-    def _lend(self, kind: GroupKind, path: str, timeout: float) -> None:
+    def _install_defaults(self, kind: GroupKind, path: str, timeout: float) -> None:
         if self._defaults:
-            self._defaults.lend(self._groups[kind], kind[2], f"{path}-torch", timeout)
+            self._defaults.install(self._groups[kind], kind[2], f"{path}-torch", timeout)
 
     def call(self, kind: GroupKind, path: list[str], pickled: bytes) -> bytes:
         sys.path[:] = path
         fn, args = from_bytes(pickled)
-        result = to_bytes(fn(self._groups[kind], *args))
-        # It may have become stock's default group, which the next run must not find.
+        result = to_bytes(fn(self._groups[kind], *args), cloudpickle)
+        # The next run must not find the group's torch view as stock's default group.
         self._groups[kind]._close_view()
-        refuse_a_turn(self._groups[kind])
+        refuse_next_call(self._groups[kind])
         if self._defaults:
-            self._defaults.refuse_a_turn()
+            self._defaults.refuse_next_call()
         return result
 
     def serve(self, pool: Connection) -> None:
@@ -100,7 +90,9 @@ def _run_rank(
         os._exit(1)
 
 
-def _obey(control: socket.socket, supervisor: Supervisor, defaults: "DefaultGroups | None") -> None:
+def _handle_requests(
+    control: socket.socket, supervisor: Supervisor, defaults: "DefaultGroups | None"
+) -> None:
     control.send(b"0")
     while True:
         message, descriptors, *_ = socket.recv_fds(control, 32, 1)
@@ -114,11 +106,11 @@ def _obey(control: socket.socket, supervisor: Supervisor, defaults: "DefaultGrou
 
 
 def serve() -> None:
-    """Obey the pool until it hangs up: a rank with a socket is forked, and one without is ended."""
+    """Serve until the pool disconnects. A request with a socket forks a rank; others kill one."""
     control = socket.socket(fileno=int(sys.argv[1]))
     defaults = None
     if sys.argv[2] == "True":
-        # It registers the backend, which a pool without default groups must not.
+        # Imported only here, because importing it registers the backend with torch.
         from ddpffi.testing._defaults import DefaultGroups
 
         defaults = DefaultGroups()
@@ -126,7 +118,7 @@ def serve() -> None:
         importlib.import_module(module)
     try:
         with Supervisor() as supervisor:
-            _obey(control, supervisor, defaults)
+            _handle_requests(control, supervisor, defaults)
     finally:
         # Unloading torch would take a second.
         os._exit(0)

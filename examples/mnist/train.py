@@ -25,7 +25,6 @@ import ddpffi.distributed as dist
 
 Result = TypeVar("Result")
 
-LOCAL_RANK_VARIABLES = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 LOCAL_SIZE_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
 LAUNCHER_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_STEP_ID")
 
@@ -218,8 +217,7 @@ def main() -> int:
     """Be one rank if a launcher started this process, and start the ranks otherwise."""
     options = parse_options()
     if any(name in os.environ for name in LAUNCHER_VARIABLES):
-        given = (os.environ[name] for name in LOCAL_RANK_VARIABLES if name in os.environ)
-        return run_rank(int(next(given, 0)), options)
+        return run_rank(dist.get_node_local_rank(fallback_rank=0), options)
     nproc = options.nproc or (torch.cuda.device_count() if options.use_gpu else 2)
     # Forking saves each rank the import of torch, but CUDA does not survive it.
     has_cuda = torch.version.cuda is not None

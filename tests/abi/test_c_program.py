@@ -22,5 +22,6 @@ def test_it_all_reduces_with_no_python_in_its_process(program, backend):
     output, _ = run(*RUN, "--nproc-per-node", 2, "--no-python", program, backend)
     assert output.count(f"{backend}: 5 5 5 5\n") == 2
     mapped = {line.rpartition("/")[2] for line in output.splitlines() if "/" in line}
-    assert {"libddpffi.so.1", "libtorch_cpu.so"} <= mapped
+    assert "libddpffi.so.1" in mapped
+    assert ("libtorch_cpu.so" in mapped) == (backend == "gloo")
     assert not [name for name in mapped if "python" in name]

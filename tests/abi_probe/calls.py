@@ -93,6 +93,25 @@ def _(c):
     assert get("Work_is_completed", work) == 1
 
 
+@call("ddpffi_resource_limits")
+def _(c):
+    a = yield {}
+    assert 1 <= a.cpus[0] <= len(os.sched_getaffinity(0))
+    assert 0 < a.memory_bytes[0] <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+@call("ddpffi_local_rank", "ddpffi_world_size")
+def _(c):
+    ((name, result),) = vars((yield {})).items()
+    assert result[0] == int(os.environ.get(name.upper(), -1))
+
+
+@call("ddpffi_set_plugin_locator")
+def _(c):
+    c.callback(lambda: ok(lib.ddpffi_set_plugin_locator(NULL, NULL, NULL)))
+    yield {"locator": c.host("DdpPluginLocator", lambda *_: NULL)}
+
+
 @call("ddpffi_set_thread_order")
 def _(c):
     c.callback(lambda: ok(lib.ddpffi_set_thread_order(NULL, NULL, NULL)))

@@ -314,11 +314,11 @@ def test_any_views_of_tensors_from_empty(pool, places, count, dtype, op, name, t
     """Each rank takes a slice of one of two such tensors, or of an ordinary one."""
 
     def call(group):
-        room, ranks = 2 * count + 100, range(group.size)
+        capacity, ranks = 2 * count + 100, range(group.size)
         memories = [
-            group.empty(room, dtype),
-            group.empty([room], dtype),
-            torch.empty(room, dtype=dtype),
+            group.empty(capacity, dtype),
+            group.empty([capacity], dtype),
+            torch.empty(capacity, dtype=dtype),
         ]
         which, start, step = places[group.rank]
         memory = memories[0 if together else which].fill_(3)

@@ -25,9 +25,12 @@ class Sweep:
 
     def __init__(self, group, largest=POWERS[-1]):
         self.group, self.rank, self.ranks = group, group.rank, range(group.size)
-        room = largest // 4 * group.size + 1000
-        self.noise = random_tensor((room,), torch.int32, 0)
-        self.ordinary, self.shared = torch.empty_like(self.noise), group.empty(room, torch.int32)
+        capacity = largest // 4 * group.size + 1000
+        self.noise = random_tensor((capacity,), torch.int32, 0)
+        self.ordinary, self.shared = (
+            torch.empty_like(self.noise),
+            group.empty(capacity, torch.int32),
+        )
 
     def part(self, sender, count, index=0):
         return self.noise[sender * 17 + index * 3 :][:count]

@@ -1,5 +1,6 @@
 """Calls on objects: what they cost, and that every refusal and every thread keeps its place."""
 
+import errno
 import resource
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -145,8 +146,9 @@ def test_a_rank_with_no_memory_for_an_object_leaves_nobody_waiting(pool, name):
             before = resource.getrlimit(limits)
             resource.setrlimit(limits, (kilobytes("VmData") * 1024 + (50 << 20), before[1]))
             try:
-                with pytest.raises(ddpffi.SystemCallError, match="out of memory"):
+                with pytest.raises(ddpffi.SystemCallError) as caught:
                     (group.recv_object_list if name == "send" else group.broadcast_object_list)(box)
+                assert caught.value.errno == errno.ENOMEM
             finally:
                 resource.setrlimit(limits, before)
         group.all_gather_object(everyone := [0, 0], group.rank + 1)

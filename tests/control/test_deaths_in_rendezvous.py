@@ -7,6 +7,7 @@ import signal
 import pytest
 from fault_support import LONG, Job, assert_blames, error_of, total_of_ranks
 from topologies import hosts_or_skip
+from waiting import wait_until
 
 import ddpffi
 
@@ -78,19 +79,18 @@ def test_a_loss_on_another_host_is_named_while_a_rank_is_missing(hosts, victim, 
         url = f"tcp://{hosts[0].address}:29600"
         return error_of(ddpffi.ProcessGroup.from_url, url, me.rank, 4, timeout=LONG)
 
-    def watch_the_store(me):
+    def report_arrivals(me):
         hosts[0].enter()
         with ddpffi.TCPStore(hosts[0].address, 29600) as store:
             for ticket in itertools.count(1):
                 me.say(store.wait([f"ddpffi/ticket/{ticket}"]))
 
-    with Job(body, 3) as job, Job(watch_the_store, 1) as watcher:
+    with Job(body, 3) as job, Job(report_arrivals, 1) as observer:
         for rank in range(3):
             job.tell(rank)
-            watcher.hear(0)
+            observer.hear(0)
         job.await_blocked(0)
-        while len(hosts[victim].connections()) < 3:
-            pass
+        wait_until(lambda: len(hosts[victim].connections()) >= 3)
         hosts[victim].unplug() if vanishes else job.signal(victim, signal.SIGKILL)
         for error in job.hear_from(*({0, 1, 2} - {victim})):
             assert_blames(error, ddpffi.PeerLostError, victim)

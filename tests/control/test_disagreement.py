@@ -186,20 +186,23 @@ def test_ranks_that_ask_for_different_groups_are_told_and_can_try_again(
         assert total == size * (size + 1) / 2
 
 
-@pytest.mark.parametrize("twin", [0, 1])
-def test_two_processes_with_one_rank_are_told(twin):
+@pytest.mark.parametrize("duplicate", [0, 1])
+def test_two_processes_with_one_rank_are_told(duplicate):
     def body(me):
-        return error_of(me.form, rank=twin if me.rank == 2 else me.rank)
+        if me.rank and duplicate:
+            # A conflict that is noticed before rank 0 has come cannot be reported to it.
+            me.store.wait(["ddpffi/meeting"])
+        return error_of(me.form, rank=duplicate if me.rank == 2 else me.rank)
 
     with Job(body, 3) as job:
-        # With two meetings, rank 0's twin cannot be told that it has displaced the other.
-        if twin == 0:
+        # Each process with rank 0 starts a rendezvous, and the later one hears of no conflict.
+        if duplicate == 0:
             errors = [pipe.recv() for pipe in wait([job.pipes[0], job.pipes[2]], PROMPT)[:1]]
         else:
             errors = job.hear_from()
     assert errors
     for error in errors:
-        assert_blames(error, ddpffi.MismatchError, twin)
+        assert_blames(error, ddpffi.MismatchError, duplicate)
         assert "two processes" in str(error)
 
 

@@ -143,7 +143,7 @@ def test_the_rank_that_dies_or_stalls_is_named_on_every_host(hosts, victim, coun
             assert_blames(error, kind, victim)
 
 
-# Part of the smaller call rides on the links, and so blocks the roll call too.
+# Part of the smaller call is sent inline on the control links, so it blocks the progress query too.
 @pytest.mark.parametrize(
     ("topology", "count"), [((0, 1, 2), 1 << 18), ((0, 0, 1, 1), 1 << 18), ((0, 1, 2), 1 << 14)]
 )

@@ -11,7 +11,6 @@ import torch
 from fault_support import LONG, SHORT, Job, assert_blames, error_of, run, total_of_ranks
 
 import ddpffi
-from ddpffi._launch.environment import reserve_port
 from ddpffi.parallel import DistributedDataParallel
 
 
@@ -237,8 +236,8 @@ def test_a_fault_in_the_middle_of_a_large_message(backend, operation, victim, fa
 
 @pytest.mark.parametrize(("leave", "check"), [("_exit", True), ("close", True), ("close", False)])
 @pytest.mark.parametrize("operation", ["broadcast", "reduce", "send"])
-def test_a_rank_that_exits_after_its_call_does_not_fail_it(backend, operation, leave, check):
-    # Rank 0 hosts the store too.
+def test_a_rank_that_exits_after_its_call_does_not_fail_it(backend, port, operation, leave, check):
+    # Rank 0 is the store's server too.
     def body(me):
         url = f"tcp://127.0.0.1:{port}"
         group = ddpffi.ProcessGroup.from_url(url, me.rank, 3, backend, LONG, check=check)
@@ -255,7 +254,7 @@ def test_a_rank_that_exits_after_its_call_does_not_fail_it(backend, operation, l
             os._exit(0)
         return data.min().item(), data.max().item()
 
-    with reserve_port() as port, Job(body, 3, backend) as job:
+    with Job(body, 3, backend) as job:
         assert job.hear(1) == ((6, 6) if operation == "reduce" else (1, 1))
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from fault_support import Job, assert_blames, error_of, run, total_of_ranks
-from launching import reserved_port
+from leaks import assert_no_more_than, resources
 from topologies import hosts_or_skip
 
 import ddpffi
@@ -26,16 +26,10 @@ def leave_descriptors(spare):
     return max(held) + 1
 
 
-def meet(me):
-    """Wait until every rank has been running for a moment."""
-    time.sleep(0.02)
-    if me.store.add("running", 1) == me.size:
-        me.store.set("all run", "")
-    me.store.wait(["all run"])
-
-
-def count(kind):
-    return len(os.listdir(f"/proc/self/{kind}"))
+def await_all_running(me):
+    # A rank ignores a failure from before it started, and knows its start only to a clock tick.
+    time.sleep(2 / os.sysconf("SC_CLK_TCK"))
+    me.await_all_started()
 
 
 def kibibytes(name):
@@ -56,7 +50,7 @@ def assert_names_the_rank_that_ran_out(errors, victim, number, words):
 @pytest.mark.parametrize("victim", [0, 2])
 def test_too_few_descriptors_at_any_stage_of_forming(backend, victim):
     def body(me):
-        meet(me)
+        await_all_running(me)
         limit = leave_descriptors(spare) if me.rank == victim else None
         return error_of(lambda: total_of_ranks(me.form())), limit
 
@@ -68,7 +62,7 @@ def test_too_few_descriptors_at_any_stage_of_forming(backend, victim):
     assert 4 < spare <= 20
 
 
-def test_a_pending_receive_ends_when_a_caller_cannot_be_accepted():
+def test_a_pending_receive_ends_when_a_connection_cannot_be_accepted():
     def body(me):
         hosts[me.rank // 2].enter()
         group = me.form()
@@ -102,16 +96,15 @@ def test_one_subgroup_too_many():
     )
 
 
-def test_a_stores_host_says_that_it_has_no_room():
+def test_a_stores_server_says_that_it_has_no_descriptors(port):
     def body(me):
-        meet(me)
+        await_all_running(me)
         if me.rank == 0:
             leave_descriptors(16)
         url = f"tcp://127.0.0.1:{port}"
         return error_of(ddpffi.ProcessGroup.from_url, url, me.rank, 16, timeout=3)
 
-    with reserved_port() as port:
-        own, *others = run(body, 16)
+    own, *others = run(body, 16)
     assert isinstance(own, ddpffi.SystemCallError), repr(own)
     assert own.errno == errno.EMFILE
     assert {error.ranks for error in others} == {(0,)}
@@ -159,10 +152,10 @@ def test_no_thread_for_a_callback_is_an_error_of_the_call_that_adds_it():
 def test_a_subgroup_takes_no_descriptors_and_little_memory_until_it_is_used():
     def body(me):
         group = me.form()
-        before = count("fd"), count("task"), shared_kibibytes()
+        before, shared_before = resources(), shared_kibibytes()
         parts = [group.split(0, 0) for _ in range(40)]
-        assert (count("fd"), count("task")) == before[:2]
-        return (shared_kibibytes() - before[2]) / len(parts), total_of_ranks(parts[-1], 5000)
+        assert all(kind.startswith("mapping") for kind in resources() - before)
+        return (shared_kibibytes() - shared_before) / len(parts), total_of_ranks(parts[-1], 5000)
 
     def shared_kibibytes():
         sizes = (
@@ -182,15 +175,16 @@ def test_a_subgroup_takes_no_descriptors_and_little_memory_until_it_is_used():
 def test_a_gloo_group_that_fails_in_mid_message_leaves_nothing():
     def body(me):
         tensor = torch.zeros(16 << 20)
-        before = count("fd"), count("task")
+        before = resources()
         with me.form() as group:
             group.all_reduce(tensor)
             me.say("blocking")
             while not (error := error_of(group.all_reduce, tensor)):
                 pass
-        return error.ranks, (count("fd") - before[0], count("task") - before[1])
+        assert_no_more_than(before)
+        return error.ranks
 
     with Job(body, 3, "gloo") as job:
         job.hear_from()
         job.signal(1, signal.SIGKILL)
-        assert job.hear_from(0, 2) == [((1,), (0, 0))] * 2
+        assert job.hear_from(0, 2) == [(1,)] * 2

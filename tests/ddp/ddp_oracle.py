@@ -33,7 +33,7 @@ class Branches(nn.Module):
         return x.square().mean()
 
 
-def twins(group, make=Branches, **options):
+def wrapped_and_plain(group, make=Branches, **options):
     """Return a wrapped model, and a plain copy of it."""
     torch.manual_seed(group.rank)
     ddp = ddpffi.DistributedDataParallel(make(), process_group=group, **options)
@@ -64,8 +64,8 @@ def assert_same_on_all_ranks(group, tensors):
 
 
 def check_steps(group, loss, make=Branches, steps=3, tolerance=None, **options):
-    """Train both twins on `loss(model, rank, step)`, comparing the gradients at every step."""
-    ddp, plain = twins(group, make, **options)
+    """Train a wrapped and a plain model on `loss(model, rank, step)`, comparing all gradients."""
+    ddp, plain = wrapped_and_plain(group, make, **options)
     with ddp:
         for step in range(steps):
             ddp.zero_grad(), plain.zero_grad()

@@ -4,10 +4,10 @@ import gc
 
 import pytest
 import torch
+from c_calls import check, result
 
 import ddpffi
 from ddpffi import ffi, lib
-from ddpffi._ffi.calls import check, result
 
 
 def named(**tensors):

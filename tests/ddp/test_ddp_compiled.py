@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from ddp_oracle import Branches, assert_same_gradients, batch, mean_backward, twins
+from ddp_oracle import Branches, assert_same_gradients, batch, mean_backward, wrapped_and_plain
 from torch import nn
 
 import ddpffi
@@ -68,7 +68,7 @@ def test_compiled_autograd(pool, transport, compiler):
         from torch._dynamo import compiled_autograd, utils
 
         torch._dynamo.reset()
-        ddp, plain = twins(group, lambda: Branches(2), bucket_cap_mb=1e-6)
+        ddp, plain = wrapped_and_plain(group, lambda: Branches(2), bucket_cap_mb=1e-6)
 
         def compiling():
             return compiled_autograd._enable(torch.compile(backend=compiler))

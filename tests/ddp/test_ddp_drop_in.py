@@ -13,7 +13,7 @@ from ddp_oracle import (
     batch,
     mean_backward,
     stock_world,
-    twins,
+    wrapped_and_plain,
 )
 from torch import nn
 from torch.distributed.algorithms.join import Join
@@ -81,7 +81,7 @@ def saved_and_loaded(model):
 
 def test_one_rank_may_copy_alone_and_a_copy_syncs_when_all_train_it(pool, backend, tmp_path):
     def rank(group):
-        ddp, plain = twins(group, bucket_cap_mb=1e-6)
+        ddp, plain = wrapped_and_plain(group, bucket_cap_mb=1e-6)
         compare_a_step(group, ddp)
         if group.rank == 0:
             averaged = torch.optim.swa_utils.AveragedModel(ddp)
@@ -89,8 +89,8 @@ def test_one_rank_may_copy_alone_and_a_copy_syncs_when_all_train_it(pool, backen
             assert averaged(batch(0)) == plain(batch(0))
             # There is no default group, so this is an ordinary model.
             saved_and_loaded(ddp)(batch(0)).backward()
-        twin, loaded_early = copy.deepcopy(ddp), saved_and_loaded(ddp)
-        for model in (twin, twin, ddp):
+        copied, loaded_early = copy.deepcopy(ddp), saved_and_loaded(ddp)
+        for model in (copied, copied, ddp):
             compare_a_step(group, model)
         with stock_world(group, tmp_path):
             compare_a_step(group, loaded_early)
@@ -199,7 +199,7 @@ def test_a_non_persistent_buffer_is_broadcast_only_while_its_size_is_common(pool
 
 def test_the_broadcast_of_buffers_can_be_paused(pool):
     def rank(group):
-        ddp, _ = twins(group, lambda: nn.BatchNorm1d(1, momentum=1))
+        ddp, _ = wrapped_and_plain(group, lambda: nn.BatchNorm1d(1, momentum=1))
         means = []
         for ddp.broadcast_buffers in (False, True):
             ddp(torch.full((2, 1), group.rank + 1.0)).sum().backward()
@@ -209,14 +209,14 @@ def test_the_broadcast_of_buffers_can_be_paused(pool):
     assert pool.run(rank, ranks=2) == [[1, 1], [2, 1]]
 
 
-@pytest.mark.parametrize("fate", ["failed", "closed"])
-def test_wrapping_again_takes_over_from_a_wrapper_whose_group_is_gone(pool, backend, fate):
+@pytest.mark.parametrize("ending", ["failed", "closed"])
+def test_wrapping_again_takes_over_from_a_wrapper_whose_group_is_gone(pool, backend, ending):
     def rank(whole):
         group = whole.new_group([0, 1, 2])
-        old, _ = twins(group, bucket_cap_mb=1e-6)
+        old, _ = wrapped_and_plain(group, bucket_cap_mb=1e-6)
         compare_a_step(group, old)
         whole.barrier()
-        group.abort() if fate == "failed" else group.close()
+        group.abort() if ending == "failed" else group.close()
         if pair := whole.new_group([0, 1]):
             with pair, DDP(old.module, process_group=pair) as new:
                 compare_a_step(pair, new)

@@ -13,7 +13,7 @@ from ddp_oracle import (
     check_steps,
     inner,
     mean_backward,
-    twins,
+    wrapped_and_plain,
 )
 from gpus import making_gpu_tensors
 from hypothesis import given, settings
@@ -92,12 +92,12 @@ class Generated(nn.Module):
 
 
 @st.composite
-def training_runs(draw, most_ranks=4):
+def training_runs(draw, max_ranks=4):
     kinds = st.sampled_from(
         ["plain", "double", "frozen", "transposed", "tied", "large", "large transposed"]
     )
     layers = draw(st.lists(kinds, min_size=1, max_size=5))
-    ranks = draw(st.integers(1, most_ranks))
+    ranks = draw(st.integers(1, max_ranks))
     use = st.tuples(st.integers(0, len(layers) - 1), st.sampled_from([None, None, True, False]))
     step = st.tuples(
         st.lists(st.lists(use, max_size=4), min_size=ranks, max_size=ranks),
@@ -109,7 +109,7 @@ def training_runs(draw, most_ranks=4):
 
 
 def run_generated(group, layers, cap, steps):
-    ddp, plain = twins(group, lambda: Generated(layers), bucket_cap_mb=cap)
+    ddp, plain = wrapped_and_plain(group, lambda: Generated(layers), bucket_cap_mb=cap)
     kept = []
     for step, (routes, before, unsynced) in enumerate(steps):
         if before == "kept":
@@ -143,7 +143,7 @@ def test_generated_models_and_routes(pool, kind, run):
 
 @pytest.mark.gpu
 @settings(max_examples=20)
-@given(run=training_runs(most_ranks=3))
+@given(run=training_runs(max_ranks=3))
 @pytest.mark.parametrize("kind", ["shm", "auto"])
 def test_generated_models_and_routes_on_gpus(on_gpus, kind, run):
     layers, ranks, cap, steps = run
@@ -186,7 +186,7 @@ def test_one_layer_inside_two_checkpoints_and_nested_ones(on_ranks, reentrant):
 
 def test_no_sync_sends_nothing_and_the_next_sync_averages_the_total(on_ranks):
     def rank(group, cap):
-        ddp, plain = twins(group, bucket_cap_mb=cap)
+        ddp, plain = wrapped_and_plain(group, bucket_cap_mb=cap)
         # The ranks differ in how many they run, so anything sent would be a mismatch.
         for step in range(1 + group.rank):
             loss = plain_loss(ddp, group.rank, step)
@@ -202,7 +202,7 @@ def test_no_sync_sends_nothing_and_the_next_sync_averages_the_total(on_ranks):
 
 def test_autograd_grad_sends_nothing(on_ranks):
     def rank(group, cap):
-        ddp, plain = twins(group, bucket_cap_mb=cap)
+        ddp, plain = wrapped_and_plain(group, bucket_cap_mb=cap)
         if group.rank == 0:
             found = torch.autograd.grad(plain_loss(ddp, 0), list(ddp.parameters()))
             expected = torch.autograd.grad(plain_loss(plain, 0), list(plain.parameters()))
@@ -219,7 +219,7 @@ def with_batch_norm():
 
 def test_rank_0_alone_evaluates_a_batch_norm_model_whose_buffers_are_its_own(on_ranks):
     def rank(group, cap):
-        ddp, plain = twins(group, with_batch_norm, bucket_cap_mb=cap)
+        ddp, plain = wrapped_and_plain(group, with_batch_norm, bucket_cap_mb=cap)
         for step in range(2):
             ddp.train()(batch(group.rank, step)).sum().backward()
             plain(batch(0, step))
@@ -234,7 +234,9 @@ def test_rank_0_alone_evaluates_a_batch_norm_model_whose_buffers_are_its_own(on_
 @pytest.mark.parametrize("training", [True, False])
 def test_a_second_backward_through_batch_norm(on_ranks, training):
     def rank(group, cap):
-        ddp, plain = twins(group, lambda: with_batch_norm().train(training), bucket_cap_mb=cap)
+        ddp, plain = wrapped_and_plain(
+            group, lambda: with_batch_norm().train(training), bucket_cap_mb=cap
+        )
         loss = ddp(batch(group.rank)).square().mean()
         loss.backward(retain_graph=True)
         loss.backward()
@@ -306,7 +308,7 @@ def test_autocast(on_ranks):
 @pytest.mark.parametrize("set_to_none", [True, False])
 def test_training_with_clipping_follows_one_process(on_ranks, set_to_none):
     def rank(group, cap):
-        ddp, plain = twins(group, bucket_cap_mb=cap)
+        ddp, plain = wrapped_and_plain(group, bucket_cap_mb=cap)
         optimizers = [torch.optim.SGD(m.parameters(), 0.1, momentum=0.9) for m in (ddp, plain)]
         for step in range(5):
             plain_loss(ddp, group.rank, step).backward()
@@ -323,7 +325,7 @@ def test_training_with_clipping_follows_one_process(on_ranks, set_to_none):
 
 def test_gradients_that_the_user_keeps_or_provides_behave_as_in_plain_torch(on_ranks):
     def rank(group, cap):
-        ddp, plain = twins(group, bucket_cap_mb=cap)
+        ddp, plain = wrapped_and_plain(group, bucket_cap_mb=cap)
         first, second = ddp.module.layers[:2]
         flat, arrays = torch.zeros(20), []
         for step in range(4):
@@ -348,7 +350,7 @@ def test_gradient_penalties_and_create_graph(on_ranks):
 
     def rank(group, cap):
         check_steps(group, loss, bucket_cap_mb=cap)
-        ddp, plain = twins(group, bucket_cap_mb=cap)
+        ddp, plain = wrapped_and_plain(group, bucket_cap_mb=cap)
         for step in range(2):
             plain_loss(ddp, group.rank, step).backward(create_graph=True)
             mean_backward(group, plain, lambda m, r, step=step: plain_loss(m, r, step))
@@ -359,7 +361,10 @@ def test_gradient_penalties_and_create_graph(on_ranks):
 
 def test_two_models_in_one_backward_reached_in_either_order_beside_user_collectives(on_ranks):
     def rank(group, cap):
-        pairs = [twins(group, lambda n=count: Branches(n), bucket_cap_mb=cap) for count in (2, 3)]
+        pairs = [
+            wrapped_and_plain(group, lambda n=count: Branches(n), bucket_cap_mb=cap)
+            for count in (2, 3)
+        ]
         wrapped, plain = zip(*pairs, strict=True)
 
         def loss(models, rank, x):
@@ -402,7 +407,7 @@ def test_torch_compile(on_any_device, compiler, outside):
 @pytest.mark.parametrize("batches", [(3, 5), (5, 3), (0, 2, 4), (2, 2)])
 def test_uneven_inputs_finish_with_equal_weights(on_ranks, batches, over_all_ranks):
     def rank(group, cap):
-        ddp, plain = twins(group, with_batch_norm, bucket_cap_mb=cap)
+        ddp, plain = wrapped_and_plain(group, with_batch_norm, bucket_cap_mb=cap)
         optimizer = torch.optim.SGD(ddp.parameters(), 0.05)
         with ddp.join(divide_by_initial_world_size=over_all_ranks):
             for step in range(batches[group.rank]):
@@ -446,7 +451,7 @@ def test_a_large_gradient_is_averaged_in_the_memory_that_it_has(pool, backend, h
         return model(batch(rank)).square().sum()
 
     def rank(group):
-        ddp, plain = twins(group, Large)
+        ddp, plain = wrapped_and_plain(group, Large)
         if hook:
             ddp.register_comm_hook(group, hook)
         ddp.module.weight.grad = provided = torch.zeros(2**18 + 1)[1:].view(-1, 4)
@@ -473,7 +478,7 @@ class Pair(nn.Module):
 @pytest.mark.parametrize("synced_later", [False, True])
 def test_gradients_to_which_autograd_gave_one_memory(on_ranks, size, synced_later):
     def rank(group, cap):
-        ddp, _ = twins(group, lambda: Pair(size), bucket_cap_mb=cap)
+        ddp, _ = wrapped_and_plain(group, lambda: Pair(size), bucket_cap_mb=cap)
         a, b = ddp.parameters()
         ddp.require_backward_grad_sync = not synced_later
         for _ in range(3):
@@ -491,7 +496,7 @@ def test_gradients_to_which_autograd_gave_one_memory(on_ranks, size, synced_late
 
 def test_an_ordinary_large_gradient_is_never_copied(pool):
     def rank(group):
-        ddp, _ = twins(group, Large)
+        ddp, _ = wrapped_and_plain(group, Large)
         weight, made_at = ddp.module.weight, []
         weight.register_post_accumulate_grad_hook(lambda p: made_at.append(p.grad.data_ptr()))
         ddp(batch(group.rank)).sum().backward()
@@ -506,7 +511,7 @@ def test_a_gradient_of_zeros_that_has_no_memory(on_ranks, size):
         return (model.a * 3 if rank else model.a.sgn()).sum() + model.b.sum()
 
     def rank(group, cap):
-        ddp, _ = twins(group, lambda: Pair(size), bucket_cap_mb=cap)
+        ddp, _ = wrapped_and_plain(group, lambda: Pair(size), bucket_cap_mb=cap)
         for step in range(3):
             ddp.zero_grad()
             loss(ddp.module, group.rank, step).backward()
@@ -523,7 +528,7 @@ def test_a_gradient_wider_than_its_parameter_keeps_its_dtype_and_digits(on_ranks
         return model
 
     def rank(group, cap):
-        ddp, _ = twins(group, make, bucket_cap_mb=cap)
+        ddp, _ = wrapped_and_plain(group, make, bucket_cap_mb=cap)
         a, b = ddp.parameters()
         if group.rank == 0:
             a.grad = torch.full((4,), 2 + 2**-12)

@@ -5,7 +5,14 @@ import io
 import numpy as np
 import pytest
 import torch
-from ddp_oracle import Branches, assert_same_gradients, batch, mean_backward, stock_world, twins
+from ddp_oracle import (
+    Branches,
+    assert_same_gradients,
+    batch,
+    mean_backward,
+    stock_world,
+    wrapped_and_plain,
+)
 from torch import nn
 
 import ddpffi
@@ -213,7 +220,7 @@ def test_a_gradient_that_changes_after_its_mark_is_averaged_as_it_is(pool, backe
 @pytest.mark.parametrize("through_wrapper", [True, False])
 def test_a_loaded_wrapper_on_a_stock_group_waits_only_in_backward(pool, tmp_path, through_wrapper):
     def rank(group):
-        ddp, plain = twins(group, Branches)
+        ddp, plain = wrapped_and_plain(group, Branches)
         torch.save(ddp, saved := io.BytesIO())
         with stock_world(group, tmp_path):
             loaded = torch.load(io.BytesIO(saved.getvalue()), weights_only=False)

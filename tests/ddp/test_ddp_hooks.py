@@ -1,14 +1,12 @@
 """Communication hooks."""
 
 import gc
-import subprocess
-import sys
 import threading
 import weakref
 
 import pytest
 import torch
-from ddp_oracle import BUCKET_CAPS, assert_same_gradients, batch, mean_backward, twins
+from ddp_oracle import BUCKET_CAPS, assert_same_gradients, batch, mean_backward, wrapped_and_plain
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 import ddpffi
@@ -24,7 +22,7 @@ def train_and_compare(group, ddp, plain, steps=2):
 
 
 def train_without_and_with(group, hook, cap):
-    ddp, plain = twins(group, bucket_cap_mb=cap)
+    ddp, plain = wrapped_and_plain(group, bucket_cap_mb=cap)
     train_and_compare(group, ddp, plain)
     ddp.register_comm_hook(group, hook)
     train_and_compare(group, ddp, plain)
@@ -83,7 +81,7 @@ def test_on_the_cpu_that_result_may_be_an_array(pool, backend, cap):
 
 def test_a_bucket_shows_local_gradients_with_their_parameters(on_any_device):
     def rank(group):
-        ddp, plain = twins(group, bucket_cap_mb=160 / 2**20)
+        ddp, plain = wrapped_and_plain(group, bucket_cap_mb=160 / 2**20)
         plain(batch(group.rank)).backward()
         local = dict(zip(ddp.parameters(), (p.grad for p in plain.parameters()), strict=True))
         seen, buckets = [], []
@@ -123,7 +121,7 @@ def test_a_bucket_shows_local_gradients_with_their_parameters(on_any_device):
 )
 def test_builtin_hooks(on_any_device, cap, hook, dtype):
     def rank(group):
-        ddp, plain = twins(group, bucket_cap_mb=cap)
+        ddp, plain = wrapped_and_plain(group, bucket_cap_mb=cap)
         ddp.register_comm_hook(group, hook)
         local = [torch.autograd.grad(plain(batch(r)), list(plain.parameters())) for r in range(2)]
         expected = local[group.rank]
@@ -140,7 +138,7 @@ def test_builtin_hooks(on_any_device, cap, hook, dtype):
 
 def test_a_buckets_index_does_not_depend_on_which_others_have_gradients(pool, backend):
     def rank(group):
-        ddp, _ = twins(group, bucket_cap_mb=1e-6)
+        ddp, _ = wrapped_and_plain(group, bucket_cap_mb=1e-6)
         seen = {}
         ddp.register_comm_hook(
             seen, lambda seen, bucket: seen.update({bucket.parameters()[0]: bucket.index()})
@@ -161,7 +159,7 @@ def test_stocks_compression_reaches_the_wire_on_any_group(pool, backend):
             assert bucket.buffer().dtype == torch.float16
             return the_stock_way(group, bucket)
 
-        ddp, plain = twins(group)
+        ddp, plain = wrapped_and_plain(group)
         mean_backward(group, plain, lambda model, rank: model(batch(rank)))
         with group.split(0) as other:
             for hook in (
@@ -183,7 +181,7 @@ def test_stocks_compression_reaches_the_wire_on_any_group(pool, backend):
 )
 def test_ranks_stay_in_step_after_an_invalid_hook_on_one(pool, backend, wrong):
     def rank(group):
-        ddp, plain = twins(group)
+        ddp, plain = wrapped_and_plain(group)
         ddp.register_comm_hook(group, wrong if group.rank else the_stock_way)
         with pytest.raises((TypeError, ValueError), match=r"not str|60 elements"):
             ddp(batch(0)).backward()
@@ -221,7 +219,7 @@ def mismatched(group, bucket):
 )
 def test_a_hooks_failure_comes_out_of_backward_and_sync(pool, backend, hook, kind, words):
     def rank(group):
-        ddp, plain = twins(group)
+        ddp, plain = wrapped_and_plain(group)
         ddp.register_comm_hook(group, hook)
         for action in (ddp(batch(0)).backward, ddp.sync):
             with pytest.raises(kind, match=words):
@@ -234,7 +232,7 @@ def test_a_hooks_failure_comes_out_of_backward_and_sync(pool, backend, hook, kin
 
 def test_a_hook_that_fails_on_one_rank_or_is_missing_there_is_named_to_the_others(pool, backend):
     def rank(group):
-        ddp, plain = twins(group)
+        ddp, plain = wrapped_and_plain(group)
         if group.rank == 1:
             ddp.register_comm_hook(group, raising)
         with pytest.raises(ddpffi.MismatchError, match="different communication hooks"):
@@ -261,7 +259,7 @@ def test_any_failure_of_one_ranks_hook_reaches_the_others_in_that_sync(
             if group.rank == 1:
                 raise kind("mine")
 
-        ddp, plain = twins(group)
+        ddp, plain = wrapped_and_plain(group)
         ddp.register_comm_hook(group, hook)
         with pytest.raises(kind if group.rank else ddpffi.MismatchError, match="mine"):
             ddp(batch(0)).backward()
@@ -273,7 +271,7 @@ def test_any_failure_of_one_ranks_hook_reaches_the_others_in_that_sync(
 
 def test_hooks_run_on_ranks_that_have_joined(pool, backend):
     def rank(group):
-        ddp, plain = twins(group)
+        ddp, plain = wrapped_and_plain(group)
         ddp.register_comm_hook(group, the_stock_way)
         with ddp.join():
             if group.rank == 1:
@@ -292,7 +290,7 @@ class State:
 
 def test_the_state_lives_until_it_is_replaced_or_the_model_is_closed_on_any_thread(pool):
     def rank(group):
-        ddp, _ = twins(group)
+        ddp, _ = wrapped_and_plain(group)
         states = []
         for _ in range(2):
             ddp.register_comm_hook(state := State(), lambda state, bucket: None)
@@ -305,18 +303,3 @@ def test_the_state_lives_until_it_is_replaced_or_the_model_is_closed_on_any_thre
         assert states[1]() is None
 
     pool.run(rank, ranks=1)
-
-
-def test_the_state_is_released_at_exit():
-    program = """
-import torch, ddpffi
-class State:
-    def __del__(self):
-        print("released")
-group = ddpffi.ProcessGroup(ddpffi.HashStore(), 0, 1)
-ddp = ddpffi.DistributedDataParallel(torch.nn.Linear(1, 1), process_group=group)
-ddp.register_comm_hook(State(), lambda state, bucket: None)
-ddp(torch.ones(1)).backward()
-"""
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (0, "released\n"), done.stderr

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from ddp_oracle import Branches, assert_same_gradients, batch, mean_backward, twins
+from ddp_oracle import Branches, assert_same_gradients, batch, mean_backward, wrapped_and_plain
 
 ACCUMULATE = "torch::autograd::AccumulateGrad"
 
@@ -20,7 +20,7 @@ def profiled_step(group, ddp, plain, route):
 
 def test_a_sync_its_buckets_and_its_waiting_are_events(pool):
     def rank(group):
-        ddp, plain = twins(group, bucket_cap_mb=160 / 2**20)
+        ddp, plain = wrapped_and_plain(group, bucket_cap_mb=160 / 2**20)
         sync, *parts = (e for e in profiled_step(group, ddp, plain, None) if "ddpffi" in e.name)
         assert all(part.cpu_parent is sync for part in parts)
         return [(event.name, event.concrete_inputs) for event in (sync, *parts)]
@@ -43,7 +43,7 @@ def arrivals_before_each_start(events):
 @pytest.mark.parametrize("route", [[0, 1, 2, 3], [3, 2, 1, 0], [2, 0, 3, 1]])
 def test_each_bucket_starts_when_it_can_in_whatever_order_layers_run(pool, route):
     def rank(group):
-        ddp, plain = twins(group, lambda: Branches(4), bucket_cap_mb=160 / 2**20)
+        ddp, plain = wrapped_and_plain(group, lambda: Branches(4), bucket_cap_mb=160 / 2**20)
         profiled_step(group, ddp, plain, route)
         return arrivals_before_each_start(profiled_step(group, ddp, plain, route))
 
@@ -53,7 +53,7 @@ def test_each_bucket_starts_when_it_can_in_whatever_order_layers_run(pool, route
 @pytest.mark.parametrize(("how", "steps"), [("frozen", 1), ("unused", 5)])
 def test_a_layer_that_drops_out_does_not_hold_up_the_buckets(pool, how, steps):
     def rank(group):
-        ddp, plain = twins(group, lambda: Branches(4), bucket_cap_mb=160 / 2**20)
+        ddp, plain = wrapped_and_plain(group, lambda: Branches(4), bucket_cap_mb=160 / 2**20)
         profiled_step(group, ddp, plain, None)
         for model in (ddp.module, plain):
             model.layers[3].requires_grad_(how != "frozen")
@@ -66,7 +66,7 @@ def test_a_layer_that_drops_out_does_not_hold_up_the_buckets(pool, how, steps):
 
 def test_a_hook_sees_buckets_in_the_order_of_declaration(pool):
     def rank(group):
-        ddp, plain = twins(group, bucket_cap_mb=80 / 2**20)
+        ddp, plain = wrapped_and_plain(group, bucket_cap_mb=80 / 2**20)
         profiled_step(group, ddp, plain, [2, 0, 1])
         seen = {}
         ddp.register_comm_hook(seen, lambda seen, b: seen.update({b.index(): b.parameters()[1]}))

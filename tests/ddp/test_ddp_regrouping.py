@@ -1,11 +1,18 @@
 """Moving a wrapped model to another group."""
 
 import copy
-import os
 
 import pytest
 import torch
-from ddp_oracle import BUCKET_CAPS, Branches, assert_same_gradients, batch, mean_backward, twins
+from ddp_oracle import (
+    BUCKET_CAPS,
+    Branches,
+    assert_same_gradients,
+    batch,
+    mean_backward,
+    wrapped_and_plain,
+)
+from leaks import assert_no_more_than, resources
 from torch import nn
 
 import ddpffi
@@ -29,7 +36,7 @@ def test_survivors_of_a_failed_sync_go_on_and_then_take_in_a_newcomer(on_any_dev
 
     def rank(whole):
         with whole.split(0) as first:
-            ddp, _ = twins(first, **options)
+            ddp, _ = wrapped_and_plain(first, **options)
             train(first, ddp)
             ddp.module.layers[1].requires_grad_(False)
             whole.barrier()
@@ -58,12 +65,12 @@ def test_survivors_of_a_failed_sync_go_on_and_then_take_in_a_newcomer(on_any_dev
 def test_a_newcomer_with_another_model_leaves_the_others_where_they_were(on_any_device):
     def rank(whole):
         pair = whole.new_group([0, 1])
-        ddp = pair and twins(pair, bucket_cap_mb=1e-6)[0]
+        ddp = pair and wrapped_and_plain(pair, bucket_cap_mb=1e-6)[0]
         with pytest.raises(ddpffi.MismatchError, match="models differ"):
             if pair:
                 ddp.set_process_group(whole)
             else:
-                twins(whole, lambda: nn.Linear(2, 2), bucket_cap_mb=1e-6)
+                wrapped_and_plain(whole, lambda: nn.Linear(2, 2), bucket_cap_mb=1e-6)
         if pair:
             with pair:
                 train(pair, ddp)
@@ -73,8 +80,8 @@ def test_a_newcomer_with_another_model_leaves_the_others_where_they_were(on_any_
 
 def test_hooks_stay_and_old_groups_are_let_go(pool):
     def rank(whole):
-        ddp, _ = twins(whole, bucket_cap_mb=1e-6)
-        calls, descriptors = [], []
+        ddp, _ = wrapped_and_plain(whole, bucket_cap_mb=1e-6)
+        calls, held = [], []
 
         def hook(calls, bucket):
             calls.append(whole.all_reduce(bucket.buffer(), ddpffi.ReduceOp.AVG))
@@ -84,8 +91,8 @@ def test_hooks_stay_and_old_groups_are_let_go(pool):
             with whole.split(0) as group:
                 ddp.set_process_group(group)
                 train(group, ddp, 1)
-            descriptors.append(len(os.listdir("/proc/self/fd")))
+            held.append(resources())
         assert len(calls) == 8 * 6
-        assert descriptors[-1] <= descriptors[2] + 2
+        assert_no_more_than(held[1])
 
     pool.run(rank, ranks=2, backend="shm")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from ddp_oracle import Branches, batch, divergence_warnings, mean_backward, twins
+from ddp_oracle import Branches, batch, divergence_warnings, mean_backward, wrapped_and_plain
 from fault_support import error_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -72,7 +72,7 @@ def interfere(what, ddp, optimizer, start):
 
 def train_with(group, widths, transposed, cap, kind, what, culprit, when):
     """Return the word that this rank heard and at which step, or else check the weights."""
-    ddp, plain = twins(group, lambda: stack(widths, transposed), bucket_cap_mb=cap)
+    ddp, plain = wrapped_and_plain(group, lambda: stack(widths, transposed), bucket_cap_mb=cap)
     ours, theirs = (kind(model.parameters(), lr=0.05) for model in (ddp, plain))
     start, is_culprit = copy.deepcopy(ddp.state_dict()), group.rank == culprit % group.size
     with ddp:
@@ -131,7 +131,7 @@ def steps(ddp, group, count=2, dtype=torch.float32):
 )
 def test_one_warning_names_the_parameter_the_ranks_and_the_sync(pool, dtype):
     def rank(group):
-        ddp, _ = twins(
+        ddp, _ = wrapped_and_plain(
             group,
             lambda: nn.Sequential(*(nn.Linear(4, 4, dtype=dtype) for _ in "ab")),
             on_divergence="warn",
@@ -152,7 +152,7 @@ def test_one_warning_names_the_parameter_the_ranks_and_the_sync(pool, dtype):
 @pytest.mark.parametrize("cap", [None, 1e-6])
 def test_raising_leaves_the_gradients_local_and_the_group_working(pool, backend, cap):
     def rank(group):
-        ddp, plain = twins(group, bucket_cap_mb=cap, on_divergence=" Raise")
+        ddp, plain = wrapped_and_plain(group, bucket_cap_mb=cap, on_divergence=" Raise")
         steps(ddp, group)
         if group.rank == 2:
             for model in (ddp.module, plain):
@@ -171,7 +171,7 @@ def test_raising_leaves_the_gradients_local_and_the_group_working(pool, backend,
 
 def test_a_warning_that_is_an_error_comes_out_of_sync_too(pool):
     def rank(group):
-        ddp, _ = twins(group, init_sync=False, on_divergence="warn")
+        ddp, _ = wrapped_and_plain(group, init_sync=False, on_divergence="warn")
         with warnings.catch_warnings(), pytest.raises(ddpffi.DivergenceWarning):
             warnings.simplefilter("error")
             ddp.sync()
@@ -194,7 +194,7 @@ def test_a_warning_that_is_an_error_comes_out_of_sync_too(pool):
 )
 def test_replicas_may_differ_only_on_purpose(pool, hook, choice, outcome):
     def rank(group):
-        ddp, _ = twins(group, init_sync=False, on_divergence=choice)
+        ddp, _ = wrapped_and_plain(group, init_sync=False, on_divergence=choice)
         if hook:
             ddp.register_comm_hook(None, hook)
         with divergence_warnings() as found:
@@ -206,7 +206,7 @@ def test_replicas_may_differ_only_on_purpose(pool, hook, choice, outcome):
 
 def test_a_few_elements_that_part_are_found_in_time(pool):
     def rank(group):
-        ddp, _ = twins(group, lambda: nn.Linear(4, 100, bias=False))
+        ddp, _ = wrapped_and_plain(group, lambda: nn.Linear(4, 100, bias=False))
         ddp.module.weight.data[37, 2] += group.rank
         with pytest.raises(ddpffi.MismatchError, match="element 150 of weight"):
             steps(ddp, group, 200)
@@ -217,7 +217,7 @@ def test_a_few_elements_that_part_are_found_in_time(pool):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
 def test_one_element_that_differs_in_a_new_parameter_is_found_at_once(pool, backend, dtype):
     def rank(group):
-        ddp, _ = twins(group, lambda: nn.Linear(4, 1, bias=False, dtype=dtype))
+        ddp, _ = wrapped_and_plain(group, lambda: nn.Linear(4, 1, bias=False, dtype=dtype))
         steps(ddp, group, dtype=dtype)
         weight = torch.ones(10_000, 4, dtype=dtype)
         ddp.module.weight = nn.Parameter(weight.clone())
@@ -259,7 +259,7 @@ def test_what_is_no_divergence(pool):
 @pytest.mark.parametrize("stocks_join", [False, True])
 def test_optimizers_schedulers_and_the_loss_scale_follow_a_join(pool, counts, stocks_join):
     def rank(group):
-        ddp, plain = twins(group)
+        ddp, plain = wrapped_and_plain(group)
         ours, theirs = (torch.optim.Adam(model.parameters(), 0.05) for model in (ddp, plain))
         schedulers = [torch.optim.lr_scheduler.StepLR(each, 2, 0.5) for each in (ours, theirs)]
         scaler = torch.amp.GradScaler("cpu", 4.0, growth_interval=1)

@@ -13,7 +13,7 @@ from ddp_oracle import (
     assert_same_on_all_ranks,
     batch,
     mean_backward,
-    twins,
+    wrapped_and_plain,
 )
 from torch import nn
 
@@ -39,7 +39,7 @@ def with_buffers():
 
 def test_construction_gives_every_rank_rank_0s_values(on_any_device):
     def rank(group):
-        ddp, _ = twins(group, with_buffers)
+        ddp, _ = wrapped_and_plain(group, with_buffers)
         torch.manual_seed(0)
         expected = with_buffers()
         torch.testing.assert_close(ddp.module.state_dict(), expected.state_dict(), rtol=0, atol=0)
@@ -50,7 +50,7 @@ def test_construction_gives_every_rank_rank_0s_values(on_any_device):
 
 def test_broadcasts_can_be_turned_off_or_told_to_ignore_a_name(pool):
     def rank(group):
-        own, _ = twins(
+        own, _ = wrapped_and_plain(
             group, with_buffers, broadcast_buffers=False, init_sync=False, on_divergence="ignore"
         )
         own(batch(group.rank)).sum().backward()
@@ -196,7 +196,7 @@ def test_a_changed_model_is_hooked_again_even_if_the_wrapper_is_never_called(
         return model
 
     def rank(group):
-        ddp, plain = twins(group, make, bucket_cap_mb=cap)
+        ddp, plain = wrapped_and_plain(group, make, bucket_cap_mb=cap)
         for _ in range(2):
             step_and_compare(group, ddp, plain)
         change(ddp.module), change(plain)
@@ -208,7 +208,7 @@ def test_a_changed_model_is_hooked_again_even_if_the_wrapper_is_never_called(
 
 def test_a_change_on_one_rank_is_named(pool, backend):
     def rank(group):
-        ddp, plain = twins(group, bucket_cap_mb=1e-6)
+        ddp, plain = wrapped_and_plain(group, bucket_cap_mb=1e-6)
         step_and_compare(group, ddp, plain)
         original = ddp.module.layers[2]
         if group.rank == 1:
@@ -233,10 +233,10 @@ class Counting(Branches):
 
 def test_buffers_that_are_replaced_are_still_broadcast(pool):
     def rank(group):
-        ddp, _ = twins(group, Counting)
+        ddp, _ = wrapped_and_plain(group, Counting)
         ddp.module(batch(group.rank)).backward()
         torch.testing.assert_close(ddp.module.seen, batch(0).sum())
-        ddp, _ = twins(group, lambda: nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+        ddp, _ = wrapped_and_plain(group, lambda: nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
         ddp.module.double()
         ddp(batch(group.rank).double()).sum().backward()
         assert_same_on_all_ranks(group, ddp.buffers())
@@ -267,7 +267,7 @@ def test_a_backward_that_raised_at_different_points_does_not_spoil_the_next(
         raise ZeroDivisionError
 
     def rank(group):
-        ddp, plain = twins(group, bucket_cap_mb=cap)
+        ddp, plain = wrapped_and_plain(group, bucket_cap_mb=cap)
         for failing_after in (3 - group.rank, 1 + group.rank, 0):
             step_and_compare(group, ddp, plain)
             x = batch(9).requires_grad_()
@@ -289,8 +289,8 @@ def test_a_backward_that_raised_at_different_points_does_not_spoil_the_next(
 def test_failed_collectives_come_out_of_backward_with_their_class(pool, backend, cap):
     def rank(whole):
         group = whole.new_group([0, 1], timeout=30)
-        ddp, plain = twins(group, bucket_cap_mb=cap)
-        other, _ = twins(group)
+        ddp, plain = wrapped_and_plain(group, bucket_cap_mb=cap)
+        other, _ = wrapped_and_plain(group)
         step_and_compare(group, ddp, plain)
         with pytest.raises(ddpffi.MismatchError, match=r"DDP's sync .* rank 1 called barrier"):
             group.barrier() if group.rank else ddp(batch(0)).backward()
@@ -300,7 +300,7 @@ def test_failed_collectives_come_out_of_backward_with_their_class(pool, backend,
         whole.barrier()
         if group.rank == 1:
             group.abort()
-        with pytest.raises(ddpffi.AbortedError, match="rank 1") as caught:
+        with pytest.raises(ddpffi.AbortedError) as caught:
             ddp(batch(0)).backward()
         assert caught.value.ranks == (1,)
         whole.barrier()
@@ -311,7 +311,7 @@ def test_failed_collectives_come_out_of_backward_with_their_class(pool, backend,
 
 def test_a_successful_backward_runs_no_python(pool, backend):
     def rank(group):
-        ddp, _ = twins(group, with_buffers, bucket_cap_mb=1e-6)
+        ddp, _ = wrapped_and_plain(group, with_buffers, bucket_cap_mb=1e-6)
         called = []
         for _ in range(3):
             loss = ddp(batch(group.rank)).sum()
@@ -328,7 +328,7 @@ def test_a_successful_backward_runs_no_python(pool, backend):
 def test_state_dicts_are_stock_ddps_and_load_with_or_without_the_prefix(pool):
     def rank(group):
         for make in (with_buffers, lambda: nn.ModuleDict({"module": nn.Linear(2, 2)})):
-            ddp, _ = twins(group, make)
+            ddp, _ = wrapped_and_plain(group, make)
             assert list(ddp.state_dict()) == [f"module.{key}" for key in make().state_dict()]
             for prefix in ("", "module."):
                 source = make()
@@ -343,7 +343,7 @@ def test_state_dicts_are_stock_ddps_and_load_with_or_without_the_prefix(pool):
 @pytest.mark.parametrize("how", ["close", "drop"])
 def test_closing_leaves_an_ordinary_model(pool, backend, how):
     def rank(group):
-        ddp, plain = twins(group, bucket_cap_mb=1e-6)
+        ddp, plain = wrapped_and_plain(group, bucket_cap_mb=1e-6)
         model = ddp.module
         for _ in range(2):
             step_and_compare(group, ddp, plain)
@@ -368,7 +368,7 @@ def test_closing_leaves_an_ordinary_model(pool, backend, how):
 def test_a_model_keeps_its_group_working_after_that_is_closed(pool, backend):
     def rank(whole):
         with whole.new_group([0, 1]) as group:
-            ddp, plain = twins(group)
+            ddp, plain = wrapped_and_plain(group)
         step_and_compare(whole, ddp, plain)
 
     pool.run(rank, ranks=2, backend=backend)

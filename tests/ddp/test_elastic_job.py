@@ -12,6 +12,8 @@ from torch import nn
 import ddpffi
 from ddpffi import ElasticJob
 
+pytestmark = pytest.mark.usefixtures("preloaded_dynamo")
+
 STEPS = 8
 BATCH = 12
 
@@ -240,7 +242,7 @@ def test_the_wait_for_min_size_ends_at_the_timeout(alone):
         ElasticJob(Counted(), min_size=2, timeout=0.2, **alone)
 
 
-def test_bad_arguments_are_refused_before_meeting_anyone(alone):
+def test_bad_arguments_are_refused_before_the_rendezvous(alone):
     with pytest.raises(TypeError, match="list needs state_dict"):
         ElasticJob(Counted(), [], **alone)
     with pytest.raises(ddpffi.InvalidArgumentError, match="min_size"):

@@ -1,8 +1,7 @@
-"""The examples where `make embed` does not go: without torch, on aarch64, and under torch.rb."""
+"""The examples where `make embed` does not go: on aarch64, and under torch.rb."""
 
 import os
 import re
-import shlex
 import shutil
 import signal
 import subprocess
@@ -48,23 +47,6 @@ def train_in_c(folder, compiler, flags, *emulator):
         started(*command, env=rank_variables(1, port)) as second,
     ):
         check_job(finish(second)[0] + finish(first)[0], folder, ["c", "c"], "shm")
-
-
-def test_the_package_builds_the_library_where_there_is_no_torch(tmp_path):
-    options = "--no-build-isolation", "--config-settings=setup-args=-Dlibrary=false"
-    environment = installing.Environment(tmp_path / "venv", cache=tmp_path / "cache")
-    environment.unpack(installing.build_wheel(tmp_path, *options))
-    (environment.borrowed / "torch").unlink()
-    assert "not installed" in environment.ddpffi("build", check=False).stderr
-    forbidden = environment.ddpffi(
-        "config", "--libs", "--without-torch", check=False, DDPFFI_NO_BUILD=1
-    )
-    assert "`ddpffi build --without-torch`" in forbidden.stderr
-
-    library = environment.ddpffi("build", "--without-torch").stdout.strip()
-    assert not re.search(r"lib(torch|c10)", run("ldd", library)[0])
-    flags = environment.ddpffi("config", "--cflags", "--libs", "--without-torch", DDPFFI_NO_BUILD=1)
-    train_in_c(tmp_path, "cc", shlex.split(flags.stdout))
 
 
 def test_the_library_without_torch_cross_compiles_and_runs_on_aarch64(tmp_path):

@@ -37,13 +37,13 @@ def empty_cache():
 
 
 def fork_after_using_cuda(_):
-    def meet(_):
+    def form(_):
         with ddpffi.ProcessGroup.from_env() as group:
             group.barrier()
             return group.backend
 
     torch.ones(1, device="cuda")
-    return ddpffi.spawn(meet, nprocs=2)
+    return ddpffi.spawn(form, nprocs=2)
 
 
 def test_ranks_that_were_forked_after_cuda_work_on_the_cpu():

@@ -1,7 +1,7 @@
 """Runs two ranks that reach the interpreter's exit with something left undone.
 
-Reads lines of "SCENARIO BACKEND", and answers each with the ranks' exit codes and error output. It
-forks them, because importing torch takes far longer than they do.
+Reads lines of "SCENARIO BACKEND PORT", and answers each with the ranks' exit codes and error
+output. It forks them, because importing torch takes far longer than they do.
 """
 
 import contextlib
@@ -17,14 +17,18 @@ import warnings
 
 import numpy as np
 import torch
+import torch.distributed as stock
 
 import ddpffi
-from ddpffi._ffi.resource import after_closing
-from ddpffi._launch.environment import reserve_port
+import ddpffi.torch_backend
 from ddpffi.parallel import DistributedDataParallel
 
 HANG_SECONDS = 60
 kept = []
+
+
+def say(text):
+    os.write(2, f"{text}\n".encode())
 
 
 def in_daemon_thread(call):
@@ -89,14 +93,12 @@ def exit_by_an_error(group):
 
 
 def slow_callback(group):
-    """It outlasts the group's patience, and the exit fails if it is cut short."""
+    """The callback takes longer than closing the group waits for it."""
     if group.rank == 1:
         group.barrier()
         return group.send(torch.ones(1), 0)
-    returned = []
     kept.append(group.irecv(torch.ones(1), 1))
-    kept[-1].get_future().then(lambda _: returned.append(time.sleep(1.5)))
-    after_closing.append(lambda: returned or os._exit(3))
+    kept[-1].get_future().then(lambda _: (time.sleep(1.5), say("returned")))
     group.barrier()
 
 
@@ -135,15 +137,57 @@ def raw_handle(group):
     assert not lib.PG_barrier(part[0], ffi.NULL, ffi.new("DdpWork**"))
 
 
-def start_rank(scenario, backend, rank, port, errors):
+def hook_state(group):
+    class State:
+        def __del__(self):
+            say("released")
+
+    kept.append(DistributedDataParallel(torch.nn.Linear(1, 1), process_group=group))
+    kept[-1].register_comm_hook(State(), lambda state, bucket: None)
+    kept[-1](torch.ones(1)).backward()
+
+
+def stock_error_with_work_pending(rank):
+    other = stock.new_group()
+    if rank == 0:
+        stock.all_reduce(torch.ones(1), async_op=True).get_future().then(lambda _: say("ended"))
+        stock.irecv(torch.ones(1), 1, other)
+        raise RuntimeError
+    try:
+        stock.recv(torch.ones(1), 0)
+    except ddpffi.AbortedError as error:
+        say(f"{error.ranks} {error}")
+
+
+def stock_tensor_slow_to_free(rank):
+    freeing = threading.Event()
+
+    class SlowToFree(torch.Tensor):
+        def __del__(self):
+            freeing.set()
+            time.sleep(0.2)
+            say("freed")
+
+    if rank == 0:
+        stock.irecv(torch.ones(1).as_subclass(SlowToFree), 1)
+    stock.barrier()
+    freeing.wait() if rank == 0 else stock.send(torch.ones(1), 0)
+
+
+def start_rank(scenario, backend, port, rank, errors):
     if pid := os.fork():
         return pid
     signal.alarm(HANG_SECONDS)
     os.dup2(errors, 2)
     # The Gloo of torch 2.9 announces each connection.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    kept.append(ddpffi.ProcessGroup.from_url(f"tcp://127.0.0.1:{port}", rank, 2, backend))
-    globals()[scenario](kept[0])
+    url = f"tcp://127.0.0.1:{port}"
+    if scenario.startswith("stock_"):
+        stock.init_process_group(backend, url, rank=rank, world_size=2)
+        globals()[scenario](rank)
+    else:
+        kept.append(ddpffi.ProcessGroup.from_url(url, rank, 2, backend))
+        globals()[scenario](kept[0])
     sys.exit()
 
 
@@ -151,8 +195,8 @@ def main():
     torch.set_num_threads(1)
     gc.freeze()
     for line in sys.stdin:
-        with reserve_port() as port, tempfile.TemporaryFile("w+") as errors:
-            pids = [start_rank(*line.split(), rank, port, errors.fileno()) for rank in range(2)]
+        with tempfile.TemporaryFile("w+") as errors:
+            pids = [start_rank(*line.split(), rank, errors.fileno()) for rank in range(2)]
             codes = [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids]
             errors.seek(0)
             print(json.dumps([codes, errors.read()]), flush=True)

@@ -5,7 +5,7 @@ import inspect
 import pytest
 import torch
 import torch.distributed as stock
-from ports import shared_port
+from launching import reserved_port
 
 import ddpffi
 import ddpffi.distributed as ours
@@ -134,9 +134,11 @@ def numbering(dist):
 
 def run_program(outer, modules, backend, parts, subgroups=False, **options):
     """Run one program on each rank's module, and return what it saw, by name."""
-    dist, url = [ours, stock][modules[outer.rank] == "s"], f"tcp://127.0.0.1:{shared_port(outer)}"
+    dist = [ours, stock][modules[outer.rank] == "s"]
     options = options if dist is ours else {}
-    dist.init_process_group(backend, url, rank=outer.rank, world_size=outer.size, **options)
+    with reserved_port() as port:
+        outer.broadcast_object_list(url := [f"tcp://127.0.0.1:{port}"])
+        dist.init_process_group(backend, *url, rank=outer.rank, world_size=outer.size, **options)
     try:
         groups = {"world": dist.group.WORLD}
         seen = dict(numbering(dist)) if subgroups else {}

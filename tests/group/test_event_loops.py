@@ -8,10 +8,10 @@ import threading
 import numpy as np
 import pytest
 import torch
-from fault_support import error_of
+from c_calls import check, result
+from fault_support import error_of, raises_blaming
 
 import ddpffi
-from ddpffi._ffi.calls import check, result
 
 
 @pytest.fixture
@@ -67,15 +67,17 @@ def test_closing_the_group_ends_an_await(threads):
 
 def test_a_wait_that_runs_out_is_told_from_work_that_does(run):
     def call(group):
-        if group.rank == 0:
-            work, completed = group.irecv(np.zeros(1), 1, timeout=2), ddpffi.ffi.new("int32_t*", 7)
-            check(ddpffi.lib.Work_wait_for(work.handle, 0, completed))
-            assert (completed[0], work.wait_for(0), work.wait_for(0.01)) == (0, False, False)
-        ended = group.barrier(async_op=True)
-        assert ended.wait_for(60) is ended.wait_for(None) is True
-        if group.rank == 0:
-            with pytest.raises(ddpffi.TimeoutError, match="rank 1"):
-                work.wait_for(60)
+        with group.split(0) as doomed:
+            if group.rank == 0:
+                work, completed = doomed.irecv(np.zeros(1), 1), ddpffi.ffi.new("int32_t*", 7)
+                check(ddpffi.lib.Work_wait_for(work.handle, 0, completed))
+                assert (completed[0], work.wait_for(0), work.wait_for(0.01)) == (0, False, False)
+            ended = group.barrier(async_op=True)
+            assert ended.wait_for(60) is ended.wait_for(None) is True
+            if group.rank == 0:
+                with raises_blaming(ddpffi.TimeoutError, 1):
+                    doomed.irecv(np.zeros(1), 1, tag=1, timeout=0.1).wait_for(60)
+            group.barrier()
 
     run(call)
 

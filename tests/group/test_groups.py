@@ -1,12 +1,8 @@
 """Making, dividing and closing groups."""
 
-import os
-import time
-from pathlib import Path
-
 import pytest
 import torch
-from ports import shared_port
+from leaks import assert_no_more_than, resources
 
 import ddpffi
 import ddpffi.distributed as dist
@@ -29,9 +25,9 @@ def members(group):
         ("store", "aUtO", "shm"),
     ],
 )
-def test_each_way_to_the_default_group(pool, tmp_path, way, name, chosen):
+def test_each_way_to_the_default_group(pool, tmp_path, port, way, name, chosen):
     def initialise(outer):
-        port, numbers = shared_port(outer), {"rank": outer.rank, "world_size": 2}
+        numbers = {"rank": outer.rank, "world_size": 2}
         assert dist.is_available()
         assert not dist.is_initialized()
         with pytest.MonkeyPatch.context() as patch, ddpffi.FileStore(tmp_path / "own") as store:
@@ -41,7 +37,7 @@ def test_each_way_to_the_default_group(pool, tmp_path, way, name, chosen):
             options = {
                 "env": {},
                 "tcp": {"init_method": f"tcp://127.0.0.1:{port}", **numbers},
-                "file": {"init_method": f"file://{tmp_path}/meeting", **numbers},
+                "file": {"init_method": f"file://{tmp_path}/rendezvous", **numbers},
                 "store": {"store": store, **numbers},
             }
             dist.init_process_group(name, **options[way])
@@ -73,15 +69,6 @@ def test_the_names_of_backends():
         ddpffi.ProcessGroup(store, 0, 1, "glue")
 
 
-def holdings():
-    maps = Path("/proc/self/maps").read_text()
-    return {
-        "descriptors": len(os.listdir("/proc/self/fd")),
-        "threads": len(os.listdir("/proc/self/task")),
-        "mappings": maps.count("memfd:") + maps.count("/dev/shm"),
-    }
-
-
 def use_everything(group):
     shared = group.empty(5000).fill_(1)
     group.all_reduce(shared, async_op=True).get_future().wait()
@@ -92,9 +79,8 @@ def use_everything(group):
 
 
 @pytest.mark.parametrize("kind", ["tcp", "file"])
-def test_twenty_rounds_on_one_store_give_everything_back(pool, backend, tmp_path, kind):
+def test_twenty_rounds_on_one_store_give_everything_back(pool, backend, tmp_path, port, kind):
     def rounds(outer):
-        port = shared_port(outer)
         if kind == "tcp":
             store = ddpffi.TCPStore("127.0.0.1", port, 2, outer.rank == 0, wait_for_workers=True)
         else:
@@ -102,7 +88,7 @@ def test_twenty_rounds_on_one_store_give_everything_back(pool, backend, tmp_path
         with store:
             store.add("both have connected", 1)
             outer.barrier()
-            before, keys = holdings(), store.num_keys()
+            before, keys = resources(), store.num_keys()
             outer.barrier()
             for _ in range(20):
                 dist.init_process_group(backend, store=store, rank=outer.rank, world_size=2)
@@ -110,11 +96,7 @@ def test_twenty_rounds_on_one_store_give_everything_back(pool, backend, tmp_path
                 dist.destroy_process_group()
             outer.barrier()
             assert store.num_keys() == keys
-            # The kernel lists a joined thread for a moment longer.
-            deadline = time.monotonic() + 10
-            while any(now > before[what] for what, now in holdings().items()):
-                assert time.monotonic() < deadline, (before, holdings())
-                time.sleep(0.05)
+            assert_no_more_than(before)
             outer.barrier()
 
     pool.run(rounds, ranks=2, backend="shm", timeout=200)

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from fault_support import LONG, PROMPT, SHORT, Job, error_of, total_of_ranks
+from fault_support import LONG, PROMPT, SHORT, Job, error_of, run, total_of_ranks
+from leaks import assert_no_more_than, resources
 from topologies import hosts_or_skip
+from waiting import wait_until
 
 import ddpffi
 
@@ -147,7 +149,7 @@ def test_a_host_loses_ranks(victims):
 
 def test_a_partition_leaves_one_job_though_it_heals_and_the_links_are_reset():
     def body(me):
-        # Only the majority gives up its links, so the other side meets their resets.
+        # Only the majority gives up its links, so the other side finds them reset.
         os.environ["DDPFFI_HOST_TIMEOUT"] = "1" if me.rank < 2 else "600"
         hosts[me.rank >= 2].enter()
         group = me.form()
@@ -268,6 +270,7 @@ def test_a_stranger_is_told_why_it_cannot_join(stranger):
 @pytest.mark.parametrize("has_answered", [False, True])
 def test_a_newcomer_that_dies_while_joining_harms_nobody(has_answered):
     def body(me):
+        me.await_all_started()
         if me.rank == 2:
             return ddpffi.ProcessGroup.join(me.store)
         group = me.form(4 * SHORT, size=2)
@@ -294,28 +297,26 @@ def test_joining_nothing_times_out_and_growing_needs_a_store(pool, monkeypatch):
 
 
 def test_a_hundred_regroupings_leak_nothing():
-    def held(store):
-        with open("/proc/self/maps") as maps:
-            shared = sum("memfd" in line for line in maps)
-        return (
-            len(os.listdir("/proc/self/fd")),
-            len(os.listdir("/proc/self/task")),
-            shared,
-            store.num_keys(),
-        )
-
     def body(me):
-        group, counts = me.form(size=1), []
-        with ThreadPoolExecutor(1) as newcomer:
-            for _ in range(50):
-                visit = newcomer.submit(lambda: outcome(ddpffi.ProcessGroup.join(me.store)))
-                with grow_to(group, 2) as pair:
-                    assert total_of_ranks(pair) == 3
-                    assert visit.result(PROMPT) == (1, [], 3)
-                    group = pair.shrink()
-                counts.append(held(me.store))
-        return counts
+        def grow_and_shrink(group):
+            visit = newcomer.submit(lambda: outcome(ddpffi.ProcessGroup.join(me.store)))
+            with grow_to(group, 2) as pair:
+                assert total_of_ranks(pair) == 3
+                assert visit.result(PROMPT) == (1, [], 3)
+                return pair.shrink()
 
-    with Job(body, 1) as job:
-        counts = job.hear(0)
-    assert counts[-1] == counts[2]
+        with ThreadPoolExecutor(1) as newcomer:
+            with_no_group = newcomer.submit(resources).result()
+            group = grow_and_shrink(me.form(size=1))
+            # The shrink needs only the newcomer's departure notice, so it may return before the
+            # mesh's thread has read the end of their link and closed the socket.
+            wait_until(lambda: resources()["socket"] == with_no_group["socket"], PROMPT)
+            with_one_group, keys = resources(), me.store.num_keys()
+            for _ in range(49):
+                group = grow_and_shrink(group)
+            assert_no_more_than(with_one_group)
+            assert me.store.num_keys() == keys
+            group.close()
+            assert_no_more_than(with_no_group)
+
+    run(body, 1)

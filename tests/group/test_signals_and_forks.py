@@ -17,7 +17,9 @@ import numpy as np
 import pytest
 import torch
 from fault_support import LONG, SHORT, Job, assert_blames, error_of, run, total_of_ranks
+from leaks import assert_no_more_than, resources
 from torch.utils.data import DataLoader
+from waiting import signal_once_blocked, wait_until
 
 import ddpffi
 
@@ -132,9 +134,7 @@ def test_a_signal_handler_may_act_during_a_collective(backend, action, raised, b
             return me.idle()
         if behind_work:
             group.barrier(async_op=True)
-        signal.signal(signal.SIGALRM, lambda *_: action(group))
-        signal.setitimer(signal.ITIMER_REAL, 0.2)
-        with pytest.raises(raised):
+        with signal_once_blocked(lambda *_: action(group)), pytest.raises(raised):
             group.barrier()
         group.close()
         return "ended"
@@ -181,11 +181,11 @@ def test_dropped_work_keeps_its_array_until_it_ends(backend):
             return True
         freed = threading.Event()
 
-        class Watched(np.ndarray):
+        class Tracked(np.ndarray):
             def __del__(self):
                 freed.set()
 
-        work = group.all_reduce(np.ones(10**6, np.float32).view(Watched), async_op=True)
+        work = group.all_reduce(np.ones(10**6, np.float32).view(Tracked), async_op=True)
         assert isinstance(error_of(work.wait, 0.01), ddpffi.TimeoutError)
         del work
         gc.collect()
@@ -253,24 +253,21 @@ def test_a_group_has_no_file_or_process_that_a_kill_could_leave(backend):
 
 
 def test_closing_gives_back_descriptors_threads_and_memory(backend):
-    def holdings():
-        mapped = Path("/proc/self/maps").read_text().count("memfd:ddpffi ")
-        return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), mapped
-
     def body(me):
-        counts = []
-        for _ in range(3):
+        before = resources()
+        for number in range(3):
             with me.form() as group:
                 group.barrier(async_op=True).get_future().wait()
                 if me.rank == 0:
+                    # A `get` that has to wait would leave the store a second connection.
+                    wait_until(lambda key=f"used {number}": me.store.check([key]))
                     group.abort()
+                else:
+                    me.store.set(f"used {number}", "")
                 error_of(total_of_ranks, group)
-            time.sleep(0.1)
-            counts.append(holdings())
-        return counts
+        assert_no_more_than(before)
 
-    for first, *_, last in run(body, 2, backend):
-        assert first == last
+    run(body, 2, backend)
 
 
 def refuse_system_call(name):
@@ -379,11 +376,11 @@ def test_a_forked_child_has_its_own_copy_of_gradients_and_shared_tensors():
 
 def test_a_peer_that_was_stopped_in_mid_reduction_writes_nothing_after_the_failure():
     def body(me):
-        group = me.form(SHORT / 4)
+        group = me.form()
         tensor = group.empty(4 << 20).zero_()
-        group.barrier(timeout=LONG)
+        group.barrier()
         me.say("reducing")
-        while not error_of(group.all_reduce, tensor):
+        while not error_of(group.all_reduce, tensor, timeout=SHORT / 4):
             pass
         tensor.fill_(7 + me.rank)
         me.idle()

@@ -12,12 +12,13 @@ import pytest
 import torch
 import torch.distributed as stock
 from fault_support import SHORT, Job, assert_blames, error_of, run, total_of_ranks
+from waiting import wait_until
 
 import ddpffi
 
 NEXT_CALLS = {
     "blocking": lambda group: group.barrier(),
-    "asynchronous": lambda group: (time.sleep(0.2), group.barrier(async_op=True).wait()),
+    "asynchronous": lambda group: group.barrier(async_op=True).wait(),
     "objects": lambda group: group.all_gather_object([0, 0], 1),
     "subgroup": lambda group: group.new_group([0, 1]),
     "through torch": lambda group: stock.barrier(group.as_torch()),
@@ -35,6 +36,9 @@ def test_the_next_call_raises_for_dropped_work_and_the_group_goes_on(backend, ca
             work = group.all_reduce(values, async_op=True)
         if me.rank == 1:
             assert isinstance(error_of(work.wait), ddpffi.MismatchError)
+        # An asynchronous call does not wait for earlier ones, so it raises only for ended work.
+        if call == "asynchronous":
+            wait_until(work.is_completed)
         del work
         error = error_of(NEXT_CALLS[call], group)
         assert isinstance(error, ddpffi.MismatchError) and "earlier all_reduce" in str(error), error
@@ -72,6 +76,7 @@ def test_a_close_lets_collectives_and_sends_finish(backend):
 
 def test_a_close_gives_up_at_the_groups_timeout_and_names_the_late_rank():
     def body(me):
+        me.await_all_started()
         group = me.form(SHORT)
         if me.rank == 1:
             return me.idle()
@@ -142,13 +147,17 @@ def test_a_forked_child_of_multiprocessing_finishes_its_work(tmp_path, extra, co
 
 def test_through_torch_a_receive_times_out_only_from_its_wait():
     def body(me):
+        me.await_all_started()
         view, received = me.form(SHORT).as_torch(), torch.zeros(1)
         if me.rank == 1:
-            time.sleep(1.5 * SHORT)
+            me.store.get("the timeout has passed")
             stock.send(torch.ones(1), 0, view)
+            me.store.set("sent", "")
             return me.idle()
         first, second = (stock.irecv(received, 1, view, tag) for tag in (0, 1))
-        time.sleep(2 * SHORT)
+        time.sleep(1.5 * SHORT)
+        me.store.set("the timeout has passed", "")
+        me.store.get("sent")
         first.wait()
         return received.item(), type(error_of(second.wait))
 
@@ -158,19 +167,19 @@ def test_through_torch_a_receive_times_out_only_from_its_wait():
 
 def in_two_threads(calls, order, has_main):
     """Each call has its own thread, which are started in one order and then run in `order`."""
-    turns, errors = [threading.Event() for _ in range(3)], []
+    may_start, errors = [threading.Event() for _ in range(3)], []
 
-    def take_turn(index):
-        turns[order.index(index)].wait()
+    def call_in_order(index):
+        may_start[order.index(index)].wait()
         errors.append(error_of(calls[index]))
-        turns[order.index(index) + 1].set()
+        may_start[order.index(index) + 1].set()
 
-    threads = [threading.Thread(target=take_turn, args=(i,)) for i in range(has_main, 2)]
+    threads = [threading.Thread(target=call_in_order, args=(i,)) for i in range(has_main, 2)]
     for thread in threads:
         thread.start()
-    turns[0].set()
+    may_start[0].set()
     if has_main:
-        take_turn(0)
+        call_in_order(0)
     for thread in threads:
         thread.join()
     return errors

@@ -3,6 +3,7 @@
 import shutil
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 from installing import (
@@ -81,8 +82,8 @@ def run_c_program(tmp_path, flags):
     assert run(tmp_path / "program").stdout == "no Python here\n"
 
 
-def test_first_use_after_pip_install_builds_once(environment, tmp_path):
-    environment.run("-m", "pip", "install", ROOT)
+def test_first_use_after_pip_install_builds_once(environment, tmp_path, build_folder):
+    environment.run("-m", "pip", "install", f"--config-settings=build-dir={build_folder}", ROOT)
     # From here the sources have the same relative paths as in the checkout, for a compiler cache.
     environment.cache = environment.package / "_source"
     job = run_job(environment, tmp_path)
@@ -98,28 +99,30 @@ def test_first_use_after_pip_install_builds_once(environment, tmp_path):
     # A program that ships with all its libraries in one folder.
     shipped = tmp_path / "shipped"
     shipped.mkdir()
-    shutil.copy(environment.ddpffi("config", "--library").stdout.strip(), shipped)
+    library = Path(environment.ddpffi("config", "--library").stdout.strip())
+    for file in library.parent.glob("libddpffi*"):
+        shutil.copy(file, shipped)
     for companion in (TORCH.folder / "lib").iterdir():
         (shipped / companion.name).symlink_to(companion)
     flags = environment.ddpffi("config", "--cflags").stdout
     run_c_program(shipped, f"{flags} libddpffi.so.1 -Wl,-rpath,$ORIGIN")
-    assert f"{shipped}/libtorch_cpu.so" in run("ldd", shipped / "program").stdout
+    assert f"{shipped}/libtorch_cpu.so" in run("ldd", shipped / "libddpffi-torch.so").stdout
 
 
-def test_without_isolation_the_library_comes_built(environment, tmp_path, build_folder):
+def test_without_isolation_the_plugin_comes_built(environment, tmp_path, build_folder):
     options = "--no-build-isolation", f"--config-settings=build-dir={build_folder}"
     environment.run("-m", "pip", "install", *options, ROOT)
-    assert environment.ddpffi("build").stdout.startswith(str(environment.package))
+    assert environment.ddpffi("build").stderr == ""
     run_job(environment, tmp_path, DDPFFI_NO_BUILD=1)
 
 
-def test_wheel_with_the_library(environment, tmp_path, build_folder):
+def test_wheel_with_the_plugin(environment, tmp_path, build_folder):
     wheel = build_wheel(
         tmp_path, "--no-build-isolation", f"--config-settings=build-dir={build_folder}"
     )
     assert machine_paths_in(wheel) == []
     libraries = {name for name in zipfile.ZipFile(wheel).namelist() if ".so" in name}
-    assert libraries == {"ddpffi/_cffi.abi3.so", "ddpffi/libddpffi.so", "ddpffi/libddpffi.so.1"}
+    assert "ddpffi/libddpffi-torch.so" in libraries
     environment.run("-m", "pip", "install", wheel)
     (environment.site / "torch").symlink_to(TORCH.folder)
     run_job(environment, tmp_path, DDPFFI_NO_BUILD=1)
@@ -160,6 +163,8 @@ def test_the_library_alone(tmp_path, build_folder):
         "include/ddpffi.h",
         "lib/cmake/ddpffi/ddpffi-config.cmake",
         "lib/cmake/ddpffi/ddpffi-config-version.cmake",
+        "lib/libddpffi-core.so",
+        "lib/libddpffi-torch.so",
         "lib/libddpffi.so",
         "lib/libddpffi.so.1",
         "lib/pkgconfig/ddpffi.pc",

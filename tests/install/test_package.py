@@ -12,13 +12,13 @@ from installing import ROOT, TORCH, run
 import ddpffi
 from ddpffi._build.torch_install import read_torch
 
-# Opens libraries privately, as a plugin host does, and makes one call that needs torch.
-PRIVATE_HOST = """
+# Opens libraries privately, as many runtimes do, and makes one call that needs torch.
+PRIVATE_LOADER = """
 import ctypes, sys
 library = [ctypes.CDLL(path, ctypes.RTLD_LOCAL) for path in sys.argv[1:]][-1]
-library.Store_NewHash.restype = ctypes.c_void_p
+library.ddpffi_check_torch.restype = ctypes.c_void_p
 library.Error_message.restype = ctypes.c_char_p
-error = library.Store_NewHash(None, ctypes.byref(ctypes.c_void_p()))
+error = library.ddpffi_check_torch()
 print(library.Error_message(ctypes.c_void_p(error)).decode() if error else "works")
 """
 
@@ -33,10 +33,8 @@ def library():
 
 
 def test_type_checkers_see_the_same_names_as_programs():
-    module = ast.parse(Path(ddpffi.__file__).read_text())
-    imports = next(node for node in module.body if isinstance(node, ast.If)).body
-    typed = {alias.name for line in imports for alias in line.names}
-    assert typed == set(ddpffi._EXPORTS)
+    stub = ast.parse(Path(ddpffi.__file__).with_suffix(".pyi").read_text())
+    typed = {alias.name for line in stub.body for alias in line.names}
     for name in typed:
         assert getattr(ddpffi, name) is not None
     assert typed <= set(dir(ddpffi))
@@ -45,11 +43,13 @@ def test_type_checkers_see_the_same_names_as_programs():
         _ = ddpffi.no_such_name
 
 
-def test_the_library_loads_without_importing_torch_and_torch_still_works():
+def test_the_plugin_loads_without_importing_torch_and_torch_still_works():
     script = """
-import sys, ddpffi, ddpffi._cli
-assert "libtorch" not in open("/proc/self/maps").read()
+import sys, ddpffi, ddpffi._tools.cli
 assert ddpffi.lib.ddpffi_abi_version() == ddpffi.lib.DDP_ABI_VERSION
+assert "libtorch" not in open("/proc/self/maps").read()
+assert not ddpffi.lib.ddpffi_check_torch()
+assert "libtorch" in open("/proc/self/maps").read()
 assert "torch" not in sys.modules
 import torch
 x = torch.ones(2, requires_grad=True)
@@ -93,7 +93,7 @@ int main(void) {
 
 
 def test_the_release_check_sees_a_privately_opened_torch(library):
-    assert run(sys.executable, "-c", PRIVATE_HOST, library).stdout == "works\n"
+    assert run(sys.executable, "-c", PRIVATE_LOADER, library).stdout == "works\n"
 
 
 def test_the_library_refuses_a_torch_that_reports_another_release(library, tmp_path):
@@ -103,8 +103,10 @@ def test_the_library_refuses_a_torch_that_reports_another_release(library, tmp_p
     run("cc", "-shared", "-fPIC", "other.c", "-o", "other.so", cwd=tmp_path)
     refusal = f"built for torch {TORCH.release}, but the loaded torch is 2.99.0"
     preload = {"LD_PRELOAD": tmp_path / "other.so"}
-    assert refusal in run(sys.executable, "-c", PRIVATE_HOST, library, **preload).stdout
-    in_python = run(sys.executable, "-c", "from ddpffi import lib", check=False, **preload)
+    assert refusal in run(sys.executable, "-c", PRIVATE_LOADER, library, **preload).stdout
+    in_python = run(
+        sys.executable, "-c", "import ddpffi; ddpffi.cuda.device_count()", check=False, **preload
+    )
     assert refusal in in_python.stderr
 
 
@@ -113,11 +115,10 @@ def test_the_library_never_runs_on_a_real_other_release(library):
     other = read_torch(Path(os.environ["DDPFFI_TEST_OTHER_TORCH"]))
     if other.release == TORCH.release:
         pytest.skip("the other torch is the same release")
-    host = sys.executable, "-c", PRIVATE_HOST, other.folder / "lib/libtorch_cpu.so", library
-    done = run(*host, check=False)
-    # Where a function has gone from libtorch, the loader refuses before the library can.
+    done = run(sys.executable, "-c", PRIVATE_LOADER, other.folder / "lib/libtorch_cpu.so", library)
+    # Where a function has gone from libtorch, the loader refuses before the plug-in can.
     refusal = f"built for torch {TORCH.release}, but the loaded torch is {other.release}"
-    assert refusal in done.stdout or (done.returncode == 1 and "undefined symbol" in done.stderr)
+    assert refusal in done.stdout or "undefined symbol" in done.stdout
 
 
 def test_info_reports_the_installation_and_runs_two_ranks(library):

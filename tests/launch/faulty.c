@@ -1,7 +1,8 @@
-/* Three ranks, of which rank 2 does the wrong that argv[1] names. Rank 0 suffers from it in a
+/* Three ranks, of which rank 2 commits the fault that argv[1] names. Rank 0 suffers from it in a
  * subgroup whose numbers are not the job's, and exits at once. With "absent", rank 1 of two never
  * comes. */
 #include <ddpffi.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -25,7 +26,9 @@ int main(int argc, char** argv) {
   must(PG_NewFromEnv(NULL, &job));
   must(PG_rank(job, &rank));
   must(PG_NewSubgroup(job, members, 2, NULL, &pair));
-  must(PG_barrier(job, NULL, NULL));
+  int64_t rank_0_pid = rank == 0 ? getpid() : 0;
+  DdpTensor pid = {.data = &rank_0_pid, .dtype = DDP_INT64};
+  must(PG_allreduce(job, &pid, 1, DDP_SUM, NULL, NULL));
 
   float value = 0;
   DdpTensor tensor = {.data = &value, .dtype = DDP_FLOAT32};
@@ -47,6 +50,7 @@ int main(int argc, char** argv) {
   if (rank == 0) return error ? 1 : 0;
   if (rank == 1 || !strcmp(fault, "done-early")) return 0;
   if (!strcmp(fault, "stuck")) pause();
-  sleep(1);
+  /* End only after the launcher has collected rank 0. */
+  while (kill((pid_t)rank_0_pid, 0) == 0) usleep(10000);
   return 7;
 }

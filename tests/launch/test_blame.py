@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shlex
 import sys
 import time
@@ -10,7 +11,8 @@ from pathlib import Path
 import pytest
 from launching import RUN, finish, reserved_port, run, started, write_script
 
-from ddpffi._launch.blame import REPORT_VARIABLE, find_cause
+from ddpffi._launch.blame import find_cause
+from ddpffi._launch.reports import REPORT_VARIABLE, Report
 
 
 @pytest.fixture(scope="module")
@@ -21,12 +23,18 @@ def program(tmp_path_factory):
     return path
 
 
+def blamed(error):
+    """Return the rank with which the launcher's last line starts."""
+    return int(re.match(r"ddpffi run: rank (\d+) ", error.splitlines()[-1])[1])
+
+
+# The exit code, the rank at fault, and for two of them the form of the launcher's sentence.
 ENDINGS = {
-    "stuck": (1, "rank 2 did not arrive in time, so rank 0 exited with code 1"),
-    "slow-to-exit": (7, "rank 2 exited with code 7"),
-    "done-early": (1, "rank 2 left or aborted a group, so rank 0 exited with code 1"),
-    "invalid": (7, "rank 2 exited with code 7"),
-    "survived": (9, "rank 0 exited with code 9"),
+    "stuck": (1, 2, "rank 2 did not arrive in time, so rank 0 exited with code 1"),
+    "slow-to-exit": (7, 2, ""),
+    "done-early": (1, 2, "rank 2 left or aborted a group, so rank 0 exited with code 1"),
+    "invalid": (7, 2, ""),
+    "survived": (9, 0, ""),
 }
 
 
@@ -34,8 +42,10 @@ def test_ranks_in_c_are_told_apart(program):
     command = [*RUN, "--nproc-per-node", 3, "--no-python", program]
     with contextlib.ExitStack() as stack:
         jobs = {fault: stack.enter_context(started(*command, fault)) for fault in ENDINGS}
-        for fault, (code, line) in ENDINGS.items():
-            assert finish(jobs[fault], code)[1].endswith(f"ddpffi run: {line}\n")
+        for fault, (code, rank, sentence) in ENDINGS.items():
+            _, error = finish(jobs[fault], code)
+            assert blamed(error) == rank
+            assert error.endswith(f"{sentence}\n")
 
 
 def test_a_stuck_rank_is_named_on_every_node(program):
@@ -48,7 +58,7 @@ def test_a_stuck_rank_is_named_on_every_node(program):
             for node in range(2)
         ]
         for launcher in launchers:
-            assert "ddpffi run: rank 2 of node 1 did not arrive in time" in finish(launcher, 1)[1]
+            assert "ddpffi run: rank 2 of node 1 " in finish(launcher, 1)[1]
 
 
 def test_stock_ddp_on_the_backend(tmp_path):
@@ -72,7 +82,7 @@ def test_stock_ddp_on_the_backend(tmp_path):
         """,
     )
     _, error = run(*RUN, "--nproc-per-node", 2, "--replace-gloo", script, code=1)
-    assert error.endswith("ddpffi run: rank 1 exited with code 1\n")
+    assert blamed(error) == 1
 
 
 def test_a_rank_that_never_comes_to_a_group_is_named(program, tmp_path):
@@ -90,8 +100,8 @@ def test_a_rank_that_never_comes_to_a_group_is_named(program, tmp_path):
         started(*RUN, "--nproc-per-node", 2, "--no-python", program, "absent") as job,
         started(*RUN, "--nproc-per-node", 3, "--replace-gloo", script) as subgroup,
     ):
-        assert "ddpffi run: rank 1 did not arrive in time" in finish(job, 1)[1]
-        assert "ddpffi run: rank 2 did not arrive in time" in finish(subgroup, 1)[1]
+        assert blamed(finish(job, 1)[1]) == 1
+        assert blamed(finish(subgroup, 1)[1]) == 2
 
 
 def test_a_file_that_is_not_the_launchers_is_left_alone(program, tmp_path):
@@ -110,19 +120,38 @@ def test_a_file_that_is_not_the_launchers_is_left_alone(program, tmp_path):
 @pytest.mark.parametrize(
     ("reports", "at_fault"),
     [
-        ("1 lost 0", None),
-        ("0 lost 0", None),
+        ("1 lost_peer 0", None),
+        ("0 lost_peer 0", None),
         ("0 bystander", ()),
-        ("0 bystander; 0 lost 1; 0 lost 2", (1,)),
-        ("0 late 1; 1 late 2 3", (2, 3)),
-        ("0 late 1; 1 late 1", (1,)),
-        ("0 lost 1; 1 bystander", (1,)),
-        ("0 lost 1; 1 lost 0", (1,)),
-        ("1 lost 0; 0 lost 1", None),
-        ("0 lost 1; 0 well", None),
+        ("0 bystander; 0 lost_peer 1; 0 lost_peer 2", (1,)),
+        ("0 timed_out 1; 1 timed_out 2 3", (2, 3)),
+        ("0 timed_out 1; 1 timed_out 1", (1,)),
+        ("0 lost_peer 1; 1 bystander", (1,)),
+        ("0 lost_peer 1; 1 lost_peer 0", (1,)),
+        ("1 lost_peer 0; 0 lost_peer 1", None),
+        ("0 lost_peer 1; 0 regrouping", None),
     ],
 )
 def test_reports_are_followed_to_their_end(reports, at_fault):
-    lapsed = f"{time.time() - 100} 0 lost 9\n"
-    cause = find_cause(0, lapsed + "".join(f"{time.time()} {x}\n" for x in reports.split(";")))
-    assert (cause and cause.at_fault) == at_fault
+    expired = Report(time.time() - 100, 0, "lost_peer", 1, [9])
+    recent = [
+        Report(time.time(), int(reporter), kind, 1, list(map(int, ranks)))
+        for reporter, kind, *ranks in map(str.split, reports.split(";"))
+    ]
+    cause = find_cause(0, [expired, *recent])
+    assert (cause and tuple(cause.ranks)) == at_fault
+
+
+@pytest.mark.parametrize("line", ["0 late 1", "0 v3:timed_out 77 1", "0 v2:new_kind 77 1"])
+def test_reports_of_another_release_are_ignored_with_one_message(tmp_path, line):
+    script = write_script(
+        tmp_path,
+        """
+        with open(os.environ["DDPFFI_FAULT_REPORT"].split()[1], "a") as file:
+            file.write(f"{sys.argv[1]}\\n" * 2)
+        sys.exit(3)
+        """,
+    )
+    warning, ending = run(*RUN, script, line, code=3)[1].splitlines()
+    assert "another release of ddpffi" in warning
+    assert ending.startswith("ddpffi run: rank 0 ")

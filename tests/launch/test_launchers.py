@@ -6,7 +6,6 @@ import os
 import shutil
 import sys
 import sysconfig
-import time
 
 import pytest
 import torch
@@ -16,22 +15,18 @@ from launching import RUN, finish, reserved_port, run, started, write_script
 import ddpffi
 import ddpffi.distributed as dist
 
-# On the C ABI, so that a rank starts without importing torch.
+# With no torch, so that a rank starts quickly.
 SUM_OF_RANKS = """
-    from ddpffi import ffi, lib
-    from ddpffi._ffi.calls import check, result
-    group = result("DdpGroup*", lib.PG_NewFromEnv, ffi.NULL)
-    rank, size = (result("int64_t", get, group) for get in (lib.PG_rank, lib.PG_size))
-    value = ffi.new("int64_t*", rank + 1)
-    tensor = ffi.new("DdpTensor*", {"data": value, "dtype": lib.DDP_INT64})
-    check(lib.PG_allreduce(group, tensor, 1, lib.DDP_SUM, ffi.NULL, ffi.NULL))
-    if ATTEMPT < int(sys.argv[1]):
-        if rank == 1:
-            os.kill(os.getpid(), signal.SIGKILL)
-        check(lib.PG_barrier(group, ffi.NULL, ffi.NULL))
-    backend = ffi.string(result("const char*", lib.PG_backend, group)).decode()
-    os.write(1, f"{json.dumps([rank, size, backend, value[0], ATTEMPT])}\\n".encode())
-    check(lib.PG_Free(group))
+    import array, ddpffi
+    with ddpffi.ProcessGroup.from_env() as group:
+        value = array.array("q", [group.rank + 1])
+        group.all_reduce(value)
+        if ATTEMPT < int(sys.argv[1]):
+            if group.rank == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+            group.barrier()
+        line = json.dumps([group.rank, group.size, group.backend, value[0], ATTEMPT])
+        os.write(1, f"{line}\\n".encode())
 """
 
 
@@ -47,7 +42,7 @@ def test_ddpffi_run_with_restarts(tmp_path):
     script = write_script(tmp_path, SUM_OF_RANKS)
     output, error = run(*RUN, "--nproc-per-node", 3, "--max-restarts", 2, script, 2)
     assert results(output) == expected(3, attempt=2)
-    assert error.count("rank 1 was killed by SIGKILL") == 2
+    assert error.count("ddpffi run: rank 1 ") == 2
 
 
 @pytest.mark.parametrize("rendezvous", ["static", "c10d"])
@@ -117,18 +112,6 @@ def test_stock_torch_distributed_runs_beside_ours_and_survives_a_restart(tmp_pat
         """,
     )
     assert run(*RUN, "--nproc-per-node", 2, "--max-restarts", 1, script)[0] == "6\n6\n"
-
-
-def test_spawn_blames_the_cause_though_a_bystander_raises_first():
-    def work(rank):
-        with ddpffi.ProcessGroup.from_env() as group:
-            if rank == 0:
-                group.barrier()
-        time.sleep(0.5)
-        raise ValueError("the cause")
-
-    with pytest.raises(ddpffi.RankFailedError, match=r"(?s)^rank 1 .*the cause"):
-        ddpffi.spawn(work, nprocs=2)
 
 
 @pytest.mark.parametrize(("module", "times"), [(dist, 3), (stock, 1)], ids=["ours", "stock"])

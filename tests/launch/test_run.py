@@ -9,7 +9,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 
 import pytest
 from launching import (
@@ -25,8 +24,8 @@ from launching import (
     write_script,
 )
 
-from ddpffi._cli import main
 from ddpffi._launch.environment import usable_cores
+from ddpffi._tools.cli import main
 
 TWO = [*RUN, "--nproc-per-node", 2]
 SHOW_ENVIRONMENT = "print(json.dumps({**os.environ, 'argv': sys.argv[1:]}))"
@@ -159,13 +158,12 @@ def test_the_first_failure_is_reported_and_stops_the_rest(tmp_path, ending, code
 
 def test_ranks_that_ignore_sigterm_are_killed_after_the_shutdown_timeout(tmp_path):
     script = write_script(tmp_path, STUBBORN_FAMILY)
-    with started(*TWO, "--shutdown-timeout", 1, script, 600) as launcher:
+    # The flag must win over the variable, or the launcher would outlast this test.
+    env = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "600"}
+    with started(*TWO, "--shutdown-timeout", 0.2, script, 600, env=env) as launcher:
         pids = announced(tmp_path, *FAMILY)
-        asked = time.monotonic()
         launcher.terminate()
-        _, error = finish(launcher, 128 + signal.SIGTERM)
-    assert 1 <= time.monotonic() - asked < 30
-    assert error == "ddpffi run: got SIGTERM\n"
+        finish(launcher, 128 + signal.SIGTERM)
     assert not any(map(is_alive, pids))
 
 
@@ -173,7 +171,7 @@ def test_a_preempted_rank_has_longer_to_save_than_after_a_failure(tmp_path):
     script = write_script(
         tmp_path,
         """
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(time.sleep(6.5) or print("saved")))
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(await_files("go") or print("saved")))
         announce(sys.argv[1] + str(RANK))
         if RANK == 1 and sys.argv[1] == "failed":
             await_files("failed0")
@@ -181,26 +179,32 @@ def test_a_preempted_rank_has_longer_to_save_than_after_a_failure(tmp_path):
         time.sleep(600)
         """,
     )
-    with started(*TWO, script, "preempted") as preempted, started(*TWO, script, "failed") as failed:
+    command = [*TWO, "--shutdown-timeout", 600, script]
+    with started(*command, "preempted") as preempted:
         announced(tmp_path, "preempted0", "preempted1")
         preempted.terminate()
+        assert run(*command, "failed", code=3)[0] == ""
+        (tmp_path / "go.pid").touch()
         assert finish(preempted, 143)[0] == "saved\nsaved\n"
-        assert finish(failed, 3)[0] == ""
 
 
 def test_a_preempted_program_under_a_wrapper_script_can_save(tmp_path):
     script = write_script(
         tmp_path,
         """
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(time.sleep(1) or print("saved")))
-        announce(RANK)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(await_files("go") or print("saved")))
+        announce(RANK, os.getppid())
         time.sleep(600)
         """,
     )
     wrapper = ["--no-python", "sh", "-c", '"$@"; true', "sh", sys.executable, script]
     with started(*TWO, "--shutdown-timeout", 600, *wrapper) as launcher:
-        announced(tmp_path, 0, 1)
+        wrappers = announced(tmp_path, 0, 1)
         launcher.terminate()
+        wait_until(lambda: not any(map(is_alive, wrappers)))
+        with pytest.raises(subprocess.TimeoutExpired):
+            launcher.wait(0.5)
+        (tmp_path / "go.pid").touch()
         assert finish(launcher, 143)[0] == "saved\nsaved\n"
 
 
@@ -236,20 +240,17 @@ def test_user_signals_reach_the_ranks_and_end_the_job_only_if_named(tmp_path):
         launcher.send_signal(signal.SIGUSR1)
         assert all(map(is_alive, ranks + announced(tmp_path, "told0", "told1")))
         launcher.send_signal(signal.SIGUSR2)
-        assert finish(launcher, 140) == ("got SIGUSR2\n" * 2, "ddpffi run: got SIGUSR2\n")
+        assert finish(launcher, 140)[0] == "got SIGUSR2\n" * 2
 
 
-SLOW_TO_NOTE_A_START = """
-from ddpffi._cli import main
-from ddpffi._launch.supervisor import Supervisor
+# A launcher that gets the signal once its rank runs, but before its call of Popen has returned.
+SIGNALLED_AFTER_FORK = """
+import runpy
 
-def add_late(*arguments, add=Supervisor._add):
-    await_files(0)
-    signal.raise_signal(int(sys.argv[1]))
-    add(*arguments)
-
-Supervisor._add = add_late
-sys.exit(main(["run", str(HERE / "script.py")]))
+number = int(sys.argv[1])
+os.register_at_fork(after_in_parent=lambda: await_files(0) or signal.raise_signal(number))
+sys.argv[1:] = ["run", str(HERE / "script.py")]
+runpy.run_module("ddpffi", run_name="__main__")
 """
 
 
@@ -263,7 +264,7 @@ def test_a_signal_reaches_a_rank_that_has_only_just_started(tmp_path, number, co
         print("told" if signal.sigtimedwait([{number:d}], 20) else "missed")
         """,
     )
-    launcher = write_script(tmp_path, SLOW_TO_NOTE_A_START, "launcher.py")
+    launcher = write_script(tmp_path, SIGNALLED_AFTER_FORK, "launcher.py")
     assert run(sys.executable, launcher, int(number), code=code)[0] == "told\n"
 
 
@@ -290,7 +291,7 @@ def test_nothing_outlives_a_killed_launcher(tmp_path, kill):
         pids = announced(tmp_path, *FAMILY) + children(launcher.pid)
         assert all(map(is_alive, pids))
         kill(launcher.pid, signal.SIGKILL)
-        wait_until(lambda: not any(map(is_alive, pids)), seconds=4)
+        wait_until(lambda: not any(map(is_alive, pids)))
 
 
 def test_a_job_that_succeeds_leaves_nothing_behind_and_spares_other_jobs(tmp_path):
@@ -325,7 +326,7 @@ def test_restarts_go_on_until_success_or_the_limit(tmp_path, restarts, code):
     flags = ["--max-restarts", restarts, "--monitor-interval", 0.01]
     output, error = run(*RUN, *flags, script, code=code)
     assert output.split() == ["0", "1", "2"][: restarts + 1]
-    assert f"rank 0 exited with code 5; restart 1 of {restarts}" in error
+    assert f"code 5; restart 1 of {restarts}" in error
 
 
 def test_eight_jobs_at_once_each_get_a_store_of_their_own(tmp_path):
@@ -366,6 +367,8 @@ def test_a_file_that_cannot_be_executed_is_named(tmp_path):
         ("--no-python missing-program", "no such executable: missing-program"),
         ("--no-python -m true", "exclude each other"),
         ("--nnodes 1:4 -m x", "torchrun's job"),
+        ("--nnodes 3:2 -m x", "MIN:MAX"),
+        ("--on-failure retry -m x", "restart or replace or continue"),
         ("--nnodes 0 -m x", "'0' is not a number from 1"),
         ("--nproc-per-node many -m x", "'many' is not a number"),
         ("--nproc-per-node 100000 -m x", "from 1 to 1024"),

@@ -1,11 +1,23 @@
-"""`ddpffi run` on several nodes, here several launchers that meet over loopback."""
+"""`ddpffi run` on several nodes, here several launchers that connect over loopback."""
 
 import contextlib
 import json
 import signal
 
 import pytest
-from launching import RUN, announced, finish, is_alive, reserved_port, started, write_script
+from launching import (
+    RUN,
+    announced,
+    finish,
+    is_alive,
+    reserved_port,
+    run,
+    started,
+    wait_until,
+    write_script,
+)
+
+import ddpffi
 
 SHOW_PLACE = """
     names = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK"]
@@ -64,7 +76,7 @@ def test_a_failure_restarts_every_node_and_gives_all_its_exit_code(tmp_path, nod
         assert "rank 0 on" in failure
 
 
-def test_strangers_are_turned_away_and_a_stopped_launcher_ends_the_job(tmp_path, node):
+def test_other_launchers_are_refused_and_a_stopped_launcher_ends_the_job(tmp_path, node):
     script = write_script(tmp_path, IDLE)
     first, second = node(0, script), node(1, script)
     pids = announced(tmp_path, 0, 1)
@@ -115,7 +127,7 @@ def test_pods_that_have_only_torchruns_variables_form_one_job(tmp_path):
         assert places(second) == [[2, 3, 0, 1, 1]]
 
 
-def test_the_configured_host_is_node_0_and_the_ranks_meet_at_its_local_address(tmp_path, node):
+def test_the_configured_host_is_node_0_and_the_store_is_at_its_local_address(tmp_path, node):
     script = write_script(
         tmp_path,
         """
@@ -136,13 +148,23 @@ def test_a_killed_launcher_ends_the_job(tmp_path, node, victim, message):
     pids = announced(tmp_path, 0, 1)
     launchers[victim].send_signal(signal.SIGKILL)
     assert message in finish(launchers[1 - victim], 1)[1]
-    assert not any(map(is_alive, pids))
+    wait_until(lambda: not any(map(is_alive, pids)))
+
+
+def test_a_node_0_of_another_release_is_refused():
+    with ddpffi.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False) as store:
+        # The settings of a launcher whose protocol has no version yet.
+        flags = {"--rdzv-id": None, "--nnodes": "2", "--max-restarts": 0, "--on-failure": "restart"}
+        store.set("ddpffi-run/settings", json.dumps(flags))
+        words = ["--nnodes", 2, "--node-rank", 1, "--master-port", store.port]
+        assert "launcher protocol" in run(*RUN, *words, "--no-python", "true", code=1)[1]
 
 
 @pytest.mark.parametrize(
-    ("number", "message"),
-    [(0, "node 1 did not"), (0, "no other host can reach node 0"), (1, "cannot reach node 0")],
+    ("number", "messages"),
+    [(0, ["node 1 did not", "no other host can reach node 0"]), (1, ["cannot reach node 0"])],
 )
-def test_a_node_that_never_comes_is_named(node, number, message):
+def test_a_node_that_never_comes_is_named(node, number, messages):
     limit = [["--join-timeout", 0.2], ["--rdzv-conf", "join_timeout=0.2"]]
-    assert message in finish(node(number, *limit[number], "--no-python", "true"), 1)[1]
+    _, error = finish(node(number, *limit[number], "--no-python", "true"), 1)
+    assert all(message in error for message in messages)

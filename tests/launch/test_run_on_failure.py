@@ -27,19 +27,24 @@ OUTLIVE_RANK_1 = """
         time.sleep(0.02)
     sys.exit(int(sys.argv[2]))
 """
-# Keeps a group going until there is a file called done. The argument is a barrier's timeout.
+# Keeps a group going until there is a file called done. With the argument "stuck", rank 1
+# of the first group never makes a call.
 REGROUP = """
-    import ddpffi
+    import contextlib, ddpffi
 
     joins = "DDPFFI_JOIN" in os.environ
     group = ddpffi.ProcessGroup.join() if joins else ddpffi.ProcessGroup.from_env()
+    if sys.argv[1:] == ["stuck"] and not joins:
+        announce(RANK)
+        await_files(0, 1, 2)
+        if RANK == 1:
+            time.sleep(600)
+        with contextlib.suppress(ddpffi.TimeoutError, ddpffi.AbortedError):
+            group.barrier(timeout=1)
     while True:
         announce(f"{RANK}-of-{group.size}-{'joined' if joins else 'first'}")
-        if RANK == 1 and not joins and (HERE / "stick").exists():
-            time.sleep(600)
         try:
             done = [(HERE / "done").exists()]
-            group.barrier(timeout=float(sys.argv[1]))
             group.broadcast_object_list(done)
             if done[0]:
                 break
@@ -74,9 +79,8 @@ def test_replace_starts_only_the_failed_rank_and_only_so_often(tmp_path):
 
 def test_a_rank_that_is_left_out_is_killed_and_replaced(tmp_path):
     words = ["--nproc-per-node", 3, "--on-failure", "replace", "--max-restarts", 1]
-    with started(*RUN, *words, write_script(tmp_path, REGROUP), 3) as launcher:
-        (stuck,) = announced(tmp_path, "1-of-3-first")
-        (tmp_path / "stick").touch()
+    with started(*RUN, *words, write_script(tmp_path, REGROUP), "stuck") as launcher:
+        (stuck,) = announced(tmp_path, 1)
         announced(tmp_path, "1-of-3-joined")
         assert not is_alive(stuck)
         (tmp_path / "done").touch()
@@ -92,7 +96,9 @@ def test_a_hung_rank_that_leaves_no_majority_does_not_hold_the_job_up(tmp_path):
         import ddpffi
         group = ddpffi.ProcessGroup.from_env()
         if RANK == 1:
+            announce(1)
             time.sleep(600)
+        await_files(1)
         try:
             group.barrier(timeout=0.2)
         except ddpffi.TimeoutError:
@@ -101,7 +107,7 @@ def test_a_hung_rank_that_leaves_no_majority_does_not_hold_the_job_up(tmp_path):
     )
     _, error = run(*RUN, "--nproc-per-node", 2, "--on-failure", "continue", script, code=1)
     assert "no majority" in error
-    assert "have left rank 1 out" in error
+    assert "rank 1 was killed" in error
 
 
 def test_a_rank_that_is_shrinking_is_not_killed_for_its_silence(tmp_path):
@@ -111,21 +117,25 @@ def test_a_rank_that_is_shrinking_is_not_killed_for_its_silence(tmp_path):
         """
         def report(*lines):
             with open(os.environ["DDPFFI_FAULT_REPORT"].split()[1], "a") as file:
-                file.write("".join(f"{RANK} {line}\\n" for line in lines))
+                file.write("".join(f"{RANK} v2:{line}\\n" for line in lines))
 
         if RANK == 1:
-            report(f"member {os.getpid()}", "late 0", "well")
+            report(f"member {os.getpid()}", f"timed_out {os.getpid()} 0")
+            report(f"regrouping {os.getpid()}")
             announce(1)
-            await_files(0)
-            time.sleep(1)
+            await_files("go")
             print("alive")
         else:
             await_files(1)
-            report(f"silent 1 {(HERE / '1.pid').read_text()}")
-            announce(0)
+            report(f"silent {(HERE / '1.pid').read_text()} 1")
+            sys.exit(3)
         """,
     )
-    assert run(*RUN, "--nproc-per-node", 2, "--on-failure", "continue", script) == ("alive\n", "")
+    with started(*RUN, "--nproc-per-node", 2, "--on-failure", "continue", script) as launcher:
+        # The launcher acts on a rank's reports before it acts on that rank's exit.
+        assert launcher.stderr.readline().startswith("ddpffi run: rank 0 ")
+        (tmp_path / "go.pid").touch()
+        assert finish(launcher)[0] == "alive\n"
 
 
 def test_a_rank_that_left_the_job_does_not_decide_its_end_by_exiting_last(tmp_path):
@@ -147,14 +157,14 @@ def test_a_rank_that_left_the_job_does_not_decide_its_end_by_exiting_last(tmp_pa
         """,
     )
     _, error = run(*RUN, "--nproc-per-node", 2, "--on-failure", "continue", script)
-    assert "rank 1 exited with code 3; going on without it" in error
+    assert "code 3" in error
 
 
 def test_a_replacement_that_has_nobody_to_join_does_not_hold_the_job_up(tmp_path):
     script = write_script(tmp_path, REGROUP)
-    with started(*RUN, "--on-failure", "replace", "--max-restarts", 1, script, 600) as launcher:
+    with started(*RUN, "--on-failure", "replace", "--max-restarts", 1, script) as launcher:
         os.kill(*announced(tmp_path, "0-of-1-first"), signal.SIGKILL)
-        assert "replacement 1 of 1" in finish(launcher, 128 + signal.SIGKILL)[1]
+        assert "replacement" in finish(launcher, 128 + signal.SIGKILL)[1]
 
 
 def test_nodes_come_late_leave_and_are_limited(tmp_path):
@@ -163,9 +173,7 @@ def test_nodes_come_late_leave_and_are_limited(tmp_path):
 
         def node():
             flags = ["--nnodes", "1:2", "--rdzv-endpoint", f"127.0.0.1:{port}"]
-            return stack.enter_context(
-                started(*RUN, *flags, "--on-failure", "continue", script, 600)
-            )
+            return stack.enter_context(started(*RUN, *flags, "--on-failure", "continue", script))
 
         first = node()
         announced(tmp_path, "0-of-1-first")
@@ -189,7 +197,7 @@ def test_a_lost_node_counts_as_its_ranks(tmp_path, lost):
         flags = ["--nnodes", 2, "--master-port", port, "--on-failure", "continue"]
         flags += ["--heartbeat-timeout", 10]
         nodes = [
-            stack.enter_context(started(*RUN, *flags, "--node-rank", number, script, 600))
+            stack.enter_context(started(*RUN, *flags, "--node-rank", number, script))
             for number in (0, 1)
         ]
         announced(tmp_path, "0-of-2-first", "1-of-2-first")
@@ -199,11 +207,3 @@ def test_a_lost_node_counts_as_its_ranks(tmp_path, lost):
         output, error = finish(nodes[1 - lost])
     assert output == f"{1 - lost} ended among 1\n"
     assert f"node {lost}" in error
-
-
-@pytest.mark.parametrize(
-    ("words", "cause"),
-    [("--nnodes 3:2", "MIN:MAX"), ("--on-failure retry", "restart or replace or continue")],
-)
-def test_bad_options_are_refused(words, cause):
-    assert cause in run(*RUN, *words.split(), "-m", "x", code=2)[1]

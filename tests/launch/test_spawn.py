@@ -86,7 +86,7 @@ def test_an_exception_brings_its_traceback_and_stops_the_rest():
         wait_until(lambda: all(pids))
         return {}["absent"] if rank == 2 else time.sleep(600)
 
-    with pytest.raises(ddpffi.RankFailedError, match=r"(?s)^rank 2 .*in work.*KeyError") as caught:
+    with pytest.raises(ddpffi.RankFailedError, match=r"(?s)in work.*KeyError") as caught:
         ddpffi.spawn(work, nprocs=3)
     assert (caught.value.rank, caught.value.exit_code) == (2, None)
     assert repr(caught.value.__cause__) == "KeyError('absent')"
@@ -145,7 +145,7 @@ def test_nothing_outlives_the_parent(tmp_path, method, number):
         pids = announced(tmp_path, "grandchild") + children(parent.pid)
         parent.send_signal(number)
         parent.wait(120)
-        wait_until(lambda: not any(map(is_alive, pids)), seconds=4)
+        wait_until(lambda: not any(map(is_alive, pids)))
         finish(parent, -number)
 
 
@@ -164,15 +164,25 @@ def test_bad_arguments_are_refused(arguments, error, message):
         ddpffi.spawn(**arguments)
 
 
-def test_the_rank_that_made_an_invalid_call_is_blamed_even_if_it_ends_last():
-    def work(rank):
-        group = ddpffi.ProcessGroup.from_env()
-        try:
-            group.all_reduce(None if rank == 1 else torch.ones(1))
-        finally:
-            time.sleep(0.3 * rank)
+@pytest.mark.parametrize("fault", ["invalid call", "closed group"])
+def test_the_rank_at_fault_is_blamed_even_if_a_bystander_ends_first(fault):
+    bystander = multiprocessing.get_context("fork").Value("i")
 
-    with pytest.raises(ddpffi.RankFailedError, match=r"(?s)^rank 1 .*TypeError") as caught:
+    def work(rank):
+        if rank == 0:
+            bystander.value = os.getpid()
+        group = ddpffi.ProcessGroup.from_env()
+        if rank == 0:
+            return group.all_reduce(torch.ones(1))
+        try:
+            if fault == "invalid call":
+                group.all_reduce(None)
+            group.close()
+            raise TypeError("the cause")
+        finally:
+            wait_until(lambda: not is_alive(bystander.value))
+
+    with pytest.raises(ddpffi.RankFailedError) as caught:
         ddpffi.spawn(work, nprocs=2)
-    assert isinstance(caught.value, ddpffi.Error)
-    assert caught.value.ranks == (1,)
+    assert (caught.value.rank, caught.value.ranks) == (1, (1,))
+    assert isinstance(caught.value.__cause__, TypeError)

@@ -10,8 +10,8 @@
 #include <map>
 
 #include "base/error.h"
+#include "base/executor.h"
 #include "base/scope_exit.h"
-#include "base/serial_queue.h"
 #include "tensor/kernels.h"
 #include "tensor/owned.h"
 
@@ -45,7 +45,7 @@ std::atomic<int> kernels_issued{0};
 std::atomic<int> kernels_ended{0};
 std::atomic<int> order_offset{0};
 std::atomic<bool> connections_stall{false};
-std::atomic<Cuda::Issuer> stock_issuer{nullptr};
+std::atomic<Cuda::Issuer> c10d_issuer{nullptr};
 thread_local std::map<int32_t, int64_t> current_streams;
 
 void nap() { std::this_thread::sleep_for(std::chrono::microseconds(100)); }
@@ -53,7 +53,7 @@ void nap() { std::this_thread::sleep_for(std::chrono::microseconds(100)); }
 // By id. The first of them are the GPUs' default streams.
 struct Streams {
   std::mutex mutex;
-  std::deque<SerialQueue> all;
+  std::deque<Executor> all;
 
   int64_t add() {
     const std::lock_guard lock(mutex);
@@ -246,7 +246,7 @@ class LateCuda final : public Cuda {
     return tensor;
   }
 
-  Tensor to_host(const Tensor& tensor, bool with_values) override {
+  Tensor to_cpu(const Tensor& tensor, bool with_values) override {
     Tensor host = ddpffi::empty_like(bare(tensor));
     if (with_values) copy(host, &tensor);
     return host;
@@ -284,7 +284,7 @@ class LateCuda final : public Cuda {
     require(rank == own_rank && size == job_size, "the stand-in's communicators span the job");
     return std::make_unique<SlowNccl>(std::stoi(id));
   }
-  void route_stock_calls(Issuer issuer) override { stock_issuer = issuer; }
+  void route_c10d_calls(Issuer issuer) override { c10d_issuer = issuer; }
 };
 
 }  // namespace
@@ -296,6 +296,7 @@ void set_up_job() {
 }
 
 void set_up_rank(int32_t rank, int32_t size) {
+  provided_cuda = new LateCuda();
   own_rank = rank;
   job_size = size;
   streams = new Streams();
@@ -303,15 +304,15 @@ void set_up_rank(int32_t rank, int32_t size) {
 }
 
 void resize_job(int32_t size, int epoch) {
-  constexpr int kMostCallsInEpoch = 1000;
+  constexpr int kMaxCallsInEpoch = 1000;
   synchronize_device();
   job_size = size;
-  order_offset = epoch * kMostCallsInEpoch - kernels_issued;
+  order_offset = epoch * kMaxCallsInEpoch - kernels_issued;
 }
 
 void queue(Stream stream, std::function<void()> kernel, Millis delay) {
   const std::lock_guard lock(streams->mutex);
-  streams->all.at(stream.id).post([kernel = std::move(kernel), delay] {
+  streams->all.at(stream.id).add([kernel = std::move(kernel), delay] {
     std::this_thread::sleep_for(delay);
     nap();
     kernel();
@@ -341,7 +342,7 @@ void stock_all_reduce(const Tensor& floats, bool is_seen) {
           NcclKernel(kStocksCommunicator, calls++, call, std::make_shared<std::atomic<bool>>()));
     LateEvent(stream).precede(current);
   };
-  const Cuda::Issuer issuer = stock_issuer;
+  const Cuda::Issuer issuer = c10d_issuer;
   is_seen&& issuer != nullptr ? issuer(issue) : issue();
 }
 
@@ -352,8 +353,3 @@ int communicator_of(int call) { return job->order.at(call) - 1; }
 void stall_connections() { connections_stall = true; }
 
 }  // namespace ddpffi::stand_in
-
-ddpffi::Cuda* ddpffi::cuda() {
-  static auto* const instance = new stand_in::LateCuda();
-  return instance;
-}

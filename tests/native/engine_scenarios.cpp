@@ -1,7 +1,8 @@
 // The shm engine by itself.
-#include "control/connect.h"
+#include "bootstrap/connect.h"
 #include "scenarios.h"
 #include "transport/shm/engine.h"
+#include "transport/shm/segment.h"
 
 namespace ddpffi {
 namespace {
@@ -31,19 +32,19 @@ class Rank {
       : rank_(seat.rank),
         size_(seat.size),
         team_(connect_ranks(*seat.store, rank_, size_, "", kTestTimeout)) {
-    Watch watch(team_, "meeting", kTestTimeout);
+    WaitContext waiter(team_, "meeting", kTestTimeout);
     Text why_not;
-    engine_ = ShmEngine::create(team_, watch, why_not);
+    engine_ = create_shm_transport(team_, waiter, why_not);
     require(engine_ != nullptr, why_not);
-    team_.roster().listen(
+    team_.peer_table().listen(
         {[](int64_t, const Message&) { return false; }, [] {}, [this] { engine_->on_trouble(); }});
-    team_.all_gather("", watch);
+    team_.all_gather("", waiter);
   }
   Rank(const Rank&) = delete;
   Rank& operator=(const Rank&) = delete;
   ~Rank() {
-    team_.roster().leave();
-    team_.roster().stop();
+    team_.peer_table().leave();
+    team_.peer_table().stop();
   }
 
   // No barrier between the calls: a rank that runs ahead must not harm one that is still reading.
@@ -56,8 +57,8 @@ class Rank {
 
   void in_place() {
     constexpr size_t kCount = 20'001;
-    Watch watch(team_, "allocating", kTestTimeout);
-    const auto memory = engine_->allocate(watch, (kCount + size_) * sizeof(uint32_t));
+    WaitContext waiter(team_, "allocating", kTestTimeout);
+    const auto memory = engine_->allocate(waiter, (kCount + size_) * sizeof(uint32_t));
     for (int turn = 0; turn < 8; ++turn) {
       Values own = values(rank_, turn, kCount);
       // In some turns, one rank has ordinary memory.
@@ -74,8 +75,8 @@ class Rank {
   void mismatch() {
     for (const size_t count : {4, 50'001}) {
       Values data = values(rank_, 0, count);
-      Watch watch(team_, "a differing call", kTestTimeout);
-      Call call{watch, {rank_ == 0 ? uint64_t{3} : uint64_t{5}, 0}};
+      WaitContext waiter(team_, "a differing call", kTestTimeout);
+      Call call{waiter, {rank_ == 0 ? uint64_t{3} : uint64_t{5}, 0}};
       try {
         engine_->all_reduce(call, bytes_of(data), kSum);
         expect(false, "a differing call", count);
@@ -90,7 +91,7 @@ class Rank {
     try {
       if (rank_ == 0) {
         reductions(5001);
-        throw team_.roster().fail(Error(DDP_ERROR_ABORTED, "rank 0 gave up", {0}));
+        throw team_.peer_table().fail(Error(DDP_ERROR_ABORTED, "rank 0 gave up", {0}));
       }
       for (;;) reductions(5001);
     } catch (const Error& error) {
@@ -123,8 +124,8 @@ class Rank {
   }
 
   void run(const std::function<void(Call&)>& body) {
-    Watch watch(team_, "a collective", kTestTimeout);
-    Call call{watch, kSignature};
+    WaitContext waiter(team_, "a collective", kTestTimeout);
+    Call call{waiter, kSignature};
     body(call);
   }
 
@@ -168,7 +169,7 @@ class Rank {
   const int64_t rank_;
   const int64_t size_;
   const Team team_;
-  std::unique_ptr<ShmEngine> engine_;
+  std::unique_ptr<Transport> engine_;
 };
 
 template <void (Rank::*kScenario)()>
@@ -178,12 +179,13 @@ void play(const Seat& seat) {
   seat.everyone.arrive_and_wait();
 }
 
-void say_crowding(const Seat& seat) {
+void print_oversubscription(const Seat& seat) {
   const Team team = connect_ranks(*seat.store, seat.rank, seat.size, "", kTestTimeout);
-  Watch watch(team, "meeting", kTestTimeout);
+  WaitContext waiter(team, "meeting", kTestTimeout);
   Text why_not;
-  const auto crowding = static_cast<size_t>(Board::create(team, watch, why_not)->crowding());
-  if (seat.rank == 0) std::puts(std::array{"none", "cores", "quota"}[crowding]);
+  const auto oversubscription =
+      static_cast<size_t>(Segment::create(team, waiter, why_not)->oversubscription());
+  if (seat.rank == 0) std::puts(std::array{"none", "cores", "quota"}[oversubscription]);
   seat.everyone.arrive_and_wait();
 }
 
@@ -193,7 +195,7 @@ Scenarios engine_scenarios() {
   return {{"collectives", play<&Rank::collectives>},
           {"in_place", play<&Rank::in_place>},
           {"mismatch", play<&Rank::mismatch>},
-          {"crowding", say_crowding},
+          {"oversubscription", print_oversubscription},
           {"abort", play<&Rank::abort>}};
 }
 

@@ -26,7 +26,7 @@ int main(int count, char** arguments) {
     options.backend = arguments[2];
     options.timeout = std::chrono::minutes(5);
     job_store =
-        open_meeting_point(concat("file://", arguments[4]), rank, size, options.timeout, false)
+        open_rendezvous_point(concat("file://", arguments[4]), rank, size, options.timeout, false)
             .store;
     const auto group = form_group(job_store, rank, size, options);
     scenarios.at(arguments[1])(group);

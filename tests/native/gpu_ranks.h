@@ -4,7 +4,7 @@
 #include <map>
 
 #include "cuda_stand_in.h"
-#include "group/formation.h"
+#include "group/create.h"
 #include "tensor/owned.h"
 
 namespace ddpffi {

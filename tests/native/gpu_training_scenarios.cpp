@@ -2,8 +2,8 @@
 #include <csignal>
 
 #include "ddp/reducer.h"
+#include "elastic/membership.h"
 #include "gpu_ranks.h"
-#include "group/membership.h"
 
 namespace ddpffi {
 namespace {
@@ -103,7 +103,7 @@ struct Backward {
     for (int layer = 0; layer < std::ssize(layers); ++layer) {
       double sum = layer == unused && group.size() > 1 ? -gradient_of(1, layer) : 0;
       for (int64_t rank = 0; rank < group.size(); ++rank) sum += gradient_of(rank, layer);
-      expect_all(cuda()->to_host(layers[layer]->make_gradient(), true),
+      expect_all(cuda()->to_cpu(layers[layer]->make_gradient(), true),
                  sum / static_cast<double>(group.size()), concat("the gradient of layer ", layer));
     }
     return calls;
@@ -120,12 +120,12 @@ void plain_training(const Owner& group) {
   std::array model{GpuModel(group)};
   const int connections = stand_in::counts().connections;
   for (int step = 0; step < 4; ++step) {
-    const int64_t steps_before = group->team().roster().steps();
+    const int64_t steps_before = group->team().peer_table().steps();
     const int overlapped = Backward().run(*group, model);
     if (step == 0 || !group->options().uses_nccl()) continue;
     require(overlapped == kLayers, overlapped, " buckets overlapped with backward");
     // The roster counts the beginning of a call, and its end.
-    const int64_t calls = (group->team().roster().steps() - steps_before) / 2;
+    const int64_t calls = (group->team().peer_table().steps() - steps_before) / 2;
     require(calls == 3, "a sync made ", calls,
             " calls, not the agreement, the buffers and the end");
   }
@@ -136,7 +136,7 @@ void plain_training(const Owner& group) {
   if (group->rank() == 0) {
     for (const auto& layer : model[0].layers) layer->produce_gradient(6);
     model[0].reducer->sync();
-    expect_all(cuda()->to_host(model[0].layers[0]->make_gradient(), true),
+    expect_all(cuda()->to_cpu(model[0].layers[0]->make_gradient(), true),
                6 / static_cast<double>(group->size()), "a gradient beside joined ranks");
   }
   model[0].reducer->join(false);
@@ -188,7 +188,7 @@ void syncs_in_reverse(const Owner& group) {
     }
     for (GpuModel* model : reversed) {
       model->reducer->sync();
-      expect_all(cuda()->to_host(model->layers[1]->make_gradient(), true), step == 3 ? 4 : 6,
+      expect_all(cuda()->to_cpu(model->layers[1]->make_gradient(), true), step == 3 ? 4 : 6,
                  "a mean");
     }
   }

@@ -1,7 +1,7 @@
 // Groups used from several threads at once: turns, work, the mailbox, the lane and the store's
 // server.
-#include "group/formation.h"
-#include "group/lane.h"
+#include "group/c10d_queue.h"
+#include "group/create.h"
 #include "scenarios.h"
 
 namespace ddpffi {
@@ -41,7 +41,7 @@ void sum_ones(Group& group, size_t count) {
 }
 
 // Blocking calls queue behind work, on the group and on a subgroup that shares its links.
-void turns(const Seat& seat) {
+void sequencer(const Seat& seat) {
   const auto group = form(seat);
   const auto part = split_group(*group, seat.rank % 2, 0, group->options());
   const std::jthread beside([&] {
@@ -83,16 +83,16 @@ void messages(const Seat& seat) {
 }
 
 // Callbacks start collectives of their own while the main thread starts more.
-void lane(const Seat& seat) {
-  const auto lane = Lane::open(form(seat));
+void c10d_queue(const Seat& seat) {
+  const auto c10d_queue = std::make_shared<C10dQueue>(form(seat), C10dQueue::kOwner);
   std::vector<Numbers> all(20, Numbers(4, 1));
   for (Numbers& numbers : all) {
-    lane->start({summing(numbers)})->on_completion([&](const Error*) {
+    c10d_queue->start({summing(numbers)})->on_completion([&](const Error*) {
       Requests again{summing(numbers)};
-      lane->run(again);
+      c10d_queue->run(again);
     });
   }
-  lane->close();
+  c10d_queue->close();
   expect(all == std::vector(all.size(), Numbers(4, seat.size * seat.size)), "the lane");
 }
 
@@ -134,9 +134,9 @@ void store(const Seat& seat) {
 }  // namespace
 
 Scenarios group_scenarios() {
-  return {{"turns", turns},
+  return {{"sequencer", sequencer},
           {"messages", messages},
-          {"lane", lane},
+          {"c10d_queue", c10d_queue},
           {"failure", failure},
           {"store", store}};
 }

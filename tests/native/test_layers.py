@@ -1,40 +1,77 @@
-"""Includes point down the list of layers, and only one layer knows torch."""
+"""Includes point down the list of layers, never in a circle, and only the plug-in knows torch."""
 
+import collections
+import graphlib
 import re
 
 import pytest
 from building import ROOT
 
+# From the top down.
+LAYERS = """plugins abi ddp elastic group p2p work gpu collective transport bootstrap diagnostics
+control links store net monitor tensor base include""".split()  # noqa: SIM905
 CSHIM = ROOT / "cshim"
-SOURCES = sorted(path for path in CSHIM.rglob("*") if path.suffix in (".h", ".cpp"))
+SOURCES = {
+    str(path.relative_to(CSHIM)): path.read_text()
+    for path in CSHIM.rglob("*")
+    if path.suffix in (".h", ".cpp")
+}
 TORCH_HEADER = re.compile(r"#\s*include\s*<(ATen|c10|torch|gloo|cuda|nccl)")
 
 
-def documented_layers():
-    """Return the folders of the manual's table, from the top layer down."""
-    page = (ROOT / "docs/architecture.md").read_text()
-    return re.findall(r"^\| `(\w+)/` \|", page, re.MULTILINE)
+def includes(text):
+    return re.findall(r'#\s*include\s*"(\w+/[^"]+)"', text)
 
 
-def problems(layer, text):
-    layers = documented_layers()
-    allowed = layers[layers.index(layer) :]
-    found = [
-        folder for folder in re.findall(r'#\s*include\s*"(\w+)/', text) if folder not in allowed
+def depth(name):
+    return LAYERS.index(name.split("/")[0])
+
+
+def wrong_includes(sources):
+    return [
+        (name, included)
+        for name, text in sources.items()
+        for included in [each for each in includes(text) if depth(each) < depth(name)]
+        + (TORCH_HEADER.findall(text) if depth(name) > 0 else [])
     ]
-    return found + (TORCH_HEADER.findall(text) if layer != "torch" else [])
 
 
-def test_the_manual_lists_every_layer():
-    folders = {path.relative_to(CSHIM).parts[0] for path in SOURCES}
-    assert folders == set(documented_layers())
+def find_cycle(sources):
+    """Return modules that include each other. A header and its .cpp file are one module."""
+    graph = collections.defaultdict(set)
+    for name, text in sources.items():
+        module = name.rpartition(".")[0]
+        graph[module] |= {each.rpartition(".")[0] for each in includes(text)} - {module}
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return set(error.args[1])
+    return None
 
 
 def test_no_file_reaches_above_its_layer_or_into_torch():
-    found = {path: problems(path.relative_to(CSHIM).parts[0], path.read_text()) for path in SOURCES}
-    assert {path: wrong for path, wrong in found.items() if wrong} == {}
+    assert wrong_includes(SOURCES) == []
+
+
+def test_no_modules_include_each_other():
+    assert find_cycle(SOURCES) is None
+
+
+def test_no_folder_has_more_than_25_files():
+    sizes = collections.Counter(name.rpartition("/")[0] for name in SOURCES)
+    assert {folder: size for folder, size in sizes.items() if size > 25} == {}
+
+
+def test_the_manual_lists_the_layers_in_this_order():
+    page = (ROOT / "docs/architecture.md").read_text()
+    assert re.findall(r"^\| `([a-z0-9]+)/` \|", page, re.MULTILINE)[: len(LAYERS)] == LAYERS
 
 
 @pytest.mark.parametrize("line", ['#include "ddp/reducer.h"', "#include <ATen/ATen.h>"])
 def test_a_wrong_include_is_found(line):
-    assert problems("group", line)
+    assert wrong_includes({"group/group.h": line})
+
+
+def test_a_cycle_through_a_cpp_file_is_found():
+    sources = {"net/a.cpp": '#include "net/b.h"', "net/b.h": '#include "net/a.h"'}
+    assert find_cycle(sources) == {"net/a", "net/b"}

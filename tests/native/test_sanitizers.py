@@ -44,7 +44,9 @@ def test_the_engine_is_clean(sanitizer, scenario, ranks, cores, reads_peers):
 
 
 @pytest.mark.parametrize(("ranks", "cores"), [(2, 2), (3, 1)])
-@pytest.mark.parametrize("scenario", ["turns", "messages", "lane", "failure", "store", "training"])
+@pytest.mark.parametrize(
+    "scenario", ["sequencer", "messages", "c10d_queue", "failure", "store", "training"]
+)
 @pytest.mark.parametrize("sanitizer", SANITIZERS)
 def test_groups_and_stores_are_clean(sanitizer, scenario, ranks, cores):
     done = run(program(sanitizer), scenario, ranks, cores)
@@ -103,17 +105,19 @@ def test_waiters_know_what_limits_three_ranks(quota, cores, limit):
     script = """mount -t tmpfs none /sys/fs/cgroup && cd /sys/fs/cgroup && mkdir cpu &&
         echo "$0 100000" > cpu.max && ln cpu.max cpu/cpu.max && exec "$@" """
     command = ["unshare", "--mount", "sh", "-c", script, quota, program("thread")]
-    done = subprocess.run([*command, "crowding", "3", str(cores)], capture_output=True, text=True)
+    done = subprocess.run(
+        [*command, "oversubscription", "3", str(cores)], capture_output=True, text=True
+    )
     assert done.stdout.split() == [limit, "passed"], done.stderr
 
 
 @pytest.mark.slow
 def test_a_weakened_ordering_is_caught(tmp_path):
-    for folder in ("cshim", "tests/native"):
+    for folder in ("cshim", "ddpffi", "tests/native", "tools"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     for file in ("meson.build", "meson.options", "VERSION"):
         shutil.copy(ROOT / file, tmp_path)
-    board = tmp_path / "cshim/transport/shm/board.cpp"
+    board = tmp_path / "cshim/transport/shm/segment.cpp"
     text, count = re.subn(
         r"round\.load\(\)", "round.load(std::memory_order_relaxed)", board.read_text()
     )

@@ -38,9 +38,9 @@ int main(int count, char** arguments) {
 
   TcpOptions options;
   options.host = "127.0.0.1";
-  options.hosting.emplace();
+  options.tenancy.emplace();
   const std::shared_ptr<Store> server = open_tcp_store(options);
-  options.hosting.reset();
+  options.tenancy.reset();
   options.port = server->port().value_or(0);
   std::barrier everyone(size);
   std::vector<std::jthread> threads(size);

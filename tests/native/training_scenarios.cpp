@@ -1,6 +1,6 @@
 // The reducer on plain memory, which needs no torch.
 #include "ddp/reducer.h"
-#include "group/formation.h"
+#include "group/create.h"
 #include "scenarios.h"
 
 namespace ddpffi {

@@ -10,16 +10,10 @@ import sys
 import time
 
 import pytest
-from store_support import (
-    LONG,
-    Child,
-    eventually,
-    has_ipv6,
-    in_thread,
-    listening_hosts,
-    reserved_port,
-    resources_in_use,
-)
+from launching import reserved_port
+from leaks import assert_no_more_than, resources
+from store_support import LONG, Child, has_ipv6, listening_hosts
+from waiting import in_thread, wait_until
 
 import ddpffi
 import ddpffi.distributed as dist
@@ -43,12 +37,6 @@ def no_launcher(monkeypatch):
             monkeypatch.delenv(name)
 
 
-@pytest.fixture
-def port():
-    with reserved_port() as number:
-        yield number
-
-
 def add_up(group, value):
     total = array.array("q", [value])
     group.all_reduce(total)
@@ -67,7 +55,7 @@ def run_ranks(body, environments):
         return [rank.receive() for rank in ranks]
 
 
-def meet_from_env(index):
+def form_from_env(index):
     with ddpffi.ProcessGroup.from_env(timeout=LONG) as group:
         return group.rank, group.size, add_up(group, 10**index)
 
@@ -113,7 +101,7 @@ LAUNCHES = {
 @pytest.mark.parametrize("launch", LAUNCHES.values(), ids=LAUNCHES)
 def test_launchers_variables(launch, port):
     environments = [launch(rank, port) for rank in (1, 0)]
-    assert run_ranks(meet_from_env, environments) == [(1, 2, 11), (0, 2, 11)]
+    assert run_ranks(form_from_env, environments) == [(1, 2, 11), (0, 2, 11)]
 
 
 @pytest.mark.parametrize(
@@ -121,7 +109,7 @@ def test_launchers_variables(launch, port):
 )
 def test_concurrent_jobs_with_no_address_stay_apart(launch):
     environments = [launch(rank, job) for rank in range(2) for job in range(2)]
-    totals = [total for _, _, total in run_ranks(meet_from_env, environments)]
+    totals = [total for _, _, total in run_ranks(form_from_env, environments)]
     assert totals == [101, 1010, 101, 1010]
 
 
@@ -130,7 +118,7 @@ def test_mpichs_ranks_are_known_by_their_launcher():
     with ours, theirs:
         job = {"PMI_SIZE": 2, "MPI_LOCALNRANKS": 2, "PMI_FD": theirs.fileno()}
         environments = [job | {"PMI_RANK": rank} for rank in range(2)]
-        assert run_ranks(meet_from_env, environments) == [(0, 2, 11), (1, 2, 11)]
+        assert run_ranks(form_from_env, environments) == [(0, 2, 11), (1, 2, 11)]
 
 
 def test_slurms_port_comes_from_the_job_and_step():
@@ -140,12 +128,12 @@ def test_slurms_port_comes_from_the_job_and_step():
                 port = cleanup.enter_context(reserved_port(15000 + (101 * job + 7) % 14000))
                 break
 
-        def meet(_index):
+        def form(_index):
             with ddpffi.ProcessGroup.from_env(timeout=LONG) as group:
                 return add_up(group, 1)
 
         rank_0 = slurm(0, JOB_ID=job, STEP_ID=7, NNODES=2, STEP_NODELIST="localhost,other")
-        assert run_ranks(meet, [rank_0, {"RANK": 1, "WORLD_SIZE": 2} | master(port)]) == [2, 2]
+        assert run_ranks(form, [rank_0, {"RANK": 1, "WORLD_SIZE": 2} | master(port)]) == [2, 2]
 
 
 @pytest.mark.parametrize(
@@ -156,7 +144,7 @@ def test_slurms_first_host(node_list, first, port, monkeypatch):
     variables = slurm(1, NNODES=2, STEP_NODELIST=node_list, JOB_NODELIST="127.0.0.9")
     for name, value in (variables | {"MASTER_PORT": port}).items():
         monkeypatch.setenv(name, str(value))
-    with pytest.raises(ddpffi.TimeoutError, match=f"{first}:{port}, which rank 0 hosts") as caught:
+    with pytest.raises(ddpffi.TimeoutError, match=f"{first}:{port}, which rank 0 serves") as caught:
         ddpffi.ProcessGroup.from_env(timeout=0.05)
     assert caught.value.ranks == (0,)
 
@@ -165,7 +153,7 @@ def test_a_launchers_store_is_joined_again_and_again():
     with ddpffi.TCPStore("127.0.0.1", 0, is_master=True) as agent:
         job = master(agent.port) | {"WORLD_SIZE": 2, "TORCHELASTIC_USE_AGENT_STORE": "True"}
         for _restart in range(2):
-            results = run_ranks(meet_from_env, [job | {"RANK": rank} for rank in range(2)])
+            results = run_ranks(form_from_env, [job | {"RANK": rank} for rank in range(2)])
             assert results == [(0, 2, 11), (1, 2, 11)]
 
 
@@ -266,9 +254,9 @@ def test_bad_urls(url, cause):
     ],
 )
 def test_twenty_rounds_at_one_url(url, port, tmp_path):
-    def meet_repeatedly(rank):
+    def form_repeatedly(rank):
         full = url.format(port=port, folder=tmp_path) + f"?world_size=3&rank={rank}"
-        before = resources_in_use()
+        before = resources()
         totals = []
         for round_number in range(20):
             dist.init_process_group(init_method=full, timeout=LONG)
@@ -278,24 +266,26 @@ def test_twenty_rounds_at_one_url(url, port, tmp_path):
             # Each rank in turn still has the old group while the others form the next.
             time.sleep(0.01 if round_number % 3 == rank else 0)
             dist.destroy_process_group()
-        return totals, eventually(lambda: resources_in_use() == before)
+        assert_no_more_than(before)
+        return totals
 
     expected = [3 * round_number + 3 for round_number in range(20)]
-    assert run_ranks(meet_repeatedly, [master(port)] * 3) == [(expected, True)] * 3
+    assert run_ranks(form_repeatedly, [master(port)] * 3) == [expected] * 3
     assert os.listdir(tmp_path) == []
 
 
 def test_a_second_group_while_the_first_is_open(port):
-    def meet_twice(_rank):
+    def form_twice(_rank):
         with (
             ddpffi.ProcessGroup.from_env(timeout=LONG) as first,
             ddpffi.ProcessGroup.from_env(timeout=LONG) as second,
         ):
             totals = add_up(first, 1), add_up(second, 2)
-        return totals, eventually(lambda: not listening_hosts(port))
+        wait_until(lambda: not listening_hosts(port))
+        return totals
 
     environments = [LAUNCHES["torchrun"](rank, port) for rank in range(2)]
-    assert run_ranks(meet_twice, environments) == [((2, 4), True)] * 2
+    assert run_ranks(form_twice, environments) == [(2, 4)] * 2
 
 
 def test_a_server_that_only_clients_keep_gives_way_to_a_new_master(port):
@@ -303,8 +293,9 @@ def test_a_server_that_only_clients_keep_gives_way_to_a_new_master(port):
     joining = in_thread(ddpffi.TCPStore, "127.0.0.1", port, timeout=LONG)
     # Rank 0 hosts for as long as it waits for rank 1.
     while not joining.done():
-        with pytest.raises(ddpffi.TimeoutError, match="rank 1"):
+        with pytest.raises(ddpffi.TimeoutError) as caught:
             dist.init_process_group(init_method=url, rank=0, world_size=2, timeout=0.2)
+        assert caught.value.ranks == (1,)
     with joining.result() as client:
         client.set("a", "1")
         with ddpffi.TCPStore("127.0.0.1", port, is_master=True) as fresh:

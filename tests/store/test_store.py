@@ -10,21 +10,15 @@ import time
 from datetime import timedelta
 
 import pytest
-from store_support import (
-    LONG,
-    PROMPT,
-    Child,
-    blocked_in_thread,
-    eventually,
-    in_thread,
-    resources_in_use,
-)
+from leaks import assert_no_more_than, resources
+from store_support import LONG, PROMPT, Child
+from waiting import blocked_in_thread, in_thread
 
 import ddpffi
 from ddpffi import ffi, lib
 
-MOST_KEY = 8 * 1024 - 1
-MOST_VALUE = 8 << 20
+MAX_KEY = 8 * 1024 - 1
+MAX_VALUE = 8 << 20
 
 
 @pytest.fixture(params=["hash", "file", "tcp", "prefix"])
@@ -60,8 +54,8 @@ def test_values_are_text_or_any_bytes(store):
 
 
 def test_limits_are_exact_and_a_refusal_writes_nothing(store):
-    longest = "k" * (MOST_KEY - isinstance(store, ddpffi.PrefixStore))
-    largest = os.urandom(MOST_VALUE)
+    longest = "k" * (MAX_KEY - isinstance(store, ddpffi.PrefixStore))
+    largest = os.urandom(MAX_VALUE)
     store.set(longest, largest)
     too_large = largest + b"!"
     for refused, cause in [
@@ -80,7 +74,7 @@ def test_limits_are_exact_and_a_refusal_writes_nothing(store):
     assert store.multi_get([longest, longest]) == [too_large, too_large]
 
 
-def test_the_most_keys_in_one_call():
+def test_the_maximum_of_keys_in_one_call():
     keys = [b"%d" % number for number in range(128 << 10)]
     with ddpffi.TCPStore("127.0.0.1", 0, is_master=True) as store:
         store.multi_set(keys, keys)
@@ -192,7 +186,7 @@ def test_a_prefix_store_shares_its_parents_timeout():
     with ddpffi.HashStore() as parent, ddpffi.PrefixStore("p", parent) as child:
         assert child.timeout == timedelta(minutes=30)
         child.set_timeout(2)
-        assert child.underlying_store.timeout == timedelta(seconds=2)
+        assert parent.timeout == timedelta(seconds=2)
 
 
 def test_a_signal_handler_may_use_the_store_that_it_interrupts(store):
@@ -235,7 +229,7 @@ def test_a_forked_child_gets_an_error_and_harms_nothing(store):
 
 def test_closing_returns_descriptors_and_threads(tmp_path):
     def count_around_use(pipe):
-        before = resources_in_use()
+        before = resources()
         with (
             ddpffi.TCPStore("127.0.0.1", 0, is_master=True) as master,
             ddpffi.TCPStore("localhost", master.port) as client,
@@ -243,11 +237,12 @@ def test_closing_returns_descriptors_and_threads(tmp_path):
         ):
             with pytest.raises(TimeoutError):
                 client.wait(["a"], 0.05)
-            during = resources_in_use()
-        pipe.send((during > before, eventually(lambda: resources_in_use() == before)))
+            during = resources() - before
+        assert_no_more_than(before)
+        pipe.send(during)
 
     with Child(count_around_use) as child:
-        assert child.receive() == (True, True)
+        assert child.receive().keys() >= {"socket", "thread"}
 
 
 def test_dropping_an_open_store_warns():

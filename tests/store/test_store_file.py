@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from store_support import LONG, Child
+from waiting import blocked_in_thread
 
 import ddpffi
 
@@ -177,18 +178,19 @@ def test_values_that_stay_outlast_a_killed_reader(path, sizes):
 def test_groups_form_in_a_file_that_keeps_a_killed_jobs_values(path):
     def wait_for_the_other_rank(pipe, rank):
         store = ddpffi.FileStore(path)
-        pipe.send(store.add("starts", 1))
-        ddpffi.ProcessGroup(store, rank, 2)
+        store.add("starts", 1)
+        blocked_in_thread(ddpffi.ProcessGroup, store, rank, 2)
+        pipe.send("waiting")
+        time.sleep(LONG)
 
-    def meet(rank):
+    def form(rank):
         with ddpffi.FileStore(path) as store, ddpffi.ProcessGroup(store, rank, 2, timeout=20):
             return store.get("starts")
 
     for rank in range(2):
         with Child(wait_for_the_other_rank, rank) as child:
             child.receive()
-            time.sleep(0.2)
-    assert ddpffi.spawn(meet, nprocs=2) == [b"2"] * 2
+    assert ddpffi.spawn(form, nprocs=2) == [b"2"] * 2
 
 
 @pytest.mark.parametrize("other", ["host", "boot", "container"])

@@ -5,27 +5,21 @@ import fcntl
 import os
 import signal
 import socket
-import threading
 import time
 
 import pytest
-from store_support import LONG, PROMPT, Child, eventually, in_thread, reserved_port
+from store_support import LONG, PROMPT, Child
+from waiting import ended_by_ctrl_c, in_thread, is_stopped, wait_until
 
 import ddpffi
 
 
 @contextlib.contextmanager
-def ctrl_c_ends_it():
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    timer = threading.Timer(0.15, os.kill, (os.getpid(), signal.SIGINT))
+def ctrl_c_ends_it(**options):
     started = time.monotonic()
-    timer.start()
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            yield
-    finally:
-        timer.cancel()
-        signal.signal(signal.SIGINT, before)
+    with ended_by_ctrl_c(**options):
+        yield
+    # A call that ignored the signal would raise KeyboardInterrupt too, after its timeout of LONG.
     assert time.monotonic() - started < PROMPT
 
 
@@ -48,8 +42,8 @@ def test_waiting_for_a_key(open_store, tmp_path):
         assert store.get("a") == b"1"
 
 
-def test_connecting_to_nobody():
-    with reserved_port() as port, ctrl_c_ends_it():
+def test_connecting_to_nobody(port):
+    with ctrl_c_ends_it():
         ddpffi.TCPStore("127.0.0.1", port, timeout=LONG)
 
 
@@ -61,14 +55,13 @@ def test_connecting_to_a_silent_listener():
                 ddpffi.TCPStore(*silent.getsockname(), timeout=LONG)
 
 
-def test_waiting_for_workers_frees_the_port():
-    with reserved_port() as port:
-        with ctrl_c_ends_it():
-            ddpffi.TCPStore("127.0.0.1", port, 2, True, LONG)
-        ddpffi.TCPStore("127.0.0.1", port, 1, True, LONG).close()
+def test_waiting_for_workers_frees_the_port(port):
+    with ctrl_c_ends_it():
+        ddpffi.TCPStore("127.0.0.1", port, 2, True, LONG)
+    ddpffi.TCPStore("127.0.0.1", port, 1, True, LONG).close()
 
 
-def host_and_stop_at_the_first_key(pipe):
+def serve_and_stop_at_the_first_key(pipe):
     with ddpffi.TCPStore("127.0.0.1", 0, is_master=True) as master:
         pipe.send(master.port)
         while master.num_keys() == 0:
@@ -78,30 +71,30 @@ def host_and_stop_at_the_first_key(pipe):
 
 
 @pytest.fixture
-def host_and_client():
+def server_and_client():
     with (
-        Child(host_and_stop_at_the_first_key) as host,
-        ddpffi.TCPStore("127.0.0.1", host.receive(), timeout=LONG) as client,
+        Child(serve_and_stop_at_the_first_key) as server,
+        ddpffi.TCPStore("127.0.0.1", server.receive(), timeout=LONG) as client,
     ):
-        yield host, client
+        yield server, client
 
 
-def test_meeting_on_a_server_that_stops(host_and_client):
-    form_group = ddpffi.ProcessGroup  # Imported before the clock starts.
-    with ctrl_c_ends_it():
-        form_group(host_and_client[1], 1, 2, timeout=LONG)
+def test_a_rendezvous_on_a_server_that_stops(server_and_client):
+    server, client = server_and_client
+    with ctrl_c_ends_it(after=lambda: is_stopped(server.process.pid)):
+        ddpffi.ProcessGroup(client, 1, 2, timeout=LONG)
 
 
-def test_calling_a_stopped_server(host_and_client):
-    host, client = host_and_client
+def test_calling_a_stopped_server(server_and_client):
+    server, client = server_and_client
     # The server may stop before it answers.
     setting = in_thread(client.set, "a", "1")
-    assert eventually(host.is_stopped)
+    wait_until(lambda: is_stopped(server.process.pid))
     with ctrl_c_ends_it():
         client.num_keys()
     with ctrl_c_ends_it():
         client.set("large", bytes(8 << 20))
-    host.signal(signal.SIGCONT)
+    server.signal(signal.SIGCONT)
     setting.result(PROMPT)
     assert client.get("a") == b"1"
 

@@ -8,7 +8,9 @@ from datetime import timedelta
 import pytest
 import torch.distributed
 import torch.distributed as stock
-from store_support import LONG, PROMPT, Child, blocked_in_thread, reserved_port, stock_master
+from launching import reserved_port
+from store_support import LONG, PROMPT, Child, stock_master
+from waiting import blocked_in_thread
 
 import ddpffi
 

@@ -9,30 +9,22 @@ import struct
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from store_support import (
-    LONG,
-    PROMPT,
-    Child,
-    blocked_in_thread,
-    eventually,
-    has_ipv6,
-    in_thread,
-    listening_hosts,
-    reserved_port,
-)
+from c_calls import check, result
+from launching import reserved_port
+from store_support import LONG, PROMPT, Child, has_ipv6, listening_hosts
+from waiting import blocked_in_thread, in_thread
 
 import ddpffi
-from ddpffi.store import _store_at
+from ddpffi import ffi, lib
 
 needs_ipv6 = pytest.mark.skipif(not has_ipv6(), reason="no IPv6 loopback")
 
 
-def host_a_store(pipe):
-    with ddpffi.TCPStore("127.0.0.1", 0, is_master=True) as master:
+def serve_a_store(pipe, port):
+    with ddpffi.TCPStore("127.0.0.1", port, is_master=True) as master:
         pipe.send(master.port)
         pipe.recv()
         # A child that outlives us, as a DataLoader's worker may.
@@ -42,15 +34,10 @@ def host_a_store(pipe):
 
 
 @pytest.fixture
-def host():
-    with Child(host_a_store) as child:
+def server(port):
+    with Child(serve_a_store, port) as child:
         child.port = child.receive()
         yield child
-
-
-def stop(child):
-    child.signal(signal.SIGSTOP)
-    assert eventually(child.is_stopped)
 
 
 @pytest.mark.parametrize(
@@ -152,8 +139,8 @@ def test_missing_workers_are_counted():
     ddpffi.TCPStore("127.0.0.1", 0, 2, True, wait_for_workers=False).close()
 
 
-def test_connecting_times_out(capfd):
-    with reserved_port() as port, pytest.raises(TimeoutError, match=f":{port}: Connection refused"):
+def test_connecting_times_out(port, capfd):
+    with pytest.raises(TimeoutError, match=f":{port}: Connection refused"):
         ddpffi.TCPStore("127.0.0.1", port, timeout=0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(TimeoutError):
         ddpffi.TCPStore(*silent.getsockname(), timeout=0.1)
@@ -176,41 +163,41 @@ def test_the_server_hangs_up_on_another_kind_of_client():
         assert master.add("a", 1) == 1
 
 
-def test_a_stopped_server_times_out_and_then_the_connection_works(host):
+def test_a_stopped_server_times_out_and_then_the_connection_works(server):
     large = os.urandom(8 << 20)
-    with ddpffi.TCPStore("127.0.0.1", host.port, timeout=LONG) as client:
+    with ddpffi.TCPStore("127.0.0.1", server.port, timeout=LONG) as client:
         client.set("a", "1")
-        stop(host)
+        server.signal(signal.SIGSTOP)
         client.set_timeout(0.1)
         calls = [in_thread(client.get, "a"), in_thread(client.set, "large", large)]
         for call in calls:
             assert isinstance(call.exception(PROMPT), ddpffi.TimeoutError)
-        host.signal(signal.SIGCONT)
+        server.signal(signal.SIGCONT)
         client.set_timeout(LONG)
         assert client.add("a", 1) == 2
         assert client.get("large") == large
 
 
-def test_closing_ends_a_call_to_a_stopped_server(host):
-    with ddpffi.TCPStore("127.0.0.1", host.port, timeout=LONG) as client:
-        stop(host)
+def test_closing_ends_a_call_to_a_stopped_server(server):
+    with ddpffi.TCPStore("127.0.0.1", server.port, timeout=LONG) as client:
+        server.signal(signal.SIGSTOP)
         calls = [blocked_in_thread(client.num_keys), blocked_in_thread(client.set, "a", "1")]
     assert [type(call.exception(PROMPT)) for call in calls] == [ddpffi.ClosedError] * 2
 
 
-def test_a_killed_host_is_lost_even_if_its_child_lives(host, capfd):
-    with ddpffi.TCPStore("127.0.0.1", host.port, timeout=LONG) as client:
+def test_a_killed_server_is_lost_even_if_its_child_lives(server, capfd):
+    with ddpffi.TCPStore("127.0.0.1", server.port, timeout=LONG) as client:
         waiting = blocked_in_thread(client.get, "never")
-        host.pipe.send("fork")
-        orphan = host.receive()
+        server.pipe.send("fork")
+        orphan = server.receive()
         try:
-            host.signal(signal.SIGKILL)
+            server.signal(signal.SIGKILL)
             assert isinstance(waiting.exception(PROMPT), ddpffi.PeerLostError)
-            assert eventually(lambda: host.process.exitcode is not None)
+            server.process.join()
             # A new server on the port is not the one that the client knew.
             with (
-                ddpffi.TCPStore("127.0.0.1", host.port, is_master=True),
-                pytest.raises(ddpffi.PeerLostError, match=f"lost the store at .*:{host.port}"),
+                ddpffi.TCPStore("127.0.0.1", server.port, is_master=True),
+                pytest.raises(ddpffi.PeerLostError, match=f"lost the store at .*:{server.port}"),
             ):
                 client.set("a", "1")
         finally:
@@ -218,10 +205,9 @@ def test_a_killed_host_is_lost_even_if_its_child_lives(host, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-def test_a_forked_child_does_not_keep_the_port():
+def test_a_forked_child_does_not_keep_the_port(port):
     with contextlib.ExitStack() as cleanup:
-        master = cleanup.enter_context(ddpffi.TCPStore("127.0.0.1", 0, is_master=True))
-        port = master.port
+        master = cleanup.enter_context(ddpffi.TCPStore("127.0.0.1", port, is_master=True))
         client = cleanup.enter_context(ddpffi.TCPStore("127.0.0.1", port, timeout=LONG))
         cleanup.enter_context(Child(lambda pipe: time.sleep(LONG)))
         master.close()
@@ -264,15 +250,19 @@ def test_the_server_does_not_hold_a_long_answer_in_memory():
 
 
 def test_a_store_that_hangs_up_between_questions_serves_other_threads_meanwhile():
-    def count_while_meeting(_, port):
+    def count_while_forming(_, port):
         # With more ranks than a quarter of this, a rank hangs up while it waits for the others.
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
-        store, rank, size = _store_at(f"tcp://127.0.0.1:{port}", 1, 300, 60)
-        with store, ThreadPoolExecutor(1) as other:
-            meeting, count = other.submit(ddpffi.ProcessGroup, store, rank, size, timeout=2), 0
-            while not meeting.done():
-                assert store.add("count", 1) == (count := count + 1)
-        return type(meeting.exception()).__name__
+        # Only a store that was opened from a URL does so, and only C gives that store out.
+        url = b"tcp://127.0.0.1:%d" % port
+        rank, size = ffi.new("int64_t*", 1), ffi.new("int64_t*", 300)
+        store = result("DdpStore*", lib.Store_NewFromURL, url, rank, size, ffi.NULL)
+        options = ffi.new("DdpGroupOptions*", [ffi.sizeof("DdpGroupOptions"), 2000])
+        forming, count = in_thread(lib.PG_New, store, 1, 300, options, ffi.new("DdpGroup**")), 0
+        while not forming.done():
+            assert result("int64_t", lib.Store_add, store, b"count", 1) == (count := count + 1)
+        check(lib.Store_Free(store))
+        return lib.Error_code(forming.result())
 
     with ddpffi.TCPStore("127.0.0.1", 0, is_master=True) as server:
-        assert ddpffi.spawn(count_while_meeting, (server.port,)) == ["TimeoutError"]
+        assert ddpffi.spawn(count_while_forming, (server.port,)) == [ddpffi.TimeoutError.code]

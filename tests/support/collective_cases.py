@@ -47,7 +47,7 @@ class Trial:
         self.root = case.root % group.size
         self.factors = [case.factors[rank % len(case.factors)] for rank in self.ranks]
         self.op = case.op(self.factors[self.rank]) if case.op is ReduceOp.PREMUL_SUM else case.op
-        self.watched = []
+        self.tracked = []
 
     def part(self, sender, index=0, key=None):
         """The values that `sender` gives. Parts with one `key` have one shape."""
@@ -63,9 +63,9 @@ class Trial:
     def tensor(self, values, expected=None):
         """A tensor that holds `values`, and must end with them unless another end is expected."""
         layouts = self.case.layouts
-        layout = layouts[(self.rank + len(self.watched)) % len(layouts)]
+        layout = layouts[(self.rank + len(self.tracked)) % len(layouts)]
         guarded = Guarded(values.to(self.case.device), layout)
-        self.watched.append((guarded, values if expected is None else expected))
+        self.tracked.append((guarded, values if expected is None else expected))
         return guarded.tensor
 
     def output(self, expected):
@@ -79,7 +79,7 @@ class Trial:
     def verify(self):
         """Return a checksum of each reduced result."""
         sums = []
-        for guarded, expected in self.watched:
+        for guarded, expected in self.tracked:
             found = guarded.values()
             if isinstance(expected, list):
                 each = len(expected) // len(self.ranks)

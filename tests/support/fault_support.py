@@ -1,17 +1,21 @@
 """Ranks as forks of the test's process, for tests that kill, stop and signal them."""
 
 import contextlib
+import ctypes
+import json
 import multiprocessing
 import os
 import signal
+import sys
 import time
 import traceback
-from pathlib import Path
 
+import pytest
 import torch
+from launching import started
+from waiting import send_signal, stat_of, wait_until
 
 import ddpffi
-from ddpffi._launch.supervisor import become_rank
 
 # The group's timeout where none should run out. An answer within PROMPT did not wait for it.
 LONG = 600
@@ -19,6 +23,7 @@ PROMPT = 30
 # The timeout where one should.
 SHORT = 1.0
 
+_PR_SET_PDEATHSIG = 1
 _FORK = multiprocessing.get_context("fork")
 # Imported once here, rather than in every rank.
 ProcessGroup = ddpffi.ProcessGroup
@@ -36,6 +41,12 @@ class Rank:
         rank = self.rank if rank is None else rank
         backend = backend or self.backend
         return ProcessGroup(self.store, rank, size or self.size, backend, timeout, **options)
+
+    def await_all_started(self):
+        """Call this before forming a group with a short timeout."""
+        if self.store.add("started", 1) == self.size:
+            self.store.set("all have started", "")
+        self.store.wait(["all have started"])
 
     def block_in(self, call, *args, **keywords):
         """Tell the test that this rank is about to block, and return what the call raises."""
@@ -73,12 +84,22 @@ def assert_blames(error, kind, rank):
     assert f"rank {rank}" in str(error)
 
 
+@contextlib.contextmanager
+def raises_blaming(kind, *ranks):
+    """The block must raise a `kind` whose `ranks` are these."""
+    with pytest.raises(kind) as caught:
+        yield caught
+    assert caught.value.ranks == ranks, repr(caught.value)
+
+
 class _Raised(str):
     pass
 
 
-def _run(body, rank, job, pipe, parent):
-    become_rank(parent)
+def _run(body, rank, job, pipe):
+    # The test kills the session, to reach this rank's children. If the test dies, so does the rank.
+    os.setsid()
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     signal.signal(signal.SIGINT, signal.default_int_handler)
     torch.set_num_threads(1)
     try:
@@ -97,7 +118,7 @@ class Job:
         self.pipes, self.processes = [], []
         for rank in range(size):
             ours, theirs = _FORK.Pipe()
-            process = _FORK.Process(target=_run, args=(body, rank, self, theirs, os.getpid()))
+            process = _FORK.Process(target=_run, args=(body, rank, self, theirs))
             process.start()
             theirs.close()
             self.pipes.append(ours)
@@ -132,19 +153,27 @@ class Job:
     def await_blocked(self, *ranks):
         for rank in ranks or range(self.size):
             assert self.hear(rank) == "blocking"
-            deadline = time.monotonic() + PROMPT
-            while self.status(rank)[0] != "S":
-                assert time.monotonic() < deadline, f"rank {rank} never sleeps"
-                time.sleep(0.005)
+            wait_until(lambda rank=rank: self.status(rank)[0] == "S", PROMPT)
+
+    def await_status(self, rank, **fields):
+        """Wait until `ddpffi status --json` shows `rank` with these fields."""
+        pid, deadline = self.processes[rank].pid, time.monotonic() + PROMPT
+        with started(sys.executable, "-m", "ddpffi", "status", "--json", "--watch", 0.05) as status:
+            while True:
+                jobs = json.loads(status.stdout.readline())["jobs"]
+                shown = [each for job in jobs for each in job["ranks"] if each["pid"] == pid]
+                if any(fields.items() <= each.items() for each in shown):
+                    return
+                assert time.monotonic() < deadline, shown
 
     def status(self, rank):
-        return Path(f"/proc/{self.processes[rank].pid}/stat").read_text().rpartition(")")[2].split()
+        return stat_of(f"/proc/{self.processes[rank].pid}")
 
     def cpu_seconds(self, rank):
         return sum(map(int, self.status(rank)[11:13])) / os.sysconf("SC_CLK_TCK")
 
     def signal(self, rank, number):
-        os.kill(self.processes[rank].pid, number)
+        send_signal(self.processes[rank].pid, number)
 
 
 def run(body, size, backend="auto"):

@@ -7,14 +7,15 @@ import socket
 import subprocess
 import sys
 import textwrap
-import time
 from pathlib import Path
+
+from waiting import wait_until
 
 # Builds the library now if need be, so that no launcher's output mentions that.
 import ddpffi.store  # noqa: F401
 
 RUN = [sys.executable, "-m", "ddpffi", "run"]
-PATIENCE = 120
+TIMEOUT = 120
 
 # For the top of a script. `announce` publishes a process id, and `await_files` waits for some.
 PRELUDE = """
@@ -60,7 +61,7 @@ def started(*words, env=None, **settings):
 
 def finish(process, expected_code=0):
     """Wait for a command, check its exit code, and return its output and error."""
-    output, error = process.communicate(timeout=2 * PATIENCE)
+    output, error = process.communicate(timeout=2 * TIMEOUT)
     assert process.returncode == expected_code, f"{process.returncode}\n{output}\n{error}"
     # The Gloo of torch 2.9 announces each connection.
     return re.sub(r"(?m)^\[Gloo\] Rank .*\n", "", output or ""), error
@@ -69,13 +70,6 @@ def finish(process, expected_code=0):
 def run(*words, code=0, **settings):
     with started(*words, **settings) as process:
         return finish(process, code)
-
-
-def wait_until(condition, seconds=PATIENCE):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "the wait ran out"
-        time.sleep(0.02)
 
 
 def announced(folder, *names):
@@ -102,9 +96,9 @@ def children(pid):
 
 
 @contextlib.contextmanager
-def reserved_port():
+def reserved_port(number=0):
     """Yield a port that a server may listen on, and that the kernel gives to nobody else."""
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
+        holder.bind(("127.0.0.1", number))
         yield holder.getsockname()[1]

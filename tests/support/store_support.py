@@ -1,13 +1,11 @@
-"""Processes, threads and sockets for the tests of the stores."""
+"""Processes and sockets for the tests of the stores."""
 
 import contextlib
 import multiprocessing
 import os
 import socket
-import threading
-import time
-from concurrent.futures import Future
-from pathlib import Path
+
+from waiting import send_signal
 
 import ddpffi
 
@@ -24,15 +22,6 @@ def has_ipv6():
     except OSError:
         return False
     return True
-
-
-@contextlib.contextmanager
-def reserved_port(number=0):
-    """A loopback port on which nobody listens, and which no other program will be given."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", number))
-        yield holder.getsockname()[1]
 
 
 def stock_master(*, port=0, **options):
@@ -60,37 +49,6 @@ def listening_hosts(port):
     return hosts
 
 
-def resources_in_use():
-    return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
-
-
-def eventually(condition):
-    deadline = time.monotonic() + PROMPT
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return condition()
-
-
-def in_thread(function, *args, **kwargs):
-    future = Future()
-
-    def run():
-        try:
-            future.set_result(function(*args, **kwargs))
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
-
-
-def blocked_in_thread(function, *args, **kwargs):
-    future = in_thread(function, *args, **kwargs)
-    time.sleep(0.1)
-    assert not future.done(), future.result()
-    return future
-
-
 class Child:
     """A forked process that runs `function(pipe, *args)`, and is killed when the block ends."""
 
@@ -106,11 +64,7 @@ class Child:
         return self.pipe.recv()
 
     def signal(self, number):
-        os.kill(self.process.pid, number)
-
-    def is_stopped(self):
-        tasks = Path(f"/proc/{self.process.pid}/task").iterdir()
-        return all((task / "stat").read_text().rpartition(") ")[2][0] == "T" for task in tasks)
+        send_signal(self.process.pid, number)
 
     def kill(self):
         self.process.kill()

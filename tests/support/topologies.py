@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import ddpffi
-from ddpffi._simulated_hosts import simulated_hosts
+from ddpffi._tools.simulated_hosts import simulated_hosts
 
 
 @contextlib.contextmanager

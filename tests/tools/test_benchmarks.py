@@ -13,10 +13,10 @@ import torch
 from launching import RUN, run
 from topologies import hosts_or_skip
 
-from ddpffi._bench.launching import find_mpi
-from ddpffi._bench.plan import BACKENDS, COLLECTIVES, Case
-from ddpffi._bench.workload import Call, Workload
-from ddpffi._cli import main
+from ddpffi._tools.bench.launching import find_mpi
+from ddpffi._tools.bench.plan import BACKENDS, COLLECTIVES, Case
+from ddpffi._tools.bench.workload import Call, Workload
+from ddpffi._tools.cli import main
 
 BENCH = [sys.executable, "-m", "ddpffi", "bench"]
 BRIEFLY = ["--rounds", 3, "--round-seconds", 1e-6]

@@ -7,10 +7,10 @@ import pytest
 from topologies import hosts_or_skip
 
 from ddpffi import errors
-from ddpffi._soak.elastic import ElasticSoak
-from ddpffi._soak.plan import FAULTS, draw_trial
-from ddpffi._soak.rank import Ending
-from ddpffi._soak.trial import PROBLEMS, Verdict, _judge
+from ddpffi._tools.soak.elastic import StepChecker
+from ddpffi._tools.soak.plan import FAULTS, draw_trial
+from ddpffi._tools.soak.rank import Ending
+from ddpffi._tools.soak.trial import PROBLEMS, Verdict, check_ending
 
 
 def soak(*arguments):
@@ -41,10 +41,10 @@ def test_an_elastic_job_lives_through_a_short_run(hosts):
 
 
 def test_the_elastic_soak_notices_a_wrong_step_and_a_split():
-    elastic = ElasticSoak(0, "shm", 1, [])
-    elastic._check_step(0, {1, 2}, 1e9)
-    elastic._check_step(0, {3}, elastic._digests[0])
-    assert [problem for problem, _ in elastic.problems] == ["wrong steps", "split jobs"]
+    checker = StepChecker()
+    assert [problem for problem, _ in checker.check(0, {1, 2}, 1e9)] == ["wrong steps"]
+    assert [problem for problem, _ in checker.check(0, {2, 3}, 1e9)] == ["wrong steps"]
+    assert [problem for problem, _ in checker.check(0, {4}, 1e9)] == ["wrong steps", "split jobs"]
 
 
 def test_errors_that_the_fault_did_not_cause_fail_the_run():
@@ -61,7 +61,7 @@ def test_errors_that_the_fault_did_not_cause_fail_the_run():
 def test_only_the_right_error_for_the_right_rank_passes(kind, shift, problems):
     trial, verdict = draw_trial(0, 0, ["shm"], ["kill"], 1), Verdict()
     ending = Ending(kind, "", (trial.victim + shift,), when=2, steps=0)
-    _judge(trial, trial.victim + 1, ending, 1, verdict)
+    check_ending(trial, trial.victim + 1, ending, 1, verdict)
     assert len(verdict.problems) == problems
 
 

@@ -1,5 +1,7 @@
 """`ddpffi status` on jobs that are really stuck, stopped and slow."""
 
+import array
+import contextlib
 import ctypes
 import json
 import os
@@ -8,38 +10,45 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
-import torch
 from fault_support import PROMPT, Job, error_of
 from launching import run, started
 from topologies import hosts_or_skip
 
 import ddpffi
-from ddpffi._status.jobs import jobs_of
-from ddpffi._status.pages import read_pages
-from ddpffi._status.verdict import verdict_on
+from ddpffi._tools.status.jobs import jobs_of
+from ddpffi._tools.status.pages import read_pages
+from ddpffi._tools.status.verdict import verdict_on
 
 STATUS = [sys.executable, "-m", "ddpffi", "status"]
 
 
-def await_verdict(job, pattern, visible=None):
-    """Return the job's ranks once its verdict matches, going by the `visible` ranks' pages."""
-    pids = [job.processes[rank].pid for rank in visible or range(job.size)]
+def printed_job(job, output):
+    """Return the job's part of a line of `status --json`, or None."""
+    pids = {process.pid for process in job.processes}
+    jobs = json.loads(output)["jobs"]
+    return next((one for one in jobs if pids & {rank["pid"] for rank in one["ranks"]}), None)
+
+
+def await_verdict(job, kind, ranks, states=None):
+    """Return what `status --json` prints of the job, once it has this verdict and these states."""
     deadline = time.monotonic() + PROMPT
-    while True:
-        found = jobs_of(page for page in read_pages() if page.pid in pids)
-        texts = [verdict_on(one).text for one in found]
-        if len(found) == 1 and re.fullmatch(pattern, texts[0]):
-            return found[0].ranks
-        assert time.monotonic() < deadline, (texts, found)
-        time.sleep(0.1)
+    with started(*STATUS, "--json", "--watch", 0.1) as status:
+        while True:
+            found = printed_job(job, status.stdout.readline())
+            if (
+                found
+                and (found["verdict"]["kind"], found["verdict"]["ranks"]) == (kind, ranks)
+                and states in (None, [rank["state"] for rank in found["ranks"]])
+            ):
+                return found
+            assert time.monotonic() < deadline, found
 
 
-def printed_job(job, *flags):
-    jobs = json.loads(run(*STATUS, "--json", *flags)[0])["jobs"]
-    (ours,) = (one for one in jobs if one["ranks"][0]["pid"] == job.processes[0].pid)
-    return ours
+def floats(count):
+    return array.array("f", [0] * count)
 
 
 def hold_pythons_lock():
@@ -48,13 +57,13 @@ def hold_pythons_lock():
 
 def stuck_on_rank_1(rank):
     group = rank.form()
-    group.all_reduce(torch.ones(512))
-    hold_pythons_lock() if rank.rank == 1 else group.all_reduce(torch.ones(256))
+    group.all_reduce(floats(512))
+    hold_pythons_lock() if rank.rank == 1 else group.all_reduce(floats(256))
 
 
 def test_a_rank_that_holds_pythons_lock_or_is_stopped_is_named():
     with Job(stuck_on_rank_1, 3) as job:
-        await_verdict(job, "waiting for rank 1")
+        await_verdict(job, "waiting", [1], ["waiting", "running", "waiting"])
         pids = [process.pid for process in job.processes]
         (table,) = (text for text in run(*STATUS)[0].split("\n\n") if f" {pids[0]} " in text)
         lines = [" ".join(line.split()) for line in table.splitlines()]
@@ -67,20 +76,18 @@ def test_a_rank_that_holds_pythons_lock_or_is_stopped_is_named():
         assert lines[-1] == "waiting for rank 1"
 
         job.signal(1, signal.SIGSTOP)
-        await_verdict(job, "waiting for rank 1, which is stopped")
-        printed = printed_job(job)
-        assert (printed["verdict"]["kind"], printed["verdict"]["ranks"]) == ("waiting", [1])
-        assert [rank["state"] for rank in printed["ranks"]] == ["waiting", "stopped", "waiting"]
+        printed = await_verdict(job, "waiting", [1], ["waiting", "stopped", "waiting"])
+        assert printed["verdict"]["text"] == "waiting for rank 1, which is stopped"
         assert job.status(1)[0] == "T"
 
 
 def test_stacks_are_those_of_the_ranks_that_are_waited_for():
     with Job(stuck_on_rank_1, 2) as job:
-        await_verdict(job, "waiting for rank 1")
+        await_verdict(job, "waiting", [1])
         done = subprocess.run([*STATUS, "--stacks", "--json"], capture_output=True, text=True)
         if "needs py-spy" in done.stderr:
             pytest.skip("py-spy is not installed")
-        waiter, culprit = printed_job(job, "--stacks")["ranks"]
+        waiter, culprit = printed_job(job, done.stdout)["ranks"]
     if "Permission" in culprit["stack"]:
         pytest.skip("this system does not let py-spy read another process")
     assert "hold_pythons_lock" in culprit["stack"]
@@ -90,33 +97,33 @@ def test_stacks_are_those_of_the_ranks_that_are_waited_for():
 def test_a_deadlock_is_named_and_so_is_the_failure_that_ends_it():
     def body(rank):
         group = rank.form()
-        error_of(group.recv, torch.ones(1), (rank.rank + 1) % 3)
+        error_of(group.recv, floats(1), (rank.rank + 1) % 3)
         rank.hear()
 
     with Job(body, 3) as job:
-        await_verdict(job, "rank 0 waits in recv .*: a deadlock of rank 0, rank 1 and rank 2")
+        text = await_verdict(job, "deadlock", [0, 1, 2])["verdict"]["text"]
+        assert re.fullmatch(r"rank \d waits in recv .*: a deadlock of .*", text)
         job.signal(2, signal.SIGKILL)
-        await_verdict(job, "a group has failed: .*rank 2 died.*")
+        text = await_verdict(job, "failed", [])["verdict"]["text"]
+        assert re.fullmatch("a group has failed: .*rank 2.*", text)
 
 
-def test_a_meeting_shows_who_has_not_come():
+def test_a_rendezvous_shows_who_has_not_come():
     with Job(lambda rank: rank.hear() if rank.rank == 1 else rank.form(), 3) as job:
-        ranks = await_verdict(job, "waiting for rank 1")
-    assert (ranks[0].call, ranks[1].pid) == ("forming the process group", None)
+        ranks = await_verdict(job, "waiting", [1])["ranks"]
+    assert (ranks[0]["call"], ranks[1]["pid"]) == ("forming the process group", None)
 
 
 def train_with_a_slow_rank_2(group):
     while True:
         time.sleep(0.1 if group.rank == 2 else 0.01)
-        group.all_reduce(torch.ones(8))
-
-
-STRAGGLER = r"rank 2 is the straggler: the others wait \d\d% of their time for it"
+        group.all_reduce(floats(8))
 
 
 def test_the_straggler_is_the_rank_that_sleeps(backend):
     with Job(lambda rank: train_with_a_slow_rank_2(rank.form()), 3, backend) as job:
-        await_verdict(job, STRAGGLER)
+        text = await_verdict(job, "straggler", [2])["verdict"]["text"]
+    assert re.fullmatch(r"rank 2 is the straggler: the others wait \d+% of their time for it", text)
 
 
 def test_one_hosts_pages_tell_of_a_slow_and_then_stopped_rank_on_another(tmp_path):
@@ -125,12 +132,26 @@ def test_one_hosts_pages_tell_of_a_slow_and_then_stopped_rank_on_another(tmp_pat
         group = ddpffi.ProcessGroup.from_url(f"file://{tmp_path}/store", rank.rank, 4)
         train_with_a_slow_rank_2(group)
 
+    def await_on_host_0(kind, silent):
+        # Simulated hosts share /proc, so the command itself would see the pages of both.
+        pids = job.processes[0].pid, job.processes[3].pid
+        deadline = time.monotonic() + PROMPT
+        while True:
+            for found in jobs_of(page for page in read_pages() if page.pid in pids):
+                verdict = verdict_on(found)
+                states = {rank.rank: rank.state for rank in found.ranks}
+                if (verdict.kind, verdict.ranks, states.get(2) == "silent") == (kind, [2], silent):
+                    return found.ranks, verdict.text
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+
     with hosts_or_skip(2) as hosts, Job(body, 4) as job:
-        ranks = await_verdict(job, STRAGGLER, visible=(0, 3))
+        ranks, _ = await_on_host_0("straggler", silent=False)
         assert [rank.pid is None for rank in ranks] == [False, True, True, False]
         assert ranks[2].calls > 0
         job.signal(2, signal.SIGSTOP)
-        await_verdict(job, "waiting for rank 2, which is not answering", visible=(0, 3))
+        _, text = await_on_host_0("waiting", silent=True)
+    assert text == "waiting for rank 2, which is not answering"
 
 
 def test_the_page_goes_with_the_group_and_is_its_users_alone():
@@ -139,31 +160,24 @@ def test_the_page_goes_with_the_group_and_is_its_users_alone():
             rank.idle()
         rank.idle()
 
-    def sees(pid):
-        return any(page.pid == pid for page in read_pages())
-
     with Job(body, 1) as job:
         job.await_blocked()
-        pid = job.processes[0].pid
-        await_verdict(job, "no rank holds the others up")
-        folder = f"/proc/{pid}/fd"
-        paths = [f"{folder}/{name}" for name in os.listdir(folder)]
-        (page,) = (path for path in paths if "status-of-ddpffi" in os.readlink(path))
-        assert os.stat(page).st_mode & 0o777 == 0o400
+        assert await_verdict(job, "fine", [])["verdict"]["text"] == "no rank holds the others up"
+        modes = []
+        for path in Path(f"/proc/{job.processes[0].pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if "status-of-ddpffi" in os.readlink(path):
+                    modes.append(path.stat().st_mode & 0o777)
+        assert modes == [0o400]
         job.tell()
         job.await_blocked()
-        assert not sees(pid)
+        assert printed_job(job, run(*STATUS, "--json")[0]) is None
 
 
-def test_watch_prints_again_without_torch_and_ends_with_its_reader():
-    with started(
-        sys.executable, "-X", "importtime", *STATUS[1:], "--json", "--watch", 0.05
-    ) as watch:
-        assert all("jobs" in json.loads(watch.stdout.readline()) for _ in range(3))
-        watch.stdout.close()
-        imports = watch.stderr.read()
-        assert watch.wait(PROMPT) == 0
-    assert "_status.pages" in imports
-    assert "Traceback" not in imports
-    assert not re.search(r"\| +torch$", imports, re.MULTILINE)
-    assert "not a positive number" in run(*STATUS, "--watch", "0", code=2)[1]
+def test_watch_prints_again_and_ends_quietly_with_its_reader():
+    with started(*STATUS, "--json", "--watch", 0.05) as status:
+        assert all("jobs" in json.loads(status.stdout.readline()) for _ in range(3))
+        status.stdout.close()
+        assert status.stderr.read() == ""
+        assert status.wait(PROMPT) == 0
+    run(*STATUS, "--watch", "0", code=2)

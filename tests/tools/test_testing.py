@@ -4,13 +4,12 @@ import importlib
 import os
 import signal
 import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
-from launching import is_alive
+from launching import is_alive, wait_until
 
 import ddpffi
 from ddpffi.testing import RankPool
@@ -52,23 +51,27 @@ def test_the_cause_is_reported_and_not_the_waiting_peer(run, backend):
     assert run(total, ranks=2, backend=backend) == [3, 3]
 
 
-def test_a_late_rank_is_named(run):
+def test_a_late_rank_is_named(run, tmp_path):
+    def wait_on_rank_one(group):
+        wait_until(lambda: group.rank == 0 or (tmp_path / "go").exists())
+
     with pytest.raises(ddpffi.TimeoutError) as caught:
-        run(lambda group: time.sleep(4 * group.rank), ranks=2, timeout=2)
+        run(wait_on_rank_one, ranks=2, timeout=2)
+    (tmp_path / "go").touch()
     assert caught.value.ranks == (1,)
     assert run(total, ranks=2) == [3, 3]
 
 
 @pytest.mark.parametrize(("ranks", "skipping"), [(2, (0,)), (2, (1,)), (3, (0, 2))])
 def test_a_rank_that_skips_a_collective_is_named(run, backend, ranks, skipping):
-    with pytest.raises(ddpffi.MismatchError, match=f"^rank {skipping[0]} .*returned") as caught:
+    with pytest.raises(ddpffi.MismatchError) as caught:
         run(lambda group: group.rank in skipping or total(group), ranks=ranks, backend=backend)
     assert caught.value.ranks == skipping
     assert run(total, ranks=2, backend=backend) == [3, 3]
 
 
 @pytest.fixture(scope="module")
-def lending():
+def default_pool():
     with RankPool(3) as pool:
         yield pool
 
@@ -80,26 +83,29 @@ def default_totals(group):
     return values.tolist()
 
 
-def test_code_under_test_finds_default_groups(lending, backend):
+def test_code_under_test_finds_default_groups(default_pool, backend):
     for ranks, expected in [(3, 6), (2, 3), (2, 3), (3, 6)]:
-        assert lending.run(default_totals, ranks=ranks, backend=backend) == [[expected] * 2] * ranks
+        assert (
+            default_pool.run(default_totals, ranks=ranks, backend=backend)
+            == [[expected] * 2] * ranks
+        )
 
 
 @pytest.mark.parametrize("name", ["ddpffi.distributed", "torch.distributed"])
-def test_default_groups_outlast_what_a_run_does(lending, name):
+def test_default_groups_outlast_what_a_run_does(default_pool, name):
     def run(action):
-        return lending.run(lambda group: action(importlib.import_module(name), group.rank))
+        return default_pool.run(lambda group: action(importlib.import_module(name), group.rank))
 
     with pytest.raises(ddpffi.MismatchError, match=r"^rank 1 returned") as caught:
         run(lambda dist, rank: rank == 1 or dist.barrier())
     assert caught.value.ranks == (1,)
-    assert lending.run(default_totals) == [[6, 6]] * 3
-    with pytest.raises(ddpffi.RankFailedError, match="ZeroDivisionError") as caught:
+    assert default_pool.run(default_totals) == [[6, 6]] * 3
+    with pytest.raises(ddpffi.RankFailedError) as caught:
         run(lambda dist, rank: 1 / (rank - 2) and dist.barrier())
-    assert caught.value.rank == 2
-    assert lending.run(default_totals) == [[6, 6]] * 3
+    assert (caught.value.rank, type(caught.value.__cause__)) == (2, ZeroDivisionError)
+    assert default_pool.run(default_totals) == [[6, 6]] * 3
     run(lambda dist, rank: rank or dist.destroy_process_group())
-    assert lending.run(default_totals) == [[6, 6]] * 3
+    assert default_pool.run(default_totals) == [[6, 6]] * 3
 
     def descriptors_after_a_subgroup(dist, rank):
         dist.new_group([0, 1, 2])
@@ -109,15 +115,15 @@ def test_default_groups_outlast_what_a_run_does(lending, name):
 
 
 @pytest.mark.parametrize("name", ["ddpffi.distributed", "torch.distributed"])
-def test_code_under_test_may_make_and_keep_its_own_default_group(lending, tmp_path, name):
+def test_code_under_test_may_make_and_keep_its_own_default_group(default_pool, tmp_path, name):
     def make(group):
         url, reverse = f"file://{tmp_path}/store", 2 - group.rank
         importlib.import_module(name).init_process_group("gloo", url, rank=reverse, world_size=3)
 
-    lending.run(make)
-    assert lending.run(lambda _: importlib.import_module(name).get_rank()) == [2, 1, 0]
-    lending.run(lambda _: importlib.import_module(name).destroy_process_group())
-    assert lending.run(default_totals) == [[6, 6]] * 3
+    default_pool.run(make)
+    assert default_pool.run(lambda _: importlib.import_module(name).get_rank()) == [2, 1, 0]
+    default_pool.run(lambda _: importlib.import_module(name).destroy_process_group())
+    assert default_pool.run(default_totals) == [[6, 6]] * 3
 
 
 def test_ranks_and_groups_are_reused(pool):
@@ -136,10 +142,12 @@ def test_a_spoiled_group_is_replaced(pool, backend, harm):
 
 
 def test_a_dead_rank_is_reported_and_replaced(pool):
-    with pytest.raises(ddpffi.RankFailedError, match="rank 2") as caught:
+    with pytest.raises(ddpffi.RankFailedError) as caught:
         pool.run(lambda group: os._exit(7) if group.rank == 2 else group.barrier())
-    assert caught.value.exit_code == 7
-    os.kill(pool.run(lambda _: os.getpid())[1], signal.SIGKILL)
+    assert (caught.value.rank, caught.value.exit_code) == (2, 7)
+    victim = pool.run(lambda _: os.getpid())[1]
+    os.kill(victim, signal.SIGKILL)
+    wait_until(lambda: not is_alive(victim))
     assert pool.run(total) == [10] * 4
 
 

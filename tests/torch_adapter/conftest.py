@@ -22,6 +22,8 @@ def on_stock(pool, tmp_path):
                 side.rank,
                 pg_options=module.Options(**options),
             )
+            # A test may fail the group at once, which must not reach a peer that still forms it.
+            side.barrier()
             try:
                 return fn(side.rank, side)
             finally:

@@ -6,7 +6,24 @@ import torch
 import torch.distributed as dist
 from torch.nn.utils import parameters_to_vector
 from torch.utils.data import DataLoader
-from transformers import GPT2Config, GPT2LMHeadModel
+
+
+class NextToken(torch.nn.Module):
+    """Takes and returns what a model of transformers does, without needing that package."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = torch.nn.Embedding(64, 32), torch.nn.Linear(32, 64)
+
+    def forward(self, input_ids, labels):
+        logits = self.head(self.embedding(input_ids[:, :-1]).tanh())
+        return {"loss": torch.nn.functional.cross_entropy(logits.mT, labels[:, 1:])}
+
+
+def gpt2():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    return GPT2LMHeadModel(GPT2Config(vocab_size=64, n_embd=32, n_layer=2, n_head=2))
 
 
 def trainer(model, texts):
@@ -35,7 +52,7 @@ def accelerate(model, texts):
     model, optimizer, batches = accelerator.prepare(model, optimizer, DataLoader(texts, 2))
     for batch in batches:
         optimizer.zero_grad()
-        loss = model(**batch).loss
+        loss = model(**batch)["loss"]
         accelerator.backward(loss)
         optimizer.step()
         assert len(accelerator.gather(loss.detach())) == 2
@@ -65,7 +82,7 @@ def lightning(model, texts):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    network = GPT2LMHeadModel(GPT2Config(vocab_size=64, n_embd=32, n_layer=2, n_head=2))
+    network = NextToken() if sys.argv[1] == "accelerate" else gpt2()
     initial = parameters_to_vector(network.parameters()).detach()
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(64, (32, 16))]
     globals()[sys.argv[1]](network, rows)

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 
+import launching
 import pytest
 import torch
 from installing import TORCH, run
@@ -20,7 +21,6 @@ from ddpffi._build.torch_install import Torch, find_cuda_headers
 WITHOUT_A_GPU = """
 import array, ddpffi
 from ddpffi import ffi, lib
-from ddpffi._ffi.calls import check
 
 def show(call, *arguments, **options):
     try:
@@ -32,7 +32,9 @@ def all_reduce_a_device_pointer(group):
     shape = ffi.new("int64_t[]", [4])
     fields = {"data": ffi.cast("void*", 4096), "dtype": lib.DDP_FLOAT32, "ndim": 1, "shape": shape}
     tensor = ffi.new("DdpTensor*", {**fields, "device_type": lib.DDP_DEVICE_CUDA})
-    check(lib.PG_allreduce(group.handle, tensor, 1, lib.DDP_SUM, ffi.NULL, ffi.NULL))
+    error = lib.PG_allreduce(group.handle, tensor, 1, lib.DDP_SUM, ffi.NULL, ffi.NULL)
+    assert lib.Error_code(error) == ddpffi.UnsupportedError.code
+    print(ffi.string(lib.Error_message(error)).decode().splitlines()[0])
 
 print(ddpffi.cuda.is_available(), ddpffi.cuda.device_count())
 show(ddpffi.cuda.set_device, 0)
@@ -41,7 +43,7 @@ with ddpffi.HashStore() as store:
     show(ddpffi.ProcessGroup, store, 0, 1, "nccl")
     show(ddpffi.ProcessGroup, store, 0, 1, device_id=0)
     with ddpffi.ProcessGroup(store, 0, 1) as group:
-        show(all_reduce_a_device_pointer, group)
+        all_reduce_a_device_pointer(group)
         values = array.array("f", [2])
         group.all_reduce(values)
         print(group.backend, values[0])
@@ -49,9 +51,10 @@ with ddpffi.HashStore() as store:
 
 
 def test_without_a_gpu_each_use_says_why_and_the_cpu_works():
-    lines = run(sys.executable, "-c", WITHOUT_A_GPU, CUDA_VISIBLE_DEVICES="").stdout.splitlines()
+    output, _ = launching.run(sys.executable, "-c", WITHOUT_A_GPU, env={"CUDA_VISIBLE_DEVICES": ""})
+    lines = output.splitlines()
     if find_cuda_headers(TORCH).obstacle:
-        reason = "needs CUDA, but this library was built without CUDA"
+        reason = "needs CUDA, but the torch plug-in was built without CUDA"
     else:
         reason = "needs a CUDA GPU, but there is none: "
     users = [
@@ -74,7 +77,7 @@ def test_the_search_for_headers_says_what_stands_in_the_way(tmp_path, monkeypatc
     )
 
     def search(cuda_major=99):
-        return find_cuda_headers(Torch(tmp_path / "torch", "2.13.0", "0", cuda_major, True))
+        return find_cuda_headers(Torch(tmp_path / "torch", "2.13.0", "0", cuda_major))
 
     def add(*headers):
         for header in headers:
@@ -115,7 +118,7 @@ dist.destroy_process_group()
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_stocks_calls_on_one_backend_can_be_given_their_place_in_the_order():
-    build = find_library(TORCH).parents[1]
+    build = find_library().parents[1]
     module = "tests/native/libstock_calls.so"
     run("ninja", "-C", build, module)
     printed = run(sys.executable, "-c", STOCK_CALLS, build / module, GLOO_SOCKET_IFNAME="lo").stdout

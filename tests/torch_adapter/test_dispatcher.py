@@ -1,14 +1,14 @@
 """Dispatch modes, tensor subclasses and the profiler see our own calls as c10d:: operators."""
 
-import signal
-
 import numpy
 import pytest
 import torch
+from fault_support import LONG, raises_blaming
 from torch._C._distributed_c10d import FakeWork
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
+from waiting import ended_by_ctrl_c
 
 import ddpffi
 from ddpffi import ReduceOp
@@ -31,7 +31,7 @@ OPERATORS = [
 ]
 
 
-class Watcher(TorchDispatchMode):
+class Recorder(TorchDispatchMode):
     """Notes c10d's operators, and leaves them to `handle`."""
 
     def __init__(self, handle=lambda operator, arguments: operator(*arguments)):
@@ -99,10 +99,10 @@ def as_it_is(tensor):
 def test_a_mode_sees_every_collective_and_changes_no_result(pool, backend, convert, async_op):
     def compare(group):
         expected = every_collective(group, as_it_is, False)
-        with Watcher() as watcher:
+        with Recorder() as recorder:
             assert every_collective(group, convert, async_op) == expected
         assert every_collective(group, convert, async_op) == expected
-        return watcher.seen
+        return recorder.seen
 
     assert pool.run(compare, ranks=2, backend=backend) == [OPERATORS] * 2
 
@@ -110,26 +110,26 @@ def test_a_mode_sees_every_collective_and_changes_no_result(pool, backend, conve
 def test_a_mode_sees_sends_and_receives(pool):
     def exchange(group):
         received = [torch.zeros(1) for _ in range(3)]
-        with Watcher() as watcher:
+        with Recorder() as recorder:
             if group.rank == 1:
                 for tag in (5, 6):
                     group.send(torch.full((1,), float(tag)), 0, tag)
                 group.isend(torch.ones(1), 0).wait()
-                return watcher.seen
+                return recorder.seen
             work = group.irecv(received[0], tag=6)
             senders = [group.recv(received[1], tag=5), group.recv(received[2], 1)]
         work.wait()
-        return watcher.seen, [*senders, work.source_rank()], torch.cat(received).tolist()
+        return recorder.seen, [*senders, work.source_rank()], torch.cat(received).tolist()
 
     receives = ["recv_any_source_", "recv_any_source_", "recv_"]
     assert pool.run(exchange, ranks=2) == [(receives, [1, 1, 1], [6, 5, 1]), ["send"] * 3]
 
 
-def test_one_rank_alone_may_be_watched_and_its_work_stays_asynchronous(pool):
+def test_one_rank_alone_may_have_a_mode_and_its_work_stays_asynchronous(pool):
     def reduce(group):
         x = torch.ones(2)
         if group.rank == 0:
-            with Watcher():
+            with Recorder():
                 work = group.all_reduce(x, async_op=True)
             assert not work.is_completed()
             group.send(torch.ones(1), 1)
@@ -161,9 +161,9 @@ def test_the_profiler_sees_every_call(pool):
 @pytest.mark.parametrize("async_op", [False, True])
 def test_errors_keep_their_class_and_ranks(pool, async_op):
     def disagree(group):
-        with Watcher() as watcher, pytest.raises(ddpffi.MismatchError, match="rank 2") as caught:
+        with Recorder() as recorder, pytest.raises(ddpffi.MismatchError) as caught:
             group.all_reduce(torch.ones(4 + group.rank // 2), async_op=async_op).wait()
-        return watcher.seen, caught.value.ranks
+        return recorder.seen, caught.value.ranks
 
     assert pool.run(disagree, ranks=3) == [(["allreduce_"], (2,))] * 3
 
@@ -181,7 +181,7 @@ def test_errors_keep_their_class_and_ranks(pool, async_op):
 def test_a_refused_call_tells_the_peers(pool, invalid, cause):
     def refuse(group):
         expected = ddpffi.InvalidArgumentError if group.rank == 1 else ddpffi.MismatchError
-        with Watcher(), pytest.raises(expected, match=cause):
+        with Recorder(), pytest.raises(expected, match=cause):
             invalid(group) if group.rank == 1 else group.barrier()
         group.barrier()
 
@@ -191,9 +191,10 @@ def test_a_refused_call_tells_the_peers(pool, invalid, cause):
 @pytest.mark.parametrize("name", ["all_reduce", "recv"])
 def test_a_call_keeps_its_timeout(pool, name):
     def wait_alone(group):
-        with group.split(0) as doomed:
+        with group.split(0, timeout=LONG) as doomed:
+            group.barrier()
             if group.rank == 0:
-                with Watcher(), pytest.raises(ddpffi.TimeoutError, match=r"0\.2 s"):
+                with Recorder(), raises_blaming(ddpffi.TimeoutError, 1):
                     getattr(doomed, name)(torch.ones(1), timeout=0.2)
             group.barrier()
 
@@ -203,12 +204,10 @@ def test_a_call_keeps_its_timeout(pool, name):
 def test_ctrl_c_passes_through_a_mode(pool):
     def wait_alone(group):
         with group.split(0) as doomed:
+            group.barrier()
             if group.rank == 0:
-                previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
-                with Watcher(), pytest.raises(KeyboardInterrupt):
-                    signal.setitimer(signal.ITIMER_REAL, 0.5)
+                with Recorder(), ended_by_ctrl_c():
                     doomed.barrier()
-                signal.signal(signal.SIGALRM, previous)
             group.barrier()
 
     pool.run(wait_alone, ranks=2)
@@ -219,7 +218,7 @@ def test_a_mode_may_swallow_a_call(pool, async_op):
     def swallow(group):
         x = torch.ones(1)
         if group.rank == 0:
-            with Watcher(lambda _, arguments: (arguments[0], FakeWork().boxed())):
+            with Recorder(lambda _, arguments: (arguments[0], FakeWork().boxed())):
                 work = group.all_reduce(x, async_op=async_op)
             assert work is None or work.wait()
         group.barrier()
@@ -247,7 +246,7 @@ def test_a_modes_exception_comes_out_as_itself_and_the_peers_are_told(pool):
     def reduce(group):
         x = torch.ones(1)
         if group.rank == 1:
-            with Watcher(object_to), pytest.raises(LookupError, match="not today"):
+            with Recorder(object_to), pytest.raises(LookupError, match="not today"):
                 group.all_reduce(x)
         else:
             with pytest.raises(ddpffi.MismatchError, match=r"rank 1 .*dispatch mode"):
@@ -261,9 +260,9 @@ def test_a_modes_exception_comes_out_as_itself_and_the_peers_are_told(pool):
 def test_a_sparse_tensor_is_seen_too(pool):
     def reduce(group):
         x = torch.eye(2)[group.rank].to_sparse()
-        with Watcher() as watcher:
+        with Recorder() as recorder:
             group.all_reduce(x)
-        return watcher.seen, x.to_dense().tolist()
+        return recorder.seen, x.to_dense().tolist()
 
     assert pool.run(reduce, ranks=2) == [(["allreduce_"], [1, 1])] * 2
 

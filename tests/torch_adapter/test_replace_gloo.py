@@ -1,5 +1,7 @@
 """Programs that ask for Gloo run on ddpffi, unedited."""
 
+import importlib.metadata
+import os
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -11,13 +13,11 @@ from gpus import take_gpu
 from launching import RUN, run, write_script
 
 import ddpffi
-from ddpffi import _c10d_patches
-from ddpffi._autoload import on_torch_import
-from ddpffi._cli import main
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 ANNOUNCEMENT = "ddpffi: replacing Gloo"
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
+(ENTRY_POINT,) = importlib.metadata.entry_points(group="torch.backends", name="ddpffi")
 
 
 def test_every_kind_of_group_is_ours_and_keeps_its_name(tmp_path):
@@ -61,20 +61,26 @@ def test_every_kind_of_group_is_ours_and_keeps_its_name(tmp_path):
 @pytest.mark.parametrize("value", [None, "1"])
 def test_importing_torch_loads_no_library_and_patches_only_when_asked(value):
     program = """if True:
-        import sys, torch.distributed.distributed_c10d as c10d
+        import sys, ddpffi
+        before = set(sys.modules)
+        import torch.distributed.distributed_c10d as c10d
         print(hasattr(c10d._new_process_group_helper, "__wrapped__"), "cffi" in sys.modules)
-        print(*sorted(name for name in sys.modules if name.startswith("ddpffi.")))
+        print("libddpffi" in open("/proc/self/maps").read())
+        print(*(name for name in sys.modules.keys() - before if name.startswith("ddpffi")))
     """
     output, _ = run(sys.executable, "-c", program, env={"DDPFFI_REPLACE_GLOO": value})
-    patches = " ddpffi._c10d_patches ddpffi.errors" if value else ""
-    assert output == f"{bool(value)} False\nddpffi._autoload{patches}\n"
+    is_patched, has_cffi, has_library, *modules = output.split()
+    assert (is_patched, has_cffi, has_library) == (str(bool(value)), "False", "False")
+    # Every `import torch` pays for these: the entry point's module, and the packages above it.
+    assert value or all(ENTRY_POINT.module.startswith(name) for name in modules)
 
 
 def switched(work):
     """Run `work(rank)` in two processes in which Gloo is replaced."""
 
     def rank_main(rank):
-        _c10d_patches.replace_gloo()
+        os.environ["DDPFFI_REPLACE_GLOO"] = "1"
+        ENTRY_POINT.load()()
         try:
             return work(rank)
         finally:
@@ -154,22 +160,27 @@ def test_a_torch_that_has_changed_is_named(monkeypatch):
     monkeypatch.setattr(
         dist.distributed_c10d, "_new_process_group_helper", lambda size, store: None
     )
+    monkeypatch.setenv("DDPFFI_REPLACE_GLOO", "1")
     with pytest.raises(ddpffi.UnsupportedError, match=r"torch 2\..* no .*helper\(backend\)"):
-        _c10d_patches.replace_gloo()
+        ENTRY_POINT.load()()
 
 
-def test_a_switch_that_would_do_nothing_is_refused(monkeypatch, capsys):
-    monkeypatch.setenv("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
-    assert main(["run", "--replace-gloo", "-m", "program"]) == 2
-    assert "TORCH_DEVICE_BACKEND_AUTOLOAD" in capsys.readouterr().err
+def test_a_switch_that_would_do_nothing_is_refused(monkeypatch):
+    no_autoload = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+    _, error = run(*RUN, "--replace-gloo", "-m", "program", env=no_autoload, code=2)
+    assert "TORCH_DEVICE_BACKEND_AUTOLOAD" in error
     monkeypatch.setenv("DDPFFI_REPLACE_GLOO", "please")
     with pytest.raises(ValueError, match="DDPFFI_REPLACE_GLOO must be 1 or 0"):
-        on_torch_import()
+        ENTRY_POINT.load()()
 
 
-@pytest.mark.slow
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize("framework", ["trainer", "accelerate", "lightning"])
+SLOW = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+
+@pytest.mark.parametrize(
+    "framework",
+    ["accelerate", pytest.param("trainer", marks=SLOW), pytest.param("lightning", marks=SLOW)],
+)
 def test_a_framework_trains_to_the_weights_that_it_does_on_gloo(framework, tmp_path):
     def train(name, *flags):
         program = Path(__file__).with_name("framework_programs.py")

@@ -1,21 +1,20 @@
 """What the "ddpffi" backend of stock torch.distributed does beyond computing what "gloo" does."""
 
-import contextlib
 import gc
 import importlib
 import importlib.metadata
 import os
 import random
-import signal
 import threading
 import time
 from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from launching import RUN, run, wait_until, write_script
+from fault_support import raises_blaming
+from leaks import assert_no_more_than, resources
+from waiting import ended_by_ctrl_c, threads_of
 
 import ddpffi
 
@@ -26,18 +25,6 @@ def total_of_ones():
     x = torch.ones(3)
     dist.all_reduce(x)
     return x.tolist()
-
-
-@contextlib.contextmanager
-def ctrl_c_soon():
-    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    signal.setitimer(signal.ITIMER_REAL, 0.5)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, previous)
 
 
 def test_a_call_writes_its_logical_elements_only(on_stock, backend):
@@ -64,7 +51,7 @@ def test_averages_and_premultiplied_sums(on_stock):
 
 def test_the_options_choose_the_transport(on_stock):
     def has_gloo_threads(rank, side):
-        return sum("gloo" in path.read_text() for path in Path("/proc/self/task").glob("*/comm"))
+        return sum("gloo" in name for name, _ in threads_of())
 
     assert on_stock(has_gloo_threads, backend="gloo") > on_stock(has_gloo_threads)
     with pytest.raises(ddpffi.RankFailedError, match="unknown backend 'mpi'"):
@@ -78,17 +65,15 @@ def test_it_can_be_named_for_one_device(on_stock):
 @pytest.mark.parametrize("async_op", [False, True])
 def test_a_mismatch_names_the_rank_and_spares_the_group(on_stock, backend, async_op):
     def disagree(rank, side):
-        with pytest.raises(
-            ddpffi.MismatchError, match=r"rank 2 called all_reduce\(float32\[5"
-        ) as e:
+        with raises_blaming(ddpffi.MismatchError, 2) as caught:
             dist.all_reduce(torch.ones(5 if rank == 2 else 4), async_op=async_op).wait()
-        return e.value.ranks, total_of_ones()
+        return caught.value.operation, total_of_ones()
 
-    assert on_stock(disagree, ranks=3, backend=backend) == [((2,), [3, 3, 3])] * 3
+    assert on_stock(disagree, ranks=3, backend=backend) == [("all_reduce", [3, 3, 3])] * 3
 
 
 @pytest.mark.parametrize("async_op", [False, True])
-def test_a_refused_call_tells_the_peers_in_its_turn(on_stock, async_op):
+def test_a_refused_call_tells_the_peers_in_call_order(on_stock, async_op):
     def refuse(rank, side):
         if rank == 0:
             side.barrier()
@@ -139,7 +124,7 @@ def test_a_wait_that_times_out_leaves_the_work_pending(on_stock):
 def test_a_monitored_barrier_names_every_late_rank(on_stock):
     def arrive_alone(rank, side):
         if rank == 1:
-            with pytest.raises(ddpffi.TimeoutError, match="rank 0 and rank 2"):
+            with raises_blaming(ddpffi.TimeoutError, 0, 2):
                 dist.group.WORLD.monitored_barrier(timedelta(seconds=0.3), wait_all_ranks=True)
         side.barrier()
 
@@ -148,10 +133,11 @@ def test_a_monitored_barrier_names_every_late_rank(on_stock):
 
 def test_a_subgroup_has_its_own_timeout(on_stock):
     def arrive_alone(rank, side):
-        group = dist.group.WORLD.split_group([0, 1], timeout=timedelta(seconds=60))
+        group = dist.group.WORLD.split_group([0, 1], timeout=LONG)
         group.set_timeout(timedelta(seconds=0.3))
+        side.barrier()
         if rank == 0:
-            with pytest.raises(ddpffi.TimeoutError, match=r"0\.3 s waiting for rank 1"):
+            with raises_blaming(ddpffi.TimeoutError, 1):
                 group.allreduce([torch.ones(1)]).wait()
         return total_of_ones()
 
@@ -165,7 +151,7 @@ def test_abort_ends_calls_on_every_rank(on_stock):
         if rank == 1:
             dist.group.WORLD.abort()
         for call in (work.wait, dist.barrier):
-            with pytest.raises(ddpffi.AbortedError, match="rank 1"):
+            with raises_blaming(ddpffi.AbortedError, 1):
                 call()
 
     on_stock(abort)
@@ -177,11 +163,11 @@ def test_ctrl_c_in_a_collective_aborts_the_group(on_stock, behind_another):
         if rank == 0:
             if behind_another:
                 dist.barrier(async_op=True)
-            with ctrl_c_soon():
+            with ended_by_ctrl_c():
                 total_of_ones()
         side.barrier()
         if rank == 1:
-            with pytest.raises(ddpffi.AbortedError, match="rank 0"):
+            with raises_blaming(ddpffi.AbortedError, 0):
                 # It may finish the one call that rank 0 had entered.
                 dist.barrier() if behind_another else total_of_ones()
                 dist.barrier()
@@ -196,7 +182,7 @@ def test_ctrl_c_in_a_wait_harms_nothing(on_stock):
             side.barrier()
         work = dist.all_reduce(x, async_op=True)
         if rank == 0:
-            with ctrl_c_soon():
+            with ended_by_ctrl_c():
                 work.wait()
             side.barrier()
         work.wait()
@@ -263,7 +249,7 @@ def test_destroying_lets_pending_work_end(on_stock):
 
 def test_a_group_may_be_dropped_with_callbacks_pending(on_stock):
     def drop(rank, side):
-        threads = len(os.listdir("/proc/self/task"))
+        before = resources()
         group, called = dist.group.WORLD.split_group([0, 1]), threading.Event()
         if rank == 1:
             side.barrier()
@@ -272,7 +258,7 @@ def test_a_group_may_be_dropped_with_callbacks_pending(on_stock):
         if rank == 0:
             side.barrier()
         assert called.wait(50)
-        wait_until(lambda: len(os.listdir("/proc/self/task")) <= threads, 50)
+        assert_no_more_than(before)
 
     on_stock(drop)
 
@@ -280,19 +266,18 @@ def test_a_group_may_be_dropped_with_callbacks_pending(on_stock):
 def test_one_store_serves_many_rounds_and_nothing_leaks(on_stock):
     def cycle(rank, side):
         store = dist.PrefixStore("again", dist.distributed_c10d._get_default_store())
-        counts = []
+        held = []
         for _ in range(10):
             dist.destroy_process_group()
             dist.init_process_group("ddpffi", store=store, rank=rank, world_size=2)
             assert total_of_ones() == [2, 2, 2]
-            counts.append(len(os.listdir("/proc/self/fd")))
-            # A peer that has left already would be missing from the count.
+            held.append(resources())
+            # The link to a peer that has left already would be missing from the count.
             side.barrier()
-        # A socket may still be closing when it is counted.
-        return min(counts[-3:]) - max(counts[:3])
+        assert_no_more_than(held[0])
+        side.barrier()
 
-    # Fewer, if an earlier test's groups were still closing.
-    assert max(on_stock(cycle)) <= 0
+    on_stock(cycle)
 
 
 def test_a_forked_child_is_refused(on_stock):
@@ -312,49 +297,6 @@ def test_a_forked_child_is_refused(on_stock):
     assert on_stock(fork) == [(7, [2, 2, 2])] * 2
 
 
-def test_a_rank_that_exits_by_an_error_with_work_pending_is_named(tmp_path):
-    body = """
-        import torch, torch.distributed as dist, ddpffi, ddpffi.torch_backend
-        dist.init_process_group("ddpffi")
-        other = dist.new_group()
-        if RANK == 0:
-            dist.all_reduce(torch.ones(1), async_op=True).get_future().then(lambda _: print("end"))
-            dist.irecv(torch.ones(1), 1, other)
-            raise RuntimeError
-        else:
-            try:
-                dist.recv(torch.ones(1), 0)
-            except ddpffi.AbortedError as error:
-                print(error.ranks, error)
-    """
-    output, _ = run(*RUN, "--nproc-per-node", 2, write_script(tmp_path, body), code=1)
-    assert "end" in output
-    assert "(0,)" in output
-    assert "rank 0 closed the group with a call pending" in output
-
-
-def test_exit_waits_until_a_receives_tensor_has_been_let_go(tmp_path):
-    body = """
-        import torch, torch.distributed as dist, ddpffi.torch_backend
-
-        class SlowToFree(torch.Tensor):
-            def __del__(self):
-                announce("freeing")
-                time.sleep(0.2)
-                print("freed")
-
-        dist.init_process_group("ddpffi")
-        if RANK == 0:
-            dist.irecv(torch.ones(1).as_subclass(SlowToFree), 1)
-            announce("dropped")
-            await_files("freeing")
-        else:
-            await_files("dropped")
-            dist.send(torch.ones(1), 0)
-    """
-    assert run(*RUN, "--nproc-per-node", 2, write_script(tmp_path, body))[0] == "freed\n"
-
-
 def test_the_entry_point_registers_the_backend(pool):
     def load(side):
         [entry] = importlib.metadata.entry_points(group="torch.distributed.backends", name="ddpffi")
@@ -366,7 +308,7 @@ def test_the_entry_point_registers_the_backend(pool):
 
 
 def test_attaching_needs_a_registered_group():
-    from ddpffi._ffi.calls import check
-
-    with pytest.raises(ddpffi.InvalidArgumentError, match="registered as 'nobody'"):
-        check(ddpffi.lib.ddpffi_attach_torch_backend(b"nobody", ddpffi.ffi.NULL))
+    error = ddpffi.lib.ddpffi_attach_torch_backend(b"nobody", ddpffi.ffi.NULL)
+    assert ddpffi.lib.Error_code(error) == ddpffi.InvalidArgumentError.code
+    assert b'registered as "nobody"' in ddpffi.ffi.string(ddpffi.lib.Error_message(error))
+    ddpffi.lib.Error_Free(error)

@@ -177,8 +177,8 @@ def test_a_wait_takes_a_work_off_the_list_for_compiled_graphs(on_stock):
 
 
 @pytest.mark.parametrize("name", ["ddpffi", "gloo"])
-def test_stock_meets_through_our_stores(pool, tmp_path, name):
-    def meet(side):
+def test_stock_forms_groups_through_our_stores(pool, tmp_path, name):
+    def form(side):
         import ddpffi.torch_backend
 
         with ddpffi.FileStore(tmp_path / "store") as store:
@@ -194,4 +194,4 @@ def test_stock_meets_through_our_stores(pool, tmp_path, name):
             dist.destroy_process_group()
         return total.item(), *found
 
-    assert pool.run(meet, ranks=2) == [(2, [b"value"] * 2, True)] * 2
+    assert pool.run(form, ranks=2) == [(2, [b"value"] * 2, True)] * 2

@@ -13,8 +13,8 @@ import ddpffi
 import ddpffi.distributed as dist
 
 
-@pytest.mark.parametrize("meeting", ["environment", "file", "store"])
-def test_stock_sees_the_job_each_time_it_forms(meeting, tmp_path, monkeypatch):
+@pytest.mark.parametrize("rendezvous", ["environment", "file", "store"])
+def test_stock_sees_the_job_each_time_it_forms(rendezvous, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
 
     def work(rank):
@@ -25,7 +25,7 @@ def test_stock_sees_the_job_each_time_it_forms(meeting, tmp_path, monkeypatch):
                 "environment": {},
                 "file": {"init_method": (tmp_path / "store").as_uri(), **place},
                 "store": {"store": store, **place},
-            }[meeting]
+            }[rendezvous]
             for _ in range(2):
                 dist.init_process_group(**where)
                 first, second, third = (torch.tensor(rank + n) for n in (1, 10, 100))
@@ -72,9 +72,9 @@ def test_aborting_the_group_fails_stocks_calls():
         dist.group.WORLD.abort()
         with pytest.raises(ddpffi.AbortedError) as failure:
             stock.all_reduce(torch.ones(1))
-        return str(failure.value)
+        return failure.value.ranks
 
-    assert "rank 0 aborted the group" in ddpffi.spawn(work)[0]
+    assert ddpffi.spawn(work) == [(0,)]
 
 
 def test_a_stock_group_that_exists_is_not_touched():
@@ -101,7 +101,7 @@ def test_stock_is_left_alone_if_it_has_a_group_or_on_request():
     assert ddpffi.spawn(work) == [(False, "gloo")]
 
 
-def test_a_default_group_meets_ranks_that_know_nothing_of_torch():
+def test_a_default_group_forms_with_ranks_that_know_nothing_of_torch():
     def work(rank):
         group = ddpffi.ProcessGroup.from_env() if rank else dist.init_process_group()
         return total_of_ranks(group or dist.group.WORLD)
@@ -133,6 +133,7 @@ def train_with_zero_and_a_checkpoint(group, folder, device):
     return sorted(checkpoint.FileSystemReader(folder).read_metadata().state_dict_metadata)
 
 
+@pytest.mark.usefixtures("preloaded_dynamo")
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("start", ["default group", "no default group"])
 def test_torchs_clients_take_a_group_and_a_subgroup(tmp_path, start, device):
@@ -182,6 +183,7 @@ def test_the_module_has_torchs_other_names_and_takes_their_groups():
     assert ddpffi.spawn(work, nprocs=4) == expected
 
 
+@pytest.mark.usefixtures("preloaded_dynamo")
 def test_the_module_compiles_to_one_graph():
     def work(rank):
         dist.init_process_group()

@@ -117,7 +117,7 @@ def main():
     )
     store = ddpffi.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
 
-    def meet(step):
+    def barrier(step):
         store.set(f"{step}/{RANK}", "")
         store.wait([f"{step}/{rank}" for rank in range(SIZE)])
 
@@ -125,14 +125,14 @@ def main():
     names = [name for name in names if not (FOLDER / f"{name}.0").exists()]
     environment = dict(os.environ)
     for name in names:
-        meet(f"{name}/start")
+        barrier(f"{name}/start")
         outcome = FOLDER / f"{name}.{RANK}"
         outcome.write_text("crashed or hung")
         faulthandler.dump_traceback_later(LONGEST_TEST_SECONDS, exit=True)
         result = run(name)
         outcome.write_text(result)
         if result in ("passed", "skipped"):
-            meet(f"{name}/end")
+            barrier(f"{name}/end")
         else:  # Leaving the group ends the peers' waits.
             store.set(f"{name}/end/{RANK}", "")
         if dist.is_initialized():

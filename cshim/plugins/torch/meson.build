@@ -4,7 +4,7 @@ endif
 described = run_command(
   python,
   '-I',
-  files('../../ddpffi/_build/torch_install.py'),
+  files('../../../ddpffi/_build/torch_install.py'),
   torch_dir,
   check: false,
 )
@@ -19,22 +19,19 @@ endforeach
 
 cuda_obstacle = torch_facts['cuda_obstacle']
 with_cuda = get_option('cuda').require(cuda_obstacle == '', error_message: cuda_obstacle).allowed()
-library_tag = torch_facts[with_cuda ? 'cuda_tag' : 'cpu_tag']
+plugin_tag = torch_facts[with_cuda ? 'cuda_tag' : 'cpu_tag']
 
-# Flags and not find_library(), which would write this machine's path into the library.
+# Flags and not find_library(), which would write this machine's path into the plug-in.
 torch_link_args = ['-L' + torch_dir / 'lib', '-ltorch_cpu', '-lc10']
 torch_includes = [torch_dir / 'include', torch_dir / 'include/torch/csrc/api/include']
 torch_compile_args = ['-DUSE_DISTRIBUTED', '-DUSE_C10D_GLOO']
-if torch_facts['cxx11_abi'] == '0'
-  add_project_arguments('-D_GLIBCXX_USE_CXX11_ABI=0', language: 'cpp')
-endif
 
 foreach folder : torch_includes
   torch_compile_args += '-isystem' + folder
 endforeach
 torch_compile_args += '-ffile-prefix-map=' + torch_dir + '=torch'
 
-# The library uses torch's CUDA and NCCL, so it links neither.
+# The plug-in uses torch's CUDA and NCCL, so it links neither.
 if with_cuda
   torch_link_args += ['-ltorch_cuda', '-lc10_cuda']
   torch_compile_args += '-DUSE_C10D_NCCL'
@@ -54,24 +51,47 @@ torch = declare_dependency(
 summary({'torch': torch_dir, 'CUDA': with_cuda ? 'yes' : 'no ' + cuda_obstacle})
 
 # Reading torch's headers is most of the cost, so there are few units, each of files that share them.
-units += {
+torch_units = {
   'torch_c10d': files(
-    'c10d_store.cpp',
-    'compat/torch_release.cpp',
-    'dispatch.cpp',
-    'flight_log.cpp',
-    'gloo.cpp',
-    'gloo_link.cpp',
-    'gloo_threads.cpp',
-    'group_backend.cpp',
-    'group_store.cpp',
-    'stock.cpp',
-    'stock_backend.cpp',
-    'stock_transport.cpp',
-    'torch_work.cpp',
+    'backend/attach.cpp',
+    'backend/c10d_store.cpp',
+    'backend/dispatch.cpp',
+    'backend/flight_recorder.cpp',
+    'backend/torch_work.cpp',
+    'gloo/gloo.cpp',
+    'gloo/gloo_link.cpp',
+    'interop/c10d_transport.cpp',
+    'interop/gloo_threads.cpp',
+    'plugin.cpp',
   ),
-  'torch_tensors': files('aten.cpp', 'autograd.cpp', 'model_tensor.cpp', 'sparse.cpp'),
+  'torch_tensors': files(
+    'autograd/hooks.cpp',
+    'autograd/model_tensor.cpp',
+    'tensor/aten.cpp',
+    'tensor/sparse.cpp',
+  ),
 }
 if with_cuda
-  units += {'torch_cuda': files('cuda.cpp', 'nccl.cpp', 'stock_calls.cpp')}
+  torch_units += {'torch_cuda': files('cuda/c10d_calls.cpp', 'cuda/cuda.cpp', 'cuda/nccl.cpp')}
 endif
+torch_parts = []
+foreach name, sources : torch_units
+  torch_parts += static_library(
+    name,
+    sources,
+    include_directories: includes,
+    cpp_args: compile_args,
+    # Otherwise this folder's tensor/ would hide the core's.
+    implicit_include_directories: false,
+    dependencies: torch,
+    gnu_symbol_visibility: 'hidden',
+    override_options: unity,
+  )
+endforeach
+
+torch_rpath = get_option('torch_rpath')
+if torch_rpath == ''
+  torch_rpath = with_python ? '$ORIGIN/../torch/lib' : torch_dir / 'lib'
+endif
+# Last comes the plug-in's own folder, for a program that ships it together with libtorch.
+torch_rpath += ':$ORIGIN'

@@ -1,35 +1,34 @@
 // Gloo's connections between the ranks of a team, with waits that can be ended.
 #pragma once
 
+#include "base/torch_plugin.h"
 #include "transport/transport.h"
 
 namespace ddpffi {
 
-// Some bytes for a peer, or the place for a peer's.
-struct Parcel {
+// The bytes to send to a peer, or the memory in which to receive from it.
+struct PeerBuffer {
   int64_t peer;
   Bytes data;
 };
-using Parcels = std::vector<Parcel>;
-
-// Defined in torch/: in a build without it, says that `user` cannot have Gloo.
-void require_gloo(const char* user);
+using PeerBuffers = std::vector<PeerBuffer>;
 
 class Gloo {
  public:
   // Exchanges on different channels may run at the same time.
-  enum Channel : uint8_t { kMessages, kFirstLane, kSecondLane };
+  enum Channel : uint8_t { kMessages, kFirstCollective, kSecondCollective };
 
-  // Defined in torch/. Every rank of `team` calls. The watch's scope says whether that is a step of
-  // the whole group's, or concerns a pair alone.
-  static std::unique_ptr<Gloo> connect(const Team& team, Watch& watch);
+  // Every rank of `team` calls.
+  static std::unique_ptr<Gloo> connect(const Team& team, WaitContext& waiter) {
+    return torch_plugin("Gloo").connect_gloo(team, waiter);
+  }
   virtual ~Gloo() = default;
 
-  // Moves all parcels at once. Both ends give a parcel the same size, which is not zero. If this
-  // throws, the group has failed and Gloo has let go of the memory.
-  virtual void exchange(Watch& watch, Channel channel, const Parcels& receives,
-                        const Parcels& sends) = 0;
-  // From any thread: makes waits look at the group's health now.
+  // Moves all buffers at once. Both ends must give a buffer the same size, which is not zero. If
+  // this throws, the group has failed and Gloo no longer uses the memory.
+  virtual void exchange(WaitContext& waiter, Channel channel, const PeerBuffers& receives,
+                        const PeerBuffers& sends) = 0;
+  // Makes waits check the group's health now. Any thread may call it.
   virtual void wake() = 0;
 };
 

@@ -5,50 +5,50 @@
 
 namespace ddpffi {
 
-// A leader sends the whole to each rank of its host.
-bool NetworkTransport::rides(size_t total) const {
-  constexpr size_t kMostCargo = 128 << 10;
-  return channel_ == Gloo::kFirstLane &&
-         total <= kMostCargo / std::ranges::max(team().hosts(), {}, &Ranks::size).size();
+// The limit shrinks with the ranks on a host, since a leader sends all payloads to each of them.
+bool NetworkTransport::fits_inline(size_t total) const {
+  constexpr size_t kMaxInlineBytes = 128 << 10;
+  return channel_ == Gloo::kFirstCollective &&
+         total <= kMaxInlineBytes / std::ranges::max(team().hosts(), {}, &Ranks::size).size();
 }
 
-// Returns all ranks' cargo in host order, which is `total` bytes.
-std::string NetworkTransport::ride(Call& call, Bytes cargo, size_t total) {
+// Returns all ranks' payloads in host order, which are `total` bytes together.
+std::string NetworkTransport::gather_inline(Call& call, Bytes payload, size_t total) {
   const Signature signature = check_ ? call.signature : Signature{Hash().add(total).value(), 0};
-  std::string all = agree(team(), call.watch, signature,
-                          {reinterpret_cast<const char*>(cargo.data()), cargo.size()});
+  std::string all = agree(team(), call.waiter, signature,
+                          {reinterpret_cast<const char*>(payload.data()), payload.size()});
   if (all.size() != total) throw Disagreement();
   call.agreed = true;
   return all;
 }
 
-void NetworkTransport::exchange(Call& call, Parcels receives, Parcels sends) {
+void NetworkTransport::exchange(Call& call, PeerBuffers receives, PeerBuffers sends) {
   if (check_ && !call.agreed) barrier(call);
   used_gloo_ = true;
-  const auto is_empty = [](const Parcel& parcel) { return parcel.data.empty(); };
+  const auto is_empty = [](const PeerBuffer& buffer) { return buffer.data.empty(); };
   std::erase_if(receives, is_empty);
   std::erase_if(sends, is_empty);
-  if (!receives.empty() || !sends.empty()) gloo_->exchange(call.watch, channel_, receives, sends);
+  if (!receives.empty() || !sends.empty()) gloo_->exchange(call.waiter, channel_, receives, sends);
 }
 
-// News of our exit may overtake what Gloo has left in its sockets for the peers.
+// If we exit, peers may learn of that before Gloo's last bytes arrive, so say that the call ended.
 void NetworkTransport::finish(Call& call) {
   if (!std::exchange(used_gloo_, false)) return;
   for (const auto& [peer, mark] :
-       team().roster().announce_end_of_call(team().in_group(team().others()))) {
-    call.watch.group().await_sent(peer, mark, call.watch);
+       team().peer_table().announce_end_of_call(team().in_group(team().others()))) {
+    call.waiter.await_sent(peer, mark);
   }
 }
 
 void NetworkTransport::all_to_all(Call& call, BytesList outputs, BytesList inputs) {
   const int64_t rank = team().rank();
   const int64_t size = team().size();
-  Parcels receives;
-  Parcels sends;
-  // Each starts with another peer, so that they do not all crowd one link.
-  for (int64_t turn = 1; turn < size; ++turn) {
-    receives.push_back({(rank + size - turn) % size, outputs[(rank + size - turn) % size]});
-    sends.push_back({(rank + turn) % size, inputs[(rank + turn) % size]});
+  PeerBuffers receives;
+  PeerBuffers sends;
+  // Each rank starts with a different peer, so that they do not all use one link at once.
+  for (int64_t step = 1; step < size; ++step) {
+    receives.push_back({(rank + size - step) % size, outputs[(rank + size - step) % size]});
+    sends.push_back({(rank + step) % size, inputs[(rank + step) % size]});
   }
   exchange(call, std::move(receives), std::move(sends));
   copy_bytes(outputs[rank], inputs[rank].data());
@@ -58,8 +58,8 @@ void NetworkTransport::all_to_all(Call& call, BytesList outputs, BytesList input
 // next piece comes.
 void NetworkTransport::broadcast(Call& call, Bytes data, int64_t root) {
   const int64_t rank = team().rank();
-  if (rides(data.size())) {
-    const std::string all = ride(call, rank == root ? data : Bytes(), data.size());
+  if (fits_inline(data.size())) {
+    const std::string all = gather_inline(call, rank == root ? data : Bytes(), data.size());
     if (rank != root) copy_bytes(data, reinterpret_cast<const std::byte*>(all.data()));
     return;
   }
@@ -70,9 +70,9 @@ void NetworkTransport::broadcast(Call& call, Bytes data, int64_t root) {
   };
   Bytes last;
   for (size_t offset = 0; offset < data.size() + step; offset += step) {
-    const Bytes next = window(data, offset, step);
-    Parcels receives;
-    Parcels sends;
+    const Bytes next = slice(data, offset, step);
+    PeerBuffers receives;
+    PeerBuffers sends;
     for (const int64_t peer : team().others()) {
       if (rank == root) {
         sends.push_back({peer, share(next, peer)});
@@ -89,8 +89,8 @@ void NetworkTransport::broadcast(Call& call, Bytes data, int64_t root) {
 }
 
 void NetworkTransport::all_gather(Call& call, BytesList outputs, Bytes input) {
-  if (!rides(total_size(outputs))) return Transport::all_gather(call, outputs, input);
-  const std::string all = ride(call, input, total_size(outputs));
+  if (!fits_inline(total_size(outputs))) return Transport::all_gather(call, outputs, input);
+  const std::string all = gather_inline(call, input, total_size(outputs));
   for (const char* next = all.data(); const int64_t rank : team().host_order()) {
     copy_bytes(outputs[rank], reinterpret_cast<const std::byte*>(next));
     next += outputs[rank].size();
@@ -98,9 +98,9 @@ void NetworkTransport::all_gather(Call& call, BytesList outputs, Bytes input) {
 }
 
 // `output` gets the reduction of the inputs' bytes from `offset` on.
-void NetworkTransport::reduce_riding(Call& call, Bytes output, Bytes input, size_t offset,
+void NetworkTransport::reduce_inline(Call& call, Bytes output, Bytes input, size_t offset,
                                      const Reduction& reduction) {
-  const std::string all = ride(call, input, input.size() * team().size());
+  const std::string all = gather_inline(call, input, input.size() * team().size());
   std::vector<const std::byte*> sources(team().size());
   for (const int64_t rank : team().host_order()) {
     sources[rank] = reinterpret_cast<const std::byte*>(all.data()) + offset;
@@ -110,7 +110,8 @@ void NetworkTransport::reduce_riding(Call& call, Bytes output, Bytes input, size
 }
 
 void NetworkTransport::all_reduce(Call& call, Bytes data, const Reduction& reduction) {
-  if (rides(data.size() * team().size())) return reduce_riding(call, data, data, 0, reduction);
+  if (fits_inline(data.size() * team().size()))
+    return reduce_inline(call, data, data, 0, reduction);
   // For a pair, swapping everything costs no more bytes than swapping halves twice.
   if (team().size() == 2) {
     return Transport::reduce_scatter(call, data, std::vector<Bytes>(2, data), reduction);
@@ -119,22 +120,24 @@ void NetworkTransport::all_reduce(Call& call, Bytes data, const Reduction& reduc
 }
 
 void NetworkTransport::reduce(Call& call, Bytes data, int64_t root, const Reduction& reduction) {
-  if (!rides(data.size() * team().size())) return Transport::reduce(call, data, root, reduction);
-  reduce_riding(call, team().rank() == root ? data : Bytes(), data, 0, reduction);
+  if (!fits_inline(data.size() * team().size()))
+    return Transport::reduce(call, data, root, reduction);
+  reduce_inline(call, team().rank() == root ? data : Bytes(), data, 0, reduction);
 }
 
 void NetworkTransport::reduce_scatter(Call& call, Bytes output, BytesList inputs,
                                       const Reduction& reduction) {
-  // Riding sends every part to every rank, which only pays while latency is all that counts.
-  if (!rides(4 * total_size(inputs) * inputs.size())) {
+  // Inline, every part goes to every rank, which is faster only while latency dominates.
+  if (!fits_inline(4 * total_size(inputs) * inputs.size())) {
     return Transport::reduce_scatter(call, output, inputs, reduction);
   }
-  const Scratch joined(total_size(inputs));
-  for (std::byte* next = joined.bytes().data(); const Bytes& part : inputs) {
+  const Scratch concatenated(total_size(inputs));
+  for (std::byte* next = concatenated.bytes().data(); const Bytes& part : inputs) {
     stage(next, part);
     next += part.size();
   }
-  reduce_riding(call, output, joined.bytes(), total_size(inputs.first(team().rank())), reduction);
+  reduce_inline(call, output, concatenated.bytes(), total_size(inputs.first(team().rank())),
+                reduction);
 }
 
 }  // namespace ddpffi

@@ -26,7 +26,7 @@ inline bool are_shared_lines_slow() {
 #endif
 }
 
-// For what several peers read, so that none of them may claim it.
+// Stages data that several peers read, none of which may dirty its cache lines.
 inline void stage_for_many(std::byte* to, Bytes from) {
   if (!are_shared_lines_slow() || from.size() < (4 << 10)) return stage(to, from);
   find_copy_kernel(true)(to, from.data(), from.size());
@@ -46,23 +46,26 @@ class Copier {
   }
 
   bool exceeds_cache() const { return exceeds_cache_; }
-  // Over lines that this rank has just read. Others are a peer's, and only memcpy overwrites those
-  // without fetching them, which takes three times as long between distant cores.
-  void refill(std::byte* box, Bytes from) const { copy({box, from.size()}, from.data(), false); }
+  // Overwrites cache lines that this rank has just read. Lines that a peer holds need memcpy, which
+  // alone overwrites them without fetching them: a fetch takes three times as long between distant
+  // cores.
+  void refill(std::byte* staging, Bytes from) const {
+    copy({staging, from.size()}, from.data(), false);
+  }
   void deliver(Bytes to, const std::byte* from) const { copy(to, from, true); }
-  // For the only reader of a box, which puts `next` there in turn. With none, it still leaves the
-  // lines written if that pays.
-  void swap(Bytes to, std::byte* box, Bytes next = {}) const {
+  // Copies out a buffer that only this rank reads, and refills it with `next`. Lines that are not
+  // refilled are still dirtied if are_shared_lines_slow().
+  void swap(Bytes to, std::byte* staging, Bytes next = {}) const {
     const size_t both = std::min(to.size(), next.size());
-    if (both > 0) find_swap_kernel(exceeds_cache_)(to.data(), box, next.data(), both);
-    stage(box + both, next.subspan(both));
+    if (both > 0) find_swap_kernel(exceeds_cache_)(to.data(), staging, next.data(), both);
+    stage(staging + both, next.subspan(both));
     const Bytes rest = to.subspan(both);
-    if (!are_shared_lines_slow() || rest.empty()) return deliver(rest, box + both);
-    find_swap_kernel(exceeds_cache_)(rest.data(), box + both, nullptr, rest.size());
+    if (!are_shared_lines_slow() || rest.empty()) return deliver(rest, staging + both);
+    find_swap_kernel(exceeds_cache_)(rest.data(), staging + both, nullptr, rest.size());
   }
 
  private:
-  // A common size. Larger ones serve more cores.
+  // A typical last-level cache. Larger caches are shared by more cores.
   static constexpr size_t kCacheSize = 32 << 20;
 
   void copy(Bytes to, const std::byte* from, bool past_cache) const {

@@ -1,4 +1,4 @@
-#include "transport/shm/bell.h"
+#include "transport/shm/futex_event.h"
 
 #include <linux/futex.h>
 #include <sys/syscall.h>
@@ -8,14 +8,14 @@
 
 namespace ddpffi {
 
-void Bell::Sleeper::sleep(Millis longest) const {
+void FutexEvent::sleep(uint32_t epoch, Millis longest) {
   const timespec timeout{longest.count() / 1000, longest.count() % 1000 * 1'000'000};
-  syscall(SYS_futex, &bell_.rings_, FUTEX_WAIT, rings_seen_, &timeout, nullptr, 0);
+  syscall(SYS_futex, &epoch_, FUTEX_WAIT, epoch, &timeout, nullptr, 0);
 }
 
-void Bell::wake_sleepers() {
-  ++rings_;
-  syscall(SYS_futex, &rings_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+void FutexEvent::wake_sleepers() {
+  ++epoch_;
+  syscall(SYS_futex, &epoch_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 
 }  // namespace ddpffi

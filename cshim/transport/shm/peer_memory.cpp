@@ -6,7 +6,6 @@
 #include <algorithm>
 
 #include "base/process.h"
-#include "base/wire.h"
 #include "net/host.h"
 
 namespace ddpffi {
@@ -24,28 +23,31 @@ bool is_wanted() {
 #endif
 }
 
+// Where the peers should find `sample` if they can read this process's memory.
+struct Probe {
+  auto fields() { return std::tie(pid_space, pid, sample, address); }
+  std::string pid_space;
+  int64_t pid;
+  std::string sample;
+  uintptr_t address;
+};
+
 }  // namespace
 
-std::unique_ptr<PeerMemory> PeerMemory::probe(const Team& team, Watch& watch) {
+std::unique_ptr<PeerMemory> PeerMemory::probe(const Team& team, WaitContext& waiter) {
   const std::string pid_space = is_wanted() ? pid_space_identity() : "";
   const std::string sample = random_token();
-  Writer mine;
-  mine.text(pid_space).number(getpid()).text(sample);
-  mine.number(reinterpret_cast<intptr_t>(sample.data()));
-
+  const Probe mine{pid_space, getpid(), sample, reinterpret_cast<uintptr_t>(sample.data())};
   auto memory = std::make_unique<PeerMemory>();
   bool works = !pid_space.empty();
-  for (int64_t rank = 0; const std::string& text : team.all_gather(mine.bytes(), watch)) {
-    Reader theirs(text);
-    works = theirs.text() == pid_space && works;
-    memory->process_ids_.push_back(theirs.number());
-    const std::string expected = theirs.text();
-    std::string found(expected.size(), '\0');
-    works = works &&
-            memory->read(std::as_writable_bytes(std::span(found)), rank++, theirs.number()) &&
-            found == expected;
+  for (int64_t rank = 0; const Probe& theirs : team.exchange(mine, waiter)) {
+    memory->process_ids_.push_back(theirs.pid);
+    std::string found(theirs.sample.size(), '\0');
+    works = works && theirs.pid_space == pid_space &&
+            memory->read(std::as_writable_bytes(std::span(found)), rank++, theirs.address) &&
+            found == theirs.sample;
   }
-  const auto verdicts = team.all_gather(works ? "yes" : "no", watch);
+  const auto verdicts = team.all_gather(works ? "yes" : "no", waiter);
   return std::ranges::count(verdicts, "no") == 0 ? std::move(memory) : nullptr;
 }
 

@@ -8,9 +8,9 @@ namespace ddpffi {
 
 class PeerMemory {
  public:
-  // Every rank calls. Null on all unless each can read every other, and it pays on this processor
-  // or DDPFFI_READ_PEER_MEMORY asks for it.
-  static std::unique_ptr<PeerMemory> probe(const Team& team, Watch& watch);
+  // Every rank calls. Returns null on all unless each can read every other's memory, and either
+  // that is faster on this processor or DDPFFI_READ_PEER_MEMORY asks for it.
+  static std::unique_ptr<PeerMemory> probe(const Team& team, WaitContext& waiter);
 
   // False if the system refused, with `to` partly written.
   bool read(Bytes to, int64_t peer, uintptr_t address) const;

@@ -11,8 +11,8 @@ namespace ddpffi {
 // Replaces the pages that hold `bytes` by a private copy at the same address, if memory allows.
 void make_private(Bytes bytes) noexcept;
 
-// `part` is whole pages, which `owner` keeps mapped. Returns a pointer to them that does so too.
-// While it lasts, a fork gives the child a private copy.
+// `part` is whole pages, which `owner` keeps mapped. The result points to them and holds `owner`.
+// While it exists, a fork gives the child a private copy.
 std::shared_ptr<std::byte> copy_on_fork(Bytes part, std::shared_ptr<void> owner);
 
 }  // namespace ddpffi

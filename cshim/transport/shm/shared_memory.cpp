@@ -12,7 +12,7 @@ namespace ddpffi {
 namespace {
 
 Fd create_file(size_t part_size, int64_t parts) {
-  // The kernel would try, and kill some process when it runs out.
+  // The kernel would accept any size, and kill some process when memory runs out.
   struct sysinfo machine{};
   if (sysinfo(&machine) == 0 &&
       part_size / machine.mem_unit > (machine.totalram + machine.totalswap) / parts) {
@@ -28,7 +28,7 @@ Fd create_file(size_t part_size, int64_t parts) {
   return file;
 }
 
-// By the rank that will write it, so that it lies near that rank's core.
+// The rank that will write the range must call this, so that the memory is near that rank's core.
 void allocate_range(const Fd& file, size_t start, size_t size) {
   while (size > 0 &&
          fallocate(file.get(), 0, static_cast<off_t>(start), static_cast<off_t>(size)) != 0 &&
@@ -41,27 +41,28 @@ size_t page_size() { return static_cast<size_t>(sysconf(_SC_PAGESIZE)); }
 
 }  // namespace
 
-std::shared_ptr<SharedMemory> SharedMemory::share(const Team& team, Watch& watch, size_t part_size,
-                                                  size_t committed, Text& why_not) {
+std::shared_ptr<SharedMemory> SharedMemory::share(const Team& team, WaitContext& waiter,
+                                                  size_t part_size, size_t committed,
+                                                  Text& why_not) {
   part_size = divide_up(std::max<size_t>(part_size, 1), page_size()) * page_size();
   Fd file;
   std::shared_ptr<SharedMemory> memory;
   std::string problem;
-  if (team.rank() != 0) file = std::move(team.receive({0}, Topic::kCall, watch)[0].attachment);
+  if (team.rank() != 0) file = std::move(team.receive({0}, Topic::kCall, waiter)[0].attachment);
   try {
     if (team.rank() == 0) file = create_file(part_size, team.size());
     if (!file) fail(DDP_ERROR_SYSTEM, "it received no memory from its host's first rank");
     allocate_range(file, part_size * team.rank(), committed);
     memory = std::make_shared<SharedMemory>(file, part_size, team.size());
   } catch (const Error& error) {
-    // The network would need even more descriptors.
+    // Falling back to the network would need even more descriptors.
     if (error.fields().error_number == EMFILE) throw;
     problem = error.what();
   }
   if (team.rank() == 0) {
-    for (const int64_t peer : team.others()) team.send(peer, Topic::kCall, {}, watch, file.get());
+    for (const int64_t peer : team.others()) team.send(peer, Topic::kCall, {}, waiter, file.get());
   }
-  for (int64_t rank = 0; const std::string& reported : team.all_gather(problem, watch)) {
+  for (int64_t rank = 0; const std::string& reported : team.all_gather(problem, waiter)) {
     if (!reported.empty()) {
       why_not = {"on ", name_rank(team.in_group(rank)), ", ", reported};
       return nullptr;

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <memory>
-#include <string>
 
 #include "control/team.h"
 #include "tensor/bytes.h"
@@ -13,9 +12,9 @@ class SharedMemory {
  public:
   // Every rank calls. Each gets the whole, of `part_size` zeroed bytes a rank, of which the first
   // `committed` are backed by memory at once. If any rank cannot, all get null, and the reason.
-  static std::shared_ptr<SharedMemory> share(const Team& team, Watch& watch, size_t part_size,
-                                             size_t committed, Text& why_not);
-  // Backs more of it, so that running out is an error here and not a SIGBUS later.
+  static std::shared_ptr<SharedMemory> share(const Team& team, WaitContext& waiter,
+                                             size_t part_size, size_t committed, Text& why_not);
+  // Backs these bytes with memory, so that running out is an error here and not a SIGBUS later.
   static void commit(Bytes bytes);
 
   SharedMemory(const Fd& file, size_t part_size, int64_t parts);

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as stock
 
 import ddpffi
-from ddpffi._bench.plan import Case, Plan
-from ddpffi._bench.workload import Allocator, Buffers, Call
+from ddpffi._tools.bench.plan import Case, Plan
+from ddpffi._tools.bench.workload import Allocator, Buffers, Call
 
 
 class Contender(NamedTuple):
@@ -28,7 +28,7 @@ def _torch_empty(count: int, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _numpy_empty(count: int, dtype: torch.dtype) -> torch.Tensor:
-    # NumPy's own memory, for which it asks for huge pages, as a program of NumPy's would have.
+    # NumPy allocates the memory, because it asks for huge pages, as it would in a real program.
     memory = importlib.import_module("numpy").empty(max(count, 1) * dtype.itemsize, "u1")
     return torch.from_numpy(memory).view(dtype)[:count]
 
@@ -81,10 +81,6 @@ def _ddp_step(
 
 
 def _ours(group: Any, variant: str) -> Contender:
-    def group_empty(count: int, dtype: torch.dtype) -> torch.Tensor:
-        tensor: torch.Tensor = group.empty((count,), dtype=dtype)
-        return tensor
-
     def prepare(case: Case, buffers: Buffers) -> Call | None:
         if (both := _as_arrays(case, buffers) if variant == "numpy" else buffers[:]) is None:
             return None
@@ -105,12 +101,12 @@ def _ours(group: Any, variant: str) -> Contender:
         }[case.collective]
 
     return Contender(
-        {"empty": group_empty, "numpy": _numpy_empty}.get(variant, _torch_empty), prepare
+        {"empty": group.empty, "numpy": _numpy_empty}.get(variant, _torch_empty), prepare
     )
 
 
 def _stock(group: Any) -> Contender:
-    # Newer releases have renamed these two, and the old names go through a warning.
+    # Newer releases of torch have renamed these two, and warn at each use of the old names.
     all_gather = getattr(stock, "all_gather_single", stock.all_gather_into_tensor)
     reduce_scatter = getattr(stock, "reduce_scatter_single", stock.reduce_scatter_tensor)
 
@@ -164,7 +160,7 @@ def _mpi(ranks: int) -> Contender:
 
 
 def _deepspeed(rank: int, ranks: int, store: ddpffi.TCPStore) -> Contender:
-    # It names its files in /dev/shm after these, and never removes them.
+    # DeepSpeed names its files in /dev/shm after these variables, and never removes the files.
     place = {"MASTER_ADDR": "ddpffi-bench", "MASTER_PORT": str(store.port)}
     os.environ.update(place, LOCAL_SIZE=str(ranks), DS_ACCELERATOR="cpu")
     builders = importlib.import_module("deepspeed.ops.op_builder")

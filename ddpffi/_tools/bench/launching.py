@@ -11,13 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from ddpffi import _cli
-from ddpffi._bench.plan import Plan
+from ddpffi._core.calls import result
+from ddpffi._core.native import lib
 from ddpffi._launch.environment import usable_cores
-from ddpffi._simulated_hosts import CABLE, Host, Link, simulated_hosts
+from ddpffi._tools.bench.plan import Plan
+from ddpffi._tools.simulated_hosts import CABLE, Host, simulated_hosts
 
-_RANK_PROGRAM = ["-m", "ddpffi._bench.rank"]
-_SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+_RANK_PROGRAM = ["-m", "ddpffi._tools.bench.rank"]
 
 
 class Mpi(NamedTuple):
@@ -28,17 +28,21 @@ class Mpi(NamedTuple):
     version: str
 
     def command(self, ranks: int) -> list[str]:
-        """Return the words that start the ranks unbound: they bind themselves for MPI's turns."""
-        crowded = str(int(ranks > usable_cores()))
+        """Return the command that starts the ranks unbound. They bind themselves to time MPI."""
+        oversubscribed = str(int(ranks > usable_cores()))
         command = [self.mpirun, "-n", str(ranks)]
         # Shared memory only, and spinning only while each rank has a core.
         if self.name == "intel_mpi":
-            chosen = {"I_MPI_PIN": "0", "I_MPI_FABRICS": "shm", "I_MPI_THREAD_YIELD": crowded}
+            chosen = {
+                "I_MPI_PIN": "0",
+                "I_MPI_FABRICS": "shm",
+                "I_MPI_THREAD_YIELD": oversubscribed,
+            }
             flag, prefix = "-genv", ""
         else:
             command += ["--oversubscribe", "--bind-to", "none"]
             command += ["--allow-run-as-root"] if os.geteuid() == 0 else []
-            chosen = {"pml": "ob1", "btl": "^tcp", "mpi_yield_when_idle": crowded}
+            chosen = {"pml": "ob1", "btl": "^tcp", "mpi_yield_when_idle": oversubscribed}
             flag, prefix = "--mca", "OMPI_MCA_"
         for name, value in chosen.items():
             if prefix + name not in os.environ:
@@ -63,19 +67,19 @@ def find_mpi() -> Mpi | None:
 
 def is_launched() -> bool:
     """Return whether a launcher has started this process as one of several ranks."""
-    return any(os.environ.get(name, "").strip() not in ("", "1") for name in _SIZE_VARIABLES)
+    return bool(result("int64_t", lib.ddpffi_world_size) > 1)
 
 
-def run_here(plan: Plan, folder: Path, mpi: Mpi | None) -> int:
-    """Run the ranks on this host, and return their exit status."""
+def run_arguments(plan: Plan, folder: Path, mpi: Mpi | None) -> list[str]:
+    """Return the arguments of `ddpffi run` that start the ranks on this host."""
     if mpi and "mpi" in plan.backends:
         start = ["--no-python", *mpi.command(plan.ranks), sys.executable]
     else:
         start = ["--nproc-per-node", str(plan.ranks)]
-    return _cli.main(["run", *start, *_RANK_PROGRAM, str(folder)])
+    return [*start, *_RANK_PROGRAM, str(folder)]
 
 
-def run_on_simulated_hosts(plan: Plan, folder: Path, count: int, link: Link) -> int:
+def run_on_simulated_hosts(plan: Plan, folder: Path, count: int, rate: float, delay: float) -> int:
     """Run an equal share of the ranks on each of `count` hosts, and return their exit status."""
 
     def launch(number: int, host: Host) -> int:
@@ -85,5 +89,5 @@ def run_on_simulated_hosts(plan: Plan, folder: Path, count: int, link: Link) -> 
         variables = os.environ | {"GLOO_SOCKET_IFNAME": CABLE}
         return subprocess.call([*command, *_RANK_PROGRAM, str(folder)], env=variables)
 
-    with simulated_hosts(count, link) as hosts, ThreadPoolExecutor(count) as threads:
+    with simulated_hosts(count, rate, delay) as hosts, ThreadPoolExecutor(count) as threads:
         return max(threads.map(launch, range(count), hosts), key=abs)

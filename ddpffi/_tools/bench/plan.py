@@ -1,16 +1,15 @@
 """What a benchmark measures, and what it found."""
 
-import json
 import statistics
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import NamedTuple
 
 COLLECTIVES = (
     *("all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "barrier"),
     *("all_reduce_async", "ping_pong", "ddp_step"),
 )
-# Those that end with the sum of the ranks' inputs in place of each one's own.
+# The collectives that overwrite each rank's input with the sum of all inputs.
 SUMS_IN_PLACE = ("all_reduce", "all_reduce_async", "ddp_step")
 DTYPE_BYTES = {
     "float32": 4,
@@ -23,7 +22,7 @@ DTYPE_BYTES = {
     "int64": 8,
 }
 BACKENDS = {
-    "auto": "ddpffi's own choice, which across hosts is two levels",
+    "auto": "ddpffi's own choice, which across hosts is hierarchical",
     "shm": "ddpffi over shared memory",
     "shm-numpy": "the same, on NumPy arrays",
     "shm-empty": "the same, on tensors from pg.empty",
@@ -71,10 +70,6 @@ class Plan:
     round_seconds: float
     threads: int
     bind: bool
-
-    def to_json(self) -> str:
-        """Return the text that a rank makes the plan from again."""
-        return json.dumps(asdict(self))
 
     def sweeps(self) -> Iterator[list[Case]]:
         """Yield the cases of each collective and dtype. Sizes round up to whole, equal parts."""

@@ -1,4 +1,4 @@
-"""One rank of a benchmark. Usage: python -m ddpffi._bench.rank FOLDER
+"""One rank of a benchmark. Usage: python -m ddpffi._tools.bench.rank FOLDER
 
 It reads FOLDER/plan.json. Rank 0 prints the results, and writes them to FOLDER/results.json.
 """
@@ -20,10 +20,10 @@ from typing import Any
 import torch
 
 import ddpffi
-from ddpffi._bench import report
-from ddpffi._bench.contenders import Contender, open_contenders
-from ddpffi._bench.plan import Case, Plan, Result, summarize
-from ddpffi._bench.workload import Call, Workload
+from ddpffi._tools.bench import report
+from ddpffi._tools.bench.contenders import Contender, open_contenders
+from ddpffi._tools.bench.plan import Case, Plan, Result, summarize
+from ddpffi._tools.bench.workload import Call, Workload
 
 
 def _thread_within_core(cpu: int) -> tuple[bool, int]:
@@ -47,7 +47,7 @@ class _Timer:
         self._cores = sorted(os.sched_getaffinity(0), key=_thread_within_core)
 
     def measure(self, case: Case, contenders: dict[str, Contender]) -> list[Result]:
-        """Check each contender, time them in turns, and check them again."""
+        """Check each contender, time them in interleaved rounds, and check them again."""
         workload = Workload(case, self._control.rank)
         allocators = dict.fromkeys(each.allocator for each in contenders.values())
         buffers = {allocator: workload.allocate(allocator) for allocator in allocators}
@@ -83,7 +83,7 @@ class _Timer:
     def _calibrate(self, name: str, call: Call) -> int:
         """Return how many calls fill a round."""
         wanted, repeats = self._plan.round_seconds, 1
-        # The quicker of two, or one hiccup would leave the rounds far too short.
+        # Take the quicker of two timings: one slow outlier would make the rounds far too short.
         while (seconds := min(self._time(name, call, repeats) for _ in range(2))) < wanted / 8:
             repeats *= 4
         return max(1, round(repeats * wanted / seconds))
@@ -133,7 +133,7 @@ def run_rank(plan: Plan, control: ddpffi.ProcessGroup) -> list[Result]:
                 results += found
                 if rank == 0:
                     print(report.rows(case, found), flush=True)
-                # DDP's wrappers, whose groups every rank must close.
+                # Frees the DDP wrappers, so that all ranks close their groups at the same point.
                 gc.collect()
     return results
 

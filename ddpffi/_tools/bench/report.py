@@ -7,8 +7,8 @@ import platform
 from pathlib import Path
 
 import ddpffi
-from ddpffi._bench.plan import BACKENDS, Case, Result
 from ddpffi._launch.environment import usable_cores
+from ddpffi._tools.bench.plan import BACKENDS, Case, Result
 
 _ROW = "{:>10}  {:<15}{:>12}{:>8}{:>12}{:>12}{:>9}{:>15}{:>12}  {}"
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ddpffi._bench.plan import SUMS_IN_PLACE, Case
+from ddpffi._tools.bench.plan import SUMS_IN_PLACE, Case
 
 # A prime, so that data in the wrong place does not happen to look right.
 _PATTERN_LENGTH = 1009

@@ -8,16 +8,18 @@ from collections.abc import Sequence
 
 from ddpffi._build.sources import __version__
 from ddpffi._build.torch_install import BuildError
+from ddpffi._tools.cli.options import UsageError
+from ddpffi.errors import UnsupportedError
 
-# Each subcommand's module and summary. Only the chosen one is imported.
+# Each subcommand has a module of the same name here. Only the chosen one is imported.
 _COMMANDS = {
-    "bench": ("ddpffi._cli.bench", "time collectives, beside Gloo and MPI"),
-    "build": ("ddpffi._cli.build", "build the library for the installed torch, if none matches"),
-    "config": ("ddpffi._cli.config", "print the flags that compile and link against the library"),
-    "info": ("ddpffi._cli.info", "print what a bug report needs, and test two ranks"),
-    "run": ("ddpffi._cli.run", "start a program as several ranks, on one host or more"),
-    "soak": ("ddpffi._cli.soak", "kill, stop and interrupt ranks at random, and check the outcome"),
-    "status": ("ddpffi._cli.status", "show what running jobs are doing, and who holds them up"),
+    "bench": "time collectives, beside Gloo and MPI",
+    "build": "build the plug-in for the installed torch, if none matches",
+    "config": "print the flags that compile and link against the library",
+    "info": "print what a bug report needs, and test two ranks",
+    "run": "start a program as several ranks, on one host or more",
+    "soak": "kill, stop and interrupt ranks at random, and check the outcome",
+    "status": "show what running jobs are doing, and who holds them up",
 }
 
 
@@ -29,26 +31,26 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"ddpffi {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, (_, summary) in _COMMANDS.items():
+    for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary)
     if not arguments or arguments[0] not in _COMMANDS:
         parser.parse_args(arguments[:1])
         parser.error("the command must come first")
 
+    name, summary = arguments[0], _COMMANDS[arguments[0]]
+    description = f"{summary[0].upper()}{summary[1:]}."
+    parser = argparse.ArgumentParser(prog=f"ddpffi {name}", description=description)
+    parser.set_defaults(refuse=parser.error)
     try:
-        return _run(arguments[0], arguments[1:])
+        command = importlib.import_module(f"{__name__}.{name}")
+        command.add_arguments(parser)
+        status: int = command.main(parser.parse_args(arguments[1:]))
+        return status
+    except (UsageError, UnsupportedError) as error:
+        print(f"{parser.prog}: error: {error}", file=sys.stderr)
+        return 2
     except BuildError as error:
         print(error, file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-
-
-def _run(name: str, arguments: list[str]) -> int:
-    module_name, summary = _COMMANDS[name]
-    command = importlib.import_module(module_name)
-    description = f"{summary[0].upper()}{summary[1:]}."
-    parser = argparse.ArgumentParser(prog=f"ddpffi {name}", description=description)
-    command.add_arguments(parser)
-    status: int = command.main(parser.parse_args(arguments))
-    return status

@@ -1,23 +1,35 @@
 """`ddpffi bench`: time collectives, beside the peers that are installed."""
 
 import argparse
+import functools
 import importlib.util
 import json
-import os
 import re
 import sys
 import tempfile
 from collections.abc import Collection
+from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 import ddpffi
-from ddpffi._bench import launching, report
-from ddpffi._bench.plan import BACKENDS, COLLECTIVES, DTYPE_BYTES, Plan, Result
-from ddpffi._cli.options import integer, list_of, output_path, seconds
-from ddpffi._simulated_hosts import MOST_HOSTS, Link
+from ddpffi._launch.environment import resource_limits
+from ddpffi._tools.bench import launching, report
+from ddpffi._tools.bench.plan import BACKENDS, COLLECTIVES, DTYPE_BYTES, Plan, Result
+from ddpffi._tools.cli import run
+from ddpffi._tools.cli.options import (
+    UsageError,
+    add_option,
+    integer,
+    list_of,
+    output_path,
+    seconds,
+    some_of,
+)
+from ddpffi._tools.simulated_hosts import MAX_HOSTS
 
-_LARGEST_SIZE = 4 << 30
-_MOST_RANKS = 120  # The sum of the test data must fit in an int8.
+_MAX_SIZE = 4 << 30
+_MAX_RANKS = 120  # The sum of the test data must fit in an int8.
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 # Inputs and outputs in three kinds of memory, and the copies that results are checked against.
 _BUFFERS_PER_RANK = 9
@@ -28,45 +40,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the options."""
     backends = "; ".join(f"{name}: {summary}" for name, summary in BACKENDS.items())
     parser.epilog = f"Lists are separated by commas. The backends are {backends}."
+    add = functools.partial(add_option, parser)
 
-    def add_names(flag: str, known: Collection[str], default: str | None) -> None:
-        def parse(text: str) -> list[str]:
-            names = list(known) if text == "all" else list_of(str)(text)
-            if unknown := [name for name in names if name not in known]:
-                raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not in {', '.join(known)}")
-            return names
-
-        summary = f"all, or some of {', '.join(known)} (default: {default or 'those installed'})"
-        parser.add_argument(flag, type=parse, default=default, metavar="LIST", help=summary)
-
-    def add(flag: str, metavar: str, kind: object, default: str, summary: str) -> None:
-        settings = {"type": kind, "default": default, "help": f"{summary} (default: {default})"}
-        parser.add_argument(flag, metavar=metavar, **settings)  # type: ignore[arg-type]
+    def add_names(flag: str, known: Collection[str], default: str | None, note: str = "") -> None:
+        add(flag, "LIST", some_of(known), default, f"all, or some of {', '.join(known)}{note}")
 
     add_names("--collectives", COLLECTIVES, "all_reduce")
     add_names("--dtypes", DTYPE_BYTES, "float32")
-    add_names("--backends", BACKENDS, None)
+    add_names("--backends", BACKENDS, None, " (default: those installed)")
     add("--sizes", "LIST", _sizes, "4,1K,64K,1M,16M,64M", "bytes; 1K..1M doubles from 1K to 1M")
-    add("--ranks", "LIST", list_of(integer(1, _MOST_RANKS)), "2", "rank counts")
-    add(
-        "--hosts",
-        "N",
-        integer(1, MOST_HOSTS),
-        "1",
-        "simulate hosts that share the ranks; needs root",
-    )
-    parser.add_argument(
-        "--link", type=_rate, metavar="RATE", help="their links' speed, as in 1gbit"
-    )
-    parser.add_argument(
-        "--delay",
-        type=seconds,
-        default=0,
-        metavar="SECONDS",
-        help="a packet's time from one to another",
-    )
-    add("--rounds", "N", integer(1), "9", "turns that each backend gets; the median is shown")
-    add("--round-seconds", "SECONDS", seconds, "0.03", "the length of a turn")
+    add("--ranks", "LIST", list_of(integer(1, _MAX_RANKS)), "2", "rank counts")
+    add("--hosts", "N", integer(1, MAX_HOSTS), "1", "simulated hosts to run on; needs root")
+    add("--link", "RATE", _rate, None, "the speed of the hosts' links, as in 1gbit")
+    add("--delay", "SECONDS", seconds, 0, "a packet's time from one host to another")
+    add("--rounds", "N", integer(1), "9", "times to measure each backend; the median is shown")
+    add("--round-seconds", "SECONDS", seconds, "0.03", "the length of one measurement")
     add("--threads", "N", integer(1, 1024), "1", "torch's threads in each rank")
     parser.add_argument("--bind", action="store_true", help="keep each rank on one core")
     parser.add_argument("--json", type=output_path, metavar="FILE", help="write the results")
@@ -92,14 +80,13 @@ def _measure(args: argparse.Namespace, job: "ddpffi.ProcessGroup | None") -> int
     left_out = unusable | {"deepspeed"} | ({"auto"} if on_one_host else set())
     backends = args.backends or [name for name in BACKENDS if name not in left_out]
     if problem := _find_problem(args, unusable.intersection(backends), job):
-        print(f"ddpffi bench: error: {problem}", file=sys.stderr)
-        return 2
+        raise UsageError(problem)
 
-    speaks = job is None or job.rank == 0
+    prints = job is None or job.rank == 0
     machine = report.describe_machine() | ({mpi.name: mpi.version} if mpi else {})
     if args.hosts > 1:
         machine |= {"simulated_hosts": args.hosts, "link_bits": args.link, "delay": args.delay}
-    if speaks:
+    if prints:
         print(", ".join(f"{name} {value}" for name, value in machine.items()))
         print(
             f'Median of {args.rounds} interleaved rounds. "vs" is how many times as fast.',
@@ -107,39 +94,26 @@ def _measure(args: argparse.Namespace, job: "ddpffi.ProcessGroup | None") -> int
         )
     results: list[Result] = []
     for ranks in args.ranks:
-        plan = Plan(
-            ranks=ranks,
-            collectives=args.collectives,
-            dtypes=args.dtypes,
-            sizes=args.sizes,
-            backends=backends,
-            rounds=args.rounds,
-            round_seconds=args.round_seconds,
-            threads=args.threads,
-            bind=args.bind,
-        )
+        settings: dict[str, Any] = vars(args) | {"ranks": ranks, "backends": backends}
+        plan = Plan(**{field.name: settings[field.name] for field in fields(Plan)})
         if job:
-            results += importlib.import_module("ddpffi._bench.rank").run_rank(plan, job)
+            results += importlib.import_module("ddpffi._tools.bench.rank").run_rank(plan, job)
             continue
         with tempfile.TemporaryDirectory(prefix="ddpffi-bench-") as name:
             folder = Path(name)
-            (folder / "plan.json").write_text(plan.to_json())
+            (folder / "plan.json").write_text(json.dumps(vars(plan)))
             if status := _launch(args, plan, folder, mpi):
                 return status
             results += [Result(**row) for row in json.loads((folder / "results.json").read_text())]
-    return _write(args, machine, results) if speaks else 0
+    return _write(args, machine, results) if prints else 0
 
 
 def _launch(args: argparse.Namespace, plan: Plan, folder: Path, mpi: launching.Mpi | None) -> int:
     if args.hosts == 1:
-        return launching.run_here(plan, folder, mpi)
-    try:
-        return launching.run_on_simulated_hosts(
-            plan, folder, args.hosts, Link(args.link, args.delay)
-        )
-    except ddpffi.UnsupportedError as error:
-        print(f"ddpffi bench: error: {error}", file=sys.stderr)
-        return 2
+        parser = argparse.ArgumentParser()
+        run.add_arguments(parser)
+        return run.main(parser.parse_args(launching.run_arguments(plan, folder, mpi)))
+    return launching.run_on_simulated_hosts(plan, folder, args.hosts, args.link or 0, args.delay)
 
 
 def _write(args: argparse.Namespace, machine: dict[str, object], results: list[Result]) -> int:
@@ -159,7 +133,7 @@ def _write(args: argparse.Namespace, machine: dict[str, object], results: list[R
 def _size(text: str) -> int:
     match = re.fullmatch(r"([0-9]{1,12}) ?(?:([KMG])I?)?B?", text.strip().upper())
     size = int(match[1]) * 1024 ** " KMG".index(match[2] or " ") if match else 0
-    if not 0 < size <= _LARGEST_SIZE:
+    if not 0 < size <= _MAX_SIZE:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size from 1 to 4G, such as 64K")
     return size
 
@@ -197,13 +171,13 @@ def _find_problem(
         return f"--ranks must be multiples of --hosts, which is {args.hosts}"
     if args.hosts == 1 and (args.link or args.delay):
         return "--link and --delay are for simulated hosts: add --hosts"
-    if max(args.ranks) > _MOST_RANKS:
-        return f"it runs on at most {_MOST_RANKS} ranks"
+    if max(args.ranks) > _MAX_RANKS:
+        return f"it runs on at most {_MAX_RANKS} ranks"
     if args.plot and args.plot.suffix.lower() not in _PLOT_SUFFIXES:
         return f"--plot takes a file that ends in one of {', '.join(_PLOT_SUFFIXES)}"
     if args.plot and not importlib.util.find_spec("matplotlib"):
         return "--plot needs matplotlib: install the bench extra"
     needed = max(args.sizes) * (job.local_size if job else max(args.ranks)) * _BUFFERS_PER_RANK
-    if needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
-        return f"these sizes and ranks may need {needed >> 30} GiB, more memory than this host has"
+    if needed > resource_limits()[1]:
+        return f"these sizes and ranks may need {needed >> 30} GiB, more memory than is available"
     return None

@@ -2,7 +2,7 @@
 
 import argparse
 
-from ddpffi._build.library import find_library, library_without_torch
+from ddpffi._build.library import find_library, standalone_library
 from ddpffi._build.sources import IN_CHECKOUT
 from ddpffi._build.torch_install import installed_torch
 
@@ -10,14 +10,9 @@ from ddpffi._build.torch_install import installed_torch
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the options."""
     parser.set_defaults(options=[])
-    kinds = parser.add_mutually_exclusive_group()
-    kinds.add_argument(
-        "--without-torch",
-        action="store_true",
-        help="build the library for plain memory on one host, which needs no torch",
-    )
+    parser.add_argument("--without-torch", action="store_true", help="leave out the torch plug-in")
     if IN_CHECKOUT:
-        kinds.add_argument(
+        parser.add_argument(
             "-D",
             dest="options",
             action="append",
@@ -27,10 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    """Build the library if need be, and print its path."""
-    if args.without_torch:
-        print(library_without_torch(asked=True))
-        return 0
-    options = [f"-D{option}" for option in args.options]
-    print(find_library(installed_torch(), asked=True, options=options))
+    """Build what is missing, and print the library's path."""
+    library = find_library(asked=True, options=[f"-D{option}" for option in args.options])
+    print(library if args.without_torch else standalone_library(installed_torch(), asked=True))
     return 0

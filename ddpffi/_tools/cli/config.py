@@ -3,7 +3,7 @@
 import argparse
 import shlex
 
-from ddpffi._build.library import library_without_torch, standalone_library
+from ddpffi._build.library import find_library, standalone_library
 from ddpffi._build.package_files import package_folder
 from ddpffi._build.sources import INCLUDE
 from ddpffi._build.torch_install import installed_torch
@@ -26,9 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the folder with ddpffi.pc, for PKG_CONFIG_PATH",
     )
     parser.add_argument(
-        "--without-torch", action="store_true", help="answer for the library that needs no torch"
+        "--without-torch", action="store_true", help="do not build or provide the torch plug-in"
     )
-    parser.set_defaults(refuse=parser.error)
 
 
 def main(args: argparse.Namespace) -> int:
@@ -44,7 +43,7 @@ def main(args: argparse.Namespace) -> int:
     flags, paths = [f"-I{INCLUDE}"] if args.cflags else [], []
     if args.libs or args.library or folders:
         torch = None if args.without_torch else installed_torch()
-        library = standalone_library(torch) if torch else library_without_torch()
+        library = standalone_library(torch) if torch else find_library()
     if args.libs:
         flags += [f"-L{library.parent}", f"-Wl,-rpath,{library.parent}", "-lddpffi"]
     if args.library:

@@ -19,7 +19,7 @@ _TIMEOUT_SECONDS = 60
 _RANK_PROGRAM = """
 import sys
 sys.path[:] = sys.argv[4:]
-from ddpffi._cli.info import _run_rank
+from ddpffi._tools.cli.info import _run_rank
 _run_rank(*sys.argv[1:4])
 """
 
@@ -59,8 +59,8 @@ def _library_facts() -> Iterator[tuple[str, str]]:
     kind = f"CUDA {torch.cuda_major}" if torch.cuda_major else "CPU"
     yield "torch", f"{torch.release} ({kind}) in {torch.folder}"
 
-    from ddpffi._ffi.calls import result
-    from ddpffi._ffi.native import ffi, lib, library_path
+    from ddpffi._core.calls import result
+    from ddpffi._core.native import ffi, lib, library_path
 
     def fact(name: bytes) -> str:
         return os.fsdecode(ffi.string(result("const char*", lib.ddpffi_info, name)))

@@ -1,24 +1,40 @@
-"""Types for command-line options."""
+"""Declaring and parsing command-line options."""
 
 import argparse
+import contextlib
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TypeVar
 
 _Item = TypeVar("_Item")
 
 
+class UsageError(Exception):
+    """The options are wrong, or do not fit together."""
+
+
+def add_option(
+    parser: argparse.ArgumentParser,
+    flag: str,
+    metavar: str,
+    parse: Callable[[str], object],
+    default: object,
+    summary: str,
+) -> None:
+    """Declare an option that takes a value. The help shows a default that is given as text."""
+    summary += f" (default: {default})" if isinstance(default, str) else ""
+    parser.add_argument(flag, metavar=metavar, type=parse, default=default, help=summary)
+
+
 def integer(lowest: int, highest: int = 2**31 - 1) -> Callable[[str], int]:
     """Return an argparse type for a whole number within bounds."""
 
     def parse(text: str) -> int:
-        try:
+        with contextlib.suppress(ValueError):
             if lowest <= int(text) <= highest:
                 return int(text)
-        except ValueError:
-            pass
         raise argparse.ArgumentTypeError(f"{text!r} is not a number from {lowest} to {highest}")
 
     return parse
@@ -26,17 +42,27 @@ def integer(lowest: int, highest: int = 2**31 - 1) -> Callable[[str], int]:
 
 def seconds(text: str) -> float:
     """Parse a positive, finite time."""
-    try:
+    with contextlib.suppress(ValueError):
         if 0 < float(text) < math.inf:
             return float(text)
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
 
 
 def list_of(parse_item: Callable[[str], _Item]) -> Callable[[str], list[_Item]]:
     """Return an argparse type for items between commas, which drops repeats."""
     return lambda text: list(dict.fromkeys(parse_item(item.strip()) for item in text.split(",")))
+
+
+def some_of(choices: Collection[str]) -> Callable[[str], list[str]]:
+    """Return an argparse type for names between commas, or "all"."""
+
+    def parse(text: str) -> list[str]:
+        names = list(choices) if text == "all" else list_of(str)(text)
+        if unknown := [name for name in names if name not in choices]:
+            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not in {', '.join(choices)}")
+        return names
+
+    return parse
 
 
 def output_path(text: str) -> Path:

@@ -5,24 +5,24 @@ import os
 import shutil
 import sys
 
-from ddpffi._autoload import SWITCH_VARIABLE
-from ddpffi._cli import run_options
-from ddpffi._cli.run_options import UsageError
 from ddpffi._launch import numa
 from ddpffi._launch.job import Job, LocalRank
 from ddpffi._launch.logs import Logs
 from ddpffi._launch.nodes import Rendezvous
 from ddpffi._launch.output import say
+from ddpffi._tools.cli import run_options
+from ddpffi._tools.cli.options import UsageError
+from ddpffi._torch.autoload import SWITCH_VARIABLE
 
 # torchrun's defaults. Only a job on several nodes needs a port that is known in advance.
 _MASTER_PORT = 29500
 _ENDPOINT_PORT = 29400
-_LEAST_HEARTBEAT_SECONDS = 10
+_MIN_HEARTBEAT_SECONDS = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the options."""
-    # An abbreviation could be taken from among the program's own arguments.
+    # argparse could mistake one of the program's own arguments for an abbreviated option.
     parser.allow_abbrev = False
     parser.usage = "%(prog)s [options] PROGRAM [ARGUMENT ...]"
     parser.epilog = (
@@ -40,23 +40,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     """Run the job, and return the exit code of its first failure, or 0."""
-    try:
-        run_options.complete(args)
-        args.least_nodes, args.nnodes = args.nnodes
-        job = Job(
-            command=_command(args),
-            local_ranks=_local_ranks(args),
-            rendezvous=_rendezvous(args),
-            logs=_logs(args),
-            role=args.role,
-            monitor_interval=args.monitor_interval,
-            shutdown_timeout=args.shutdown_timeout,
-            passed_signals=args.signals_to_handle or (),
-        )
-    except UsageError as error:
-        say(f"error: {error}")
-        return 2
-    if args.least_nodes > 1 and "SLURM_PROCID" in os.environ and "SLURM_STEP_ID" not in os.environ:
+    run_options.complete(args)
+    args.min_nodes, args.nnodes = args.nnodes
+    job = Job(
+        command=_command(args),
+        local_ranks=_local_ranks(args),
+        rendezvous=_rendezvous(args),
+        logs=_logs(args),
+        role=args.role,
+        monitor_interval=args.monitor_interval,
+        shutdown_timeout=args.shutdown_timeout,
+        passed_signals=args.signals_to_handle or (),
+    )
+    if args.min_nodes > 1 and "SLURM_PROCID" in os.environ and "SLURM_STEP_ID" not in os.environ:
         say("waiting for the other nodes; a Slurm batch script needs srun to start their launchers")
     return job.run()
 
@@ -80,7 +76,7 @@ def _command(args: argparse.Namespace) -> list[str]:
 
 
 def _require_autoload() -> None:
-    """Torch's import makes the switch. Without that, the job would run on Gloo in silence."""
+    """Require that `import torch` will call ddpffi. Otherwise the job would stay on Gloo."""
     if os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
         raise UsageError("--replace-gloo needs TORCH_DEVICE_BACKEND_AUTOLOAD to be unset or 1")
     from importlib.metadata import entry_points  # It is slow to import.
@@ -105,14 +101,12 @@ def _local_ranks(args: argparse.Namespace) -> list[LocalRank]:
             )
         for own, gpu in zip(variables, gpus, strict=False):
             own.update(LOCAL_RANK="0", CUDA_VISIBLE_DEVICES=gpu)
-    if not args.numa_binding:
-        return [LocalRank(own, None) for own in variables]
+    mode = args.numa_binding
     try:
-        return list(
-            map(LocalRank, variables, numa.Machine.this_one().bind(args.numa_binding, count))
-        )
+        cpus = numa.Machine.this_one().bind(mode, count) if mode else [None] * count
     except (OSError, ValueError) as error:
-        raise UsageError(f"--numa-binding {args.numa_binding}: {error}") from None
+        raise UsageError(f"--numa-binding {mode}: {error}") from None
+    return list(map(LocalRank, variables, cpus))
 
 
 def _logs(args: argparse.Namespace) -> Logs:
@@ -151,19 +145,19 @@ def _address(args: argparse.Namespace) -> tuple[str, int]:
 
 def _heartbeat_timeout(args: argparse.Namespace) -> float:
     if args.heartbeat_timeout:
-        if args.heartbeat_timeout < _LEAST_HEARTBEAT_SECONDS:
+        if args.heartbeat_timeout < _MIN_HEARTBEAT_SECONDS:
             raise UsageError(
                 "--heartbeat-timeout must be 10 or more: a node may pause to stop ranks"
             )
         return float(args.heartbeat_timeout)
-    # torchrun's settings can only lengthen it.
+    # The settings of --rdzv-conf can raise the default of 60 seconds, but not lower it.
     settings = args.rdzv_conf
     silence = settings.get("keep_alive_interval", 5) * settings.get("keep_alive_max_attempt", 3)
     return float(max(60, silence, settings.get("read_timeout", 0)))
 
 
 def _rendezvous(args: argparse.Namespace) -> Rendezvous:
-    if args.least_nodes < args.nnodes and args.on_failure == "restart":
+    if args.min_nodes < args.nnodes and args.on_failure == "restart":
         raise UsageError(
             "a range of --nnodes needs --on-failure continue or replace. Restarting all ranks "
             "when nodes come and go is torchrun's job, and ddpffi programs run under it unchanged"
@@ -179,9 +173,9 @@ def _rendezvous(args: argparse.Namespace) -> Rendezvous:
         host=host,
         port=port,
         local_addr=args.local_addr,
-        may_host=settings.get("is_host", True),
-        node_count=args.least_nodes,
-        most_nodes=args.nnodes,
+        may_serve=settings.get("is_host", True),
+        min_nodes=args.min_nodes,
+        max_nodes=args.nnodes,
         on_failure=args.on_failure,
         node_rank=node_rank,
         local_ranks=args.nproc_per_node,

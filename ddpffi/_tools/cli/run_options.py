@@ -1,4 +1,4 @@
-"""The options of `ddpffi run`. Each of torchrun's either works or says what to do instead."""
+"""The options of `ddpffi run`. Each option of torchrun works, or says what to do instead."""
 
 import argparse
 import contextlib
@@ -10,18 +10,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from ddpffi._cli.options import integer, list_of, seconds
-from ddpffi._launch import numa
+from ddpffi._launch import gpus, numa
 from ddpffi._launch.environment import usable_cores
 from ddpffi._launch.logs import Streams
+from ddpffi._tools.cli.options import UsageError, integer, list_of, seconds
 
-_MOST_RANKS_PER_NODE = 1024
+_MAX_RANKS_PER_NODE = 1024
 _HOST_NAME = re.compile(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?", re.ASCII)
 _Invalid = argparse.ArgumentTypeError
-
-
-class UsageError(Exception):
-    """The options are wrong, or do not fit together."""
 
 
 def host(text: str) -> str:
@@ -50,17 +46,13 @@ def _rank_count(text: str) -> int:
     word = text.strip().lower()
     if word not in ("cpu", "gpu", "auto"):
         try:
-            return integer(1, _MOST_RANKS_PER_NODE)(text)
+            return integer(1, _MAX_RANKS_PER_NODE)(text)
         except _Invalid as error:
             raise _Invalid(f"{error}, nor cpu, gpu or auto") from None
-    if word == "cpu":
-        return usable_cores()
-    import torch  # It takes seconds, which other jobs need not wait.
-
-    gpus = torch.cuda.device_count()
-    if word == "gpu" and gpus == 0:
-        raise _Invalid("no GPU is available; use cpu, auto or a number")
-    return gpus or usable_cores()
+    gpu_count = 0 if word == "cpu" else gpus.count()
+    if word == "gpu" and gpu_count == 0:
+        raise _Invalid("no GPU is available to torch; use cpu, auto or a number")
+    return gpu_count or usable_cores()
 
 
 def _node_counts(text: str) -> tuple[int, int]:
@@ -119,7 +111,8 @@ def _no_filters(text: str) -> None:
         raise _Invalid("filtered copies are not supported: use --tee, and grep the ranks' files")
 
 
-# The keys of --rdzv-conf. Those that go unread tune a changing membership, or torch's store.
+# The keys of --rdzv-conf. Some are accepted and ignored, since they tune only torchrun's own
+# rendezvous or store.
 _CONFIGURATION: dict[str, Callable[[str], Any]] = {
     "join_timeout": seconds,
     "timeout": seconds,
@@ -149,7 +142,7 @@ def _configuration(text: str) -> dict[str, Any]:
 
 
 class _Option(NamedTuple):
-    """`flags` ends with the long one. An option with no `metavar` takes no value."""
+    """The last of `flags` is the long form. An option with no `metavar` takes no value."""
 
     flags: str
     metavar: str
@@ -186,7 +179,7 @@ _OPTIONS = [
     _Option("--master-port", "PORT", integer(0, 65535), None,
             "node 0's port (default: a free one, or 29500 with several nodes)"),
     _Option("--rdzv-endpoint", "HOST[:PORT]", _endpoint, None, "takes the place of the two above"),
-    _Option("--local-addr", "HOST", host, None, "on node 0, the address at which the ranks meet"),
+    _Option("--local-addr", "HOST", host, None, "on node 0, the address of the ranks' store"),
     _Option("--rdzv-id", "ID", str, None, "the job's name, which all its nodes must give"),
     _Option("--rdzv-backend", "NAME", _one_of("static", "c10d"), None,
             "static or c10d, which mean the same here"),
@@ -200,7 +193,7 @@ _OPTIONS = [
             "restart all ranks, replace the one that failed, or continue without it"),
     _Option("--max-restarts", "N", integer(0), "0",
             "how often to restart all ranks, or to replace one"),
-    _Option("--monitor-interval", "SECONDS", seconds, "0.1", "time between looks at the ranks"),
+    _Option("--monitor-interval", "SECONDS", seconds, "0.1", "time between checks of the ranks"),
     _Option("--shutdown-timeout", "SECONDS", _seconds_or_zero, "30",
             "how long the ranks have to exit after the launcher gets a signal"),
     _Option("--signals-to-handle", "NAME,...", list_of(_signal), None,

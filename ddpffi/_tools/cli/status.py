@@ -10,11 +10,11 @@ import sysconfig
 import time
 from dataclasses import asdict
 
-from ddpffi._cli.options import seconds
-from ddpffi._status.jobs import jobs_of
-from ddpffi._status.pages import read_pages
-from ddpffi._status.table import describe
-from ddpffi._status.verdict import verdict_on
+from ddpffi._tools.cli.options import seconds
+from ddpffi._tools.status.jobs import jobs_of
+from ddpffi._tools.status.pages import read_pages
+from ddpffi._tools.status.table import describe
+from ddpffi._tools.status.verdict import verdict_on
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _STACK_SECONDS = 20
@@ -28,15 +28,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         const=1.0,
         type=seconds,
         metavar="SECONDS",
-        help="look again every second, or this often, until Ctrl-C",
+        help="refresh every second, or this often, until Ctrl-C",
     )
-    parser.add_argument("--json", action="store_true", help="print one line of JSON for each look")
+    parser.add_argument(
+        "--json", action="store_true", help="print one line of JSON for each refresh"
+    )
     parser.add_argument(
         "--stacks",
         action="store_true",
         help="add the Python stacks of the ranks that are waited for; needs py-spy",
     )
-    parser.set_defaults(refuse=parser.error)
 
 
 def main(args: argparse.Namespace) -> int:
@@ -50,17 +51,17 @@ def main(args: argparse.Namespace) -> int:
     in_place = args.watch and not args.json and sys.stdout.isatty()
     try:
         while True:
-            print(_CLEAR_SCREEN * bool(in_place) + _look(args.json, py_spy), flush=True)
+            print(_CLEAR_SCREEN * bool(in_place) + _snapshot(args.json, py_spy), flush=True)
             if not args.watch:
                 return 0
             time.sleep(args.watch)
     except BrokenPipeError:
-        # The reader has had enough, as `head` does. Python flushes once more when it exits.
+        # The reader has closed the pipe. Redirect, or Python's flush at exit would fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
 
 
-def _look(as_json: bool, py_spy: str | None) -> str:
+def _snapshot(as_json: bool, py_spy: str | None) -> str:
     judged = [(job, verdict_on(job)) for job in jobs_of(read_pages())]
     for job, verdict in judged:
         for rank in job.ranks:
@@ -82,5 +83,5 @@ def _stack_of(pid: int, py_spy: str) -> str:
         return f"py-spy gave no answer in {_STACK_SECONDS} s"
     if done.returncode != 0:
         return f"py-spy failed: {(done.stderr or done.stdout).strip()}"
-    # Before the threads, it repeats the process's command line.
+    # Leave out the process's command line, which py-spy prints before the threads.
     return done.stdout[max(done.stdout.find("\nThread "), 0) :].strip()

@@ -1,7 +1,6 @@
 """One `ElasticJob` that lives through fault after fault, checked against one process's training."""
 
 import contextlib
-import itertools
 import json
 import os
 import random
@@ -9,7 +8,7 @@ import signal
 import tempfile
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO
 
 import torch
@@ -17,21 +16,17 @@ from torch import nn
 
 from ddpffi import errors
 from ddpffi._launch.supervisor import Supervisor, describe_exit
-from ddpffi._simulated_hosts import Host
-from ddpffi._soak.plan import HANG_SECONDS
+from ddpffi._tools.simulated_hosts import Host
+from ddpffi._tools.soak.plan import HANG_SECONDS, AbandonedError
 from ddpffi.elastic import ElasticJob
 from ddpffi.store import TCPStore
 
 PROBLEMS = ("hangs", "crashes", "split jobs", "wrong steps", "ranks left out for nothing")
 _SIZE = 5
-# More that may be running would leave the others no majority.
-_MOST_VICTIMS = 2
+# With more stopped or partitioned ranks than this, the others would have no majority.
+_MAX_VICTIMS = 2
 _BATCH = 60
-_LEFT_OUT = 75
-
-
-class _AbandonedError(Exception):
-    """The job cannot go on."""
+_LEFT_OUT_EXIT_CODE = 75
 
 
 class _Training:
@@ -51,42 +46,27 @@ class _Training:
         return float(self.model.weight.detach().sum())
 
 
-def _work(
-    slot: int,
-    founds: bool,
-    host: Host | None,
-    place: tuple[str, int],
-    log: int,
-    backend: str,
-    timeout: float,
-) -> None:
-    if host:
-        host.enter()
-    os.environ["DDPFFI_HOST_TIMEOUT"] = str(max(1, 1.5 * timeout))
-    training, store = _Training(), TCPStore(*place)
-    rank, size = (slot, _SIZE) if founds else (None, None)
-    try:
-        job = ElasticJob(
-            training.model,
-            training.optimizer,
-            backend=backend,
-            timeout=timeout,
-            store=store,
-            rank=rank,
-            world_size=size,
-            on_divergence="raise",
-        )
-        while True:
-            members = torch.zeros(job.size, dtype=torch.int64)
-            with job.attempt():
-                job.group.all_gather_into_tensor(members, torch.tensor([os.getpid()]))
-                training.take_step(job.model, job.step, job.rank, job.size)
-                line = json.dumps([job.step, members.tolist(), training.digest()])
-                os.write(log, f"{line}\n".encode())
-            time.sleep(0.01)
-    except (errors.AbortedError, errors.PeerLostError, errors.TimeoutError) as error:
-        os.write(log, f"{json.dumps([os.getpid(), str(error)])}\n".encode())
-        os._exit(_LEFT_OUT)
+class StepChecker:
+    """Compares the steps that ranks report with each other, and with one process's training."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+        #: For each step, the sets of process ids that took it together.
+        self.memberships: dict[int, list[set[int]]] = defaultdict(list)
+        self._oracle, self._digests = _Training(), list[float]()
+
+    def check(self, step: int, members: set[int], digest: float) -> Iterator[tuple[str, str]]:
+        """Record a step, and yield each problem as a name in PROBLEMS and a text."""
+        while len(self._digests) <= step:
+            self._oracle.take_step(self._oracle.model, len(self._digests))
+            self._digests.append(self._oracle.digest())
+        if abs(digest - self._digests[step]) > 1e-9:
+            yield "wrong steps", f"step {step} gave {digest}, not {self._digests[step]}"
+        if members not in (known := self.memberships[step]):
+            if any(not members & other for other in known):
+                yield "split jobs", f"{members} and {known} took step {step}"
+            known.append(members)
+        self.steps = max(self.steps, step + 1)
 
 
 class ElasticSoak:
@@ -95,17 +75,14 @@ class ElasticSoak:
     def __init__(self, seed: int, backend: str, timeout: float, hosts: Sequence[Host]) -> None:
         self.faults: Counter[str] = Counter()
         self.problems: list[tuple[str, str]] = []
-        self.steps = 0
+        self.checker = StepChecker()
         self._random, self._backend, self._timeout = random.Random(seed), backend, timeout
         self._store_host = hosts[-1] if hosts else None
         self._hosts = [hosts[slot % (len(hosts) - 1)] if hosts else None for slot in range(_SIZE)]
         self._pids: dict[int, int] = {}
         self._victims: set[int] = set()
-        self._last_words: dict[int, str] = {}
-        self._oracle, self._digests = _Training(), list[float]()
-        self._teams: dict[int, list[set[int]]] = defaultdict(list)
-        self._unread = b""
-        self._story: list[str] = []
+        self._last_errors: dict[int, str] = {}
+        self._events: list[str] = []
 
     def run(self, count: int) -> None:
         """Cause at least `count` faults, unless the job hangs."""
@@ -116,56 +93,82 @@ class ElasticSoak:
             TCPStore(address, 0, is_master=True) as store,
             tempfile.TemporaryFile("a+b", buffering=0) as log,
             Supervisor(grace=0) as self._supervisor,
-            contextlib.suppress(_AbandonedError),
+            contextlib.suppress(AbandonedError),
         ):
             self._place, self._read = (address, store.port), 0
             self._log: BinaryIO = log
             for slot in range(_SIZE):
-                self._start(slot, founds=True)
+                self._start(slot, is_initial=True)
             self._await_everyone()
             while self.faults.total() < count:
-                self._strike()
+                self._inject_faults()
 
-    def _start(self, slot: int, founds: bool = False) -> None:
-        settings = self._hosts[slot], self._place, self._log.fileno(), self._backend, self._timeout
-        self._pids[slot] = self._supervisor.start_function(slot, _work, slot, founds, *settings)
-        if not founds:
+    def _start(self, slot: int, is_initial: bool = False) -> None:
+        self._pids[slot] = self._supervisor.start_function(slot, self._work, slot, is_initial)
+        if not is_initial:
             self._note("join", slot)
+
+    def _work(self, slot: int, is_initial: bool) -> None:
+        """Train as a rank. This runs in a forked process."""
+        if host := self._hosts[slot]:
+            host.enter()
+        os.environ["DDPFFI_HOST_TIMEOUT"] = str(max(1, 1.5 * self._timeout))
+        training, store = _Training(), TCPStore(*self._place)
+        rank, size = (slot, _SIZE) if is_initial else (None, None)
+        try:
+            job = ElasticJob(
+                training.model,
+                training.optimizer,
+                backend=self._backend,
+                timeout=self._timeout,
+                store=store,
+                rank=rank,
+                world_size=size,
+                on_divergence="raise",
+            )
+            while True:
+                members = torch.zeros(job.size, dtype=torch.int64)
+                with job.attempt():
+                    job.group.all_gather_into_tensor(members, torch.tensor([os.getpid()]))
+                    training.take_step(job.model, job.step, job.rank, job.size)
+                    line = json.dumps([job.step, members.tolist(), training.digest()])
+                    self._log.write(f"{line}\n".encode())
+                time.sleep(0.01)
+        except (errors.AbortedError, errors.PeerLostError, errors.TimeoutError) as error:
+            self._log.write(f"{json.dumps([os.getpid(), str(error)])}\n".encode())
+            os._exit(_LEFT_OUT_EXIT_CODE)
 
     def _note(self, kind: str, *slots: int) -> None:
         self.faults[kind] += 1
-        self._story.append(f"{kind} {[self._pids[slot] for slot in slots]}")
+        self._events.append(f"{kind} {[self._pids[slot] for slot in slots]}")
 
-    def _pause(self) -> None:
-        """For about as long as a recovery takes, so that the next fault may land inside one."""
-        time.sleep(self._random.expovariate(self._random.choice([300, 30])))
-
-    def _strike(self) -> None:
-        self._story.clear()
-        struck: set[int] = set()
+    def _inject_faults(self) -> None:
+        self._events.clear()
+        affected: set[int] = set()
         with contextlib.ExitStack() as healing:
             for _ in range(self._random.randint(1, 2)):
-                self._pause()
-                self._cause_fault(struck, healing)
+                # About as long as a recovery takes, so that a fault may come during one.
+                time.sleep(self._random.expovariate(self._random.choice([300, 30])))
+                self._cause_fault(affected, healing)
             if self._random.random() < 0.3:
                 # Healing may then come before, during or after the others' decision.
                 time.sleep(self._random.uniform(0, 2.5 * self._timeout) * self._is_any_silent())
             else:
-                self._await_step(lambda team: not team & self._victims)
+                self._await_step(lambda members: not members & self._victims)
         self._await_everyone(kills=self._random.random() < 0.5)
 
     def _is_any_silent(self) -> bool:
-        return any(not event.startswith("kill") for event in self._story)
+        return any(not event.startswith("kill") for event in self._events)
 
-    def _cause_fault(self, struck: set[int], healing: contextlib.ExitStack) -> None:
+    def _cause_fault(self, affected: set[int], healing: contextlib.ExitStack) -> None:
         kind = self._random.choices(["kill", "stop", "partition"], [8, 1, 1])[0]
-        slot = self._random.choice([slot for slot in self._pids if slot not in struck])
+        slot = self._random.choice([slot for slot in self._pids if slot not in affected])
         host, slots = self._hosts[slot], {slot}
         if kind == "partition":
             slots = {each for each in range(_SIZE) if self._hosts[each] is host}
-        if len(struck | slots) > _MOST_VICTIMS:
+        if len(affected | slots) > _MAX_VICTIMS:
             return
-        struck |= slots
+        affected |= slots
         self._victims |= {self._pids[each] for each in slots}
         self._note(kind, *slots)
         if kind == "kill":
@@ -190,8 +193,8 @@ class ElasticSoak:
                     self._note("kill", victim)
                     self._supervisor.kill(victim)
 
-        def is_whole(team: set[int]) -> bool:
-            return len(team) == _SIZE and team == set(self._pids.values())
+        def is_whole(members: set[int]) -> bool:
+            return len(members) == _SIZE and members == set(self._pids.values())
 
         # Steps that were under way at the last fault prove nothing.
         for _ in range(3):
@@ -202,46 +205,37 @@ class ElasticSoak:
         self, is_right: Callable[[set[int]], bool], meanwhile: Callable[[], None] = lambda: None
     ) -> None:
         deadline = time.monotonic() + HANG_SECONDS + 4 * self._timeout
-        self._follow()
-        for first in itertools.repeat(self.steps):
-            self._follow()
+        self._read_log()
+        first = self.checker.steps
+        while True:
+            self._read_log()
             meanwhile()
-            if self.steps > first and any(map(is_right, self._teams[self.steps - 1])):
+            steps = self.checker.steps
+            if steps > first and any(map(is_right, self.checker.memberships[steps - 1])):
                 return
             if time.monotonic() > deadline:
-                self._blame("hangs", f"at step {self.steps}, with {list(self._pids.values())}")
-                raise _AbandonedError
+                self._add_problem("hangs", f"at step {steps}, with {list(self._pids.values())}")
+                raise AbandonedError
             time.sleep(0.005)
 
-    def _blame(self, problem: str, text: str) -> None:
-        self.problems.append((problem, f"{text}, after {', '.join(self._story)}"))
+    def _add_problem(self, problem: str, text: str) -> None:
+        self.problems.append((problem, f"{text}, after {', '.join(self._events)}"))
 
-    def _follow(self) -> None:
+    def _read_log(self) -> None:
         ended = self._supervisor.collect()
-        news = os.pread(self._log.fileno(), 1 << 20, self._read)
-        self._read += len(news)
-        *lines, self._unread = (self._unread + news).split(b"\n")
+        received = os.pread(self._log.fileno(), 1 << 20, self._read)
+        *lines, unfinished = received.split(b"\n")
+        self._read += len(received) - len(unfinished)
         for record in map(json.loads, lines):
             if len(record) == 2:
-                self._last_words[record[0]] = record[1]
+                self._last_errors[record[0]] = record[1]
             else:
-                self._check_step(record[0], set(record[1]), record[2])
+                for problem in self.checker.check(record[0], set(record[1]), record[2]):
+                    self._add_problem(*problem)
         for slot, code in ended.items():
             pid = self._pids.pop(slot)
-            words = self._last_words.pop(pid, "")
-            if code not in (_LEFT_OUT, -signal.SIGKILL):
-                self._blame("crashes", f"process {pid} {describe_exit(code)}")
-            elif pid not in self._victims and not words.startswith("joining timed out"):
-                self._blame("ranks left out for nothing", f"process {pid}: {words}")
-
-    def _check_step(self, step: int, team: set[int], digest: float) -> None:
-        while len(self._digests) <= step:
-            self._oracle.take_step(self._oracle.model, len(self._digests))
-            self._digests.append(self._oracle.digest())
-        if abs(digest - self._digests[step]) > 1e-9:
-            self._blame("wrong steps", f"step {step} gave {digest}, not {self._digests[step]}")
-        if team not in self._teams[step]:
-            if any(not team & other for other in self._teams[step]):
-                self._blame("split jobs", f"{team} and {self._teams[step]} took step {step}")
-            self._teams[step].append(team)
-        self.steps = max(self.steps, step + 1)
+            message = self._last_errors.pop(pid, "")
+            if code not in (_LEFT_OUT_EXIT_CODE, -signal.SIGKILL):
+                self._add_problem("crashes", f"process {pid} {describe_exit(code)}")
+            elif pid not in self._victims and not message.startswith("joining timed out"):
+                self._add_problem("ranks left out for nothing", f"process {pid}: {message}")

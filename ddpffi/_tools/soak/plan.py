@@ -9,6 +9,10 @@ FAULTS = ("kill", "stop", "interrupt", "starve")
 HANG_SECONDS = 20.0
 
 
+class AbandonedError(Exception):
+    """The ranks cannot go on. Any arguments are the name of the problem and a text."""
+
+
 @dataclass(frozen=True)
 class Trial:
     """One job, and the one fault that it suffers."""
@@ -23,7 +27,7 @@ class Trial:
     during_rendezvous: bool
     steps_before: int
     delay: float
-    rank_0_hosts_store: bool
+    rank_0_serves_store: bool
     timeout: float
     # Each rank's host.
     topology: tuple[int, ...]
@@ -46,23 +50,23 @@ def draw_trial(
     hosts: int = 1,
 ) -> Trial:
     """Return trial `number` of the run with this seed."""
-    dice = random.Random(f"{seed}/{number}")
-    size, fault = dice.randint(2, 4 if hosts == 1 else 6), dice.choice(faults)
-    during_rendezvous = dice.random() < 0.2 and fault != "starve"
+    rng = random.Random(f"{seed}/{number}")
+    size, fault = rng.randint(2, 4 if hosts == 1 else 6), rng.choice(faults)
+    during_rendezvous = rng.random() < 0.2 and fault != "starve"
     # Where no timeout is needed to end the wait, a short one would only hide a hang.
     needs_timeout = fault == "stop" or during_rendezvous
-    backend = dice.choice(backends)
+    backend = rng.choice(backends)
     return Trial(
         number=number,
-        seed=dice.getrandbits(32),
+        seed=rng.getrandbits(32),
         backend="auto" if backend == "shm" and hosts > 1 else backend,
         size=size,
         fault=fault,
-        victim=dice.randrange(size),
+        victim=rng.randrange(size),
         during_rendezvous=during_rendezvous,
-        steps_before=dice.randrange(4),
-        delay=0.1 * dice.random() ** 2,
-        rank_0_hosts_store=dice.random() < 0.5,
+        steps_before=rng.randrange(4),
+        delay=0.1 * rng.random() ** 2,
+        rank_0_serves_store=rng.random() < 0.5,
         timeout=timeout if needs_timeout else 10 * HANG_SECONDS,
-        topology=tuple(dice.randrange(hosts) for _ in range(size)),
+        topology=tuple(rng.randrange(hosts) for _ in range(size)),
     )

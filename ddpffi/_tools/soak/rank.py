@@ -11,13 +11,14 @@ from typing import NamedTuple
 import torch
 
 from ddpffi import errors
-from ddpffi._simulated_hosts import Host
-from ddpffi._soak.plan import HANG_SECONDS, Trial
-from ddpffi._soak.workload import Workload, WrongResultError
+from ddpffi._tools.simulated_hosts import Host
+from ddpffi._tools.soak.plan import HANG_SECONDS, Trial
+from ddpffi._tools.soak.workload import Workload, WrongResultError
 from ddpffi.process_group import ProcessGroup
 from ddpffi.store import TCPStore
 
-_RETURNED_MEMORY = -1.0
+# Written to a failed call's outputs, to detect a write by the library after the call has raised.
+_SENTINEL = -1.0
 
 
 class Place(NamedTuple):
@@ -28,7 +29,7 @@ class Place(NamedTuple):
     store_port: int
     # Reserved for a store of rank 0's.
     rank_0_port: int
-    # Simulated ones, if any. The supervisor is on rank 0's.
+    # The simulated hosts, if any. The supervisor is on rank 0's host.
     hosts: list[Host]
     address: str
 
@@ -56,14 +57,14 @@ def run_rank(trial: Trial, rank: int, place: Place, pipe: Connection) -> None:
         ending, workload = _work(trial, rank, place, pipe, resources)
         outputs = workload.outputs if workload and issubclass(ending.kind, errors.Error) else []
         for tensor in outputs:
-            tensor.fill_(_RETURNED_MEMORY)
+            tensor.fill_(_SENTINEL)
         pipe.send(ending)
-        # The others stay, so that each has to find the cause without seeing its fellows leave.
+        # Bystanders keep their groups open, so that no rank is woken merely by another's leaving.
         if not ending.is_bystander and not issubclass(ending.kind, errors.TimeoutError):
             resources.close()
         members = pipe.recv()
     wrong = _regroup(members, rank, trial, place) if rank in members else []
-    if not all(bool((tensor == _RETURNED_MEMORY).all()) for tensor in outputs):
+    if not all(bool((tensor == _SENTINEL).all()) for tensor in outputs):
         wrong.append("a call wrote to its output after it had raised")
     pipe.send(wrong)
 
@@ -74,12 +75,12 @@ def _work(
     workload, steps = None, 0
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     try:
-        port = place.rank_0_port if trial.rank_0_hosts_store else place.store_port
+        port = place.rank_0_port if trial.rank_0_serves_store else place.store_port
         pipe.send("ready")
         pipe.recv()
         if rank == trial.victim:
             pipe.send("going")
-        if trial.rank_0_hosts_store:
+        if trial.rank_0_serves_store:
             url = f"tcp://{place.address}:{port}"
             group = ProcessGroup.from_url(url, rank, trial.size, trial.backend, trial.timeout)
         else:
@@ -107,7 +108,7 @@ def _work(
 
 
 def _regroup(members: list[int], rank: int, trial: Trial, place: Place) -> list[str]:
-    # On the same keys as the group before, where that used this store.
+    # If the failed group used this store too, the new one must cope with its leftover keys.
     try:
         with (
             TCPStore(place.address, place.store_port, timeout=HANG_SECONDS) as store,

@@ -13,10 +13,10 @@ from typing import Any
 from ddpffi import errors
 from ddpffi._launch.environment import reserve_port
 from ddpffi._launch.supervisor import Supervisor, describe_exit
-from ddpffi._simulated_hosts import Host
-from ddpffi._soak.plan import HANG_SECONDS, Trial
-from ddpffi._soak.rank import Ending, Place, run_rank
-from ddpffi._soak.workload import WrongResultError
+from ddpffi._tools.simulated_hosts import Host
+from ddpffi._tools.soak.plan import HANG_SECONDS, AbandonedError, Trial
+from ddpffi._tools.soak.rank import Ending, Place, run_rank
+from ddpffi._tools.soak.workload import WrongResultError
 from ddpffi.store import TCPStore
 
 PROBLEMS = ("hangs", "crashes", "wrong results", "wrong errors", "leftovers")
@@ -39,27 +39,23 @@ class Verdict:
     steps: int = 0
 
 
-class _AbandonedError(Exception):
-    """The trial cannot go on. Its arguments are a name in PROBLEMS and a text."""
-
-
 class _Rank:
     def __init__(self, trial: Trial, number: int, place: Place, supervisor: Supervisor) -> None:
         self.number = number
         self.ending: Ending | None = None
-        self._patience = HANG_SECONDS + (trial.timeout if trial.timeout < HANG_SECONDS else 0)
+        self._timeout = HANG_SECONDS + (trial.timeout if trial.timeout < HANG_SECONDS else 0)
         self._supervisor = supervisor
         self._pipe, theirs = multiprocessing.Pipe()
         with theirs:
             self.pid = supervisor.start_function(number, run_rank, trial, number, place, theirs)
 
-    def tell(self, message: object) -> None:
+    def send(self, message: object) -> None:
         with contextlib.suppress(OSError):
             self._pipe.send(message)
 
-    def hear(self, awaited: str) -> Any:
-        if not self._pipe.poll(self._patience):
-            raise _AbandonedError("hangs", f"rank {self.number} hung before {awaited}")
+    def receive(self, awaited: str) -> Any:
+        if not self._pipe.poll(self._timeout):
+            raise AbandonedError("hangs", f"rank {self.number} hung before {awaited}")
         try:
             message = self._pipe.recv()
         except (EOFError, OSError):
@@ -68,17 +64,17 @@ class _Rank:
             self.ending = message
         return message
 
-    def hear_ending(self) -> Ending:
+    def receive_ending(self) -> Ending:
         while self.ending is None:
-            self.hear("it raised")
+            self.receive("it raised")
         return self.ending
 
     def expect_exit(self, code: int | None) -> None:
-        found = self._supervisor.wait(self.number, self._patience)
+        found = self._supervisor.wait(self.number, self._timeout)
         if found is None:
-            raise _AbandonedError("hangs", f"rank {self.number} did not exit")
+            raise AbandonedError("hangs", f"rank {self.number} did not exit")
         if found != code:
-            raise _AbandonedError("crashes", f"rank {self.number} {describe_exit(found)}")
+            raise AbandonedError("crashes", f"rank {self.number} {describe_exit(found)}")
 
     def end(self) -> bool:
         """Kill the rank, and return whether it left processes behind."""
@@ -108,8 +104,8 @@ def run_trial(trial: Trial, hosts: list[Host]) -> Verdict:
         try:
             place = Place(folder, store.port, port, hosts, address)
             ranks.extend(_Rank(trial, number, place, supervisor) for number in range(trial.size))
-            _conduct(trial, ranks, verdict)
-        except _AbandonedError as problem:
+            _inject_and_check(trial, ranks, verdict)
+        except AbandonedError as problem:
             verdict.problems.append((problem.args[0], problem.args[1]))
         finally:
             left = [f"a child of rank {rank.number}" for rank in ranks if rank.end()]
@@ -117,49 +113,53 @@ def run_trial(trial: Trial, hosts: list[Host]) -> Verdict:
     return verdict
 
 
-def _conduct(trial: Trial, ranks: list[_Rank], verdict: Verdict) -> None:
+def _inject_and_check(trial: Trial, ranks: list[_Rank], verdict: Verdict) -> None:
     victim = ranks[trial.victim]
     others = [rank for rank in ranks if rank is not victim]
     for rank in ranks:
-        rank.hear("it started")
+        rank.receive("it started")
     for rank in ranks:
-        rank.tell("go")
-    victim.hear("the rendezvous")
+        rank.send("go")
+    victim.receive("the rendezvous")
     if not trial.during_rendezvous:
         for rank in ranks:
-            rank.hear("the fault")
+            rank.receive("the fault")
     time.sleep(trial.delay)
-    struck = time.monotonic()
+    fault_time = time.monotonic()
     if trial.fault == "starve":
-        victim.tell("starve")
+        victim.send("starve")
     else:
         os.kill(victim.pid, _SIGNALS[trial.fault])
 
     for rank in others if trial.fault in ("kill", "stop") else ranks:
-        _judge(trial, rank.number, rank.hear_ending(), struck, verdict)
+        check_ending(trial, rank.number, rank.receive_ending(), fault_time, verdict)
     if trial.fault == "stop":
         os.kill(victim.pid, signal.SIGCONT)
-        # It may be outside the others' failed groups, and then needs its own timeout.
-        ending = victim.hear_ending()
+        # The victim may not be in the subgroup that failed, and then ends by its own timeout.
+        ending = victim.receive_ending()
         if not issubclass(ending.kind, errors.Error):
-            _judge(trial, victim.number, ending, struck, verdict)
+            check_ending(trial, victim.number, ending, fault_time, verdict)
 
     living = others if trial.fault == "kill" else ranks
     for rank in living:
-        rank.tell([survivor.number for survivor in others])
+        rank.send([survivor.number for survivor in others])
     for rank in living:
-        wrong = rank.hear("it had closed its groups and formed a new one")
+        wrong = rank.receive("it had closed its groups and formed a new one")
         verdict.problems += [("wrong results", f"rank {rank.number}: {each}") for each in wrong]
     for rank in ranks:
         rank.expect_exit(0 if rank in living else -signal.SIGKILL)
 
 
-def _judge(trial: Trial, rank: int, ending: Ending, struck: float, verdict: Verdict) -> None:
+def check_ending(
+    trial: Trial, rank: int, ending: Ending, fault_time: float, verdict: Verdict
+) -> None:
+    """Add to `verdict` the delay of a rank's error, or a problem if the error is the wrong one."""
     verdict.steps = max(verdict.steps, ending.steps)
-    delay = ending.when - struck
+    delay = ending.when - fault_time
     names_victim = ending.ranks == (trial.victim,)
     if ending.kind is errors.TimeoutError:
-        # Ranks that the victim holds up are late too. One that never came cannot be seen to die.
+        # The error may also name ranks that wait for the victim. A victim that dies before it has
+        # connected can only be noticed by a timeout.
         right = trial.victim in ending.ranks and (trial.fault == "stop" or trial.during_rendezvous)
         measure, delay = "timeout", max(0.0, delay - trial.timeout)
     elif trial.fault == "interrupt" and rank == trial.victim:
@@ -172,9 +172,9 @@ def _judge(trial: Trial, rank: int, ending: Ending, struck: float, verdict: Verd
     else:
         right = names_victim and ending.kind is errors.PeerLostError and trial.fault == "kill"
         measure = "kill"
-    if right and ending.when >= struck:
+    if right and ending.when >= fault_time:
         verdict.delays.append((measure, delay))
         return
     problem = "wrong results" if ending.kind is WrongResultError else "wrong errors"
     text = f"rank {rank} raised {ending.kind.__name__} for ranks {ending.ranks}: {ending.message}"
-    verdict.problems.append((problem, f"{text} ({ending.when - struck:+.3f} s)"))
+    verdict.problems.append((problem, f"{text} ({ending.when - fault_time:+.3f} s)"))

@@ -9,7 +9,7 @@ import torch
 from ddpffi.parallel import DistributedDataParallel
 from ddpffi.process_group import ProcessGroup
 
-# From what fits beside a flag to what overflows staging memory and socket buffers.
+# Element counts, from an inline payload to more than the staging and socket buffers hold.
 _COUNTS = (1, 1_000, 1_000, 40_000, 300_000, 1_500_000)
 _PATTERN = (torch.arange(max(_COUNTS), dtype=torch.int32) % 251).float()
 _FEATURES = 64
@@ -24,7 +24,7 @@ class Workload:
 
     def __init__(self, group: ProcessGroup, seed: int, resources: ExitStack) -> None:
         self._whole = group
-        self._dice = random.Random(seed)
+        self._rng = random.Random(seed)
         self._resources = resources
         self._model: DistributedDataParallel | None = None
         self._step = 0
@@ -49,7 +49,7 @@ class Workload:
             self._subgroup,
             self._train,
         ]
-        self._dice.choice(calls)(self._dice.choice(_COUNTS))
+        self._rng.choice(calls)(self._rng.choice(_COUNTS))
 
     def _values(self, rank: int, count: int) -> torch.Tensor:
         return _PATTERN[:count] + (rank * 1000 + self._step % 1000)
@@ -77,7 +77,7 @@ class Workload:
         self._expect("all_reduce in shared memory", tensor, self._total(count))
 
     def _broadcast(self, count: int) -> None:
-        root = self._dice.randrange(self.group.size)
+        root = self._rng.randrange(self.group.size)
         tensor = self._output(self._values(self.group.rank, count))
         self.group.broadcast(tensor, root)
         self._expect("broadcast", tensor, self._values(root, count))
@@ -126,7 +126,7 @@ class Workload:
 
     def _subgroup(self, count: int) -> None:
         size = self.group.size
-        members = self._dice.sample(range(size), self._dice.randint(2, size))
+        members = self._rng.sample(range(size), self._rng.randint(2, size))
         subgroup = self.group.new_group(members)
         if subgroup is not None:
             self.group = self._resources.enter_context(subgroup)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from ddpffi._status.pages import Page
+from ddpffi._tools.status.pages import Page
 
 _Entries: TypeAlias = list[dict[str, Any]]
 
@@ -16,7 +16,7 @@ class Rank:
     """One rank, over all its groups. What is not known is None."""
 
     rank: int | None
-    # "running", "waiting" or "stopped"; elsewhere also "silent" or "unknown".
+    # "running", "waiting" or "stopped". A rank with no page here may be "silent" or "unknown".
     state: str = "unknown"
     pid: int | None = None
     command: str | None = None
@@ -24,7 +24,7 @@ class Rank:
     call: str | None = None
     seconds: float | None = None
     waits_for: list[int] = field(default_factory=list)
-    # Where the chain of waits that starts here ends, and the chain in words.
+    # Where this rank's wait chain ends, and the chain in words.
     ends_at: list[int] = field(default_factory=list)
     chain: str | None = None
     deadlock: list[int] = field(default_factory=list)
@@ -89,8 +89,8 @@ def _local_rank(page: Page, entries: _Entries) -> Rank:
 
 def _other_ranks(local: list[Rank], entries: _Entries) -> list[Rank]:
     others = {number: Rank(number) for rank in local for number in rank.waits_for + rank.ends_at}
-    news = [peer for entry in entries for peer in entry.get("far_peers", ())]
-    for peer in sorted(news, key=lambda peer: peer.get("heard", 0)):
+    remote = [peer for entry in entries for peer in entry.get("far_peers", ())]
+    for peer in sorted(remote, key=lambda peer: peer.get("heard", 0)):
         rank = others[peer["rank"]] = Rank(peer["rank"], "silent")
         if peer["answers"]:
             rank.state = "waiting" if peer["call"] else "running"

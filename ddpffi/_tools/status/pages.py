@@ -1,4 +1,4 @@
-"""Reading the status pages of this user's processes, as `base/lookout.h` writes them."""
+"""Reading the status pages of this user's processes, as cshim/monitor/monitor.h writes them."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ _ATTEMPTS = 20
 
 @dataclass(frozen=True)
 class Page:
-    """One process, with an entry for each of its groups and meetings."""
+    """One process, with an entry for each of its groups and for each rendezvous."""
 
     pid: int
     command: str
@@ -30,7 +30,7 @@ def read_pages() -> list[Page]:
 
 def _pages_of(pid: int) -> Iterator[Page]:
     process = Path(f"/proc/{pid}")
-    # It may exit, or close a descriptor, at any moment.
+    # The process may exit, or close a descriptor, at any moment.
     with contextlib.suppress(OSError):
         if process.stat().st_uid != os.geteuid():
             return
@@ -43,13 +43,14 @@ def _pages_of(pid: int) -> Iterator[Page]:
 
 
 def _read_entries(path: Path) -> list[dict[str, Any]]:
-    # Without blocking, in case the number has come to mean a pipe meanwhile. Those refuse pread.
+    # The process may have reused the descriptor for a pipe. Then O_NONBLOCK keeps the open from
+    # blocking, and pread fails without consuming any data.
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     try:
         last = None
         for _ in range(_ATTEMPTS):
             line = os.pread(descriptor, os.fstat(descriptor).st_size, 0).partition(b"\n")[0]
-            # The writer takes no lock, so a line counts once it has been read twice.
+            # The writer takes no lock, so a line counts only if two reads in a row agree.
             if line == last:
                 with contextlib.suppress(ValueError):
                     page = json.loads(line.decode(errors="replace"))

@@ -4,21 +4,9 @@ import itertools
 import textwrap
 from collections.abc import Sequence
 
-from ddpffi._status.jobs import Job, Rank
-from ddpffi._status.verdict import Verdict
+from ddpffi._tools.status.jobs import Job, Rank
+from ddpffi._tools.status.verdict import Verdict
 
-_HEADINGS = [
-    "RANK",
-    "PID",
-    "STATE",
-    "GROUPS",
-    "CALL",
-    "FOR",
-    "WAITS-FOR",
-    "CALLS",
-    "BYTES",
-    "WAITING",
-]
 _UNKNOWN = "-"
 
 
@@ -26,7 +14,8 @@ def describe(job: Job, verdict: Verdict) -> str:
     """Return a heading, a row for each rank, any stacks, and the verdict."""
     command = next(rank.command for rank in job.ranks if rank.command is not None)
     size = f" of {job.size} rank{'s' * (job.size > 1)}" if job.size else ""
-    rows = [_HEADINGS, *map(_row, job.ranks)]
+    cells = [_cells(rank) for rank in job.ranks]
+    rows = [list(cells[0]), *(list(row.values()) for row in cells)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [f"job{size}: {textwrap.shorten(command, 200, placeholder=' ...')}"]
     lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
@@ -37,24 +26,24 @@ def describe(job: Job, verdict: Verdict) -> str:
                 *textwrap.indent(rank.stack, "  ").splitlines(),
             ]
     lines.append(verdict.text)
-    # A command line may hold anything, and must not steer the terminal.
+    # A command line may hold anything, including escape sequences for the terminal.
     return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
 
 
-def _row(rank: Rank) -> list[str]:
-    cells = [
-        rank.rank,
-        rank.pid,
-        rank.state,
-        len(rank.groups) or None,
-        rank.call,
-        None if rank.seconds is None else _duration(rank.seconds),
-        _spans(rank.waits_for) or None,
-        rank.calls,
-        None if rank.bytes is None else _size(rank.bytes),
-        None if rank.waiting_share is None else f"{rank.waiting_share:.0%}",
-    ]
-    return [_UNKNOWN if cell is None else str(cell) for cell in cells]
+def _cells(rank: Rank) -> dict[str, str]:
+    cells = {
+        "RANK": rank.rank,
+        "PID": rank.pid,
+        "STATE": rank.state,
+        "GROUPS": len(rank.groups) or None,
+        "CALL": rank.call,
+        "FOR": None if rank.seconds is None else _duration(rank.seconds),
+        "WAITS-FOR": _spans(rank.waits_for) or None,
+        "CALLS": rank.calls,
+        "BYTES": None if rank.bytes is None else _size(rank.bytes),
+        "WAITING": None if rank.waiting_share is None else f"{rank.waiting_share:.0%}",
+    }
+    return {heading: _UNKNOWN if cell is None else str(cell) for heading, cell in cells.items()}
 
 
 def _duration(seconds: float) -> str:

@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
 
-from ddpffi._status.jobs import Job
+from ddpffi._tools.status.jobs import Job
 
-# A shorter wait is part of a step, and shows in the shares.
+# A shorter wait is a normal part of a step. It counts only toward the rank's share of waiting.
 _LONG_WAIT_SECONDS = 1
 # Shares of waiting that differ by less are noise.
-_LEAST_LAG = 0.2
-_MOST_NAMED = 16
+_MIN_LAG = 0.2
+_MAX_NAMED = 16
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Verdict:
 
 
 def verdict_on(job: Job) -> Verdict:
-    """Return the gravest thing that can be said."""
+    """Return the most serious verdict that applies."""
     for judge in (_deadlock, _long_wait, _stopped, _straggler, _failure):
         if verdict := judge(job):
             return verdict
@@ -32,8 +32,8 @@ def verdict_on(job: Job) -> Verdict:
 
 def _name(ranks: Iterable[int]) -> str:
     names = [f"rank {rank}" for rank in ranks]
-    if len(names) > _MOST_NAMED:
-        names[_MOST_NAMED:] = [f"{len(names) - _MOST_NAMED} more"]
+    if len(names) > _MAX_NAMED:
+        names[_MAX_NAMED:] = [f"{len(names) - _MAX_NAMED} more"]
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
@@ -80,14 +80,14 @@ def _stopped(job: Job) -> Verdict | None:
 
 
 def _straggler(job: Job) -> Verdict | None:
-    """A straggler is the one that does not wait. What it does wait is the cost of the calls."""
+    """The straggler waits least. Its share is the cost of the calls, which the lag omits."""
     shares = {
         rank.rank: rank.waiting_share
         for rank in job.ranks
         if rank.rank is not None and rank.waiting_share is not None
     }
     least, most = min(shares.values(), default=0), max(shares.values(), default=0)
-    if most - least < _LEAST_LAG:
+    if most - least < _MIN_LAG:
         return None
     slow = [rank for rank, share in shares.items() if share <= least + (most - least) / 3]
     lag = fmean(share for rank, share in shares.items() if rank not in slow) - least

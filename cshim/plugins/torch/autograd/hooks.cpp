@@ -1,4 +1,4 @@
-#include "torch/autograd.h"
+#include "plugins/torch/autograd/hooks.h"
 
 #include <ATen/record_function.h>
 #include <torch/csrc/autograd/engine.h>
@@ -9,7 +9,7 @@
 
 #include "base/error.h"
 #include "base/process.h"
-#include "torch/aten.h"
+#include "plugins/torch/tensor/aten.h"
 
 namespace ddpffi {
 
@@ -45,33 +45,43 @@ class OneThreadBackward {
   const bool was_enabled_ = settings().get_multithreading_enabled();
 };
 
-// Torch forgets a parameter's accumulator node, hooks and all, when the parameter changes dtype or
-// device, and a frozen one has none. So sentries on the tensor itself hook whichever node is
-// running. Each of Python's two kinds of tensor hook evicts one of them.
+// Torch drops a parameter's accumulator node and its hooks when the parameter changes dtype or
+// device, and a frozen one has none. So two TensorHooks on the tensor itself hook whichever node is
+// running. There are two because each of Python's two kinds of tensor hook removes one of them.
 struct GradientHook::State : std::enable_shared_from_this<State> {
-  State(at::Tensor parameter, Callback callback, std::function<void()> announce)
-      : parameter(std::move(parameter)),
-        callback(std::move(callback)),
-        announce(std::move(announce)) {}
+  State(at::Tensor parameter, Callback callback)
+      : parameter(std::move(parameter)), callback(std::move(callback)) {}
 
   void hook_accumulator();
-  bool is_in_plan() const;
-  void before_compiled_backward();
+
+  // autograd.grad and backward(inputs=...) list the nodes that they run.
+  bool is_in_plan() const {
+    const auto* plan = autograd::get_current_graph_task_exec_info();
+    if (plan == nullptr || plan->empty()) return true;
+    const auto entry = plan->find(accumulator.get());
+    return entry != plan->end() && entry->second.needed_;
+  }
+
+  void before_compiled_backward() {
+    hook_accumulator();
+    const int current = autograd::get_current_graph_task_id();
+    if (std::exchange(announced_backward, current) == current && current != -1) return;
+    if (is_in_plan()) callback(nullptr);
+  }
 
   const at::Tensor parameter;
   const Callback callback;
-  const std::function<void()> announce;
   const std::shared_ptr<OneThreadBackward> one_thread = OneThreadBackward::on_this_thread();
   int announced_backward = -1;
-  // The parameter itself holds it only weakly.
+  // The parameter holds its accumulator only weakly.
   decltype(autograd::impl::grad_accumulator(parameter)) accumulator;
   uintptr_t accumulator_key = 0;
 };
 
 namespace {
 
-struct Sentry final : autograd::FunctionPreHook, autograd::PostAccumulateGradHook {
-  explicit Sentry(std::weak_ptr<GradientHook::State> state) : state(std::move(state)) {}
+struct TensorHook final : autograd::FunctionPreHook, autograd::PostAccumulateGradHook {
+  explicit TensorHook(std::weak_ptr<GradientHook::State> state) : state(std::move(state)) {}
 
   variable_list operator()(const variable_list& gradients) override {
     (*this)(at::Tensor());
@@ -103,13 +113,13 @@ struct AfterNode final : autograd::FunctionPostHook {
   }
 
   std::function<void(const variable_list&)> action;
-  // If the node is a parameter's accumulator.
+  // Set only if the node is a parameter's accumulator.
   std::weak_ptr<GradientHook::State> state;
 };
 
 auto belongs_to(const GradientHook::State* state) {
   return [state](const auto& hook) {
-    const auto* ours = dynamic_cast<const Sentry*>(hook.get());
+    const auto* ours = dynamic_cast<const TensorHook*>(hook.get());
     return ours != nullptr && ours->state.lock().get() == state;
   };
 }
@@ -127,56 +137,50 @@ struct Refusal final : autograd::FunctionPreHook {
   const char* message;
 };
 
-// The finishers that one run of the engine has gathered. The engine's callback owns this, so it is
+// The listeners that one run of the engine has reached. The engine's callback owns this, so it is
 // destroyed unfinished if backward raises. Compiled autograd drops its callbacks without running
 // them, so there its destruction is the end of backward.
 class Backward {
  public:
   explicit Backward(bool is_compiled) : is_compiled_(is_compiled) {}
-  Backward(const Backward&) = delete;
-  Backward& operator=(const Backward&) = delete;
   ~Backward() {
     const bool has_ended_well = is_compiled_ && std::uncaught_exceptions() == exceptions_at_start_;
-    while (const auto finisher = has_ended_well ? take_next() : nullptr) {
+    while (const auto listener = has_ended_well ? take_next() : nullptr) {
       try {
-        if (!finisher->finish_backward()) break;
+        if (!listener->finish_backward()) break;
       } catch (...) {
-        finisher->report_later(current_error());
+        listener->report_later(current_error());
       }
     }
-    while (const auto finisher = take_next()) finisher->abandon_backward();
+    while (const auto listener = take_next()) listener->abandon_backward();
   }
 
-  void add(const std::shared_ptr<GradientListener>& finisher) {
+  void add(const std::shared_ptr<GradientListener>& listener) {
     const std::lock_guard lock(mutex_);
-    finishers_.emplace(finisher->order, finisher);
+    listeners_.emplace(listener->order, listener);
   }
 
   static void end(const std::shared_ptr<Backward>& backward) {
-    // A run nested in a node, as a reentrant checkpoint's is, hands over to the one around it.
+    // A run nested in a node, as in a reentrant checkpoint, passes its listeners to the outer run.
     if (const auto node = autograd::get_current_node()) {
       node->add_post_hook(std::make_unique<AfterNode>([backward](const variable_list&) {
-        while (const auto finisher = backward->take_next()) {
-          const auto lock = finisher->lock();
-          finish_at_end_of_backward(finisher);
+        while (const auto listener = backward->take_next()) {
+          const auto lock = listener->lock();
+          finish_at_end_of_backward(listener);
         }
       }));
       return;
     }
-    backward->finish();
-  }
-
- private:
-  void finish() {
-    while (const auto finisher = take_next()) {
-      if (!finisher->finish_backward()) return;
+    while (const auto listener = backward->take_next()) {
+      if (!listener->finish_backward()) return;
     }
   }
 
+ private:
   std::shared_ptr<GradientListener> take_next() {
     const std::lock_guard lock(mutex_);
-    while (!finishers_.empty()) {
-      if (auto finisher = finishers_.extract(finishers_.begin()).mapped().lock()) return finisher;
+    while (!listeners_.empty()) {
+      if (auto listener = listeners_.extract(listeners_.begin()).mapped().lock()) return listener;
     }
     return nullptr;
   }
@@ -184,10 +188,10 @@ class Backward {
   const bool is_compiled_;
   const int exceptions_at_start_ = std::uncaught_exceptions();
   std::mutex mutex_;
-  std::map<uint64_t, std::weak_ptr<GradientListener>> finishers_;
+  std::map<uint64_t, std::weak_ptr<GradientListener>> listeners_;
 };
 
-// By the engine's number for the run. Not by thread: one run's nodes may be on several.
+// Keyed by the engine's number for the run, since one run's nodes may be on several threads.
 using RunningBackwards = ProcessWide<std::map<int, std::weak_ptr<Backward>>>;
 
 // A model whose parameters have all been replaced gets no gradient, so no hook of ours would run.
@@ -279,25 +283,10 @@ void GradientHook::State::hook_accumulator() {
   accumulator = std::move(current);
   accumulator_key = accumulator->add_post_hook(std::make_unique<AfterNode>(
       [weak = weak_from_this()](const variable_list& inputs) {
-        if (const auto live = weak.lock())
-          live->callback(inputs.empty() ? at::Tensor() : inputs[0]);
+        const at::Tensor incoming = inputs.empty() ? at::Tensor() : inputs[0];
+        if (const auto live = weak.lock()) live->callback(&incoming);
       },
       weak_from_this()));
-}
-
-// autograd.grad and backward(inputs=...) list the nodes that they run.
-bool GradientHook::State::is_in_plan() const {
-  const auto* plan = autograd::get_current_graph_task_exec_info();
-  if (plan == nullptr || plan->empty()) return true;
-  const auto entry = plan->find(accumulator.get());
-  return entry != plan->end() && entry->second.needed_;
-}
-
-void GradientHook::State::before_compiled_backward() {
-  hook_accumulator();
-  const int current = autograd::get_current_graph_task_id();
-  if (std::exchange(announced_backward, current) == current && current != -1) return;
-  if (is_in_plan()) announce();
 }
 
 bool GradientHook::awaits_gradient(const GradientListener& listener) const {
@@ -306,9 +295,8 @@ bool GradientHook::awaits_gradient(const GradientListener& listener) const {
          nodes->contains(state_->accumulator.get()) && state_->is_in_plan();
 }
 
-GradientHook::GradientHook(const at::Tensor& parameter, Callback callback,
-                           std::function<void()> announce)
-    : state_(std::make_shared<State>(parameter, std::move(callback), std::move(announce))) {
+GradientHook::GradientHook(const at::Tensor& parameter, Callback callback)
+    : state_(std::make_shared<State>(parameter, std::move(callback))) {
   autograd::impl::materialize_autograd_meta(parameter);
   renew();
 }
@@ -316,14 +304,14 @@ GradientHook::GradientHook(const at::Tensor& parameter, Callback callback,
 void GradientHook::renew() {
   auto& hooks = autograd::impl::hooks(state_->parameter);
   if (std::ranges::any_of(hooks, belongs_to(state_.get()))) return;
-  hooks.push_back(std::make_unique<Sentry>(state_));
+  hooks.push_back(std::make_unique<TensorHook>(state_));
   auto& after_accumulating = autograd::impl::post_acc_grad_hooks(state_->parameter);
-  if (!after_accumulating) after_accumulating = std::make_unique<Sentry>(state_);
+  if (!after_accumulating) after_accumulating = std::make_unique<TensorHook>(state_);
   state_->hook_accumulator();
 }
 
 GradientHook::~GradientHook() {
-  // The engine may be going through these very lists. Hooks that stay do nothing.
+  // The engine may be iterating over these lists. Hooks that are left in them do nothing.
   if (autograd::get_current_node()) return;
   std::erase_if(autograd::impl::hooks(state_->parameter), belongs_to(state_.get()));
   auto& after_accumulating = autograd::impl::post_acc_grad_hooks(state_->parameter);
@@ -331,11 +319,11 @@ GradientHook::~GradientHook() {
   if (state_->accumulator) state_->accumulator->del_post_hook(state_->accumulator_key);
 }
 
-void finish_at_end_of_backward(const std::shared_ptr<GradientListener>& finisher,
+void finish_at_end_of_backward(const std::shared_ptr<GradientListener>& listener,
                                bool is_compiled) {
   const int current = autograd::get_current_graph_task_id();
   if (current == -1) fail(DDP_ERROR_UNSUPPORTED, "this torch's compiled autograd cannot be synced");
-  if (std::exchange(finisher->last_backward, current) == current) return;
+  if (std::exchange(listener->last_backward, current) == current) return;
   std::shared_ptr<Backward> backward;
   {
     auto running = RunningBackwards::lock();
@@ -348,7 +336,7 @@ void finish_at_end_of_backward(const std::shared_ptr<GradientListener>& finisher
           [backward] { Backward::end(backward); });
     }
   }
-  backward->add(finisher);
+  backward->add(listener);
 }
 
 }  // namespace ddpffi

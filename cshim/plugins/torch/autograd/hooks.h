@@ -1,9 +1,9 @@
-// The reducer's two footholds in torch's autograd engine.
+// The reducer's hooks in torch's autograd engine: on each parameter, and at the end of backward.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
-#include "ddp/host.h"
+#include "ddp/runtime.h"
 
 namespace ddpffi {
 
@@ -11,10 +11,10 @@ namespace ddpffi {
 // keeps working when the parameter is unfrozen, or changes dtype or device.
 class GradientHook {
  public:
-  using Callback = std::function<void(const at::Tensor& incoming)>;
+  // Compiled autograd runs no C++ hook, so before it starts this is called with null instead.
+  using Callback = std::function<void(const at::Tensor* incoming)>;
 
-  // Compiled autograd runs no C++ hook. Before it starts, `announce` is called instead.
-  GradientHook(const at::Tensor& parameter, Callback callback, std::function<void()> announce);
+  GradientHook(const at::Tensor& parameter, Callback callback);
   GradientHook(const GradientHook&) = delete;
   GradientHook& operator=(const GradientHook&) = delete;
   ~GradientHook();
@@ -37,9 +37,9 @@ class GradientHook {
 // Makes a backward fail with `message` if it reaches the node that computed `tensor`.
 void refuse_backward_through(const at::Tensor& tensor, const char* message);
 
-// From a hook, under the listener's lock. It finishes when the outermost backward has computed all
-// gradients. Asking twice in one backward is asking once.
-void finish_at_end_of_backward(const std::shared_ptr<GradientListener>& finisher,
+// Call from a hook, under the listener's lock. The listener finishes when the outermost backward
+// has computed all gradients. A second call in the same backward does nothing.
+void finish_at_end_of_backward(const std::shared_ptr<GradientListener>& listener,
                                bool is_compiled = false);
 
 }  // namespace ddpffi

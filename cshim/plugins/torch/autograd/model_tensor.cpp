@@ -11,11 +11,10 @@
 
 #include "base/hash.h"
 #include "base/scope_exit.h"
-#include "torch/aten.h"
-#include "torch/autograd.h"
-#include "torch/compat/gradient_dtype.h"
-#include "torch/compat/use_count.h"
-#include "torch/dtype.h"
+#include "plugins/torch/autograd/hooks.h"
+#include "plugins/torch/compat/releases.h"
+#include "plugins/torch/tensor/aten.h"
+#include "plugins/torch/tensor/dtype.h"
 
 namespace ddpffi {
 namespace {
@@ -72,7 +71,7 @@ class TorchTensor final : public ModelTensor, public std::enable_shared_from_thi
   Sharing sharing() override {
     const auto [users, storage_users] = count_users();
     const bool has_alias = storage_users > fewest_storage_users_;
-    // Beyond the model and us, an unknown holder may have been there whenever we counted.
+    // Any reference beyond the model's and ours may be a graph's that was there at every count.
     const bool may_be_saved = has_alias || users > 2 || storage_users > 1;
     if (users > fewest_users_ || (may_be_saved && backward_keeps_graph())) return Sharing::kGraph;
     return has_alias ? Sharing::kAlias : Sharing::kNobody;
@@ -93,14 +92,9 @@ class TorchTensor final : public ModelTensor, public std::enable_shared_from_thi
 
   void report_to(const std::weak_ptr<GradientListener>& listener) override {
     listener_ = listener;
-    hook_ = std::make_unique<GradientHook>(
-        tensor_,
-        [weak = weak_from_this()](auto& incoming) {
-          if (const auto self = weak.lock()) self->on_arrival(&incoming);
-        },
-        [weak = weak_from_this()] {
-          if (const auto self = weak.lock()) self->on_arrival(nullptr);
-        });
+    hook_ = std::make_unique<GradientHook>(tensor_, [weak = weak_from_this()](auto* incoming) {
+      if (const auto self = weak.lock()) self->on_arrival(incoming);
+    });
   }
 
   bool awaits_gradient() const override {
@@ -108,10 +102,10 @@ class TorchTensor final : public ModelTensor, public std::enable_shared_from_thi
     return listener && hook_->awaits_gradient(*listener);
   }
 
-  uint8_t prepare_gradient(bool joined) override {
+  uint8_t prepare_gradient(bool out_of_inputs) override {
     require_plain_if_trained(name);
     hook_->renew();
-    if (joined) return kNone;
+    if (out_of_inputs) return kNone;
     give_gradient_own_memory();
     const at::Tensor& gradient = tensor_.grad();
     if (!gradient.defined()) return kNone;
@@ -163,8 +157,8 @@ class TorchTensor final : public ModelTensor, public std::enable_shared_from_thi
     if (gradient.defined() && gradient.is_sparse()) gradient = gradient.to_dense();
   }
 
-  Tensor sparse_gradient(int64_t sparse_dimensions, bool joined) const override {
-    if (!joined && tensor_.grad().defined()) return hold_tensor(tensor_.grad());
+  Tensor sparse_gradient(int64_t sparse_dimensions, bool out_of_inputs) const override {
+    if (!out_of_inputs && tensor_.grad().defined()) return hold_tensor(tensor_.grad());
     return hold_tensor(at::_sparse_coo_tensor_with_dims(
         sparse_dimensions, tensor_.dim() - sparse_dimensions, tensor_.sizes(),
         tensor_.options().layout(at::kSparse).dtype(gradient_dtype(tensor_))));
@@ -191,7 +185,7 @@ class TorchTensor final : public ModelTensor, public std::enable_shared_from_thi
     return {};
   }
 
-  // Of the tensor, and of its memory. The fewest that there have been belong to the model.
+  // Counts references to the tensor and to its storage. The lowest counts seen are the model's own.
   std::pair<size_t, size_t> count_users() {
     const size_t users = tensor_.use_count();
     const size_t storage_users = tensor_.has_storage() ? tensor_.storage().use_count() : 0;
@@ -230,8 +224,8 @@ class TorchTensor final : public ModelTensor, public std::enable_shared_from_thi
       finish_at_end_of_backward(listener, incoming == nullptr);
   }
 
-  // Autograd may give several gradients, or an input's, one memory, and a gradient of zeros none.
-  // That can be told once backward's own temporaries have gone.
+  // Autograd may let a gradient share memory with another gradient or an input, and gives a zero
+  // gradient no memory. Sharing can be detected only once backward's own temporaries are freed.
   void give_gradient_own_memory() {
     at::Tensor& gradient = tensor_.mutable_grad();
     const auto taken = std::exchange(taken_over_, std::nullopt);
@@ -252,35 +246,36 @@ class TorchTensor final : public ModelTensor, public std::enable_shared_from_thi
   std::weak_ptr<GradientListener> listener_;
   std::unique_ptr<GradientHook> hook_;
   const at::Tensor* incoming_ = nullptr;
-  // Memory that autograd made the gradient's without copying it.
+  // The storage that autograd took for the gradient without copying it.
   std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> taken_over_;
-  // Compiled autograd made the gradient, so it may be such memory.
+  // Compiled autograd made the gradient, so it may have taken storage without our seeing it.
   bool made_unseen_ = false;
 };
 
 }  // namespace
 
-std::shared_ptr<ModelTensor> torch_model_tensor(c10::TensorImpl* impl) {
+std::shared_ptr<ModelTensor> make_model_tensor(c10::TensorImpl* impl) {
   return std::make_shared<TorchTensor>(aten_tensor(impl));
 }
 
-uint64_t torch_arithmetic_hash() {
+uint64_t arithmetic_hash() {
   static const uint64_t instructions = Hash().add(at::get_cpu_capability()).value();
   return Hash().add(instructions).add(at::get_num_threads()).value();
 }
 
-void without_autograd(const std::function<void()>& body) {
+void run_without_autograd(const std::function<void()>& body) {
   const c10::InferenceMode ordinary_tensors(false);
   const c10::AutoGradMode no_grad(false);
   body();
 }
 
-std::shared_ptr<void> record_event(const char* name, std::initializer_list<int64_t> facts) {
+std::shared_ptr<void> start_profiler_event(const char* name,
+                                           std::initializer_list<int64_t> inputs) {
   auto callbacks = at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE);
   if (!callbacks) return nullptr;
   auto event = std::make_shared<at::RecordFunction>(std::move(*callbacks));
-  const std::vector<c10::IValue> inputs(facts.begin(), facts.end());
-  event->before(name, c10::ArrayRef<const c10::IValue>(inputs.data(), inputs.size()));
+  const std::vector<c10::IValue> values(inputs.begin(), inputs.end());
+  event->before(name, c10::ArrayRef<const c10::IValue>(values.data(), values.size()));
   return event;
 }
 

@@ -1,10 +1,11 @@
+// The backend that stock torch.distributed knows as "ddpffi".
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
-#include "group/formation.h"
-#include "torch/attach.h"
-#include "torch/c10d_store.h"
-#include "torch/flight_log.h"
-#include "torch/group_backend.h"
+#include "group/create.h"
+#include "plugins/torch/backend/c10d_store.h"
+#include "plugins/torch/backend/flight_recorder.h"
+#include "plugins/torch/backend/group_backend.h"
+#include "plugins/torch/functions.h"
 
 namespace ddpffi {
 namespace {
@@ -14,21 +15,17 @@ Millis group_timeout(Millis timeout, Millis fallback) {
   return timeout > Millis(0) ? std::min(timeout, kForever) : fallback;
 }
 
-// The backend of a stock process group, which is one of its group's users.
-class StockBackend final : public GroupBackend {
+// The backend of a torch.distributed process group. It counts as a user of our group.
+class AttachedBackend final : public GroupBackend {
  public:
   // No `global_ranks` means that the group is the whole job.
-  StockBackend(const c10::intrusive_ptr<c10d::Store>& store, int64_t rank, int64_t size,
-               const GroupOptions& options, const Ranks& global_ranks)
-      : StockBackend(
-            Lane::open(form_group(from_c10d_store(store), rank, size, options, global_ranks)),
-            global_ranks) {}
-  StockBackend(std::shared_ptr<Lane> lane, const Ranks& global_ranks)
-      : GroupBackend(lane->group()),
-        lane_(std::move(lane)),
-        global_ranks_(global_ranks.empty() ? lane_->group().global_ranks() : global_ranks),
-        timeout_(lane_->group().options().timeout) {}
-  ~StockBackend() override { lane_->close_later(); }
+  AttachedBackend(const std::shared_ptr<Group>& group, C10dQueue::Role role,
+                  const Ranks& global_ranks)
+      : GroupBackend(*group),
+        queue_(std::make_shared<C10dQueue>(group, role)),
+        global_ranks_(global_ranks.empty() ? group->global_ranks() : global_ranks),
+        timeout_(group->options().timeout) {}
+  ~AttachedBackend() override { queue_->close_later(); }
 
   c10::intrusive_ptr<Options> getBackendOptions() override {
     return c10::make_intrusive<Options>(getBackendName(), timeout_.load());
@@ -63,16 +60,16 @@ class StockBackend final : public GroupBackend {
     is_coalescing_ = false;
     auto parts = std::exchange(coalesced_, {});
     lock.unlock();
-    return TorchWork::join(rank_, std::move(parts), lane_);
+    return TorchWork::combine(rank_, std::move(parts), queue_);
   }
   void enableCollectivesTiming() override {}
 
-  void abort() override { lane_->abort(); }
+  void abort() override { queue_->abort(); }
   void shutdown() override {
     try {
-      lane_->close();
+      queue_->close();
     } catch (const Error& error) {
-      raise_as_host(error);
+      raise_in_runtime(error);
     }
   }
 
@@ -80,14 +77,15 @@ class StockBackend final : public GroupBackend {
   c10::intrusive_ptr<c10d::Backend> form_like_this(const c10::intrusive_ptr<c10d::Store>& store,
                                                    const Options& options, int64_t rank,
                                                    int64_t size, const Ranks& global_ranks) {
-    GroupOptions inherited = lane_->group().options();
+    GroupOptions inherited = queue_->group().options();
     if (inherited.backend == "nccl") inherited.backend = "auto";
     inherited.cuda_device.reset();
     inherited.timeout = group_timeout(options.timeout, timeout_);
     try {
-      return c10::make_intrusive<StockBackend>(store, rank, size, inherited, global_ranks);
+      const auto formed = form_group(from_c10d_store(store), rank, size, inherited, global_ranks);
+      return c10::make_intrusive<AttachedBackend>(formed, C10dQueue::kOwner, global_ranks);
     } catch (const Error& error) {
-      raise_as_host(error);
+      raise_in_runtime(error);
     }
   }
 
@@ -100,13 +98,13 @@ class StockBackend final : public GroupBackend {
     const uint64_t number = is_point_to_point(job.op) ? collectives_.load() : ++collectives_;
     c10::intrusive_ptr<TorchWork> work;
     if (job.blocking) {
-      lane_->run(job.requests);
+      queue_->run(job.requests);
       work = c10::make_intrusive<TorchWork>(rank_, job.op, nullptr, std::move(job.results));
     } else {
-      auto started = lane_->start(std::move(job.requests));
-      started->report_to(lane_->group().unreported());
+      auto started = queue_->start(std::move(job.requests));
+      started->report_to(queue_->group().unreported());
       work = c10::make_intrusive<TorchWork>(rank_, job.op, std::move(started),
-                                            std::move(job.results), lane_);
+                                            std::move(job.results), queue_);
     }
     work->set_number(number);
     if (is_coalescing_) {
@@ -116,43 +114,47 @@ class StockBackend final : public GroupBackend {
     return work;
   }
 
-  bool keeps_flight_log() const override { return keeps_flight_log_; }
-  std::function<void()> log_flight(const char* title, const Job& job) override {
+  bool uses_flight_recorder() const override { return uses_flight_recorder_; }
+  std::function<void()> record_entry(const char* title, const Job& job) override {
     const std::lock_guard lock(mutex_);
     // Torch names a group after it has made it.
-    if (!flight_log_) flight_log_ = std::make_unique<FlightLog>(*this, global_ranks_);
+    if (!flight_recorder_)
+      flight_recorder_ = std::make_unique<FlightRecorderLog>(*this, global_ranks_);
     const Millis timeout = job.requests[0].timeout;
-    return flight_log_->add(title, op_type(job.op), job.inputs, job.results,
-                            timeout == Millis(0) ? timeout_.load() : timeout);
+    return flight_recorder_->add(title, op_type(job.op), job.inputs, job.results,
+                                 timeout == Millis(0) ? timeout_.load() : timeout);
   }
 
-  void refuse(const std::string& reason) override { lane_->refuse(reason); }
-  [[noreturn]] void raise(const Error& error) override { raise_as_host(error); }
+  void refuse(const std::string& reason) override { queue_->refuse(reason); }
+  [[noreturn]] void raise(const Error& error) override { raise_in_runtime(error); }
 
-  const std::shared_ptr<Lane> lane_;
+  const std::shared_ptr<C10dQueue> queue_;
   const Ranks global_ranks_;
-  const bool keeps_flight_log_ = FlightLog::is_wanted();
+  const bool uses_flight_recorder_ = FlightRecorderLog::is_wanted();
   std::atomic<Millis> timeout_;
   std::atomic<uint64_t> collectives_{0};
   std::atomic<bool> is_coalescing_{false};
 
   std::mutex mutex_;
   std::vector<c10::intrusive_ptr<TorchWork>> coalesced_;
-  std::unique_ptr<FlightLog> flight_log_;
+  std::unique_ptr<FlightRecorderLog> flight_recorder_;
 };
 
-c10::intrusive_ptr<c10d::ProcessGroup> group_without_backend(const std::string& name) {
-  c10::intrusive_ptr<c10d::ProcessGroup> group;
+c10::intrusive_ptr<c10d::ProcessGroup> registered_group(const std::string& name) {
   try {
-    group = c10d::resolve_process_group(name);
+    return c10d::resolve_process_group(name);
   } catch (const c10::Error&) {
-    fail(DDP_ERROR_INVALID_ARGUMENT, "no process group is registered as '", name, "'");
+    fail(DDP_ERROR_INVALID_ARGUMENT, "no process group is registered as ", quote(name));
   }
+}
+
+c10::intrusive_ptr<c10d::ProcessGroup> group_without_backend(const std::string& name) {
+  auto group = registered_group(name);
   require(!group->hasBackends(), "the process group '", name, "' has a backend already");
   return group;
 }
 
-void set_backend(c10d::ProcessGroup& group, const c10::intrusive_ptr<StockBackend>& backend) {
+void set_backend(c10d::ProcessGroup& group, const c10::intrusive_ptr<AttachedBackend>& backend) {
   constexpr auto kCustom = c10d::ProcessGroup::BackendType::CUSTOM;
   group.setBackend(c10::kCPU, kCustom, backend);
   group.setDefaultBackend(kCustom);
@@ -170,8 +172,10 @@ void attach_backend(const std::string& group_name, const Ranks& global_ranks,
   require(
       std::ranges::all_of(global_ranks, [](int64_t rank) { return rank >= 0 && rank < INT_MAX; }),
       "a global rank is out of range");
-  set_backend(*group, c10::make_intrusive<StockBackend>(group->getStore(), group->getRank(),
-                                                        group->getSize(), options, global_ranks));
+  const auto formed = form_group(from_c10d_store(group->getStore()), group->getRank(),
+                                 group->getSize(), options, global_ranks);
+  set_backend(*group,
+              c10::make_intrusive<AttachedBackend>(formed, C10dQueue::kOwner, global_ranks));
 }
 
 void attach_group(const std::string& group_name, const std::shared_ptr<Group>& ours) {
@@ -180,7 +184,11 @@ void attach_group(const std::string& group_name, const std::shared_ptr<Group>& o
   require(group->getRank() == ours->rank() && group->getSize() == ours->size(), "this is rank ",
           ours->rank(), " of ", ours->size(), ", but in the process group '", group_name,
           "' it is rank ", group->getRank(), " of ", group->getSize());
-  set_backend(*group, c10::make_intrusive<StockBackend>(Lane::share(ours), Ranks()));
+  set_backend(*group, c10::make_intrusive<AttachedBackend>(ours, C10dQueue::kUser, Ranks()));
+}
+
+std::shared_ptr<Store> store_of_group(const std::string& group_name) {
+  return from_c10d_store(registered_group(group_name)->getStore());
 }
 
 }  // namespace ddpffi

@@ -1,4 +1,4 @@
-#include "torch/c10d_store.h"
+#include "plugins/torch/backend/c10d_store.h"
 
 #include <algorithm>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
@@ -80,7 +80,7 @@ class FromC10d final : public StoreBackend {
     return translating_errors([&] { return store_->getNumKeys(); });
   }
 
-  // By way of the host's name: c10d does not show its socket.
+  // c10d does not expose its socket, so this resolves the server's name.
   std::optional<std::string> local_address(StoreCall& call) override {
     c10::intrusive_ptr<c10d::Store> root = store_;
     if (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(root.get())) {
@@ -89,7 +89,7 @@ class FromC10d final : public StoreBackend {
     const auto* tcp = dynamic_cast<c10d::TCPStore*>(root.get());
     if (tcp == nullptr) return std::nullopt;
     std::string problem;
-    return source_host_toward(resolve(tcp->getHost(), tcp->getPort(), call.patience(), problem));
+    return source_host_toward(resolve(tcp->getHost(), tcp->getPort(), call.gives_up(), problem));
   }
 
  private:

@@ -1,4 +1,4 @@
-// c10d's stores as ours.
+// Wraps a c10d store in our Store interface.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Store.hpp>
@@ -7,7 +7,7 @@
 
 namespace ddpffi {
 
-// Waits for keys are ours. A single call into `store` lasts as long as c10d lets it.
+// We do the waiting for keys, but a single call into `store` lasts as long as c10d lets it.
 std::shared_ptr<Store> from_c10d_store(c10::intrusive_ptr<c10d::Store> store);
 
 }  // namespace ddpffi

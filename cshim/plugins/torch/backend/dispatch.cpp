@@ -1,17 +1,17 @@
-#include "torch/dispatch.h"
-
+// Sends a call through torch's dispatcher as a c10d:: operator, so that dispatch modes, tensor
+// subclasses and the profiler see it. A call that no operator expresses goes straight to the group.
 #include <ATen/record_function.h>
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
-#include "torch/aten.h"
-#include "torch/group_backend.h"
+#include "plugins/torch/backend/group_backend.h"
+#include "plugins/torch/tensor/aten.h"
 
 namespace ddpffi {
 namespace {
 
-// The far end of the dispatcher, for one call. It supplies what the operators have no argument for,
-// and remembers what would not survive the way back through Python.
+// The backend that receives one call from the dispatcher. It supplies what the operators have no
+// argument for, and keeps the error and the sender, which would be lost in a return through Python.
 class Relay final : public GroupBackend {
  public:
   Relay(std::shared_ptr<Group> group, const Request& request, bool blocking)
@@ -22,13 +22,13 @@ class Relay final : public GroupBackend {
         blocking_(blocking) {}
 
   // Whether the peers have heard of the call, as one made or as one refused.
-  bool was_reached() const { return reached_; }
-  const std::optional<Error>& error() const { return error_; }
-  int64_t sender() const { return sender_; }
+  bool was_reached = false;
+  std::optional<Error> raised;
+  int64_t last_sender = -1;
 
  private:
   c10::intrusive_ptr<TorchWork> perform(Job& job) override {
-    reached_ = true;
+    was_reached = true;
     std::shared_ptr<Work> work;
     for (Request& request : job.requests) {
       if (request.timeout == Millis(0)) request.timeout = timeout_;
@@ -37,7 +37,7 @@ class Relay final : public GroupBackend {
         if (work) work->wait();
         work = group_->start(std::move(request));
       } else if (const int64_t sender = group_->run(request); sender >= 0) {
-        sender_ = sender;
+        last_sender = sender;
         work = make_inline_work();
         work->finish(std::nullopt, sender);
       }
@@ -45,11 +45,11 @@ class Relay final : public GroupBackend {
     return c10::make_intrusive<TorchWork>(rank_, job.op, work, std::move(job.results));
   }
   void refuse(const std::string& reason) override {
-    reached_ = true;
+    was_reached = true;
     group_->refuse(reason);
   }
   [[noreturn]] void raise(const Error& error) override {
-    error_ = error;
+    raised = error;
     throw error;
   }
 
@@ -57,10 +57,6 @@ class Relay final : public GroupBackend {
   const Millis timeout_;
   void* const stream_;
   const bool blocking_;
-
-  bool reached_ = false;
-  std::optional<Error> error_;
-  int64_t sender_ = -1;
 };
 
 struct Operands {
@@ -68,7 +64,7 @@ struct Operands {
   TorchTensors inputs;
 };
 
-// None if an operator would lose part of the call's meaning, or of what is wrong with it.
+// Returns nothing if an operator would lose part of the call, or hide an invalid argument.
 std::optional<Operands> operands_of(const Request& request, int64_t rank) {
   const Tensor* first = request.any_tensor();
   if (request.op == Op::kBroadcastCoalesced || (first == nullptr && request.op != Op::kBarrier) ||
@@ -96,28 +92,23 @@ std::optional<Operands> operands_of(const Request& request, int64_t rank) {
   return operands;
 }
 
-template <class Options>
-Options options_of(const Request& request, bool blocking) {
-  Options options;
-  options.asyncOp = !blocking;
-  if (request.timeout != Millis(0)) options.timeout = request.timeout;
-  if constexpr (requires { options.rootRank; }) options.rootRank = request.root;
-  if constexpr (requires { options.rootTensor; }) options.rootTensor = request.root_tensor;
-  if constexpr (requires { options.reduceOp; }) {
-    options.reduceOp.op_ = static_cast<c10d::ReduceOp::RedOpType>(request.reduce_op);
-    if (request.reduce_op == DDP_PREMUL_SUM) {
-      options.reduceOp.supplement_ =
-          c10::make_intrusive<c10d::NCCLPreMulSumSupplement>(request.premul_factor);
-    }
-  }
-  return options;
-}
-
 // Becomes whichever of c10d's option structs a function takes.
 struct AnyOptions {
   template <class Options>
   operator Options() const {
-    return options_of<Options>(request, blocking);
+    Options options;
+    options.asyncOp = !blocking;
+    if (request.timeout != Millis(0)) options.timeout = request.timeout;
+    if constexpr (requires { options.rootRank; }) options.rootRank = request.root;
+    if constexpr (requires { options.rootTensor; }) options.rootTensor = request.root_tensor;
+    if constexpr (requires { options.reduceOp; }) {
+      options.reduceOp.op_ = static_cast<c10d::ReduceOp::RedOpType>(request.reduce_op);
+      if (request.reduce_op == DDP_PREMUL_SUM) {
+        options.reduceOp.supplement_ =
+            c10::make_intrusive<c10d::NCCLPreMulSumSupplement>(request.premul_factor);
+      }
+    }
+    return options;
   }
 
   const Request& request;
@@ -191,34 +182,35 @@ Outcome dispatch(const std::shared_ptr<Group>& group, Request& request, bool blo
   }
 
   const auto relay = c10::make_intrusive<Relay>(group, request, blocking);
-  const auto carrier = c10::make_intrusive<c10d::ProcessGroup>(relay->getRank(), relay->getSize());
+  const auto relay_group =
+      c10::make_intrusive<c10d::ProcessGroup>(relay->getRank(), relay->getSize());
   constexpr auto kCustom = c10d::ProcessGroup::BackendType::CUSTOM;
-  for (const auto device : {c10::kCPU, c10::kCUDA}) carrier->setBackend(device, kCustom, relay);
-  carrier->setDefaultBackend(kCustom);
+  for (const auto device : {c10::kCPU, c10::kCUDA}) relay_group->setBackend(device, kCustom, relay);
+  relay_group->setDefaultBackend(kCustom);
   try {
-    // Otherwise autograd would mark the outputs, and only while someone watches.
+    // Otherwise autograd would mark the outputs, but only in calls that are dispatched.
     const at::NoGradGuard no_grad;
-    const WorkPointer work = call_operator(*carrier, request, *operands, blocking);
+    const WorkPointer work = call_operator(*relay_group, request, *operands, blocking);
     if (const auto* known = dynamic_cast<TorchWork*>(work.get()); known && !blocking) {
-      return {known->ours(), relay->sender()};
+      return {known->ours(), relay->last_sender};
     }
     if (work) work->wait();
   } catch (...) {
-    if (relay->error()) throw Error(*relay->error());
+    if (relay->raised) throw Error(*relay->raised);
     const std::string cause = current_error().what();
     const Error error(DDP_ERROR_CALLBACK,
                       concat(request.name(), ": a dispatch mode or tensor subclass failed",
                              cause.empty() ? "" : ": ", cause));
-    if (!relay->was_reached() && !is_point_to_point(request.op)) group->refuse(error.what());
+    if (!relay->was_reached && !is_point_to_point(request.op)) group->refuse(error.what());
     throw error;
   }
-  const bool is_swallowed_receive = request.op == Op::kRecv && relay->sender() < 0;
-  return {nullptr, is_swallowed_receive ? request.root : relay->sender()};
+  const bool is_swallowed_receive = request.op == Op::kRecv && relay->last_sender < 0;
+  return {nullptr, is_swallowed_receive ? request.root : relay->last_sender};
 }
 
 }  // namespace
 
-bool is_watched(const Request& request) {
+bool needs_dispatch(const Request& request) {
   const auto intercepts = [](const Tensor& tensor) { return tensor.intercepts_calls; };
   const c10::DispatchKeySet modes = c10::impl::tls_local_dispatch_key_set().included_;
   return modes.has(c10::DispatchKey::Python) || modes.has(c10::DispatchKey::PreDispatch) ||
@@ -227,11 +219,11 @@ bool is_watched(const Request& request) {
          at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION).has_value();
 }
 
-int64_t run_watched(const std::shared_ptr<Group>& group, Request& request) {
+int64_t run_dispatched(const std::shared_ptr<Group>& group, Request& request) {
   return dispatch(group, request, true).sender;
 }
 
-std::shared_ptr<Work> start_watched(const std::shared_ptr<Group>& group, Request& request) {
+std::shared_ptr<Work> start_dispatched(const std::shared_ptr<Group>& group, Request& request) {
   Outcome outcome = dispatch(group, request, false);
   if (!outcome.work) {
     outcome.work = make_inline_work();

@@ -8,15 +8,13 @@
 
 namespace ddpffi {
 
-class FlightLog {
+class FlightRecorderLog {
  public:
-  // An entry costs more than a small collective, so only a buffer size that the user set counts.
+  // True only if the user set a buffer size, since an entry costs more than a small collective.
   static bool is_wanted();
 
-  FlightLog(const c10d::Backend& backend, const Ranks& global_ranks);
-  FlightLog(const FlightLog&) = delete;
-  FlightLog& operator=(const FlightLog&) = delete;
-  ~FlightLog();
+  FlightRecorderLog(const c10d::Backend& backend, const Ranks& global_ranks);
+  ~FlightRecorderLog();
 
   // Returns the function that retires the entry.
   std::function<void()> add(const char* name, c10d::OpType type, std::vector<at::Tensor> inputs,
@@ -25,10 +23,10 @@ class FlightLog {
  private:
   struct Gate;
   class Entry;
-  class Scribe;
+  class RecordingGroup;
 
   const std::shared_ptr<Gate> gate_;
-  std::unique_ptr<Scribe> scribe_;
+  std::unique_ptr<RecordingGroup> group_;
   const uint64_t generation_;
 };
 

@@ -1,14 +1,14 @@
-#include "torch/torch_work.h"
+#include "plugins/torch/backend/torch_work.h"
 
 #include <ATen/ThreadLocalState.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/record_function.h>
 
-#include "control/fault_report.h"
+#include "diagnostics/launcher_report.h"
 
 namespace ddpffi {
 
-void raise_as_host(const Error& error) {
+void raise_in_runtime(const Error& error) {
   report_error(error);
   const auto op = c10::Dispatcher::singleton().findSchema({"ddpffi::raise_error", ""});
   if (op && !on_library_thread()) {
@@ -49,7 +49,7 @@ void Span::start_profiler_event(const std::string& title, const TorchTensors& in
 }
 
 void Span::end() noexcept {
-  // Freed after the lock is, since that may take Python's.
+  // Declared before the lock so as to be freed after it, since freeing may take Python's lock.
   std::vector<std::function<void()>> actions;
   const std::lock_guard lock(mutex_);
   actions.swap(actions_);
@@ -57,20 +57,20 @@ void Span::end() noexcept {
 }
 
 TorchWork::TorchWork(int rank, Op op, std::shared_ptr<ddpffi::Work> work, TorchTensors results,
-                     std::shared_ptr<Lane> lane)
+                     std::shared_ptr<C10dQueue> queue)
     : c10d::Work(rank, op_type(op)),
       op_(op),
       work_(std::move(work)),
       results_(std::move(results)),
-      lane_(std::move(lane)) {}
+      queue_(std::move(queue)) {}
 
-// Without a lane, the work goes on under a handle of the C ABI's.
+// Without a queue, a handle of the C ABI still owns the work.
 TorchWork::~TorchWork() {
-  if (work_ && lane_) work_->drop();
+  if (work_ && queue_) work_->drop();
 }
 
-WorkPointer TorchWork::join(int rank, std::vector<c10::intrusive_ptr<TorchWork>> parts,
-                            std::shared_ptr<Lane> lane) {
+WorkPointer TorchWork::combine(int rank, std::vector<c10::intrusive_ptr<TorchWork>> parts,
+                               std::shared_ptr<C10dQueue> queue) {
   struct Tally {
     std::mutex mutex;
     size_t pending = 0;
@@ -92,28 +92,16 @@ WorkPointer TorchWork::join(int rank, std::vector<c10::intrusive_ptr<TorchWork>>
     part->deliver_outcome_to(count);
   }
   count(nullptr);
-  all->report_to(lane->group().unreported());
-  auto joined =
-      c10::make_intrusive<TorchWork>(rank, Op::kBarrier, all, std::move(results), std::move(lane));
-  joined->opType_ = c10d::OpType::COALESCED;
-  joined->parts_ = std::move(parts);
-  return joined;
-}
-
-void TorchWork::on_completion(const ddpffi::Work::Callback& callback) {
-  if (work_) {
-    work_->on_completion(callback);
-  } else {
-    callback(nullptr);
-  }
+  all->report_to(queue->group().unreported());
+  auto combined =
+      c10::make_intrusive<TorchWork>(rank, Op::kBarrier, all, std::move(results), std::move(queue));
+  combined->opType_ = c10d::OpType::COALESCED;
+  combined->parts_ = std::move(parts);
+  return combined;
 }
 
 void TorchWork::deliver_outcome_to(const ddpffi::Work::Callback& callback) {
-  if (work_) {
-    work_->deliver_outcome_to(callback);
-  } else {
-    callback(nullptr);
-  }
+  work_ ? work_->deliver_outcome_to(callback) : callback(nullptr);
 }
 
 void TorchWork::start_timeouts() {
@@ -123,7 +111,7 @@ void TorchWork::start_timeouts() {
 
 void TorchWork::end_with(const std::shared_ptr<Span>& span) {
   span_ = span;
-  on_completion([span](const Error*) { span->end(); });
+  work_ ? work_->on_completion([span](const Error*) { span->end(); }) : span->end();
 }
 
 std::exception_ptr TorchWork::exception() const {
@@ -142,23 +130,23 @@ int TorchWork::sourceRank() const {
 }
 
 bool TorchWork::wait(Millis timeout) {
-  const bool is_on_lane = lane_ && work_ && !is_point_to_point(op_);
+  const bool is_on_queue = queue_ && work_ && !is_point_to_point(op_);
   try {
-    if (is_on_lane) lane_->catch_up_with(*work_);
+    if (is_on_queue) queue_->catch_up_with(*work_);
     // Here 0 means no limit, unlike in a call's options.
     if (timeout <= Millis(0)) start_timeouts();
     if (work_) work_->wait(timeout > Millis(0) ? std::min(timeout, kForever) : kForever);
   } catch (const Error& error) {
     synchronize();
-    if (lane_) raise_as_host(error);
+    if (queue_) raise_in_runtime(error);
     throw;
   }
   synchronize();
-  if (!is_on_lane) return true;
+  if (!is_on_queue) return true;
   std::unique_lock lock(mutex_);
   const auto future = future_;
   lock.unlock();
-  // It is completed a moment after the work, and clients read it as soon as this returns.
+  // The future completes just after the work, and callers read it as soon as this returns.
   if (future) future->wait();
   return true;
 }
@@ -176,7 +164,7 @@ c10::intrusive_ptr<c10::ivalue::Future> TorchWork::getFuture() {
   std::unique_lock lock(mutex_);
   if (future_) return future_;
   const c10::IValue value = nested_.empty() ? c10::IValue(results_) : c10::IValue(nested_);
-  // With them, torch makes a waiter's streams wait for what a callback has queued.
+  // Given the devices, torch makes a waiter's streams wait for what a callback has queued.
   std::vector<c10::Device> gpus;
   for (const at::Tensor& result : results_) {
     if (result.is_cuda()) gpus.push_back(result.device());
@@ -194,7 +182,7 @@ c10::intrusive_ptr<c10::ivalue::Future> TorchWork::getFuture() {
         future->markCompleted(value);
       }
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
-      // From a callback of the future, which has nobody to tell.
+      // One of the future's callbacks threw, and there is no caller to report that to.
     }
   });
   return future;

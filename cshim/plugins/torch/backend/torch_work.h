@@ -3,8 +3,8 @@
 
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
-#include "group/lane.h"
-#include "torch/compat/overrides.h"
+#include "group/c10d_queue.h"
+#include "plugins/torch/compat/releases.h"
 
 namespace ddpffi {
 
@@ -14,16 +14,13 @@ using WorkPointer = c10::intrusive_ptr<c10d::Work>;
 
 c10d::OpType op_type(Op op);
 
-// Torch would make a plain RuntimeError of our exception. A host that wants its own exceptions
-// defines the operator ddpffi::raise_error to raise them, and torch carries those back to it.
-[[noreturn]] void raise_as_host(const Error& error);
+// Torch would turn our exception into a plain RuntimeError. A runtime that wants its own exceptions
+// defines the operator ddpffi::raise_error to raise them, and torch passes those on to it.
+[[noreturn]] void raise_in_runtime(const Error& error);
 
-// What torch's tools were told of a call. They hear of its end once, at the latest when this goes.
+// A call's entries in torch's profiler and flight recorder. end() acts only the first time.
 class Span {
  public:
-  Span() = default;
-  Span(const Span&) = delete;
-  Span& operator=(const Span&) = delete;
   ~Span() { end(); }
 
   static bool is_profiling();
@@ -38,16 +35,16 @@ class Span {
 
 class TorchWork final : public c10d::Work {
  public:
-  // `work` is null for a call that has ended well. `lane` is that of a stock process group.
+  // `work` is null if the call has succeeded already. `queue` is null unless c10d owns the group.
   TorchWork(int rank, Op op, std::shared_ptr<ddpffi::Work> work, TorchTensors results,
-            std::shared_ptr<Lane> lane = nullptr);
+            std::shared_ptr<C10dQueue> queue = nullptr);
   ~TorchWork() override;
   // Ends when all of `parts` have, with the first error among them.
-  static WorkPointer join(int rank, std::vector<c10::intrusive_ptr<TorchWork>> parts,
-                          std::shared_ptr<Lane> lane);
+  static WorkPointer combine(int rank, std::vector<c10::intrusive_ptr<TorchWork>> parts,
+                             std::shared_ptr<C10dQueue> queue);
 
   const std::shared_ptr<ddpffi::Work>& ours() const { return work_; }
-  // These three come before the work is handed out.
+  // These three must be called before the work is returned to torch.
   void end_with(const std::shared_ptr<Span>& span);
   void set_number(uint64_t number) { number_ = number; }
   // The future holds these in place of the results.
@@ -66,15 +63,14 @@ class TorchWork final : public c10d::Work {
   bool hasFutureResult() const DDPFFI_OVERRIDE_SINCE_2_16 { return true; }
 
  private:
-  void on_completion(const ddpffi::Work::Callback& callback);
-  // The same, for a callback that passes the error on to the program.
+  // Calls back when the work has ended. The callback must pass any error on to the program.
   void deliver_outcome_to(const ddpffi::Work::Callback& callback);
   void start_timeouts();
 
   const Op op_;
   const std::shared_ptr<ddpffi::Work> work_;
   const TorchTensors results_;
-  const std::shared_ptr<Lane> lane_;
+  const std::shared_ptr<C10dQueue> queue_;
   TorchTensorLists nested_;
   std::vector<c10::intrusive_ptr<TorchWork>> parts_;
   std::shared_ptr<Span> span_;

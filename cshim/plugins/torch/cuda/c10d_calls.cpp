@@ -1,4 +1,4 @@
-#include "torch/stock_calls.h"
+#include "plugins/torch/cuda/c10d_calls.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
@@ -8,12 +8,12 @@
 namespace ddpffi {
 namespace {
 
-// Every call passes this key, last before its device's.
+// Every call passes this dispatch key, just before the key of its device.
 constexpr auto kLastKey = c10::DispatchKey::BackendSelect;
 
-class StockCallRouter final : public c10::OperatorKernel {
+class C10dCallRouter final : public c10::OperatorKernel {
  public:
-  StockCallRouter(c10::DeviceType device, const char* name, Cuda::Issuer issuer)
+  C10dCallRouter(c10::DeviceType device, const char* name, Cuda::Issuer issuer)
       : device_(device), name_(name), issuer_(issuer) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
@@ -47,15 +47,15 @@ class StockCallRouter final : public c10::OperatorKernel {
 
 }  // namespace
 
-void route_stock_calls(c10::DeviceType device, const char* name, Cuda::Issuer issuer) {
-  // Never destroyed, as that would take the kernels back.
+void route_c10d_calls(c10::DeviceType device, const char* name, Cuda::Issuer issuer) {
+  // Never destroyed, since that would unregister the kernels.
   static auto* const library =
       new torch::Library(torch::Library::IMPL, "c10d", kLastKey, __FILE__, __LINE__);
   for (const c10::OperatorName& op : c10::Dispatcher::singleton().getAllOpNames()) {
     if (!op.name.starts_with("c10d::")) continue;
     library->impl(c10::toString(op).c_str(),
                   torch::CppFunction::makeFromBoxedFunctor(
-                      std::make_unique<StockCallRouter>(device, name, issuer)));
+                      std::make_unique<C10dCallRouter>(device, name, issuer)));
   }
 }
 

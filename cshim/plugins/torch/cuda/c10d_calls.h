@@ -7,7 +7,7 @@
 
 namespace ddpffi {
 
-// Once. Hands to `issuer` each call on that device's tensors whose backend has `name` in its own.
-void route_stock_calls(c10::DeviceType device, const char* name, Cuda::Issuer issuer);
+// Call once. Passes to `issuer` each call on that device's tensors whose backend's name has `name`.
+void route_c10d_calls(c10::DeviceType device, const char* name, Cuda::Issuer issuer);
 
 }  // namespace ddpffi

@@ -1,4 +1,4 @@
-// CUDA through torch, whose streams and allocator the host's tensors use.
+// CUDA through torch, whose streams and allocator the runtime's tensors use.
 #include <ATen/Context.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/cuda/CUDAContextLight.h>
@@ -8,11 +8,11 @@
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
 
+#include "plugins/torch/cuda/c10d_calls.h"
+#include "plugins/torch/cuda/nccl.h"
+#include "plugins/torch/tensor/aten.h"
+#include "plugins/torch/tensor/dtype.h"
 #include "tensor/owned.h"
-#include "torch/aten.h"
-#include "torch/dtype.h"
-#include "torch/nccl.h"
-#include "torch/stock_calls.h"
 
 namespace ddpffi {
 namespace {
@@ -29,8 +29,7 @@ c10::Stream torch_stream(Stream stream) {
   return c10::Stream::unpack3(stream.id, index_of(stream.device), c10::kCUDA);
 }
 
-// Each use sets the device first. Else torch would make a context on a new thread's GPU, which is
-// 0.
+// Each use sets the device first, or else on a new thread torch would make a context on GPU 0.
 class TorchEvent final : public Event {
  public:
   explicit TorchEvent(Stream stream) : Event(stream.device) {
@@ -66,7 +65,7 @@ class TorchCuda final : public Cuda {
 
   void start() override {
     if (device_count() == 0) c10::cuda::device_count_ensure_non_zero();
-    // A host without torch has not started its allocator.
+    // A runtime that does not use torch itself has not started torch's allocator.
     at::globalContext().lazyInitDevice(c10::kCUDA);
   }
 
@@ -127,12 +126,12 @@ class TorchCuda final : public Cuda {
     return hold_tensor(at::empty(form.shape, options));
   }
 
-  Tensor to_host(const Tensor& tensor, bool with_values) override {
+  Tensor to_cpu(const Tensor& tensor, bool with_values) override {
     const BelowAutograd guard;
     const at::Tensor source = as_aten(tensor);
-    const at::TensorOptions on_host = source.options().device(at::kCPU);
-    return hold_tensor(with_values ? source.to(on_host, /*non_blocking=*/false, /*copy=*/true)
-                                   : at::empty(source.sizes(), on_host));
+    const at::TensorOptions on_cpu = source.options().device(at::kCPU);
+    return hold_tensor(with_values ? source.to(on_cpu, /*non_blocking=*/false, /*copy=*/true)
+                                   : at::empty(source.sizes(), on_cpu));
   }
 
   void copy(const Tensor& to, const Tensor* from) override {
@@ -140,7 +139,7 @@ class TorchCuda final : public Cuda {
     if (from != nullptr && std::ranges::equal(to.shape, from->shape)) {
       as_aten(to).copy_(as_aten(*from));
     } else {
-      copy_with_torch(to, from);
+      copy_tensor(to, from);
     }
   }
 
@@ -156,17 +155,17 @@ class TorchCuda final : public Cuda {
                                 int32_t device) override {
     return connect_nccl(id, rank, size, device);
   }
-  void route_stock_calls(Issuer issuer) override {
-    ddpffi::route_stock_calls(c10::kCUDA, "nccl", issuer);
+  void route_c10d_calls(Issuer issuer) override {
+    ddpffi::route_c10d_calls(c10::kCUDA, "nccl", issuer);
   }
 };
 
 }  // namespace
 
-Cuda* cuda() {
+void provide_cuda() {
   // Never destroyed, because groups close at exit.
   static auto* const instance = new TorchCuda();
-  return instance;
+  provided_cuda = instance;
 }
 
 }  // namespace ddpffi

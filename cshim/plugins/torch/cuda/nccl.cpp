@@ -1,4 +1,4 @@
-#include "torch/nccl.h"
+#include "plugins/torch/cuda/nccl.h"
 
 #include <c10/core/DeviceGuard.h>
 #include <c10/cuda/CUDAStream.h>
@@ -58,6 +58,11 @@ ncclRedOp_t nccl_op(DdpReduceOp op) {
     default:
       return ncclSum;
   }
+}
+
+void require_nccl() {
+  if (torch_has_nccl()) return;
+  fail(DDP_ERROR_UNSUPPORTED, "this torch has no NCCL that others can call: use the gloo backend");
 }
 
 class Communicator final : public Nccl {
@@ -130,13 +135,6 @@ class Communicator final : public Nccl {
   const c10::DeviceIndex device_;
   ncclComm_t handle_ = nullptr;
 };
-
-void require_nccl() {
-  if (!torch_has_nccl()) {
-    fail(DDP_ERROR_UNSUPPORTED,
-         "this torch has no NCCL that others can call: use the gloo backend");
-  }
-}
 
 }  // namespace
 

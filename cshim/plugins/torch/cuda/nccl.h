@@ -1,5 +1,5 @@
-// NCCL itself. c10d's backend for it blocks while it connects, and has a watchdog that ends the
-// process.
+// Calls NCCL directly, since c10d's backend for it blocks while it connects, and has a watchdog
+// that ends the process.
 #pragma once
 
 #include "tensor/cuda.h"

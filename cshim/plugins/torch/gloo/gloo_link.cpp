@@ -1,10 +1,7 @@
-#include "torch/gloo_link.h"
+#include "plugins/torch/gloo/gloo_link.h"
 
 #include <ATen/ops/from_blob.h>
 
-#include <future>
-
-#include "base/process.h"
 #include "base/scope_exit.h"
 
 namespace ddpffi {
@@ -17,51 +14,28 @@ at::Tensor wrap_for_gloo(Bytes bytes, at::ScalarType type) {
                        at::TensorOptions(type));
 }
 
-void GlooLink::Flag::set() {
-  const std::lock_guard lock(mutex_);
-  is_set_ = true;
-  changed_.notify_all();
-}
-
-void GlooLink::Flag::wake() {
-  const std::lock_guard lock(mutex_);
-  changed_.notify_all();
-}
-
-void GlooLink::Flag::sleep(Millis longest) {
-  std::unique_lock lock(mutex_);
-  if (!is_set_) changed_.wait_for(lock, longest);
-}
-
-// Gloo's constructor cannot be interrupted, so it gets a thread that can be left behind. Gloo's own
-// threads then inherit that thread's blocked signals.
-GlooLink::GlooLink(Team team, Watch& watch, c10::intrusive_ptr<c10d::Store> store,
+// Gloo's constructor cannot be interrupted, so it runs on a thread that can be abandoned. The
+// threads that Gloo starts inherit that thread's mask, which blocks all signals.
+GlooLink::GlooLink(Team team, WaitContext& waiter, c10::intrusive_ptr<c10d::Store> store,
                    std::function<Devices()> make_devices, int threads)
     : team_(std::move(team)) {
-  // Gloo aborts the process if it runs out. It needs a socket for each peer, a listener, an epoll,
-  // and a few while it sets those up.
+  // Gloo aborts the process if it runs out of descriptors. It needs a socket for each peer, a
+  // listener, an epoll, and a few more while it sets those up.
   require_spare_descriptors(team_.size() + 5, "connecting Gloo");
-  // Our own wait must run out first, because only ours can say who is late.
-  const Millis timeout = watch.timeout() + std::chrono::seconds(5);
-  const auto task = std::make_shared<std::packaged_task<c10::intrusive_ptr<c10d::Backend>()>>(
-      [store = std::move(store), make_devices = std::move(make_devices), timeout, threads,
-       rank = static_cast<int>(team_.rank()), size = static_cast<int>(team_.size())] {
-        auto options = c10d::ProcessGroupGloo::Options::create(timeout);
-        options->devices = make_devices();
-        options->threads = threads;
-        return c10::make_intrusive<c10d::ProcessGroupGloo>(store, rank, size, options);
-      });
-  auto result = task->get_future();
-  std::thread thread = start_library_thread("ddpffi-gloo", [task] { (*task)(); });
-  try {
-    while (result.wait_for(watch.next_sleep()) != std::future_status::ready) {
-      watch.check(team_, Watch::kWholeTeam, [&] { return team_.others(); });
-    }
-  } catch (...) {
-    thread.detach();
-    throw;
+  // Our own timeout must expire before Gloo's, because only ours can name the late ranks.
+  const Millis timeout = waiter.timeout() + std::chrono::seconds(5);
+  Future<c10::intrusive_ptr<c10d::Backend>> result;
+  result.start("ddpffi-gloo",
+               [store = std::move(store), make_devices = std::move(make_devices), timeout, threads,
+                rank = static_cast<int>(team_.rank()), size = static_cast<int>(team_.size())] {
+                 auto options = c10d::ProcessGroupGloo::Options::create(timeout);
+                 options->devices = make_devices();
+                 options->threads = threads;
+                 return c10::make_intrusive<c10d::ProcessGroupGloo>(store, rank, size, options);
+               });
+  while (!result.wait_for(waiter.next_sleep())) {
+    waiter.check(team_, WaitContext::kWholeTeam, [&] { return team_.others(); });
   }
-  thread.join();
   try {
     backend_ = result.get();
   } catch (...) {
@@ -79,8 +53,8 @@ c10::intrusive_ptr<c10d::Work> GlooLink::post(bool sending, int64_t peer, int64_
   return backend_->recv(tensors, static_cast<int>(peer), slot);
 }
 
-void GlooLink::await(Flag& done, Watch& watch, Watch::Need need, const Watch::Missing& missing,
-                     const std::function<void()>& drain) {
+void GlooLink::await(const Future<>& done, WaitContext& waiter, WaitContext::Need need,
+                     const WaitContext::Missing& missing, const std::function<void()>& drain) {
   try {
     std::unique_lock lock(mutex_);
     awaited_.insert(&done);
@@ -89,33 +63,33 @@ void GlooLink::await(Flag& done, Watch& watch, Watch::Need need, const Watch::Mi
       const std::lock_guard again(mutex_);
       awaited_.erase(&done);
     });
-    for (done.sleep(watch.next_sleep()); !done.is_set(); done.sleep(watch.next_sleep())) {
-      watch.check(team_, need, [&] { return done.is_set() ? Ranks() : missing(); });
+    while (!done.wait_for(waiter.next_sleep())) {
+      waiter.check(team_, need, [&] { return done.is_ready() ? Ranks() : missing(); });
     }
   } catch (...) {
-    // The peers hear the cause first, or they would blame us for the closed connections.
-    const Error error = team_.roster().fail(current_error());
-    sever();
+    // Tell the peers the cause first, or they would blame this rank for the closed connections.
+    const Error error = team_.peer_table().fail(current_error());
+    disconnect();
     drain();
     throw Error(error);
   }
 }
 
 void GlooLink::wake() {
-  for (const std::lock_guard lock(mutex_); Flag* flag : awaited_) flag->wake();
+  for (const std::lock_guard lock(mutex_); const Future<>* done : awaited_) done->wake();
 }
 
 Error GlooLink::explain(const Error& gloo_error) {
   const Error unexplained(DDP_ERROR_PEER_LOST, {"Gloo failed: ", gloo_error.text()});
-  Error error = team_.roster().fail(gloo_error.code() == DDP_ERROR_SYSTEM
-                                        ? gloo_error
-                                        : team_.health().await_cause().value_or(unexplained));
-  sever();
+  Error error = team_.peer_table().fail(gloo_error.code() == DDP_ERROR_SYSTEM
+                                            ? gloo_error
+                                            : team_.health().await_cause().value_or(unexplained));
+  disconnect();
   return error;
 }
 
 // Gloo has no working abort, but a receive that times out closes all connections.
-void GlooLink::sever() {
+void GlooLink::disconnect() {
   constexpr int kUnusedTag = INT32_MAX - 7;
   // Gloo's write to a dead peer raises SIGPIPE.
   const NoSigpipe no_sigpipe;

@@ -3,6 +3,7 @@
 
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
+#include "base/poll.h"
 #include "base/wire.h"
 #include "control/team.h"
 #include "store/store.h"
@@ -23,80 +24,88 @@ class SetupStore : public c10d::HashStore {
   }
   void wait(const Keys& keys) override { wait(keys, timeout_); }
   void wait(const Keys& keys, const Millis& /*timeout*/) override {
-    Watch watch(group_, "connecting the backend", timeout_, scope_);
+    WaitContext waiter(group_, "connecting the backend", timeout_, scope_);
     for (const std::string& key : keys) {
-      while (!check({key})) fetch(key, watch);
+      while (!check({key})) fetch(key, waiter);
     }
   }
   std::vector<Value> multiGet(const Keys& keys) override {
     wait(keys);
     return HashStore::multiGet(keys);
   }
-  // Keeps Gloo to the calls above.
+  // This makes Gloo use only the methods above.
   bool hasExtendedApi() const override { return false; }
 
  protected:
-  // The watch's own wait runs out first.
-  SetupStore(Team team, const Watch& watch)
-      : team_(std::move(team)), group_(watch.group()), scope_(watch.scope()) {
-    timeout_ = watch.timeout() + std::chrono::seconds(5);
+  // The timeout is longer than the caller's, whose error names the late ranks.
+  SetupStore(Team team, const WaitContext& waiter)
+      : team_(std::move(team)), group_(waiter.group()), scope_(waiter.scope()) {
+    timeout_ = waiter.timeout() + std::chrono::seconds(5);
   }
 
   virtual void publish(const std::string& key, const std::string& value) = 0;
-  // Waits a while, and remembers what it has learned, which need not be `key` yet.
-  virtual void fetch(const std::string& key, Watch& watch) = 0;
+  // Waits for some key of a peer's, which need not be `key`, and calls remember() with it.
+  virtual void fetch(const std::string& key, WaitContext& waiter) = 0;
 
   void remember(const std::string& key, const std::string& value) {
     HashStore::set(key, Value(value.begin(), value.end()));
   }
 
   const Team team_;
-  const Team group_;
-  const Watch::Scope scope_;
+  const RankSet group_;
+  const WaitContext::Scope scope_;
 };
 
-// Sends every key to all peers, so the group needs nothing more of the store that it met through.
+// Sends every key to all peers, so the group no longer needs the store of its rendezvous.
 class LinkedSetupStore final : public SetupStore {
  public:
-  LinkedSetupStore(Team team, const Watch& watch) : SetupStore(std::move(team), watch) {}
+  LinkedSetupStore(Team team, const WaitContext& waiter) : SetupStore(std::move(team), waiter) {}
 
  private:
-  Topic topic() const { return scope_ == Watch::kCollective ? Topic::kStore : Topic::kPairStore; }
+  struct Entry {
+    auto fields() { return std::tie(key, value); }
+    std::string key;
+    std::string value;
+  };
+
+  Topic topic() const {
+    return scope_ == WaitContext::kCollective ? Topic::kStore : Topic::kPairStore;
+  }
   void publish(const std::string& key, const std::string& value) override {
-    const Writer entry = Writer().text(key).text(value);
     for (const int64_t peer : team_.in_group(team_.others())) {
-      team_.roster().relay(peer, topic(), entry.bytes());
+      team_.peer_table().relay(peer, topic(), encode(Entry{key, value}));
     }
   }
-  void fetch(const std::string& /*key*/, Watch& watch) override {
-    const Message message = team_.receive_any(topic(), watch);
-    Reader entry(message.body);
-    const std::string key = entry.text();
-    remember(key, entry.text());
+  void fetch(const std::string& /*key*/, WaitContext& waiter) override {
+    const auto entry = decode<Entry>(team_.receive_any(topic(), waiter).body);
+    remember(entry.key, entry.value);
   }
 };
 
 // Uses the keys of stock torch.distributed's default group. Stock puts them under one more prefix
 // when it made the store itself, which we cannot know, so this writes and reads both.
-class StockSetupStore final : public SetupStore {
+class C10dSetupStore final : public SetupStore {
  public:
-  StockSetupStore(Team team, const Watch& watch, const ddpffi::Store& store)
-      : SetupStore(std::move(team), watch),
-        places_{store.with_prefix("default_pg/0//cpu/"), store.with_prefix("0//cpu/")} {}
+  C10dSetupStore(Team team, const WaitContext& waiter, const ddpffi::Store& store)
+      : SetupStore(std::move(team), waiter),
+        stores_{store.with_prefix("default_pg/0//cpu/"), store.with_prefix("0//cpu/")} {}
 
  private:
   void publish(const std::string& key, const std::string& value) override {
-    for (const ddpffi::Store& place : places_) place.set(key, value);
+    for (const ddpffi::Store& store : stores_) store.set(key, value);
   }
-  void fetch(const std::string& key, Watch& watch) override {
-    for (const ddpffi::Store& place : places_) {
-      if (const auto value = place.try_get(key)) return remember(key, *value);
-    }
-    watch.check(team_, Watch::kNobody, [&] { return team_.others(); });
-    std::this_thread::sleep_for(Millis(5));
+  void fetch(const std::string& key, WaitContext& waiter) override {
+    const auto is_found = [&] {
+      for (const ddpffi::Store& store : stores_) {
+        if (const auto value = store.try_get(key)) return remember(key, *value), true;
+      }
+      waiter.check(team_, WaitContext::kNobody, [&] { return team_.others(); });
+      return false;
+    };
+    poll_until(kForever, is_found, Backoff(Millis(5)));
   }
 
-  std::vector<ddpffi::Store> places_;
+  std::vector<ddpffi::Store> stores_;
 };
 
 }  // namespace ddpffi

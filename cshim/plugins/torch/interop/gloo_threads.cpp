@@ -1,12 +1,11 @@
-#include "torch/gloo_threads.h"
+#include "plugins/torch/interop/gloo_threads.h"
 
 #include <filesystem>
 #include <fstream>
 #include <string>
-#include <thread>
 #include <vector>
 
-#include "base/waiting.h"
+#include "base/poll.h"
 
 namespace ddpffi {
 namespace {
@@ -22,7 +21,8 @@ char worker_state(const fs::path& thread) {
   return name == std::string::npos ? '\0' : status[name + kName.size()];
 }
 
-// Of all groups, since Gloo does not say which are whose. The others' sleep often enough.
+// Returns the workers of all groups, since Gloo does not say whose they are. Those of other groups
+// sleep often enough not to hold up the wait.
 std::vector<fs::path> worker_threads() {
   std::vector<fs::path> found;
   std::error_code error;
@@ -41,20 +41,20 @@ bool is_asleep_or_gone(const fs::path& thread) {
 }  // namespace
 
 // With its connections closed, a worker can only finish some arithmetic or a copy, and then fail or
-// fall asleep. Several looks tell that sleep from a moment's wait for a lock.
-void wait_until_done_or_stranded(const std::atomic<bool>& done) {
-  constexpr int kLooks = 5;
-  constexpr Millis kBetweenLooks{15};
-  const auto pause = [&](Millis length) {
-    for (Deadline end(length); !done && !end.expired();) std::this_thread::sleep_for(Millis(1));
-  };
-  for (int look = 0; look < kLooks; ++look) {
-    pause(kBetweenLooks);
-    if (done) return;
+// sleep for ever. A worker that waits for a lock also sleeps, so each must be seen asleep several
+// times.
+void wait_until_done_or_stranded(const Future<>& done) {
+  constexpr int kSamples = 5;
+  constexpr Millis kSampleInterval{15};
+  const auto is_done = [&] { return done.is_ready(); };
+  for (int sample = 0; sample < kSamples && !poll_until(kSampleInterval, is_done); ++sample) {
     std::vector<fs::path> awake = worker_threads();
-    // Without /proc, only time can tell.
-    if (awake.empty()) pause(2 * kPollInterval);
-    for (; !done && !awake.empty(); pause(Millis(1))) std::erase_if(awake, is_asleep_or_gone);
+    // Without /proc the workers cannot be seen, so allow them more time.
+    if (awake.empty()) poll_until(2 * kPollInterval, is_done);
+    poll_until(kForever, [&] {
+      std::erase_if(awake, is_asleep_or_gone);
+      return is_done() || awake.empty();
+    });
   }
 }
 

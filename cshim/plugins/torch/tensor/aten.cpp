@@ -1,12 +1,10 @@
-#include "torch/aten.h"
+#include "plugins/torch/tensor/aten.h"
 
-#include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/GradMode.h>
 
-#include "tensor/owned.h"
-#include "torch/dtype.h"
+#include "plugins/torch/tensor/dtype.h"
 
 namespace ddpffi {
 namespace {
@@ -30,7 +28,7 @@ c10::Device torch_device_of(const Tensor& tensor) {
 
 }  // namespace
 
-c10::TensorImpl* unwrap_torch_tensor(int32_t kind, void* pointer) {
+c10::TensorImpl* unwrap_tensor(int32_t kind, void* pointer) {
   auto* impl = kind == DDP_TENSOR_IMPL
                    ? static_cast<c10::TensorImpl*>(pointer)
                    : static_cast<at::TensorBase*>(pointer)->unsafeGetTensorImpl();
@@ -82,12 +80,11 @@ Tensor borrow_tensor(c10::TensorImpl* impl, Access access) {
   return tensor;
 }
 
-void keep_alive(Tensor& tensor) {
-  if (tensor.impl == nullptr || tensor.owner) return;
+std::shared_ptr<void> reference_tensor(c10::TensorImpl* impl) {
   using Pointer = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
-  // The storage too, because the tensor could be given another meanwhile.
-  tensor.owner = std::make_shared<std::pair<Pointer, c10::Storage>>(
-      Pointer::reclaim_copy(tensor.impl), tensor.impl->unsafe_storage());
+  // Hold the storage too, because the tensor may be given another one meanwhile.
+  return std::make_shared<std::pair<Pointer, c10::Storage>>(Pointer::reclaim_copy(impl),
+                                                            impl->unsafe_storage());
 }
 
 at::Tensor as_aten(const Tensor& tensor) {
@@ -128,13 +125,13 @@ Tensor hold_tensor(const at::Tensor& tensor) {
   return held;
 }
 
-std::shared_ptr<void> share_with_torch(const Tensor& tensor) {
+std::shared_ptr<void> share_tensor(const Tensor& tensor) {
   return std::make_shared<at::Tensor>(shared_aten(tensor));
 }
 
-void copy_with_torch(const Tensor& to, const Tensor* from) {
+void copy_tensor(const Tensor& to, const Tensor* from) {
   const c10::AutoGradMode no_grad(false);
-  // So that autograd does not count it as a change.
+  // variable_data() keeps autograd from counting this as a change.
   const at::Tensor target = as_aten(to).variable_data();
   if (from == nullptr) {
     target.zero_();

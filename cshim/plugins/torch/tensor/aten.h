@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "group/group.h"
+#include "plugins/torch/functions.h"
 
 namespace ddpffi {
 
@@ -22,7 +23,7 @@ at::Tensor as_aten(const Tensor& tensor);
 
 // The same, but it keeps the memory's owner alive, in a storage of its own.
 at::Tensor shared_aten(const Tensor& tensor);
-// For writing, and with an owner.
+// Describes a tensor for writing. The result keeps it alive.
 Tensor hold_tensor(const at::Tensor& tensor);
 
 }  // namespace ddpffi

@@ -1,5 +1,4 @@
-#include "collective/sparse.h"
-
+// The all-reduce of a sparse COO tensor.
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/GradMode.h>
@@ -8,8 +7,7 @@
 #include <map>
 
 #include "base/wire.h"
-#include "collective/runner.h"
-#include "torch/aten.h"
+#include "plugins/torch/tensor/aten.h"
 
 namespace ddpffi {
 namespace {
@@ -18,11 +16,12 @@ std::string_view bytes_of(const at::Tensor& dense) {
   return {static_cast<const char*>(dense.const_data_ptr()), dense.nbytes()};
 }
 
-at::Tensor on_host(const at::Tensor& tensor) {
+at::Tensor on_cpu(const at::Tensor& tensor) {
   return tensor.cpu().resolve_conj().resolve_neg().contiguous();
 }
 
 struct SparseEntries {
+  auto fields() { return std::tie(count, indices, values); }
   int64_t count = 0;
   // One entry's index after another.
   std::string indices;
@@ -59,23 +58,10 @@ SparseEntries merge(std::span<const SparseEntries> lists, const at::Tensor& like
 }
 
 SparseEntries entries_of(const at::Tensor& tensor, Dtype dtype) {
-  SparseEntries own{tensor._nnz(), std::string(bytes_of(on_host(tensor._indices().t()))),
-                    std::string(bytes_of(on_host(tensor._values())))};
+  SparseEntries own{tensor._nnz(), std::string(bytes_of(on_cpu(tensor._indices().t()))),
+                    std::string(bytes_of(on_cpu(tensor._values())))};
   if (tensor.is_coalesced()) return own;
   return merge({&own, 1}, tensor, {dtype, DDP_SUM, 1, {}});
-}
-
-std::vector<SparseEntries> gather_entries(Transport& transport, Call& call,
-                                          const SparseEntries& mine) {
-  Writer out;
-  out.number(mine.count);
-  out.text(mine.indices).text(mine.values);
-  std::vector<SparseEntries> all;
-  for (const std::string& text : all_gather_bytes(transport, call, out.bytes())) {
-    Reader in(text);
-    all.push_back({in.number(), in.text(), in.text()});
-  }
-  return all;
 }
 
 at::Tensor tensor_of(const std::string& bytes, c10::IntArrayRef shape, c10::ScalarType type) {
@@ -92,7 +78,10 @@ void all_reduce_sparse(Transport& transport, Call& call, const Request& request)
   const c10::AutoGradMode no_grad(false);
   const c10::impl::ExcludeDispatchKeyGuard no_modes(c10::python_ks);
   const Dtype dtype = request.outputs[0].dtype;
-  const std::vector<SparseEntries> all = gather_entries(transport, call, entries_of(tensor, dtype));
+  std::vector<SparseEntries> all;
+  for (const auto& text : transport.all_gather_bytes(call, encode(entries_of(tensor, dtype)))) {
+    all.push_back(decode<SparseEntries>(text));
+  }
   const int64_t divisor = request.divisor != 0 ? request.divisor : std::ssize(all);
   const SparseEntries result =
       merge(all, tensor, {dtype, static_cast<DdpReduceOp>(request.reduce_op), divisor, {}});

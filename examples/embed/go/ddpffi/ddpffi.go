@@ -69,7 +69,7 @@ func NewHashStore() (*Store, error) {
 	return store, nil
 }
 
-// Close frees the store. Groups that met through it go on working.
+// Close frees the store. Groups that formed through it go on working.
 func (s *Store) Close() error {
 	runtime.SetFinalizer(s, nil)
 	return check(C.Store_Free(s.handle))

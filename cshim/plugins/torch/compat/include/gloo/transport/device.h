@@ -1,0 +1,1 @@
+#include "plugins/torch/compat/gloo_declarations.h"

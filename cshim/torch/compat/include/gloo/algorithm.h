@@ -1,1 +1,0 @@
-#include "torch/compat/gloo_declarations.h"

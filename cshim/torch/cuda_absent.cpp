@@ -1,7 +1,0 @@
-#include "tensor/cuda.h"
-
-namespace ddpffi {
-
-Cuda* cuda() { return nullptr; }
-
-}  // namespace ddpffi

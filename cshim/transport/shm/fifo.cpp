@@ -1,0 +1,66 @@
+#include "transport/shm/fifo.h"
+
+#include "transport/pieces.h"
+
+namespace ddpffi {
+
+Fifo::Fifo(Segment& segment, const Team& team)
+    : segment_(segment), rank_(team.rank()), link_of_(team.peer_table().size(), -1) {
+  for (const int64_t peer : team.others()) {
+    link_of_[team.in_group(peer)] = std::ssize(links_);
+    links_.push_back({team.in_group(peer), segment.own_event(peer), segment.ring(rank_, peer),
+                      segment.ring(peer, rank_), segment.ring_buffer(rank_, peer),
+                      segment.ring_buffer(peer, rank_)});
+  }
+}
+
+std::byte* Fifo::reserve(int64_t peer, size_t size) {
+  Link& link = links_[link_of_[peer]];
+  const size_t capacity = link.out_buffer.size();
+  if (link.written == 0) SharedMemory::commit(link.out_buffer);
+  const size_t length = align_up(sizeof(Header) + size);
+  const size_t to_end = capacity - (link.written & (capacity - 1));
+  const size_t skipped = to_end < length ? to_end : 0;
+  const auto fits = [&] { return link.written + skipped + length - link.read_by_peer <= capacity; };
+  if (!fits()) link.read_by_peer = link.out.read;
+  if (!fits()) return nullptr;
+  if (skipped > 0) {
+    new (&link.out_buffer[capacity - skipped]) Header{0, true, {}};
+    link.written += skipped;
+  }
+  return &link.out_buffer[link.written & (capacity - 1)] + sizeof(Header);
+}
+
+void Fifo::post(int64_t peer, Topic topic, size_t size) {
+  Link& link = links_[link_of_[peer]];
+  new (&link.out_buffer[link.written & (link.out_buffer.size() - 1)])
+      Header{static_cast<uint32_t>(size), false, topic};
+  link.written += align_up(sizeof(Header) + size);
+  link.out.written = link.written;
+  link.event.notify();
+}
+
+bool Fifo::has_packets() const {
+  return std::ranges::any_of(links_,
+                             [](const Link& link) { return link.in.written != link.in.read; });
+}
+
+bool Fifo::collect(const std::function<void(int64_t, Topic, Bytes)>& read) {
+  bool found_any = false;
+  for (Link& link : links_) {
+    const size_t capacity = link.in_buffer.size();
+    const uint64_t end = link.in.written;
+    for (uint64_t position = link.in.read; position != end; found_any = true) {
+      const Bytes rest = link.in_buffer.subspan(position & (capacity - 1));
+      const Header header = *reinterpret_cast<const Header*>(rest.data());
+      if (!header.is_filler)
+        read(link.peer, header.topic, rest.subspan(sizeof header, header.size));
+      position += header.is_filler ? rest.size() : align_up(sizeof header + header.size);
+      link.in.read = position;
+      link.event.notify();
+    }
+  }
+  return found_any;
+}
+
+}  // namespace ddpffi

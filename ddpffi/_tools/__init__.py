@@ -1,0 +1,1 @@
+"""The commands of `ddpffi`. The library itself imports nothing from here."""

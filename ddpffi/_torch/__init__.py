@@ -1,0 +1,1 @@
+"""What connects ddpffi to torch's Python side."""

@@ -1,0 +1,2 @@
+from ddpffi.parallel._arrays import ArrayDataParallel as ArrayDataParallel
+from ddpffi.parallel.distributed import DistributedDataParallel as DistributedDataParallel

@@ -1,0 +1,693 @@
+/* ddpffi: PyTorch's distributed layer behind a flat C ABI. C99; needs no torch header.
+ *
+ * Loading. The library finds what it needs by itself, so dlopen() needs no RTLD_GLOBAL.
+ *
+ * Threads. Any handle works from any thread. Collectives on one group run in the order in which
+ * they were called, and every rank must call them in the same order. A handle inherited through
+ * fork() is an error to use.
+ *
+ * Errors. A fallible call returns NULL, or an error that the caller frees with Error_Free. Results
+ * come last, through pointers, and are written only on success.
+ *
+ * Handles are opaque and checked: a NULL, freed or wrong-kind one is an error. They may be freed in
+ * any order, because a child keeps what it needs of its parent.
+ *
+ * Option structs start with their size: zero one, set `struct_size` to its sizeof, then set what
+ * you need. Zero means the default, and a NULL pointer means all defaults. A struct longer than the
+ * library knows is accepted if the extra bytes are zero. Sizes are multiples of 8.
+ *
+ * Callbacks come with user data and a release function, which may be NULL. If the call that took
+ * them succeeded, release runs exactly once, on any thread, after the last callback. If that call
+ * failed, neither runs.
+ */
+#ifndef DDPFFI_H
+#define DDPFFI_H
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Goes up when something is added. Nothing is ever changed or removed. */
+#define DDP_ABI_VERSION 2
+
+typedef struct DdpError DdpError;
+typedef struct DdpBytes DdpBytes;
+typedef struct DdpStore DdpStore;
+typedef struct DdpGroup DdpGroup;
+typedef struct DdpWork DdpWork;
+typedef struct DdpOwnedTensor DdpOwnedTensor;
+typedef struct DdpReducer DdpReducer;
+typedef struct DdpGradBucket DdpGradBucket;
+
+typedef void (*DdpRelease)(void* user_data);
+
+/* ---- Errors ---------------------------------------------------------------------------------- */
+
+enum DdpErrorCode {
+  DDP_OK = 0,
+  DDP_ERROR_INVALID_ARGUMENT = 1, /* Includes NULL and wrong-kind handles. */
+  DDP_ERROR_CLOSED = 2,           /* The handle was freed, or inherited through fork(). */
+  DDP_ERROR_UNSUPPORTED = 3,      /* Not in this build, on this backend or for this dtype. */
+  DDP_ERROR_MISMATCH = 4,         /* Ranks disagreed. Nothing was written; the group still works. */
+  DDP_ERROR_TIMEOUT = 5,
+  DDP_ERROR_PEER_LOST = 6,   /* A rank or the store's host died, left or became unreachable. */
+  DDP_ERROR_INTERRUPTED = 7, /* The interrupt check asked to stop. */
+  DDP_ERROR_ABORTED = 8,     /* Some rank called PG_abort or was interrupted. */
+  DDP_ERROR_SYSTEM = 9,      /* The operating system refused: a busy port, a file, memory. */
+  DDP_ERROR_CALLBACK = 10,   /* Host code that we called failed. */
+  DDP_ERROR_INTERNAL = 11    /* Anything else, such as an unforeseen error inside torch. */
+};
+
+/* Makes an error for a callback to return. An unknown code becomes DDP_ERROR_CALLBACK. */
+DdpError* Error_New(int32_t code, const char* message);
+/* DDP_OK for NULL, DDP_ERROR_INVALID_ARGUMENT for anything that is not a live error. */
+int32_t Error_code(const DdpError* error);
+/* Never NULL. Lent until Error_Free. */
+const char* Error_message(const DdpError* error);
+/* The ranks at fault, ascending, numbered within the group. Error_rank is -1 out of range. */
+int64_t Error_rank_count(const DdpError* error);
+int64_t Error_rank(const DdpError* error, int64_t index);
+/* The errno behind DDP_ERROR_SYSTEM, or 0. Since version 2, as are the next two. */
+int32_t Error_errno(const DdpError* error);
+/* The call that met the error, such as "all_reduce", or "". Lent until Error_Free. */
+const char* Error_operation(const DdpError* error);
+/* Nonzero if this rank did nothing wrong, and only suffers from another rank's fault. */
+int32_t Error_is_bystander(const DdpError* error);
+/* Ignores anything that is not a live error. */
+void Error_Free(DdpError* error);
+
+/* ---- The library ----------------------------------------------------------------------------- */
+
+/* The library's DDP_ABI_VERSION. It serves programs built against this version or a lower one. */
+int32_t ddpffi_abi_version(void);
+/* Fails unless the loaded torch is the release that the library was built for. Every call that
+ * needs torch makes this check by itself. */
+DdpError* ddpffi_check_torch(void);
+/* One fact about the library, as text that lasts as long as the process. `name` is "version",
+ * "torch_version" (the one built for, or "none"), "vector_level" or "backends" (separated by
+ * commas). */
+DdpError* ddpffi_info(const char* name, const char** value);
+
+/* Returns nonzero to end the wait that called it with DDP_ERROR_INTERRUPTED. */
+typedef int32_t (*DdpInterruptCheck)(void* user_data);
+/* Every wait polls `check` about ten times a second on the thread that is blocked, never on the
+ * library's own threads. There is one for the process; NULL removes it. An interrupted collective
+ * aborts its group, whereas an interrupted Work_wait or store call harms nothing. */
+DdpError* ddpffi_set_interrupt_check(DdpInterruptCheck check, void* user_data, DdpRelease release);
+
+/* Since version 2. Later versions may add kinds. */
+enum DdpWarningKind {
+  DDP_WARNING_DIVERGENCE = 1, /* The ranks' parameters differ. From the thread that syncs. */
+  DDP_WARNING_LONG_WAIT = 2   /* A call has waited long for other ranks, and goes on waiting. */
+};
+/* `message` is one line without its end, lent for the call. */
+typedef void (*DdpWarningHandler)(void* user_data, int32_t kind, const char* message);
+/* `handler` gets every warning, on any thread, the library's own included. There is one for the
+ * process; NULL restores the default, which writes a line to stderr. Since version 2. */
+DdpError* ddpffi_set_warning_handler(DdpWarningHandler handler, void* user_data,
+                                     DdpRelease release);
+
+/* ---- Bytes ----------------------------------------------------------------------------------- */
+
+/* Borrowed bytes. `data` may be NULL when `size` is 0. */
+typedef struct DdpSlice {
+  const void* data;
+  int64_t size;
+} DdpSlice;
+
+/* Lends the contents of owned bytes until Bytes_Free. */
+DdpError* Bytes_view(const DdpBytes* bytes, DdpSlice* view);
+DdpError* Bytes_Free(DdpBytes* bytes);
+
+/* ---- Tensors --------------------------------------------------------------------------------- */
+
+enum DdpTensorKind {
+  DDP_TENSOR_MEMORY = 0, /* `data` points at the first element; the other fields describe it. */
+  DDP_TENSOR_ATEN = 1,   /* `data` is an at::Tensor*; the other fields are ignored. */
+  DDP_TENSOR_IMPL = 2    /* `data` is a c10::TensorImpl*, which is Python's tensor._cdata. */
+};
+
+enum DdpTensorFlag { DDP_TENSOR_READ_ONLY = 1 /* Refused as an output. */ };
+
+/* DLPack's DLDataType as one number: code | bits << 8 | lanes << 16. Any other DLPack type that
+ * fills whole bytes can be moved, but not reduced. */
+enum DdpDtype {
+  DDP_INT8 = 0x10800,
+  DDP_INT16 = 0x11000,
+  DDP_INT32 = 0x12000,
+  DDP_INT64 = 0x14000,
+  DDP_UINT8 = 0x10801,
+  DDP_UINT16 = 0x11001,
+  DDP_UINT32 = 0x12001,
+  DDP_UINT64 = 0x14001,
+  DDP_FLOAT16 = 0x11002,
+  DDP_FLOAT32 = 0x12002,
+  DDP_FLOAT64 = 0x14002,
+  DDP_BFLOAT16 = 0x11004,
+  DDP_COMPLEX32 = 0x12005,
+  DDP_COMPLEX64 = 0x14005,
+  DDP_COMPLEX128 = 0x18005,
+  DDP_BOOL = 0x10806
+};
+
+/* DLPack's DLDeviceType. Zero also means the CPU. */
+enum DdpDeviceType { DDP_DEVICE_CPU = 1, DDP_DEVICE_CUDA = 2 };
+
+/* A tensor argument. The descriptor, its shape and its strides are borrowed for the call only.
+ * Asynchronous work keeps a torch tensor alive. Plain memory is borrowed until the blocking call
+ * returns, with or without an error, or until the work has ended. */
+typedef struct DdpTensor {
+  int32_t kind;  /* DdpTensorKind */
+  int32_t flags; /* DdpTensorFlag bits */
+  void* data;
+  int32_t dtype;          /* DdpDtype */
+  int32_t ndim;           /* 0 to 64; 0 is one element. */
+  const int64_t* shape;   /* `ndim` extents. */
+  const int64_t* strides; /* In elements, of any sign. NULL means row-major with no gaps. */
+  int32_t device_type;    /* DdpDeviceType */
+  int32_t device_id;
+} DdpTensor;
+
+/* One tensor of ours, described twice. Both descriptors can be passed back as arguments. */
+typedef struct DdpTensorView {
+  DdpTensor memory; /* DDP_TENSOR_MEMORY */
+  DdpTensor aten;   /* DDP_TENSOR_ATEN */
+} DdpTensorView;
+
+/* Lends a view until OwnedTensor_Free. */
+DdpError* OwnedTensor_view(const DdpOwnedTensor* tensor, DdpTensorView* view);
+/* The memory goes when no torch tensor shares it any more. */
+DdpError* OwnedTensor_Free(DdpOwnedTensor* tensor);
+
+/* Makes the torch tensor `target` share the memory, dtype and shape of the torch tensor `source`,
+ * and keep that memory alive. This is for bindings that cannot wrap an at::Tensor*. */
+DdpError* ddpffi_alias_tensor(const DdpTensor* target, const DdpTensor* source);
+
+/* ---- Stores ---------------------------------------------------------------------------------- */
+
+/* How ranks find each other. Keys are NUL-terminated; values are any bytes. */
+typedef struct DdpStoreOptions {
+  int64_t struct_size;
+  int64_t timeout_ms; /* For connecting and for calls that wait. Default: 30 minutes. */
+  /* The rest is for Store_NewTCP. */
+  int64_t world_size;       /* How many stores will connect, the master's included. */
+  const char* bind_address; /* Default: loopback if `host` is loopback, else every interface. */
+  int32_t is_master;        /* Nonzero hosts the server. */
+  int32_t wait_for_workers; /* Nonzero makes the master wait until `world_size` have connected. */
+} DdpStoreOptions;
+
+/* Connects to the server at host:port, or hosts it. A master given port 0 takes a free one. */
+DdpError* Store_NewTCP(const char* host, int64_t port, const DdpStoreOptions* options,
+                       DdpStore** store);
+/* Keeps its values in a file that all ranks can reach. A file left by a dead job starts fresh.
+ * `world_size` stores will open it (0 if unknown), and the last of them removes it. */
+DdpError* Store_NewFile(const char* path, int64_t world_size, const DdpStoreOptions* options,
+                        DdpStore** store);
+/* The store through which PG_NewFromURL would meet. `*rank` and `*size` mean what they do there,
+ * and receive the values that were found. Since version 2. */
+DdpError* Store_NewFromURL(const char* url, int64_t* rank, int64_t* size,
+                           const DdpStoreOptions* options, DdpStore** store);
+/* Keeps its values in this process, for ranks that are threads. */
+DdpError* Store_NewHash(const DdpStoreOptions* options, DdpStore** store);
+/* The keys of `parent` that start with `prefix` and a slash. */
+DdpError* Store_NewPrefix(const char* prefix, DdpStore* parent, DdpStore** store);
+/* The store of the c10d::ProcessGroup that is registered under `group_name`. A group that meets in
+ * a prefix of it can have the same ranks. Since version 2. */
+DdpError* Store_NewFromTorch(const char* group_name, DdpStore** store);
+DdpError* Store_Free(DdpStore* store);
+
+DdpError* Store_set(DdpStore* store, const char* key, const void* value, int64_t size);
+/* Waits for the key. */
+DdpError* Store_get(DdpStore* store, const char* key, DdpBytes** value);
+/* Adds to a counter kept as decimal text, which starts at 0. */
+DdpError* Store_add(DdpStore* store, const char* key, int64_t amount, int64_t* total);
+/* Stores `desired` if the key holds `expected`, or is missing and `expected` is empty. `current` is
+ * what the key holds afterwards, or `expected` if it is still missing. */
+DdpError* Store_compare_set(DdpStore* store, const char* key, const void* expected,
+                            int64_t expected_size, const void* desired, int64_t desired_size,
+                            DdpBytes** current);
+DdpError* Store_append(DdpStore* store, const char* key, const void* value, int64_t size);
+/* Waits until all keys exist. A timeout of 0 means the store's. */
+DdpError* Store_wait(DdpStore* store, const char* const* keys, int64_t count, int64_t timeout_ms);
+DdpError* Store_check(DdpStore* store, const char* const* keys, int64_t count, int32_t* all_exist);
+DdpError* Store_delete_key(DdpStore* store, const char* key, int32_t* existed);
+DdpError* Store_num_keys(DdpStore* store, int64_t* count);
+/* Waits for the keys, and fills `values` with `count` handles. */
+DdpError* Store_multi_get(DdpStore* store, const char* const* keys, int64_t count,
+                          DdpBytes** values);
+DdpError* Store_multi_set(DdpStore* store, const char* const* keys, const DdpSlice* values,
+                          int64_t count);
+DdpError* Store_set_timeout(DdpStore* store, int64_t timeout_ms);
+DdpError* Store_timeout(DdpStore* store, int64_t* timeout_ms);
+/* The server's port, for a TCP store. */
+DdpError* Store_port(DdpStore* store, int64_t* port);
+
+/* ---- Process groups -------------------------------------------------------------------------- */
+
+typedef struct DdpGroupOptions {
+  int64_t struct_size;
+  int64_t timeout_ms;  /* For meeting, and the default for each call. Default: 30 minutes. */
+  const char* backend; /* "auto" (the default), "shm", "gloo" or "nccl", in any letter case. */
+  /* Nonzero skips the comparison of each call across ranks, where that costs anything. Gloo may
+   * then abort the process on a mismatch. */
+  int32_t skip_check;
+  /* Nonzero joins the default group of a job whose other ranks run stock torch.distributed with
+   * Gloo. There are then no checks, no subgroups, and no ranks in errors. */
+  int32_t join_stock;
+  int32_t device_type; /* DDP_DEVICE_CUDA binds the group to the GPU `device_id`. */
+  int32_t device_id;
+} DdpGroupOptions;
+
+/* Every rank calls one of these, and it blocks until all have. A store serves one group after
+ * another; groups that meet at the same time each need a prefix store. Those that name a backend
+ * ignore that option. A rank whose options are invalid waits up to two seconds to tell the others.
+ */
+DdpError* PG_New(DdpStore* store, int64_t rank, int64_t size, const DdpGroupOptions* options,
+                 DdpGroup** group);
+DdpError* PG_NewGloo(DdpStore* store, int64_t rank, int64_t size, const DdpGroupOptions* options,
+                     DdpGroup** group);
+DdpError* PG_NewShm(DdpStore* store, int64_t rank, int64_t size, const DdpGroupOptions* options,
+                    DdpGroup** group);
+DdpError* PG_NewNCCL(DdpStore* store, int64_t rank, int64_t size, const DdpGroupOptions* options,
+                     DdpGroup** group);
+/* Reads RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, which `ddpffi run` and torchrun set. Rank 0
+ * hosts the store there, unless the launcher does. Without the first two, it reads their
+ * counterparts from mpirun (OMPI_COMM_WORLD_*, PMI_*) or Slurm (SLURM_PROCID, SLURM_NTASKS). */
+DdpError* PG_NewFromEnv(const DdpGroupOptions* options, DdpGroup** group);
+/* `url` is "env://", "tcp://host:port" (rank 0 hosts the store) or "file:///path". A rank or size
+ * of -1 is read from the URL's query (?rank=0&world_size=2), or else from the environment. */
+DdpError* PG_NewFromURL(const char* url, int64_t rank, int64_t size, const DdpGroupOptions* options,
+                        DdpGroup** group);
+
+/* Every rank of `parent` calls. Ranks with one `color` form a group, ordered by `key` and then by
+ * their rank in `parent`; a negative color gives NULL. A zero timeout or backend is the parent's.
+ * The wait for the other ranks to call is under the parent's timeout. */
+DdpError* PG_NewSplit(DdpGroup* parent, int64_t color, int64_t key, const DdpGroupOptions* options,
+                      DdpGroup** group);
+/* Every rank of `parent` calls with the same `ranks`, which form a group in that order. The others
+ * get NULL. */
+DdpError* PG_NewSubgroup(DdpGroup* parent, const int64_t* ranks, int64_t count,
+                         const DdpGroupOptions* options, DdpGroup** group);
+
+/* Every rank that is left of `parent` calls, once, and all get a group of those ranks in their old
+ * order, with the parent's options. It needs no store. The parent fails, if it has not yet, and is
+ * still to be freed. A rank that is silent for `timeout_ms` (0: the parent's timeout and 2 s) is
+ * left out, and gets DDP_ERROR_ABORTED if it calls later. The rest must be a majority of the ranks
+ * that are not known to have exited, or they get DDP_ERROR_PEER_LOST. If a rank is lost as the call
+ * ends, the new group has failed already: shrink that. Since version 2, as are the next four. */
+DdpError* PG_NewShrunk(DdpGroup* parent, int64_t timeout_ms, DdpGroup** group);
+/* A collective that admits the processes that wait in PG_NewJoined on `store`. It gives NULL if
+ * there are none, and else a group to use from now on, in which they follow the parent's ranks.
+ * If someone is lost while they are admitted, it gives what PG_NewShrunk would. */
+DdpError* PG_NewGrown(DdpGroup* parent, DdpStore* store, DdpGroup** group);
+/* Waits, for at most the options' timeout, until a group admits this process. DDP_ERROR_MISMATCH
+ * says that the group has another backend, skip_check, TORCHELASTIC_RUN_ID or release. */
+DdpError* PG_NewJoined(DdpStore* store, const DdpGroupOptions* options, DdpGroup** group);
+/* The ranks of the parent that a shrunk group lacks, ascending. Lent until PG_Free. */
+DdpError* PG_lost_ranks(DdpGroup* group, const int64_t** ranks, int64_t* count);
+/* Nonzero if the group has failed, or this rank has heard that a peer died or failed. */
+DdpError* PG_has_failed(DdpGroup* group, int32_t* has_failed);
+
+/* Gives pending work a second to end, and aborts what is left. Peers need not call it together, and
+ * it succeeds on a failed group too. It waits for the callbacks of the group's work, but leaves one
+ * that takes over a second, and those after it, to run later. */
+DdpError* PG_Free(DdpGroup* group);
+/* Ends blocked and pending calls with DDP_ERROR_ABORTED, here and on the peers. */
+DdpError* PG_abort(DdpGroup* group);
+
+DdpError* PG_rank(DdpGroup* group, int64_t* rank);
+DdpError* PG_size(DdpGroup* group, int64_t* size);
+/* This rank's number among the group's ranks on its host, and their count. A host is the ranks that
+ * can share memory. Unsupported beside stock ranks. Since version 2. */
+DdpError* PG_local_rank(DdpGroup* group, int64_t* rank);
+DdpError* PG_local_size(DdpGroup* group, int64_t* size);
+/* "shm", "gloo" or "nccl", as text that lasts as long as the process. */
+DdpError* PG_backend(DdpGroup* group, const char** backend);
+/* The number that `rank` has in the group that the first split started from. */
+DdpError* PG_global_rank(DdpGroup* group, int64_t rank, int64_t* global_rank);
+/* What this rank has done in the group, as a JSON object to which later versions may add fields:
+ * "calls" (collectives begun), "messages" (sends and receives), "bytes" (of their tensors),
+ * "seconds_waited", and "history": the last 32 collectives, oldest first, each with a "number",
+ * "name", "bytes" and "description". It never waits, and works on a failed group too. Since
+ * version 2. */
+DdpError* PG_stats(DdpGroup* group, DdpBytes** json);
+
+/* Every rank calls with the same dtype and shape, and gets an uninitialised CPU tensor of its own.
+ * On "shm" its peers can reach it, so reducing it needs no copy. It outlives the group. */
+DdpError* PG_empty(DdpGroup* group, int32_t dtype, const int64_t* shape, int32_t ndim,
+                   DdpOwnedTensor** tensor);
+
+/* ---- Collectives ----------------------------------------------------------------------------- */
+
+/* Every rank calls each collective. With `work` NULL the call blocks; otherwise it returns at once
+ * and hands back work to wait for and free. A call writes its outputs' elements and nothing else.
+ * A rank may exit as soon as its call has ended, whether or not its peers' calls have.
+ *
+ * Work progresses without a wait. The call that starts it reports only invalid arguments and a
+ * group that has failed; a mismatch, like all that happens later, comes from the wait.
+ *
+ * A call that this rank refuses as invalid still takes its turn, so that the peers' matching call
+ * fails with DDP_ERROR_MISMATCH. After a timeout, a lost peer, an interrupt or an abort, the
+ * outputs hold unspecified values and every later call on the group fails at once. */
+
+/* Integers wrap around. Half types accumulate in float32, except in NCCL. For bool, SUM and MAX are
+ * "or", and PRODUCT and MIN are "and". Every rank gets the same bits. */
+enum DdpReduceOp {
+  DDP_SUM = 0,
+  DDP_AVG = 1, /* For integers, the exact mean rounded toward zero. */
+  DDP_PRODUCT = 2,
+  DDP_MIN = 3, /* NaN if any value is NaN, as for DDP_MAX. */
+  DDP_MAX = 4,
+  DDP_BAND = 5,
+  DDP_BOR = 6,
+  DDP_BXOR = 7,
+  DDP_PREMUL_SUM = 8 /* The sum of each rank's values times that rank's `premul_factor`. */
+};
+
+enum DdpRank { DDP_ANY_SOURCE = -1 };
+
+typedef struct DdpCallOptions {
+  int64_t struct_size;
+  int64_t timeout_ms;   /* For work, counted from when its turn comes. Default: the group's. */
+  double premul_factor; /* DDP_PREMUL_SUM needs options for this, and takes even 0 as it is. */
+  int64_t root_tensor;  /* For PG_broadcast: which of the root's replicas to send. */
+  void* stream;         /* The cudaStream_t that a call comes after. Default: torch's current. */
+} DdpCallOptions;
+
+/* In place. `tensors` are local replicas of one dtype and shape, usually just one: all replicas of
+ * all ranks are reduced, and each receives the result. One sparse COO tensor works too. */
+DdpError* PG_allreduce(DdpGroup* group, const DdpTensor* tensors, int64_t count, int32_t op,
+                       const DdpCallOptions* options, DdpWork** work);
+/* In place. Reduces each tensor with its counterparts on the other ranks, in one call. */
+DdpError* PG_allreduce_coalesced(DdpGroup* group, const DdpTensor* tensors, int64_t count,
+                                 int32_t op, const DdpCallOptions* options, DdpWork** work);
+/* In place. Copies one of the root's replicas to all replicas of all ranks. */
+DdpError* PG_broadcast(DdpGroup* group, const DdpTensor* tensors, int64_t count, int64_t root,
+                       const DdpCallOptions* options, DdpWork** work);
+/* In place. Broadcasts tensors of any dtypes, packing small ones into at most `buffer_size` bytes
+ * (0 for 4 MiB). */
+DdpError* PG_broadcast_coalesced(DdpGroup* group, const DdpTensor* tensors, int64_t count,
+                                 int64_t buffer_size, int64_t root, const DdpCallOptions* options,
+                                 DdpWork** work);
+/* In place on the root. The other ranks' tensors are only read. */
+DdpError* PG_reduce(DdpGroup* group, const DdpTensor* tensor, int64_t root, int32_t op,
+                    const DdpCallOptions* options, DdpWork** work);
+/* outputs[r] receives rank r's input and has its shape, which may differ between ranks. */
+DdpError* PG_allgather(DdpGroup* group, const DdpTensor* outputs, int64_t count,
+                       const DdpTensor* input, const DdpCallOptions* options, DdpWork** work);
+/* `output` receives all inputs in rank order, so it has `size` times as many elements. */
+DdpError* PG_allgather_into_tensor(DdpGroup* group, const DdpTensor* output, const DdpTensor* input,
+                                   const DdpCallOptions* options, DdpWork** work);
+/* As PG_allgather, to the root alone. The others pass NULL and 0 for the outputs. */
+DdpError* PG_gather(DdpGroup* group, const DdpTensor* outputs, int64_t count,
+                    const DdpTensor* input, int64_t root, const DdpCallOptions* options,
+                    DdpWork** work);
+/* Rank r's output receives the root's inputs[r]. The others pass NULL and 0 for those. */
+DdpError* PG_scatter(DdpGroup* group, const DdpTensor* output, const DdpTensor* inputs,
+                     int64_t count, int64_t root, const DdpCallOptions* options, DdpWork** work);
+/* Rank r's output receives the reduction of every rank's inputs[r]. */
+DdpError* PG_reduce_scatter(DdpGroup* group, const DdpTensor* output, const DdpTensor* inputs,
+                            int64_t count, int32_t op, const DdpCallOptions* options,
+                            DdpWork** work);
+/* As PG_reduce_scatter, with the inputs as `size` equal parts of one tensor. */
+DdpError* PG_reduce_scatter_tensor(DdpGroup* group, const DdpTensor* output, const DdpTensor* input,
+                                   int32_t op, const DdpCallOptions* options, DdpWork** work);
+/* Rank r's inputs[s] goes to rank s's outputs[r], which has its shape. */
+DdpError* PG_alltoall(DdpGroup* group, const DdpTensor* outputs, int64_t output_count,
+                      const DdpTensor* inputs, int64_t input_count, const DdpCallOptions* options,
+                      DdpWork** work);
+/* As PG_alltoall, on tensors cut along their first dimension. Splits give the rows for each rank;
+ * a count of 0 means equal parts. */
+DdpError* PG_alltoall_single(DdpGroup* group, const DdpTensor* output, const DdpTensor* input,
+                             const int64_t* output_splits, int64_t output_split_count,
+                             const int64_t* input_splits, int64_t input_split_count,
+                             const DdpCallOptions* options, DdpWork** work);
+/* With the auto or nccl backend it also waits for the current streams of the GPUs in use. */
+DdpError* PG_barrier(DdpGroup* group, const DdpCallOptions* options, DdpWork** work);
+/* Takes the turn of a collective whose arguments the binding itself could not convert, so that the
+ * peers get DDP_ERROR_MISMATCH with `reason` and do not wait. Does not block. */
+DdpError* PG_refuse(DdpGroup* group, const char* reason);
+
+/* Only the two ranks call. A send ends once it has been received. Messages of one sender and tag
+ * (0 to 2^31 - 1) arrive in order, independently of collectives. If dtype or element count differ,
+ * the message is dropped and the receiver gets DDP_ERROR_MISMATCH. */
+DdpError* PG_send(DdpGroup* group, const DdpTensor* tensor, int64_t destination, int64_t tag,
+                  const DdpCallOptions* options, DdpWork** work);
+/* `source` may be DDP_ANY_SOURCE. A blocking call writes the sender to `sender` unless that is
+ * NULL; for work, ask Work_source_rank. */
+DdpError* PG_recv(DdpGroup* group, const DdpTensor* tensor, int64_t source, int64_t tag,
+                  const DdpCallOptions* options, int64_t* sender, DdpWork** work);
+/* A refused send or receive with a valid rank and tag still takes its place among the messages, and
+ * its counterpart fails with DDP_ERROR_MISMATCH. These two are PG_refuse for messages. */
+DdpError* PG_refuse_send(DdpGroup* group, int64_t destination, int64_t tag, const char* reason);
+DdpError* PG_refuse_recv(DdpGroup* group, int64_t source, int64_t tag, const char* reason);
+
+/* ---- Values whose lengths the others do not know --------------------------------------------- */
+
+/* Since version 2. These block, and otherwise follow the rules of the collectives and messages that
+ * they are named after. Each result is a handle to free. Beside stock ranks, they exchange what
+ * torch.distributed's calls on objects do. */
+
+/* results[r] receives rank r's value. `count` is the group's size. */
+DdpError* PG_allgather_bytes(DdpGroup* group, const DdpSlice* value, int64_t count,
+                             const DdpCallOptions* options, DdpBytes** results);
+/* The same, on the root alone. The others pass 0 and NULL for `count` and `results`. */
+DdpError* PG_gather_bytes(DdpGroup* group, const DdpSlice* value, int64_t count, int64_t root,
+                          const DdpCallOptions* options, DdpBytes** results);
+/* results[i] receives the root's values[i]; all ranks pass one `count`. The others' `values` are
+ * ignored, and the root's `results` may be NULL. */
+DdpError* PG_broadcast_bytes(DdpGroup* group, const DdpSlice* values, int64_t count, int64_t root,
+                             const DdpCallOptions* options, DdpBytes** results);
+/* Rank r's result receives the root's values[r]. The others pass NULL and 0 for those. */
+DdpError* PG_scatter_bytes(DdpGroup* group, const DdpSlice* values, int64_t count, int64_t root,
+                           const DdpCallOptions* options, DdpBytes** result);
+/* The values are one message, which only PG_recv_bytes with the same `count` fits. Threads may
+ * share a tag, except beside stock ranks. */
+DdpError* PG_send_bytes(DdpGroup* group, const DdpSlice* values, int64_t count, int64_t destination,
+                        int64_t tag, const DdpCallOptions* options);
+DdpError* PG_recv_bytes(DdpGroup* group, int64_t count, int64_t source, int64_t tag,
+                        const DdpCallOptions* options, int64_t* sender, DdpBytes** results);
+
+/* ---- Work ------------------------------------------------------------------------------------ */
+
+/* Waits for the work to end and returns its error, as often as it is asked. A timeout of 0 sets no
+ * limit beyond the call's own. If this wait times out or is interrupted, the work stays pending. */
+DdpError* Work_wait(DdpWork* work, int64_t timeout_ms);
+/* As Work_wait, but a wait that runs out is no error: it sets `completed` to 0, and work that has
+ * ended well sets it to 1. A timeout of 0 does not wait. Since version 2. */
+DdpError* Work_wait_for(DdpWork* work, int64_t timeout_ms, int32_t* completed);
+/* Whether the work has ended, well or badly. Does not block. */
+DdpError* Work_is_completed(DdpWork* work, int32_t* completed);
+/* The sender, once a receive has ended well. */
+DdpError* Work_source_rank(DdpWork* work, int64_t* rank);
+
+/* `error` is NULL on success, and lent for the call. */
+typedef void (*DdpWorkCallback)(void* user_data, const DdpError* error);
+/* Runs `callback` once the work has ended: on this thread if it already has, else on a thread of
+ * the group's that runs such callbacks in order. Collectives that it starts on the group end before
+ * they return. */
+DdpError* Work_on_completion(DdpWork* work, DdpWorkCallback callback, void* user_data,
+                             DdpRelease release);
+/* Pending work goes on, and still borrows its plain memory. */
+DdpError* Work_Free(DdpWork* work);
+
+/* For event loops; since version 2. None of the three blocks.
+ *
+ * The end of a pipe that is readable while watched work has ended and has not been collected. It is
+ * the group's until PG_Free: give a loop that closes what it watches a dup(). A loop may also read
+ * from it, if it then collects until nothing is left. */
+DdpError* PG_completion_fd(DdpGroup* group, int32_t* fd);
+/* Has `work` reported once through the group's descriptor, when it has ended, well or badly. */
+DdpError* PG_watch_work(DdpGroup* group, DdpWork* work);
+/* The handle of the next watched work that has ended, as it was given, or NULL if there is none. */
+DdpError* PG_collect_work(DdpGroup* group, DdpWork** ended);
+
+/* ---- Sharing out a data set ------------------------------------------------------------------ */
+
+/* Since version 2. An epoch visits the samples 0 to `sample_count` - 1 in one order, which is dealt
+ * to the ranks in turn. The order is that of torch's DistributedSampler. Nothing is sent. */
+
+/* What happens when the ranks cannot all have as many samples. */
+enum DdpShardTail {
+  DDP_TAIL_PAD = 0,   /* The epoch's first samples are repeated. */
+  DDP_TAIL_DROP = 1,  /* The last are left out. */
+  DDP_TAIL_UNEVEN = 2 /* Each is taken once, and some ranks have one more: see DDP_join. */
+};
+
+typedef struct DdpShardOptions {
+  int64_t struct_size;
+  int64_t seed; /* The order depends on the low 32 bits of seed + epoch. */
+  int64_t epoch;
+  /* How many samples all ranks together have already taken in this epoch. Only the rest is dealt,
+   * so an epoch can go on with another number of ranks. */
+  int64_t start;
+  int32_t skip_shuffle; /* Nonzero keeps the samples in ascending order. */
+  int32_t tail;         /* DdpShardTail */
+} DdpShardOptions;
+
+/* How many samples rank `rank` of `size` gets. A data set has at most 2^40. */
+DdpError* ddpffi_shard_length(int64_t sample_count, int64_t rank, int64_t size,
+                              const DdpShardOptions* options, int64_t* length);
+/* Fills `indices` with those samples. `length` must be their number. */
+DdpError* ddpffi_shard_indices(int64_t sample_count, int64_t rank, int64_t size,
+                               const DdpShardOptions* options, int64_t length, int64_t* indices);
+
+/* ---- Data-parallel training ------------------------------------------------------------------ */
+
+/* `tensor` is a torch tensor, which may stand under several names. Since version 2 it may be plain
+ * CPU memory, which is borrowed until its name is bound again or the reducer is freed. */
+typedef struct DdpNamedTensor {
+  const char* name;
+  DdpTensor tensor;
+} DdpNamedTensor;
+
+/* For the `flags` of a buffer that each rank may resize or drop on its own. It is broadcast only
+ * while all ranks have it with one dtype and shape. Since version 2. */
+enum DdpBufferFlag { DDP_BUFFER_IS_CACHE = 0x100 };
+
+/* Each sync compares a few elements of every parameter across the ranks. This is what all of them
+ * do if those differ by more than rounding. Since version 2. */
+enum DdpOnDivergence {
+  DDP_DIVERGENCE_DEFAULT = 0, /* WARN, but IGNORE under the no-op hook or a hook of the host's. */
+  DDP_DIVERGENCE_WARN = 1,    /* One DDP_WARNING_DIVERGENCE. */
+  DDP_DIVERGENCE_RAISE = 2,   /* DDP_ERROR_MISMATCH, with the gradients still local. */
+  DDP_DIVERGENCE_IGNORE = 3
+};
+
+/* Told of a failure inside backward, on the thread that runs it; `error` is lent for the call.
+ * Returns nonzero if the host will report it. Otherwise backward throws a C++ exception. */
+typedef int32_t (*DdpFailureCallback)(void* user_data, const DdpError* error);
+
+typedef struct DdpReducerOptions {
+  int64_t struct_size;
+  int64_t bucket_cap_bytes;      /* Default: 25 MiB. A large parameter gets a bucket to itself. */
+  int32_t skip_buffer_broadcast; /* Nonzero leaves buffers alone after construction. */
+  int32_t skip_init_broadcast;   /* Nonzero trusts that all ranks start with the same values. */
+  DdpFailureCallback on_failure;
+  void* user_data;
+  DdpRelease release;
+  /* The rest is since version 2. */
+  int32_t on_divergence; /* DdpOnDivergence */
+  /* Nonzero makes DDP_New send nothing, so that a rank may call it alone. The first sync compares
+   * the models instead, and no starting values are broadcast. */
+  int32_t meet_at_first_sync;
+} DdpReducerOptions;
+
+/* Every rank calls. Compares the models, broadcasts rank 0's values, and hooks the parameters. From
+ * then on each backward that reaches one ends by averaging the gradients and broadcasting the
+ * buffers, as a collective of `group`. Forward never communicates. An older reducer of any of these
+ * torch tensors is closed if its group has failed or been freed. */
+DdpError* DDP_New(DdpGroup* group, const DdpNamedTensor* parameters, int64_t parameter_count,
+                  const DdpNamedTensor* buffers, int64_t buffer_count,
+                  const DdpReducerOptions* options, DdpReducer** reducer);
+/* Removes the hooks. The model and its gradients stay usable. */
+DdpError* DDP_Free(DdpReducer* reducer);
+/* Replaces or adds the named tensors, and forgets names whose `data` is NULL. Sends nothing. A
+ * host must call it when it replaces a parameter: the new one is not synced until then. */
+DdpError* DDP_rebind(DdpReducer* reducer, const DdpNamedTensor* parameters, int64_t parameter_count,
+                     const DdpNamedTensor* buffers, int64_t buffer_count);
+/* While disabled, backward only accumulates. The next sync averages the total. */
+DdpError* DDP_set_sync_enabled(DdpReducer* reducer, int32_t enabled);
+/* Does now what the end of backward does. A rank whose backward reached no parameter must call it
+ * to meet the others. */
+DdpError* DDP_sync(DdpReducer* reducer);
+/* Every rank calls when it runs out of input. It adds zeros to the others' syncs until all have
+ * joined, and then takes the parameters and buffers of the last to join. The mean is over all
+ * ranks, or with `divide_by_active` (the same everywhere) over those still training. */
+DdpError* DDP_join(DdpReducer* reducer, int32_t divide_by_active);
+/* Adds zeros to one sync as DDP_join does, but receives the mean, for a rank that has other calls
+ * to make between the syncs. DDP_join still ends it all. Since version 2. */
+DdpError* DDP_join_step(DdpReducer* reducer, int32_t divide_by_active);
+/* Moves to `group`, which may have another size, whatever state the old group is in. Every rank of
+ * `group` calls this or DDP_New: it compares and broadcasts as that does, with the options given
+ * then. Hooks stay. After a mismatch the reducer is still on its old group. Since version 2. */
+DdpError* DDP_set_group(DdpReducer* reducer, DdpGroup* group);
+/* How often a gradient has arrived, with syncing enabled or not. If a backward leaves it unchanged,
+ * it reached none of the tensors that the reducer knows: see DDP_rebind. Since version 2. */
+DdpError* DDP_gradient_count(DdpReducer* reducer, int64_t* count);
+
+/* Runs before each sync of a rank that has not joined, and may call DDP_rebind. If it returns an
+ * error, the sync fails with that and sends nothing; PG_refuse would tell the peers. */
+typedef DdpError* (*DdpPresyncHook)(void* user_data);
+/* In place of any earlier one; NULL removes it. Since version 2. */
+DdpError* DDP_register_presync_hook(DdpReducer* reducer, DdpPresyncHook hook, void* user_data,
+                                    DdpRelease release);
+
+/* These three are for parameters in plain memory, whose backward is the host's own. It marks each
+ * gradient as it is finished, and then calls DDP_sync, which leaves the means in their place. One
+ * that is not marked counts as zeros, and is left alone if no rank marked it. Since version 2. */
+
+/* Says where a gradient lies, as is needed for every parameter before it is marked or synced. The
+ * memory has the parameter's dtype and shape. It is borrowed as the parameter's is, or until this
+ * is called again, but touched only during calls. It starts unmarked. */
+DdpError* DDP_set_gradient(DdpReducer* reducer, const char* name, const DdpTensor* gradient);
+/* Does not block, but may start to send a copy, so mark a gradient again if it changes. The mark
+ * lasts until a sync succeeds. Marks made while syncing is disabled send nothing. */
+DdpError* DDP_mark_ready(DdpReducer* reducer, const char* name);
+/* Whether it is marked, or the last sync wrote to it. */
+DdpError* DDP_has_gradient(DdpReducer* reducer, const char* name, int32_t* has_gradient);
+
+enum DdpBuiltinHook {
+  DDP_HOOK_ALLREDUCE = 0,
+  DDP_HOOK_FP16_COMPRESS = 1,
+  DDP_HOOK_BF16_COMPRESS = 2,
+  DDP_HOOK_NOOP = 3
+};
+/* Chooses how buckets are reduced, in place of any earlier hook. All ranks choose alike. */
+DdpError* DDP_register_builtin_comm_hook(DdpReducer* reducer, int32_t hook);
+
+/* Called for each bucket of local, undivided gradients, in the same order on every rank. What the
+ * bucket's buffer holds afterwards becomes the gradients. The hook may store work in `pending`
+ * (which starts NULL): the reducer waits for it and frees it, as it frees a returned error. */
+typedef DdpError* (*DdpCommHook)(void* user_data, DdpGradBucket* bucket, DdpWork** pending);
+DdpError* DDP_register_comm_hook(DdpReducer* reducer, DdpCommHook hook, void* user_data,
+                                 DdpRelease release);
+
+/* A bucket and its views are lent until the hook has returned and its pending work has ended. Its
+ * index stays the same from step to step; a bucket that no rank has a gradient for is skipped. */
+DdpError* GradBucket_index(DdpGradBucket* bucket, int64_t* index);
+DdpError* GradBucket_is_last(DdpGradBucket* bucket, int32_t* is_last);
+/* All the bucket's gradients, end to end, in one dimension. */
+DdpError* GradBucket_buffer(DdpGradBucket* bucket, DdpTensorView* buffer);
+/* Gives the buffer the values and the dtype of a tensor with as many elements. With another dtype
+ * it is other memory, so ask for it again; the reducer converts it back after the hook. */
+DdpError* GradBucket_set_buffer(DdpGradBucket* bucket, const DdpTensor* result);
+DdpError* GradBucket_parameter_count(DdpGradBucket* bucket, int64_t* count);
+DdpError* GradBucket_parameter(DdpGradBucket* bucket, int64_t index, const char** name,
+                               DdpTensorView* parameter);
+/* The part of the buffer that belongs to a parameter, in its shape. */
+DdpError* GradBucket_gradient(DdpGradBucket* bucket, int64_t index, DdpTensorView* gradient);
+
+/* ---- CUDA ------------------------------------------------------------------------------------ */
+
+/* 0 in a CPU build, and without a driver or a GPU. */
+DdpError* cuda_is_available(int32_t* available);
+DdpError* cuda_device_count(int64_t* count);
+/* Sets this thread's device. Both give DDP_ERROR_UNSUPPORTED when CUDA is not available. */
+DdpError* cuda_set_device(int64_t device_id);
+DdpError* cuda_empty_cache(void);
+
+/* ---- A backend for stock torch.distributed --------------------------------------------------- */
+
+/* Gives the c10d::ProcessGroup registered under `group_name` a CPU backend that is a ddpffi group,
+ * with that process group's store, rank and size. Every rank calls. */
+DdpError* ddpffi_attach_torch_backend(const char* group_name, const DdpGroupOptions* options);
+/* The same, with each member's rank in the whole job for torch's tools to show. A `count` of 0
+ * means that the group is the whole job. Since version 2. */
+DdpError* ddpffi_attach_torch_subgroup(const char* group_name, const int64_t* ranks, int64_t count,
+                                       const DdpGroupOptions* options);
+/* The same, but the backend is `group` itself, which stays open until both have let it go. A call
+ * made on it directly first waits for the backend's pending ones. Once for a group; no other rank
+ * need call. Since version 2. */
+DdpError* PG_attach_to_torch(DdpGroup* group, const char* group_name);
+/* Gives the pending work of such backends a second to end, and aborts the groups that have any
+ * left. A host calls it before its runtime shuts down, as their futures run the host's code. */
+DdpError* ddpffi_drain_torch_backends(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* DDPFFI_H */
