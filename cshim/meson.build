@@ -44,6 +44,7 @@ units = {
     'diagnostics/wait_chain.cpp',
     'links/mesh.cpp',
     'links/topology.cpp',
+    'links/vote_log.cpp',
   ),
   'transports': files(
     'transport/hierarchical/hierarchical.cpp',
@@ -94,9 +95,13 @@ units = {
     'ddp/replicas.cpp',
     'ddp/shard.cpp',
     'ddp/sync.cpp',
+  ),
+  'elastic': files(
+    'elastic/consensus.cpp',
     'elastic/join_queue.cpp',
     'elastic/membership.cpp',
-    'elastic/shrink_agreement.cpp',
+    'elastic/succession.cpp',
+    'elastic/witnesses.cpp',
   ),
   'abi': files(
     'abi/backend.cpp',

@@ -108,7 +108,8 @@ DdpError* PG_NewSubgroup(DdpGroup* parent, const int64_t* ranks, int64_t count,
 DdpError* PG_NewShrunk(DdpGroup* parent, int64_t timeout_ms, DdpGroup** group) {
   return returning(group, "group", [&] {
     const auto old = lookup(parent);
-    return new_handle<DdpGroup>(shrink_group(*old, timeout_or(timeout_ms, default_timeout(*old))));
+    return new_handle<DdpGroup>(
+        shrink_group(*old, timeout_or(timeout_ms, default_timeout(old->options()))));
   });
 }
 

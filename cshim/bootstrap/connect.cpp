@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <span>
+
 #include "base/process.h"
 #include "base/wire.h"
 #include "bootstrap/rendezvous.h"
@@ -72,6 +74,21 @@ Fd listen_for_other_hosts(PeerInfo& mine, const Topology& topology) {
   return listener;
 }
 
+void share_vote_log(const Team& team, WaitContext& waiter) {
+  const Ranks& host = team.own_host();
+  if (host.size() == 1) return;
+  Fd file;
+  if (team.rank() == host[0]) {
+    file = VoteLog::make_host_file();
+    for (const int64_t peer : std::span(host).subspan(1)) {
+      team.send(peer, Topic::kVoteLog, "", waiter, file.get());
+    }
+  } else {
+    file = std::move(team.receive({host[0]}, Topic::kVoteLog, waiter)[0].attachment);
+  }
+  team.peer_table().mesh().vote_log().share_with_host(std::move(file));
+}
+
 }  // namespace
 
 Team connect_ranks(const Store& store, int64_t rank, int64_t size, const std::string& terms,
@@ -94,6 +111,8 @@ Team connect_ranks(const Store& store, int64_t rank, int64_t size, const std::st
                   geteuid(),
                   store.local_address().value_or("")};
     mine.launched_rank = launched_rank();
+    VoteLog vote_log(mine.secret);
+    mine.witness_port = vote_log.launcher_port();
     mine.place = StallDetector::place_of_this_thread();
     const std::string socket_name = random_token();
     unix_listener = listen_on_this_host(socket_name);
@@ -105,10 +124,11 @@ Team connect_ranks(const Store& store, int64_t rank, int64_t size, const std::st
       topology = exchange_peer_info(rendezvous, mine, rank);
     }
     mesh = std::make_shared<Mesh>(rank, std::move(topology), std::move(unix_listener),
-                                  std::move(tcp_listener));
-    team.emplace(std::make_shared<PeerTable>(mesh, 0, all_ranks(size), rank, make_diagnostics));
+                                  std::move(tcp_listener), std::move(vote_log));
+    team.emplace(std::make_shared<PeerTable>(mesh, 0, 0, all_ranks(size), rank, make_diagnostics));
     WaitContext waiter(*team, kForming, timeout);
     await_links(*team, waiter);
+    share_vote_log(*team, waiter);
     rendezvous.finish();
     return *team;
   } catch (...) {
@@ -118,7 +138,7 @@ Team connect_ranks(const Store& store, int64_t rank, int64_t size, const std::st
 }
 
 Team team_without_links(int64_t rank, int64_t size) {
-  return Team(std::make_shared<PeerTable>(nullptr, 0, all_ranks(size), rank, make_diagnostics));
+  return Team(std::make_shared<PeerTable>(nullptr, 0, 0, all_ranks(size), rank, make_diagnostics));
 }
 
 void await_links(const Team& team, WaitContext& waiter) {

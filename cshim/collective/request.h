@@ -43,6 +43,8 @@ struct Request {
 
   // 0 means the group's.
   Millis timeout{0};
+  // If not 0, see WaitContext::be_patient.
+  Millis patience{0};
   void* stream = nullptr;
   // Makes a barrier wait for the caller's streams, as one that the program calls does.
   bool awaits_gpus = false;

@@ -18,21 +18,24 @@ struct Relayed {
 };
 
 struct DepartureNotice {
-  auto fields() { return std::tie(how, steps, cause, told_directly); }
+  auto fields() { return std::tie(how, steps, cause, told_directly, abstains); }
 
   Departure how{};
   int64_t steps = 0;
   PackedError cause;
   // These ranks also get the notice over their own link to the sender, after its other messages.
   Ranks told_directly{};
+  // The sender has not voted on the group's successor, and never will.
+  bool abstains = false;
 };
 
 }  // namespace
 
-PeerTable::PeerTable(std::shared_ptr<Mesh> mesh, uint64_t id, Ranks members, int64_t rank,
-                     ObserverFactory make_observers)
+PeerTable::PeerTable(std::shared_ptr<Mesh> mesh, uint64_t id, uint64_t lineage, Ranks members,
+                     int64_t rank, ObserverFactory make_observers)
     : mesh_(std::move(mesh)),
       id_(id),
+      lineage_(lineage),
       members_(std::move(members)),
       rank_(rank),
       make_observers_(make_observers),
@@ -46,24 +49,34 @@ PeerTable::PeerTable(std::shared_ptr<Mesh> mesh, uint64_t id, Ranks members, int
   }
   for (int64_t peer = 0; peer < size(); ++peer) {
     rank_of_member_[members_[peer]] = peer;
+    configuration_.members.push_back(peer);
     if (is_neighbour(peer)) neighbours_.push_back(peer);
   }
   mesh_->expect(renumber(neighbours_, members_));
   observers_ = make_observers(*this);
-  mesh_->attach(id_, *this);
+  mesh_->attach(id_, lineage_, *this);
 }
 
 std::shared_ptr<PeerTable> PeerTable::make_subgroup(const Ranks& members) {
-  return make_part(Hash().add(id_).add(++subgroup_count_).value(), members);
+  const uint64_t id = Hash().add(id_).add(++subgroup_count_).value();
+  return make_part(id, id, members);
 }
 
-std::shared_ptr<PeerTable> PeerTable::make_successor(uint64_t key, const Ranks& members) {
-  // Subgroups are counted from 1, so the 0 keeps this id apart from theirs.
-  auto successor = make_part(Hash().add(id_).add(0).add(key).value(), members);
+std::shared_ptr<PeerTable> PeerTable::make_successor(const Configuration& next) {
+  Ranks members;
   for (int64_t rank = 0; rank < size(); ++rank) {
-    if (!std::ranges::binary_search(members, rank)) successor->lost_ranks_.push_back(rank);
+    if (std::ranges::count(next.members, configuration_.members[rank]) > 0) members.push_back(rank);
   }
+  // Subgroups are counted from 1, so the 0 keeps this id apart from theirs.
+  auto successor =
+      make_part(Hash().add(lineage_).add(0).add(next.epoch).value(), lineage_, members);
+  successor->configuration_ = next;
   return successor;
+}
+
+std::set<int64_t> PeerTable::abstainers() {
+  const std::lock_guard lock(mutex_);
+  return abstainers_;
 }
 
 uint64_t PeerTable::unique_id() const {
@@ -78,11 +91,12 @@ Text PeerTable::explain_timeout(WaitKind kind, const Ranks& late) const {
   return text;
 }
 
-std::shared_ptr<PeerTable> PeerTable::make_part(uint64_t id, const Ranks& members) {
+std::shared_ptr<PeerTable> PeerTable::make_part(uint64_t id, uint64_t lineage,
+                                                const Ranks& members) {
   const auto self = std::ranges::find(members, rank_);
   if (self == members.end()) return nullptr;
-  return std::make_shared<PeerTable>(mesh_, id, renumber(members, members_), self - members.begin(),
-                                     make_observers_);
+  return std::make_shared<PeerTable>(mesh_, id, lineage, renumber(members, members_),
+                                     self - members.begin(), make_observers_);
 }
 
 void PeerTable::listen(Listener listener) {
@@ -93,7 +107,7 @@ void PeerTable::listen(Listener listener) {
 void PeerTable::stop() {
   listening_ = false;
   for (const auto& observer : observers_) observer->on_stop();
-  if (mesh_) mesh_->detach(id_);
+  if (mesh_) mesh_->detach(id_, lineage_);
 }
 
 bool PeerTable::is_neighbour(int64_t peer) const {
@@ -152,6 +166,7 @@ void PeerTable::deliver(int64_t peer, Message message, bool is_relayed) {
     known = {std::max(known.query, heard.query), std::max(known.steps, heard.steps)};
   } else if (message.topic == Topic::kDeparture) {
     const auto notice = decode<DepartureNotice>(message.body);
+    if (const std::lock_guard lock(mutex_); notice.abstains) abstainers_.insert(peer);
     // A relayed notice can overtake messages on our own link to the peer. If that link will report
     // the departure too, wait for it.
     const bool will_hear = notice.how == Departure::kDied
@@ -264,6 +279,18 @@ Ranks PeerTable::query_progress() {
   return present;
 }
 
+Ranks PeerTable::silent_since(int64_t query) {
+  const auto is_silent = [&](int64_t peer) { return peer != rank_ && !answer_of(peer, query); };
+  const GonePeers gone = health_.gone();
+  Ranks silent;
+  for (int64_t peer = 0; peer < size(); ++peer) {
+    if (is_silent(peer) && !gone.contains(peer) && !is_behind_silent_leader(peer, is_silent)) {
+      silent.push_back(peer);
+    }
+  }
+  return silent;
+}
+
 bool PeerTable::is_behind_silent_leader(int64_t peer,
                                         const std::function<bool(int64_t)>& is_silent) const {
   const int64_t ours = leader_of(rank_);
@@ -305,20 +332,26 @@ void PeerTable::repeat_failure() {
 }
 
 void PeerTable::leave() {
-  if (!health_.record_failure(Error(DDP_ERROR_CLOSED, "the process group is closed"))) return;
+  const bool abstains = claim_succession();
+  if (!health_.record_failure(Error(DDP_ERROR_CLOSED, "the process group is closed"))) {
+    if (abstains)
+      announce_departure(Departure::kFailed, cause_for_peers(*health_.failure(), rank_), true);
+    return;
+  }
   // Name the loss that made us leave, if any, since a peer may get this notice before that one.
   const GonePeers gone = health_.gone();
   const Error left(DDP_ERROR_PEER_LOST, {name_rank(rank_), " left the group"}, {rank_});
-  announce_departure(Departure::kLeft, gone.any_lost() ? gone.blame() : left);
+  announce_departure(Departure::kLeft, gone.any_lost() ? gone.blame() : left, abstains);
 }
 
-void PeerTable::announce_departure(Departure how, const Error& cause) {
+void PeerTable::announce_departure(Departure how, const Error& cause, bool abstains) {
   if (mesh_) {
     Ranks distant;
     for (int64_t peer = 0; peer < size(); ++peer) {
       if (!is_neighbour(peer) && mesh_->is_linked(members_[peer])) distant.push_back(peer);
     }
-    const std::string notice = encode(DepartureNotice{how, steps(), PackedError(cause), distant});
+    const std::string notice =
+        encode(DepartureNotice{how, steps(), PackedError(cause), distant, abstains});
     forward(rank_, kEveryone, Topic::kDeparture, notice);
     for (const int64_t peer : distant) send(peer, Topic::kDeparture, notice);
   }

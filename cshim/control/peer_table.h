@@ -7,9 +7,11 @@
 
 #include <condition_variable>
 #include <deque>
+#include <set>
 #include <unordered_map>
 
 #include "control/call_log.h"
+#include "control/configuration.h"
 #include "control/health.h"
 #include "control/observer.h"
 #include "links/mesh.h"
@@ -31,20 +33,30 @@ class PeerTable final : private Mesh::User {
   using ObserverFactory = GroupObservers (*)(PeerTable&);
 
   // `members` are ranks of the mesh, of which this one is members[rank]. `mesh` is null in a group
-  // with stock ranks. A new table has taken one step: the start of the group's forming.
-  PeerTable(std::shared_ptr<Mesh> mesh, uint64_t id, Ranks members, int64_t rank,
+  // with stock ranks. A new table has taken one step: the start of the group's forming. Only a
+  // successor has a `lineage` other than its own id.
+  PeerTable(std::shared_ptr<Mesh> mesh, uint64_t id, uint64_t lineage, Ranks members, int64_t rank,
             ObserverFactory make_observers);
   ~PeerTable() { stop(); }
 
   // All ranks must make their subgroups in the same order. Returns null to those not in `members`.
   std::shared_ptr<PeerTable> make_subgroup(const Ranks& members);
-  // For shrinking. Only the first claim succeeds, since a rank must be in one successor at most.
+  // Call this before voting on the group's successor. Only the first claim succeeds, and none does
+  // after leave().
   bool claim_succession() { return !has_successor_.exchange(true); }
-  // `members` must be sorted and include this rank. Successors with the same `key` get each other's
-  // messages.
-  std::shared_ptr<PeerTable> make_successor(uint64_t key, const Ranks& members);
+  bool has_successor() const { return has_successor_; }
+  // The members of `next` must be this group's, and include this rank.
+  std::shared_ptr<PeerTable> make_successor(const Configuration& next);
+  // The id of the group's first predecessor on this mesh, or its own if it has none.
+  uint64_t lineage() const { return lineage_; }
+  const Configuration& configuration() const { return configuration_; }
   // The predecessor's ranks that are not in this group.
   const Ranks& lost_ranks() const { return lost_ranks_; }
+  // Call these two before the group is given to the program.
+  void set_configuration(Configuration configuration) { configuration_ = std::move(configuration); }
+  void set_lost_ranks(Ranks ranks) { lost_ranks_ = std::move(ranks); }
+  // The peers that have closed the group without a vote on its successor.
+  std::set<int64_t> abstainers();
 
   int64_t rank() const { return rank_; }
   int64_t size() const { return std::ssize(members_); }
@@ -52,6 +64,7 @@ class PeerTable final : private Mesh::User {
   // See PG_id.
   uint64_t unique_id() const;
   bool has_links() const { return mesh_ != nullptr; }
+  Mesh& mesh() const { return *mesh_; }
   const Topology& topology() const { return mesh_->topology(); }
   const PeerInfo& info(int64_t rank) const { return topology().info(members_[rank]); }
   int64_t leader_of(int64_t rank) const { return leader_of_[rank]; }
@@ -70,8 +83,6 @@ class PeerTable final : private Mesh::User {
     return mesh_->send(members_[peer], id_, topic, body, attachment);
   }
   bool has_sent(int64_t peer, uint64_t mark) { return mesh_->has_sent(members_[peer], mark); }
-  bool has_link_ended(int64_t peer) { return mesh_->has_link_ended(members_[peer]); }
-  void keep_port() { mesh_->keep_port(); }
   Ranks unlinked_neighbours();
   // Sends through the leaders, unless there is a link to the peer already.
   void relay(int64_t peer, Topic topic, std::string_view body) {
@@ -108,6 +119,8 @@ class PeerTable final : private Mesh::User {
   // Queries all peers, and returns those that have taken fewer steps than this rank or do not
   // answer. Leaves out those that have gone, and those behind a silent leader.
   Ranks query_progress();
+  // The peers that have neither gone nor answered that query, except those behind a silent leader.
+  Ranks silent_since(int64_t query);
   // Whether messages to `peer` pass through a leader for which `is_silent` holds. If so, the peer's
   // own silence is no evidence against it.
   bool is_behind_silent_leader(int64_t peer, const std::function<bool(int64_t)>& is_silent) const;
@@ -134,19 +147,20 @@ class PeerTable final : private Mesh::User {
   void on_tick() override;
   void on_mesh_error(const Error& error) override { fail(error); }
 
-  std::shared_ptr<PeerTable> make_part(uint64_t id, const Ranks& members);
+  std::shared_ptr<PeerTable> make_part(uint64_t id, uint64_t lineage, const Ranks& members);
   void count_step() { steps_.store(steps() + 1, std::memory_order_relaxed); }
   void require_everyone() const;
   bool is_neighbour(int64_t peer) const;
   void forward(int64_t origin, int64_t target, Topic topic, std::string_view body);
   void deliver(int64_t peer, Message message, bool is_relayed);
   Error as_seen_here(const Error& error) const;
-  void announce_departure(Departure how, const Error& cause);
+  void announce_departure(Departure how, const Error& cause, bool abstains = false);
   void announce_trouble();
   void note_change();
 
   const std::shared_ptr<Mesh> mesh_;
   const uint64_t id_;
+  const uint64_t lineage_;
   const Ranks members_;
   const int64_t rank_;
   // Also makes the observers of subgroups and successors.
@@ -156,6 +170,7 @@ class PeerTable final : private Mesh::User {
   Ranks neighbours_;
   uint64_t subgroup_count_ = 0;
   std::atomic<bool> has_successor_{false};
+  Configuration configuration_;
   Ranks lost_ranks_;
 
   Health health_;
@@ -169,6 +184,7 @@ class PeerTable final : private Mesh::User {
   uint64_t changes_ = 1;
   std::map<std::pair<int64_t, Topic>, std::deque<Message>> queues_;
   std::map<int64_t, ProgressReply> answers_;
+  std::set<int64_t> abstainers_;
 
   CallLog call_log_;
   // Declared last and so destroyed first, because observers read the rest from other threads.

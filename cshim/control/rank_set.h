@@ -28,6 +28,7 @@ class RankSet {
   const Ranks& others() const { return others_; }
 
   PeerTable& peer_table() const { return *peer_table_; }
+  const std::shared_ptr<PeerTable>& shared_peer_table() const { return peer_table_; }
   const Health& health() const { return peer_table_->health(); }
   // These translate this set's numbers into the group's, and into the whole job's.
   int64_t in_group(int64_t rank) const { return members_[rank]; }

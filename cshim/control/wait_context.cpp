@@ -23,7 +23,27 @@ void WaitContext::check(const RankSet& team, Need need, const Missing& missing) 
     group_.peer_table().call_log().note_wait(waited_for);
   if (!gone.empty() && need != kNobody && is_hopeless(gone, team, need, waited_for))
     throw gone.blame();
-  if (deadline_.expired()) time_out(need, waited_for);
+  if (patience_ ? !extends_deadline() : deadline_.expired()) time_out(need, waited_for);
+}
+
+bool WaitContext::extends_deadline() {
+  PeerTable& peer_table = group_.peer_table();
+  if (patience_->expired()) return false;
+  if (!half_timeout_.expired()) return true;
+  if (patient_query_ != 0) {
+    const bool is_any_working = std::ranges::any_of(group_.others(), [&](int64_t peer) {
+      return peer_table.answer_of(peer, patient_query_).value_or(0) < peer_table.steps();
+    });
+    if (!is_any_working) return false;
+    if (const Ranks silent = peer_table.silent_since(patient_query_); !silent.empty()) {
+      if (const GonePeers gone = group_.health().gone(); gone.any_lost()) throw gone.blame();
+      throw timeout_error(what_, deadline_.timeout(), silent);
+    }
+  }
+  patient_query_ = peer_table.ask();
+  half_timeout_ = Deadline(half_timeout_.timeout());
+  deadline_ = Deadline(deadline_.timeout());
+  return !half_timeout_.expired();
 }
 
 void WaitContext::await(const RankSet& team, Need need, const Missing& missing) {

@@ -29,6 +29,11 @@ class WaitContext {
   WaitContext(const RankSet& group, const char* what, Millis timeout, Scope scope = kCollective)
       : group_(group), what_(what), scope_(scope), deadline_(timeout) {}
 
+  // Lets the wait outlast its timeout, up to `longest`, while every rank's process still answers.
+  // A collective can then wait for a rank that is doing long work, but not for one that has
+  // stopped.
+  void be_patient(Millis longest) { patience_.emplace(longest); }
+
   // Throws if the runtime interrupts or the group has failed.
   void poll_failures() const;
   // Also throws if a needed rank has gone, or if time is up. `missing` gives the ranks of `team`
@@ -51,6 +56,7 @@ class WaitContext {
 
  private:
   bool is_hopeless(const GonePeers& gone, const RankSet& team, Need need, const Ranks& waited_for);
+  bool extends_deadline();
   [[noreturn]] void time_out(Need need, const Ranks& waited_for) const;
 
   const RankSet& group_;
@@ -59,6 +65,10 @@ class WaitContext {
   Deadline deadline_;
   // The number of the progress query that we sent after a peer was lost, or 0.
   int64_t query_ = 0;
+  std::optional<Deadline> patience_;
+  // A patient wait sends a query in the middle of each timeout, and looks for answers at its end.
+  Deadline half_timeout_{deadline_.timeout() / 2 + Millis(1)};
+  int64_t patient_query_ = 0;
 };
 
 // "all_reduce timed out after 5 s waiting for rank 2"

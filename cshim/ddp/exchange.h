@@ -1,34 +1,11 @@
 // The small collectives by which the ranks of a reducer agree, and what their failures mean.
 #pragma once
 
-#include "group/group.h"
+#include "group/small_calls.h"
 
 namespace ddpffi {
 
 inline constexpr const char* kSyncLabel = "DDP's sync of gradients";
-
-template <class T>
-Tensor as_bytes(std::span<T> items) {
-  const auto size = static_cast<int64_t>(items.size_bytes());
-  return plain_tensor(items.data(), DDP_UINT8, {&size, 1});
-}
-
-template <class T>
-std::vector<T> all_gather(Group& group, T mine, const char* label) {
-  std::vector<T> all(group.size());
-  Request request(Op::kAllGatherIntoTensor);
-  request.outputs.push_back(as_bytes(std::span(all)));
-  request.inputs.push_back(as_bytes(std::span(&mine, 1)));
-  request.label = label;
-  group.run(request);
-  return all;
-}
-
-inline void barrier(Group& group, const char* label) {
-  Request request(Op::kBarrier);
-  request.label = label;
-  group.run(request);
-}
 
 // An all-reduce that skips the comparison of calls, so the ranks must have compared their models.
 template <class T>

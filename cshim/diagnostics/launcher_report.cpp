@@ -92,6 +92,10 @@ void report_end_reason(EndReason end_reason, int64_t launched_rank, int64_t pid)
   if (launched_rank >= 0) report(kKinds[static_cast<size_t>(end_reason)], {launched_rank}, pid);
 }
 
+void report_unfinished(int64_t step) noexcept { report("unfinished", {step}); }
+
+void report_finished(int64_t step) noexcept { report("finished", {step}); }
+
 void report_recovery() noexcept {
   if (!has_reported) return;
   report("regrouping");

@@ -166,6 +166,7 @@ std::optional<Error> Group::refuse_for_dropped_work(Call& call) {
 
 void Group::execute(uint64_t ticket, const Request& request, Work* work) {
   WaitContext waiter(team_, request.name(), request.timeout);
+  if (request.patience != Millis(0)) waiter.be_patient(request.patience);
   Call call{waiter, signature_of(request, rank(), size()), request.agreed};
   const auto run_body = [&] {
     if (request.gpu) return gpu_.run(*transport_, call, request);

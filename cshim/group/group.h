@@ -12,6 +12,8 @@
 
 namespace ddpffi {
 
+class JoinQueue;
+
 // DdpGroupOptions, checked.
 struct GroupOptions {
   // In lower case.
@@ -47,6 +49,8 @@ class Group final : public std::enable_shared_from_this<Group>, private Work::Pr
   Completions& completions() { return *completions_; }
   const std::shared_ptr<UnreportedFailures>& unreported() const { return unreported_; }
   RecentPasses& recent_passes() { return recent_passes_; }
+  // For elastic/, which keeps here what it knows of waiting newcomers. Only in a collective call.
+  std::shared_ptr<JoinQueue>& join_queue() { return join_queue_; }
   // Records the calling thread in a collective's request, unless one is recorded already.
   void note_caller(Request& request, bool is_behind_blocking_call = false);
   // Throws the failure of work that was dropped without a wait, once.
@@ -158,6 +162,7 @@ class Group final : public std::enable_shared_from_this<Group>, private Work::Pr
   std::unique_ptr<P2p> p2p_;
   Callers callers_;
   RecentPasses recent_passes_;
+  std::shared_ptr<JoinQueue> join_queue_;
   // Asynchronous collectives that have not ended.
   std::atomic<int64_t> pending_collectives_{0};
   std::atomic<uint64_t> refusal_count_{0};

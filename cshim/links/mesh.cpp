@@ -24,15 +24,10 @@ struct FrameHeader {
   uint16_t has_attachment;
 };
 
-struct KeptPorts {
-  static constexpr size_t kMax = 8;
-  std::deque<Fd> listeners;
-
-  void after_fork() { listeners.clear(); }
-};
-
-// The first bytes on every connection.
-std::string greeting(const PeerInfo& to, int64_t from) { return encode(from) + encode(to.secret); }
+// The first bytes on every connection. A connect request has the least number that will do.
+std::string greeting(const PeerInfo& to, int64_t from, int64_t link_number) {
+  return encode(from) + encode(link_number) + encode(to.secret);
+}
 
 std::string describe_end(int error_number, const SocketAddress& address) {
   const bool refused = error_number == ECONNREFUSED;
@@ -52,9 +47,10 @@ int cause_of_end(const Channel& channel) {
 
 }  // namespace
 
-Mesh::Mesh(int64_t rank, Topology topology, Fd unix_listener, Fd tcp_listener)
+Mesh::Mesh(int64_t rank, Topology topology, Fd unix_listener, Fd tcp_listener, VoteLog vote_log)
     : rank_(rank),
       topology_(std::move(topology)),
+      vote_log_(std::move(vote_log)),
       epoll_(epoll_create1(EPOLL_CLOEXEC), "poll the links"),
       wakeup_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "poll the links"),
       tcp_listener_(std::move(tcp_listener)) {
@@ -68,12 +64,13 @@ Mesh::Mesh(int64_t rank, Topology topology, Fd unix_listener, Fd tcp_listener)
   }
 }
 
-void Mesh::attach(uint64_t id, User& user) {
+void Mesh::attach(uint64_t id, uint64_t lineage, User& user) {
   const std::lock_guard users_lock(users_mutex_);
   if (topology_.size() > 1 && !stopping_ && !thread_.joinable()) {
     thread_ = start_library_thread("ddpffi-mesh", [self = shared_from_this()] { self->serve(); });
   }
   users_[id] = &user;
+  ++mailboxes_[lineage].users;
   std::map<int64_t, std::string> end_reasons;
   for (const std::lock_guard lock(mutex_); const auto& [rank, peer] : peers_) {
     if (peer.end_reason) end_reasons[rank] = *peer.end_reason;
@@ -81,12 +78,20 @@ void Mesh::attach(uint64_t id, User& user) {
   for (const auto& [rank, end_reason] : end_reasons) user.on_link_end(rank, end_reason);
 }
 
-void Mesh::detach(uint64_t id) {
+void Mesh::detach(uint64_t id, uint64_t lineage) {
   std::unique_lock lock(users_mutex_);
-  if (users_.erase(id) == 0 || !users_.empty() || stopping_.exchange(true)) return;
+  if (users_.erase(id) == 0) return;
+  if (--mailboxes_[lineage].users == 0) mailboxes_.erase(lineage);
+  if (!users_.empty() || stopping_.exchange(true)) return;
   lock.unlock();
   wake();
   finish_thread(thread_);
+}
+
+std::map<int64_t, std::string> Mesh::take_membership_messages(uint64_t lineage) {
+  const std::lock_guard lock(users_mutex_);
+  if (!mailboxes_.contains(lineage)) return {};
+  return std::exchange(mailboxes_[lineage].newest, {});
 }
 
 Mesh::Peer& Mesh::want(int64_t peer, Millis dial_delay) {
@@ -94,7 +99,7 @@ Mesh::Peer& Mesh::want(int64_t peer, Millis dial_delay) {
   if (is_new) {
     place->second.dial_at = Clock::now() + (peer < rank_ ? Millis(0) : dial_delay);
     // The greeting must come first, and messages may be queued before there is a socket.
-    if (peer < rank_) place->second.link.outbox() = greeting(topology_.info(peer), rank_);
+    if (peer < rank_) place->second.link.outbox() = greeting(topology_.info(peer), rank_, 0);
     undialed_.insert(peer);
     wake();
   }
@@ -128,6 +133,18 @@ bool Mesh::has_link_ended(int64_t peer) {
   return peers_.contains(peer) && peers_.at(peer).end_reason;
 }
 
+int64_t Mesh::link_failures(int64_t peer) {
+  const std::lock_guard lock(mutex_);
+  return peers_.contains(peer) ? peers_.at(peer).failures : 0;
+}
+
+void Mesh::relink(int64_t peer) {
+  if (topology_.share_host(peer, rank_) || !has_link_ended(peer)) return;
+  const std::lock_guard lock(mutex_);
+  to_relink_.insert(peer);
+  wake();
+}
+
 uint64_t Mesh::send(int64_t rank, uint64_t id, Topic topic, std::string_view body, int attachment) {
   require(body.size() <= UINT32_MAX, "a message between ranks cannot hold 4 GiB");
   const FrameHeader header{id, static_cast<uint32_t>(body.size()), static_cast<uint16_t>(topic),
@@ -138,14 +155,15 @@ uint64_t Mesh::send(int64_t rank, uint64_t id, Topic topic, std::string_view bod
   if (attachment >= 0) peer.link.attach(attachment);
   peer.link.outbox().append(reinterpret_cast<const char*>(&header), sizeof header).append(body);
   if (!peer.link_is_backed_up) flush(rank, peer);
-  return peer.link.unsent() == 0 ? 0 : peer.link.flushed() + peer.link.unsent();
+  return peer.link.unsent() == 0 ? 0
+                                 : peer.earlier_bytes + peer.link.flushed() + peer.link.unsent();
 }
 
 bool Mesh::has_sent(int64_t rank, uint64_t mark) {
   if (mark == 0) return true;
   const std::lock_guard lock(mutex_);
   const Peer& peer = want(rank, Millis(0));
-  return peer.end_reason || peer.link.flushed() >= mark;
+  return peer.end_reason || peer.earlier_bytes + peer.link.flushed() >= mark;
 }
 
 void Mesh::wake() { eventfd_write(wakeup_.get(), 1); }
@@ -226,6 +244,12 @@ Mesh::Peer& Mesh::peer_of(int64_t rank) {
 
 void Mesh::dial_those_due() {
   std::unique_lock lock(mutex_);
+  const std::set<int64_t> to_relink = std::exchange(to_relink_, {});
+  lock.unlock();
+  for (const int64_t rank : to_relink) {
+    if (const Peer& peer = peer_of(rank); peer.end_reason) start_link(rank, peer.link_number + 1);
+  }
+  lock.lock();
   const Ranks undialed(undialed_.begin(), undialed_.end());
   lock.unlock();
   for (const int64_t rank : undialed) {
@@ -262,10 +286,21 @@ void Mesh::dial(int64_t rank, Peer& peer) {
     set_link(rank, std::move(socket));
   } else {
     peer.connect_request.set_socket(std::move(socket));
-    peer.connect_request.outbox() = greeting(topology_.info(rank), rank_);
+    peer.connect_request.outbox() = greeting(topology_.info(rank), rank_, peer.link_number);
     epoll_control(EPOLL_CTL_ADD, peer.connect_request.socket(), Source::kConnectRequest, rank,
                   true);
   }
+}
+
+// The peer's last link must have ended.
+void Mesh::start_link(int64_t rank, int64_t link_number) {
+  const std::lock_guard lock(mutex_);
+  Peer& peer = peers_.at(rank);
+  peer.end_reason.reset();
+  peer.link_number = link_number;
+  if (rank < rank_) peer.link.outbox() = greeting(topology_.info(rank), rank_, link_number);
+  undialed_.insert(rank);
+  wake();
 }
 
 void Mesh::accept_connections() {
@@ -287,7 +322,7 @@ void Mesh::accept_connections() {
 bool Mesh::read_greeting(PendingConnection& pending) {
   constexpr std::chrono::minutes kGreetingTimeout{1};
   const PeerInfo& mine = topology_.info(rank_);
-  const size_t full_size = greeting(mine, 0).size();
+  const size_t full_size = greeting(mine, 0, 0).size();
   std::string part(full_size - pending.greeting.size(), '\0');
   const ssize_t got = recv(pending.socket.get(), part.data(), part.size(), 0);
   const bool is_open = got > 0 || (got < 0 && (errno == EAGAIN || errno == EINTR));
@@ -296,12 +331,20 @@ bool Mesh::read_greeting(PendingConnection& pending) {
   if (is_open && !is_whole && Clock::now() - pending.since < kGreetingTimeout) return false;
 
   epoll_remove(pending.socket);
-  // Only the sender is decoded, because a stranger's bytes need not be a valid greeting.
-  const int64_t rank = is_whole ? decode<int64_t>(pending.greeting) : -1;
+  if (!is_whole) return true;
+  // Only the numbers are decoded, because a stranger's bytes need not be a valid greeting.
+  Reader numbers(pending.greeting);
+  const auto rank = numbers.read<int64_t>();
+  const auto link_number = numbers.read<int64_t>();
   if (rank < 0 || rank >= topology_.size() || rank == rank_) return true;
-  if (pending.greeting != greeting(mine, rank)) return true;
+  if (pending.greeting != greeting(mine, rank, link_number)) return true;
   Peer& peer = peer_of(rank);
-  if (peer.end_reason) return true;
+  if (link_number > peer.link_number) {
+    // The peer has seen an end that may never reach us.
+    if (!peer.end_reason) end_link(rank, ECONNRESET);
+    start_link(rank, link_number);
+  }
+  if (peer.end_reason || (rank > rank_ && link_number < peer.link_number)) return true;
   if (rank > rank_ && !peer.link.socket()) {
     set_link(rank, std::move(pending.socket));
   } else if (rank < rank_ && !peer.connect_request.socket()) {
@@ -362,7 +405,12 @@ void Mesh::read_link(int64_t rank, bool process_ended) {
                     header.has_attachment != 0 ? link.take_attachment() : Fd()};
     link.consume(sizeof header + header.size);
     const std::lock_guard lock(users_mutex_);
-    if (users_.contains(header.id)) users_.at(header.id)->on_message(rank, std::move(message));
+    if (message.topic != Topic::kMembership) {
+      if (users_.contains(header.id)) users_.at(header.id)->on_message(rank, std::move(message));
+    } else if (mailboxes_.contains(header.id)) {
+      mailboxes_[header.id].newest[rank] = std::move(message.body);
+      next_tick_ = {};
+    }
   }
   if (!link.ending() && !process_ended) return;
   std::unique_lock lock(mutex_);
@@ -379,8 +427,12 @@ void Mesh::end_link(int64_t rank, int error_number) {
     epoll_remove(*descriptor);
   }
   std::unique_lock lock(mutex_);
-  peer = Peer();
-  peer.end_reason = end_reason;
+  Peer ended;
+  ended.end_reason = end_reason;
+  ended.link_number = peer.link_number;
+  ended.failures = peer.failures + 1;
+  ended.earlier_bytes = peer.earlier_bytes + peer.link.flushed() + peer.link.unsent();
+  peer = std::move(ended);
   lock.unlock();
   tell_users([&](User& user) { user.on_link_end(rank, end_reason); });
 }
@@ -408,11 +460,6 @@ void Mesh::close_links() {
   }
   pending_.clear();
   unix_listener_ = Fd();
-  if (keeps_port_ && tcp_listener_) {
-    auto kept = ProcessWide<KeptPorts>::lock();
-    kept->listeners.push_back(std::move(tcp_listener_));
-    if (kept->listeners.size() > KeptPorts::kMax) kept->listeners.pop_front();
-  }
   tcp_listener_ = Fd();
 }
 

@@ -2,7 +2,9 @@
 //
 // A link is made when either end first needs it, and always by the higher rank, so that a pair
 // never has two. The lower rank sends a connect request: a temporary connection that asks the
-// higher rank for the link, and that fails if the higher rank is gone.
+// higher rank for the link, and that fails if the higher rank is gone. A link that has ended stays
+// so, unless an end asks for a new one. A pair's links are numbered, and a later one ends an
+// earlier.
 #pragma once
 
 #include <atomic>
@@ -15,6 +17,7 @@
 #include "base/waiting.h"
 #include "links/message.h"
 #include "links/topology.h"
+#include "links/vote_log.h"
 #include "net/channel.h"
 
 namespace ddpffi {
@@ -36,15 +39,20 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
   };
 
   // Either listener may be empty.
-  Mesh(int64_t rank, Topology topology, Fd unix_listener, Fd tcp_listener);
+  Mesh(int64_t rank, Topology topology, Fd unix_listener, Fd tcp_listener, VoteLog vote_log);
 
   const Topology& topology() const { return topology_; }
+  VoteLog& vote_log() { return vote_log_; }
+  bool is_closed() const { return stopping_; }
 
   // A message goes to the user whose `id` its sender gave, and is dropped if there is none. A new
   // user is told at once of the links that have already ended.
-  void attach(uint64_t id, User& user);
+  void attach(uint64_t id, uint64_t lineage, User& user);
   // When this returns, no method of the user is running. Detaching the last user closes the links.
-  void detach(uint64_t id);
+  void detach(uint64_t id, uint64_t lineage);
+  // A kMembership message is addressed to a lineage: a group and all its successors. While one of
+  // them is attached, each peer's newest message is kept for this call.
+  std::map<int64_t, std::string> take_membership_messages(uint64_t lineage);
 
   // Asks for links that these peers are about to ask for too. Refuses if descriptors would run out.
   void expect(const Ranks& peers);
@@ -55,9 +63,11 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
   bool is_linked(int64_t peer);
   // Whether the link has ended or cannot be made. If so, its last message has been delivered.
   bool has_link_ended(int64_t peer);
-  // Keeps the TCP port bound after the links have closed. Otherwise a rank that was left out of a
-  // shrink would find the port free, and conclude that this process had exited.
-  void keep_port() { keeps_port_ = true; }
+  // How many links to the peer have ended, or could not be made.
+  int64_t link_failures(int64_t peer);
+  // Asks for a new link to a rank of another host, if the last has ended. Messages may have been
+  // lost in between, so users that were told of that end must not trust the new link.
+  void relink(int64_t peer);
 
   // Never blocks, and a dead peer is no error. Returns a mark for has_sent, or 0 if there is
   // nothing left to wait for.
@@ -85,6 +95,16 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
     bool link_is_backed_up = false;
     Clock::time_point dial_at;
     std::optional<std::string> end_reason;
+
+    // These three outlast a link.
+    int64_t link_number = 0;
+    int64_t failures = 0;
+    // The bytes given to earlier links, from which the marks of has_sent go on counting.
+    uint64_t earlier_bytes = 0;
+  };
+  struct Mailbox {
+    int64_t users = 0;
+    std::map<int64_t, std::string> newest;
   };
   // An accepted connection whose greeting has not fully arrived.
   struct PendingConnection {
@@ -107,6 +127,7 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
   void poll_once();
   void dial_those_due();
   void dial(int64_t rank, Peer& peer);
+  void start_link(int64_t rank, int64_t link_number);
   void accept_connections();
   bool read_greeting(PendingConnection& pending);
   void set_link(int64_t rank, Fd socket);
@@ -118,10 +139,10 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
 
   const int64_t rank_;
   const Topology topology_;
+  VoteLog vote_log_;
   const Fd epoll_;
   const Fd wakeup_;
   std::atomic<bool> stopping_{false};
-  std::atomic<bool> keeps_port_{false};
   std::thread thread_;
 
   // Only the mesh's thread uses these.
@@ -134,11 +155,13 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
   // Held during calls to users, which may detach.
   std::recursive_mutex users_mutex_;
   std::map<uint64_t, User*> users_;
+  std::map<uint64_t, Mailbox> mailboxes_;
 
-  // Guards these two, including each peer's sockets, outbox and end reason.
+  // Guards these three, including each peer's sockets, outbox and end reason.
   std::mutex mutex_;
   std::map<int64_t, Peer> peers_;
   std::set<int64_t> undialed_;
+  std::set<int64_t> to_relink_;
 };
 
 }  // namespace ddpffi

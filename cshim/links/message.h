@@ -24,8 +24,8 @@ enum class Topic : uint8_t {
   kProgressReply,
   kDeparture,   // A rank has died, failed or left.
   kRelayed,     // Holds another message, on its way through the hosts' leaders.
-  kShrinkVote,  // Whom the sender would leave out of a shrunk group.
-  kLeftOut,     // The ranks that a shrunk group has left out, the receiver among them.
+  kMembership,  // The sender's part in agreeing on a successor. Each replaces the one before.
+  kVoteLog,     // Passes the file in which a host's ranks record their votes.
 };
 
 struct Message {

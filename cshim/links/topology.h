@@ -20,7 +20,7 @@ struct PeerInfo {
   // Every release starts with `terms` and `secret`, so that different releases refuse each other.
   auto fields() {
     return std::tie(terms, secret, network, pid_space, pid, user, address_hint, socket_name,
-                    address, port, launched_rank, place);
+                    address, port, launched_rank, witness_port, place);
   }
 
   // What all ranks must agree on, in words: "2 ranks, backend auto".
@@ -40,6 +40,8 @@ struct PeerInfo {
   int64_t port = 0;
   // Its rank as `ddpffi run` counts, or -1: see diagnostics/launcher_report.h.
   int64_t launched_rank = -1;
+  // Where its launcher would report its exit, at `address`, or 0: see links/vote_log.h.
+  int64_t witness_port = 0;
   // Set if it already belongs to a job: see StallDetector::place_of_this_thread.
   std::optional<JobPlace> place{};
 };

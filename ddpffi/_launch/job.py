@@ -17,7 +17,7 @@ from ddpffi._core.store_urls import JOIN_VARIABLE
 from ddpffi._launch.blame import find_cause
 from ddpffi._launch.environment import Placement
 from ddpffi._launch.logs import Logs
-from ddpffi._launch.nodes import Failure, LaunchError, Nodes, Rendezvous
+from ddpffi._launch.nodes import Failure, LaunchError, Nodes, Rendezvous, is_loopback
 from ddpffi._launch.numa import Cpus
 from ddpffi._launch.output import Output, say
 from ddpffi._launch.reports import REPORT_VARIABLE, Report, ReportFile
@@ -30,6 +30,7 @@ from ddpffi._launch.supervisor import (
     raise_file_limit,
 )
 from ddpffi._launch.survival import Survival
+from ddpffi._launch.witness import WITNESS_VARIABLE, Witness
 
 # Polling also sends this node's heartbeat, so --monitor-interval cannot make it rarer than this.
 _MAX_POLL_SECONDS = 0.5
@@ -90,37 +91,41 @@ class Job:
 
     def _run_attempts(self, nodes: Nodes, signals: Signals, run_id: str) -> Failure | None:
         max_restarts = self.rendezvous.max_restarts
-        attempt = 0
+        attempt = nodes.first_attempt
+        failure = None
         while True:
-            host, port = nodes.begin_attempt(attempt)
+            start = nodes.begin_attempt(attempt)
+            if failure:
+                say(f"{failure.message}; restart {start.restart_count} of {max_restarts}")
             placement = Placement(
-                master_addr=host,
-                master_port=port,
+                master_addr=start.host,
+                master_port=start.port,
                 launcher_serves_store=True,
-                ranks_per_node=nodes.ranks_per_node,
-                node_rank=nodes.node_rank,
+                ranks_per_node=start.ranks_per_node,
+                node_rank=start.position,
                 run_id=run_id,
                 role=self.role,
-                restart_count=attempt,
+                restart_count=start.restart_count,
                 max_restarts=max_restarts,
-                late_ranks=nodes.late_ranks,
+                late_ranks=start.late_ranks,
             )
-            failure = _Attempt(self, nodes, placement, signals).run()
+            failure = _Attempt(self, nodes, attempt, placement, signals).run()
             if failure is None or not failure.restartable or attempt == max_restarts:
                 return failure
             attempt += 1
-            say(f"{failure.message}; restart {attempt} of {max_restarts}")
 
 
 class _Attempt:
     """One run of this host's ranks. Each restart is a new attempt."""
 
-    def __init__(self, job: Job, nodes: Nodes, placement: Placement, signals: Signals) -> None:
+    def __init__(
+        self, job: Job, nodes: Nodes, number: int, placement: Placement, signals: Signals
+    ) -> None:
         self._job = job
         self._signals = signals
         self._nodes = nodes
         self._placement = placement
-        self._number = placement.restart_count
+        self._number = number
         self._poll_seconds = min(job.monitor_interval, _MAX_POLL_SECONDS)
         self._has_peers = job.rendezvous.max_nodes > 1
         self._survives = job.rendezvous.on_failure != "restart"
@@ -128,21 +133,32 @@ class _Attempt:
         self._settings: dict[int, tuple[dict[str, str], int, int]] = {}
         self._streams = contextlib.ExitStack()
         self._reports = ReportFile()
+        # Ranks of one host see each other's exits, and `restart` does not outlive one.
+        needs_witness = self._has_peers and self._survives
+        self._witness = Witness(is_loopback(job.rendezvous.host)) if needs_witness else None
         self._supervisor = Supervisor(min(GRACE_SECONDS, job.shutdown_timeout))
 
     def run(self) -> Failure | None:
         self._signals.supervisor = self._supervisor
-        try:
-            with self._reports, Output() as output, self._streams, self._supervisor:
-                failure = self._run_ranks(output)
-            if self._survives:
-                return failure and failure._replace(restartable=False)
-            return self._nodes.end_attempt(self._number)
-        except Stopped as stopped:
-            if self._has_peers:
-                self._tell_peers(stopped)
-                self._nodes.leave(self._job.shutdown_timeout)
-            raise
+        with self._reports, self._witness or contextlib.nullcontext():
+            try:
+                with Output() as output, self._streams, self._supervisor:
+                    failure = self._run_ranks(output)
+                return failure if self._survives else self._nodes.end_attempt(self._number)
+            except Stopped as stopped:
+                if self._has_peers:
+                    self._tell_peers(stopped)
+                    self._testify_to_all_exits()
+                    self._nodes.leave(self._job.shutdown_timeout)
+                raise
+
+    def _testify_to_all_exits(self) -> None:
+        """Let the other nodes go on without this one, even if it had half of the ranks."""
+        if self._witness:
+            for rank in self._placement.ranks:
+                self._witness.note_end(rank)
+            with contextlib.suppress(errors.Error):
+                self._nodes.share("exits", [self._witness.testify()])
 
     def _run_ranks(self, output: Output) -> Failure | None:
         try:
@@ -166,9 +182,11 @@ class _Attempt:
         survival = Survival(
             self._job.rendezvous,
             self._nodes,
+            self._number,
+            self._placement,
             self._supervisor,
             self._reports,
-            self._placement.ranks,
+            self._witness,
             self._replace,
             self._describe_end,
         )
@@ -225,6 +243,7 @@ class _Attempt:
             REPORT_VARIABLE: self._reports.setting(rank),
         }
         environment.pop(JOIN_VARIABLE, None)
+        environment.pop(WITNESS_VARIABLE, None)
         try:
             if folder := logs.rank_folder(placement, rank):
                 folder.mkdir(parents=True)
@@ -242,6 +261,8 @@ class _Attempt:
         environment, stdout, stderr = self._settings[rank]
         if joins:
             environment[JOIN_VARIABLE] = "1"
+        if self._witness:
+            environment[WITNESS_VARIABLE] = self._witness.setting(rank)
         # A signal between the fork and the supervisor's record of it would not reach the rank.
         with self._signals.deferred():
             self._supervisor.start_command(
@@ -270,7 +291,7 @@ class _Attempt:
 
     def _find_failure(self, failed: dict[int, int], can_wait: bool) -> Failure | None:
         """Return the failure to report, or None while the rank at fault may still end by itself."""
-        reports = self._nodes.reports(self._number)
+        reports = self._nodes.reports()
         causes = []
         # Exit code 1 comes last: it is what a bystander's uncaught Python exception gives.
         for rank, code in sorted(failed.items(), key=lambda item: item[1] == 1):
@@ -296,7 +317,7 @@ class _Attempt:
         give_up_at = math.inf
         while nodes.failure(self._number) is None:
             failed |= {rank: code for rank, code in supervisor.collect().items() if code != 0}
-            nodes.share_reports(self._number, self._reports.read_new())
+            nodes.share("reports", self._reports.read_new())
             if failed:
                 give_up_at = min(give_up_at, time.monotonic() + CAUSE_SECONDS)
                 may_hear_more = supervisor.running or self._has_peers

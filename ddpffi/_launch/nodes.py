@@ -8,9 +8,10 @@ import ipaddress
 import json
 import socket
 import time
+import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ddpffi import errors
 from ddpffi._core.resource import Closing
@@ -58,6 +59,20 @@ class Rendezvous:
     max_nodes: int
 
 
+class Start(NamedTuple):
+    """How an attempt starts on this node."""
+
+    #: The address of the store for the attempt's ranks.
+    host: str
+    port: int
+    ranks_per_node: tuple[int, ...]
+    #: This node's place among those.
+    position: int
+    #: This node's ranks, if they are to join an attempt that has started without them.
+    late_ranks: range | None
+    restart_count: int
+
+
 def _key(*parts: object) -> str:
     return "/".join(map(str, ("ddpffi-run", *parts)))
 
@@ -71,11 +86,17 @@ def _is_local(host: str) -> bool:
     return False
 
 
+def is_loopback(host: str) -> bool:
+    """Return whether only this host can reach an address."""
+    with contextlib.suppress(ValueError):
+        return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
+    return False
+
+
 def _why_unreachable(host: str) -> str | None:
     """Return why the other nodes may not find a node 0 that was given this address."""
-    with contextlib.suppress(ValueError):
-        if host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback:
-            return f"no other host can reach node 0 at {host}: give it this host's own address"
+    if is_loopback(host):
+        return f"no other host can reach node 0 at {host}: give it this host's own address"
     if not _is_local(host):
         return f"{host} seems to be another host: only node 0 may have --node-rank 0"
     return None
@@ -93,9 +114,10 @@ class Nodes(Closing):
         self._all_nodes = range(rendezvous.max_nodes)
         self._initial_nodes = range(rendezvous.min_nodes)
         self._survives = rendezvous.on_failure != "restart"
+        self._name = uuid.uuid4().hex
+        self._is_late = False
+        self._attempt = 0
         self._is_busy: bool | None = None
-        #: This node's ranks, if they are to join a job that has started without them.
-        self.late_ranks: range | None = None
         self._rank_store: TCPStore | None = None
         self._last_heartbeat = 0.0
         self._heartbeats: dict[int, tuple[int, float]] = {}
@@ -103,42 +125,78 @@ class Nodes(Closing):
         try:
             self._store.set_timeout(rendezvous.heartbeat_timeout)
             self.node_rank = self._claim_node_rank()
-            self.ranks_per_node = self._wait_for_nodes()
-            if self.late_ranks:
-                count = rendezvous.local_ranks
-                stop = sum(self.ranks_per_node) + self._store.add(_key("late ranks"), count)
-                self.late_ranks = range(stop - count, stop)
+            self._initial_sizes = self._wait_for_nodes()
+            #: A node that comes late starts with the attempt that is running.
+            self.first_attempt = self._store.add(_key("attempt"), 0) if self._is_late else 0
         except BaseException:
             self.close()
             raise
 
-    def begin_attempt(self, attempt: int) -> tuple[str, int]:
-        """Return the host and port of the store for an attempt's ranks."""
-        job = self._rendezvous
-        key = _key(attempt, "rendezvous")
+    def begin_attempt(self, attempt: int) -> Start:
+        """Wait until node 0 has laid out an attempt."""
+        job, key = self._rendezvous, _key(attempt, "rendezvous")
+        # A job that survives failures restarts with the nodes that it has by then.
+        is_laid_out_anew = self._survives and attempt > 0
+        if is_laid_out_anew:
+            self._store.set(
+                _key(attempt, "ready", self.node_rank), f"{self._name} {job.local_ranks}"
+            )
         if self._is_server:
-            host, port = job.local_addr or job.host, self._store.port
-            # Stock torch.distributed would read the addresses of dead ranks from a used store.
-            if attempt > 0 or host != job.host:
-                if self._rank_store:
-                    self._rank_store.close()
-                self._rank_store = self._serve_store(host, 0)
-                port = self._rank_store.port
-            self._store.set(key, json.dumps([job.local_addr, port]))
+            self._lay_out(attempt, is_laid_out_anew)
+        while not self._store.check([key]):
+            self._silent_nodes()  # Sends this node's heartbeat.
+            time.sleep(_POLL_SECONDS)
+        self._attempt, self._is_busy = attempt, None
+        named, port, restart_count, names, sizes = json.loads(self._store.get(key))
+        is_late = self._name not in names if is_laid_out_anew else self._is_late
+        position = names.index(self._name) if self._name in names else self.node_rank
+        late_ranks = None
+        if is_late:
+            stop = sum(sizes) + self._store.add(_key(attempt, "late ranks"), job.local_ranks)
+            late_ranks = range(stop - job.local_ranks, stop)
         # Each node may know node 0 by another name.
-        named, port = json.loads(self._store.get(key))
-        return named or job.host, port
+        return Start(named or job.host, port, tuple(sizes), position, late_ranks, restart_count)
 
-    def share_reports(self, attempt: int, reports: Iterable[Report]) -> None:
-        """Add to what the ranks of all nodes have reported."""
-        if lines := "".join(f"{json.dumps(report)}\n" for report in reports):
-            self._store.append(_key(attempt, "reports"), lines)
+    def _lay_out(self, attempt: int, is_anew: bool) -> None:
+        job = self._rendezvous
+        host, port = job.local_addr or job.host, self._store.port
+        # Stock torch.distributed would read the addresses of dead ranks from a used store.
+        if attempt > 0 or host != job.host:
+            if self._rank_store:
+                self._rank_store.close()
+            self._rank_store = self._serve_store(host, 0)
+            port = self._rank_store.port
+        restart_count, names, sizes = attempt, list[str](), list(self._initial_sizes)
+        if is_anew:
+            sizes = []
+            while self._missing(f"{attempt}/ready", present := self._present()):
+                self._release_node_ranks(self._silent_nodes())
+                time.sleep(_POLL_SECONDS)
+            for node in present:
+                name, size = self._store.get(_key(attempt, "ready", node)).decode().split()
+                names.append(name)
+                sizes.append(int(size))
+                self._store.set(_key(attempt, "busy", node), "")
+            restart_count = self.count_restart()
+            self._store.set(_key("replacements"), str(restart_count))
+        self._store.set(_key("attempt"), str(attempt))
+        layout = [job.local_addr, port, restart_count, names, sizes]
+        self._store.set(_key(attempt, "rendezvous"), json.dumps(layout))
 
-    def reports(self, attempt: int, start: int = 0) -> list[Report]:
-        """Return what the ranks of all nodes have reported, leaving out the first `start`."""
-        key = _key(attempt, "reports")
+    def share(self, topic: str, items: Iterable[object]) -> None:
+        """Add to one of the attempt's lists, which all nodes read. The items become JSON."""
+        if lines := "".join(f"{json.dumps(item)}\n" for item in items):
+            self._store.append(_key(self._attempt, topic), lines)
+
+    def shared(self, topic: str, start: int = 0) -> list[Any]:
+        """Return what all nodes have added to a list, leaving out the first `start` items."""
+        key = _key(self._attempt, topic)
         lines = self._store.get(key).splitlines() if self._store.check([key]) else []
-        return [Report(*json.loads(line)) for line in lines[start:]]
+        return [json.loads(line) for line in lines[start:]]
+
+    def reports(self, start: int = 0) -> list[Report]:
+        """Return what the ranks of all nodes have reported, leaving out the first `start`."""
+        return [Report(*fields) for fields in self.shared("reports", start)]
 
     def report(self, attempt: int, failure: Failure) -> None:
         """Tell all nodes of a failure, unless an earlier one is known."""
@@ -174,29 +232,24 @@ class Nodes(Closing):
         """Count one more replaced rank, and return the job's total."""
         return self._store.add(_key("replacements"), 1)
 
+    def count_restart(self, count: int = 1) -> int:
+        """Count a restart, or a replacement that has joined the job, and return the job's total."""
+        return self._store.add(_key("restarts"), count)
+
     def set_busy(self, is_busy: bool) -> None:
         """Say whether this node has ranks that the job's end must wait for."""
         if is_busy != self._is_busy:
             self._is_busy = is_busy
             if is_busy:
-                self._store.set(_key("busy", self.node_rank), "")
+                self._store.set(_key(self._attempt, "busy", self.node_rank), "")
             else:
-                self._store.delete_key(_key("busy", self.node_rank))
+                self._store.delete_key(_key(self._attempt, "busy", self.node_rank))
 
     def is_any_busy(self) -> bool:
         """Return whether any node has ranks that the job's end must wait for."""
-        return any(self._store.check([_key("busy", node)]) for node in self._all_nodes)
-
-    def set_outcome(self, failure: Failure | None) -> None:
-        """Record how a rank ended. The last call on any node decides the job's outcome."""
-        self._store.set(_key("outcome"), json.dumps(failure))
-
-    def outcome(self) -> Failure | None:
-        """Return what `set_outcome` was last given on any node."""
-        if not self._store.check([_key("outcome")]):
-            return Failure("every rank that was still in the job was on a node that was lost", 1)
-        failure = json.loads(self._store.get(_key("outcome")))
-        return Failure(*failure) if failure else None
+        return any(
+            self._store.check([_key(self._attempt, "busy", node)]) for node in self._all_nodes
+        )
 
     def leave(self, grace: float) -> None:
         """Leave the job. Node 0 keeps its store until the others leave, for `grace` or more."""
@@ -258,11 +311,11 @@ class Nodes(Closing):
         for node in self._all_nodes[1:] if wanted is None else [wanted]:
             if self._store.add(_key("claimed", node), 1) == 1:
                 if node in self._initial_nodes and not self._store.check([_key("ranks", node)]):
-                    self._store.set(_key("busy", node), "")
+                    self._store.set(_key(0, "busy", node), "")
                     self._store.set(_key("ranks", node), str(job.local_ranks))
                 else:
                     self._store.delete_key(_key("left", node))
-                    self.late_ranks = range(job.local_ranks)
+                    self._is_late = True
                 return node
         taken = "all its nodes" if wanted is None else f"a node {wanted}"
         raise LaunchError(f"the job at {job.host}:{job.port} already has {taken}")
@@ -292,7 +345,7 @@ class Nodes(Closing):
         """Free the numbers of these nodes for launchers that come later."""
         for node in nodes:
             self._heartbeats.pop(node, None)
-            self._store.delete_key(_key("busy", node))
+            self._store.delete_key(_key(self._attempt, "busy", node))
             self._store.delete_key(_key("claimed", node))
 
     def _silent_nodes(self) -> list[int]:

@@ -17,7 +17,16 @@ REPORT_VARIABLE = "DDPFFI_FAULT_REPORT"
 VERSION = 2
 
 Kind = Literal[
-    "timed_out", "lost_peer", "bystander", "regrouping", "member", "dropped", "departed", "silent"
+    "timed_out",
+    "lost_peer",
+    "bystander",
+    "regrouping",
+    "member",
+    "dropped",
+    "departed",
+    "silent",
+    "unfinished",
+    "finished",
 ]
 _LINE = re.compile(rf"(\d+) v{VERSION}:({'|'.join(get_args(Kind))}) (\d+)((?: \d+)*)", re.ASCII)
 
@@ -30,6 +39,7 @@ class Report(NamedTuple):
     kind: Kind
     #: The process of the named rank for "dropped", "departed" and "silent". Else the reporter's.
     pid: int
+    #: For "unfinished" and "finished", a step instead.
     ranks: list[int]
 
 

@@ -22,6 +22,7 @@ from ddpffi._launch.failure import RankFailure, first_cause
 from ddpffi._launch.pickling import Call, from_bytes, to_bytes
 from ddpffi._launch.reports import REPORT_VARIABLE
 from ddpffi._launch.supervisor import CAUSE_SECONDS, Supervisor, describe_exit
+from ddpffi._launch.witness import WITNESS_VARIABLE
 from ddpffi.errors import RankFailedError
 
 _Result = TypeVar("_Result")
@@ -99,6 +100,7 @@ def _end_openmp_threads() -> bool:
 def _run_rank(environment: dict[str, str], pipe: Connection, call: Callable[[], object]) -> None:
     os.environ.update(environment)
     os.environ.pop(REPORT_VARIABLE, None)
+    os.environ.pop(WITNESS_VARIABLE, None)
     # torch has already read OMP_NUM_THREADS, when it was imported.
     if (threads := environment["OMP_NUM_THREADS"]).isdigit() and int(threads) > 0:
         torch.set_num_threads(int(threads))

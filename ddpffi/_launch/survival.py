@@ -2,19 +2,21 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from ddpffi import errors
+from ddpffi._launch.environment import Placement
 from ddpffi._launch.nodes import Failure, Nodes, Rendezvous
+from ddpffi._launch.outcome import Ending, find_outcome
 from ddpffi._launch.output import say
 from ddpffi._launch.reports import Report, ReportFile
 from ddpffi._launch.supervisor import Supervisor
+from ddpffi._launch.witness import Witness
 
 
 class Survival:
     """Runs until no node has a rank left, other than those that wait to join.
 
-    The job's exit code is that of the last rank to end while it was still a member.
     `restart(rank, count, joins)` starts a rank again.
     """
 
@@ -22,48 +24,94 @@ class Survival:
         self,
         job: Rendezvous,
         nodes: Nodes,
+        attempt: int,
+        placement: Placement,
         supervisor: Supervisor,
         reports: ReportFile,
-        ranks: range,
+        witness: Witness | None,
         restart: Callable[[int, int, bool], None],
         describe_end: Callable[[int, int], Failure],
     ) -> None:
-        self._job, self._nodes, self._supervisor, self._reports = job, nodes, supervisor, reports
+        self._job, self._nodes, self._attempt, self._supervisor = job, nodes, attempt, supervisor
+        self._report_file, self._witness = reports, witness
         self._restart, self._describe_end = restart, describe_end
-        self._running = set(ranks)
+        self._size = sum(placement.ranks_per_node)
+        self._running = set(placement.ranks)
         # Ranks that run, but have not joined the job yet.
-        self._waiting = set(ranks) if nodes.late_ranks else set()
+        self._waiting = set(placement.late_ranks or ())
+        self._replaced: set[int] = set()
         # The process id that each member reported. A replacement has the same rank, but another id.
         self._members: dict[int, int] = {}
         # Ranks that have noticed a failure and have no new group yet. They are not stuck.
         self._recovering: set[int] = set()
         # Ranks that the job has gone on without.
         self._left_out: set[int] = set()
-        self._has_formed = bool(nodes.late_ranks)
+        self._has_formed = bool(placement.late_ranks)
         self._has_store = True
-        self._reports_read = 0
-        self._outcome: Failure | None = Failure("none of this node's ranks is in the job", 1)
+        self._reports: list[Report] = []
+        self._shared_reports_read = self._shared_exits_read = 0
+        # This node's, for the case that it has lost the store.
+        self._endings: list[Ending] = []
 
     def run(self, poll_seconds: float) -> Failure | None:
-        """Return the job's outcome."""
+        """Return the attempt's outcome. If it is restartable, all ranks are to start again."""
         while True:
             ended = self._supervisor.collect()
-            for report in self._read_reports():
-                self._note_report(report)
-            # If ranks ended together, a success counts as the last, and so decides the outcome.
+            self._testify(ended)
+            self._read_reports()
+            # If ranks ended together, a success counts as the last.
             for rank, code in sorted(ended.items(), key=lambda item: item[1] == 0):
                 self._note_end(rank, code)
-            is_busy = bool(self._running - self._waiting)
             with self._using_store():
                 if self._has_store:
-                    if failure := self._nodes.failure(0):
+                    if failure := self._nodes.failure(self._attempt):
                         return failure
-                    self._nodes.set_busy(is_busy)
-                    if not is_busy and not self._nodes.is_any_busy():
-                        return self._nodes.outcome()
-            if not self._has_store and not is_busy:
-                return self._outcome
+                    if not self._is_any_node_busy():
+                        return self._conclude()
+            if not self._has_store and not self._running - self._waiting:
+                failure = find_outcome(self._endings, self._reports)
+                if failure and self._witness:
+                    self._witness.wait_for_questions()
+                return failure and failure._replace(restartable=False)
             time.sleep(poll_seconds)
+
+    def _is_any_node_busy(self) -> bool:
+        is_busy = bool(self._running - self._waiting)
+        self._nodes.set_busy(is_busy)
+        return is_busy or self._nodes.is_any_busy()
+
+    def _shared_endings(self) -> list[Ending]:
+        return [
+            Ending(rank, pid, failure and Failure(*failure))
+            for rank, pid, failure in self._nodes.shared("endings")
+        ]
+
+    def _conclude(self) -> Failure | None:
+        if failure := find_outcome(self._shared_endings(), self._nodes.reports()):
+            self._end_attempt(failure)
+        return self._nodes.failure(self._attempt)
+
+    def _end_attempt(self, failure: Failure) -> None:
+        # Replacements that never joined the job were of no use, and do not count here.
+        may_restart = (
+            self._job.on_failure == "replace"
+            and self._nodes.count_restart(0) < self._job.max_restarts
+        )
+        self._nodes.report(self._attempt, failure._replace(restartable=may_restart))
+
+    def _testify(self, ended: Iterable[int]) -> None:
+        if self._witness is None:
+            return
+        for rank in ended:
+            self._witness.note_end(rank)
+        exits = self._witness.testify()
+        # Other launchers repeat this, so that it outlasts this one.
+        with self._using_store():
+            if self._has_store:
+                self._nodes.share("exits", [exits] if exits else [])
+                for exits in self._nodes.shared("exits", self._shared_exits_read):
+                    self._witness.serve(exits)
+                    self._shared_exits_read += 1
 
     @contextlib.contextmanager
     def _using_store(self) -> Iterator[None]:
@@ -73,15 +121,17 @@ class Survival:
             self._has_store = False
             say(f"lost node 0, so no rank can join any more: {error}")
 
-    def _read_reports(self) -> list[Report]:
-        """Return the new reports of all nodes, or only of this one if the store is lost."""
-        reports = self._reports.read_new()
+    def _read_reports(self) -> None:
+        """Act on the new reports of all nodes, or only of this one if the store is lost."""
+        reports = self._report_file.read_new()
         with self._using_store():
             if self._has_store:
-                self._nodes.share_reports(0, reports)
-                reports = self._nodes.reports(0, self._reports_read)
-                self._reports_read += len(reports)
-        return reports
+                self._nodes.share("reports", reports)
+                reports = self._nodes.reports(self._shared_reports_read)
+                self._shared_reports_read += len(reports)
+        self._reports += reports
+        for report in reports:
+            self._note_report(report)
 
     def _note_report(self, report: Report) -> None:
         if report.kind in ("timed_out", "lost_peer"):
@@ -92,6 +142,9 @@ class Survival:
             self._left_out.discard(report.reporter)
             if report.reporter in self._running:
                 self._members[report.reporter] = report.pid
+                if report.reporter in self._waiting & self._replaced and self._has_store:
+                    with self._using_store():
+                        self._nodes.count_restart()
                 self._waiting.discard(report.reporter)
         elif report.kind in ("departed", "dropped", "silent"):
             for rank in report.ranks:
@@ -113,26 +166,40 @@ class Survival:
 
     def _note_end(self, rank: int, code: int) -> None:
         failure = self._describe_end(rank, code) if code else None
+        ending = Ending(rank, self._members.pop(rank, None), failure)
+        was_in_job = rank not in self._waiting and rank not in self._left_out
         self._running.remove(rank)
-        self._members.pop(rank, None)
+        self._waiting.discard(rank)
+        self._endings += [ending] if was_in_job else []
         count = limit = self._job.max_restarts
         is_replaced = False
         with self._using_store():
-            if rank not in self._waiting and rank not in self._left_out:
-                self._outcome = failure
-                if self._has_store:
-                    self._nodes.set_outcome(failure)
+            if self._has_store:
+                self._nodes.share("endings", [ending] if was_in_job else [])
             if failure and self._job.on_failure == "replace" and self._has_store:
+                if self._has_lost_all_ranks():
+                    return
                 count = self._nodes.count_replacement()
                 is_replaced = count <= limit
-        self._waiting.discard(rank)
         if failure and is_replaced:
             say(f"{failure.message}; replacement {count} of {limit}")
             self._restart(rank, count, self._has_formed)
             self._running.add(rank)
+            self._replaced.add(rank)
             if self._has_formed:
                 self._waiting.add(rank)
         elif failure:
             is_spent = self._job.on_failure == "replace" and count > limit
             reason = f", as --max-restarts is {limit}" if is_spent else ""
             say(f"{failure.message}; going on without it{reason}")
+
+    def _has_lost_all_ranks(self) -> bool:
+        if self._has_formed:
+            return not self._is_any_node_busy()
+        # In a program that does not use ddpffi, one rank's failure makes all the others fail.
+        failed = [ending for ending in self._shared_endings() if ending.failure]
+        if len({ending.rank for ending in failed}) < self._size:
+            return False
+        assert failed[0].failure is not None
+        self._end_attempt(failed[0].failure)
+        return True

@@ -129,7 +129,7 @@ def test_half_of_the_ranks_are_no_majority():
     assert "1 of 2 is no majority" in str(error)
 
 
-@pytest.mark.parametrize("victims", [[2], [2, 3, 4]], ids=["its leader", "all of it"])
+@pytest.mark.parametrize("victims", [[2], [0, 1], [0, 2, 3]], ids=["a leader", "a host", "most"])
 def test_a_host_loses_ranks(victims):
     def body(me):
         hosts[me.rank >= 2].enter()
@@ -285,7 +285,7 @@ def test_a_newcomer_that_dies_while_joining_harms_nobody(has_answered):
         if has_answered:
             job.store.set(f"ddpffi/newcomers/{name}/answer", "")
         job.tell(0, 1)
-        assert job.hear_from(0, 1) == [(has_answered, (rank, [], 3)) for rank in range(2)]
+        assert job.hear_from(0, 1) == [(False, (rank, [], 3)) for rank in range(2)]
 
 
 def test_joining_nothing_times_out_and_growing_needs_a_store(pool, monkeypatch):

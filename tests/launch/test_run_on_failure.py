@@ -160,11 +160,21 @@ def test_a_rank_that_left_the_job_does_not_decide_its_end_by_exiting_last(tmp_pa
     assert "code 3" in error
 
 
-def test_a_replacement_that_has_nobody_to_join_does_not_hold_the_job_up(tmp_path):
-    script = write_script(tmp_path, REGROUP)
-    with started(*RUN, "--on-failure", "replace", "--max-restarts", 1, script) as launcher:
-        os.kill(*announced(tmp_path, "0-of-1-first"), signal.SIGKILL)
-        assert "replacement" in finish(launcher, 128 + signal.SIGKILL)[1]
+def test_replace_restarts_a_job_that_has_lost_all_ranks_only_so_often(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import ddpffi
+        with ddpffi.ProcessGroup.from_env() as group:
+            print(RANK, ATTEMPT)
+            group.barrier()
+            os.kill(os.getpid(), 9)
+        """,
+    )
+    words = ["--nproc-per-node", 2, "--on-failure", "replace", "--max-restarts", 2]
+    output, error = run(*RUN, *words, script, code=128 + signal.SIGKILL)
+    assert sorted(output.splitlines()) == [f"{rank} {count}" for rank in "01" for count in "012"]
+    assert "restart 2 of 2" in error
 
 
 def test_nodes_come_late_leave_and_are_limited(tmp_path):
