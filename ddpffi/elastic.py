@@ -1,79 +1,64 @@
 """A training job that goes on when ranks are lost, and takes in new ones."""
 
 import contextlib
-import math
+import inspect
 import os
-import time
-import warnings
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any, TypeVar
 
-import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ddpffi import errors
-from ddpffi._core.calls import Timeout, result, to_int64, to_milliseconds
-from ddpffi._core.native import lib
+from ddpffi._core import exiting
+from ddpffi._core.arguments import GroupOptions
+from ddpffi._core.calls import CData, Timeout, to_int64, to_text
+from ddpffi._core.job import NativeJob
+from ddpffi._core.joining import is_joining
+from ddpffi._core.native import ffi, lib
 from ddpffi._core.resource import Closing
-from ddpffi._core.store_urls import JOIN_VARIABLE, store_at
+from ddpffi._core.store_timeout import waiting_on_store
+from ddpffi._core.store_urls import store_at
 from ddpffi._core.tensors import Device
+from ddpffi._torch.attempts import LOSSES, Attempts
+from ddpffi._torch.batches import Batches
+from ddpffi._torch.job_call import Call
+from ddpffi._torch.job_default_group import JobDefaultGroup
 from ddpffi._torch.state import Stateful as Stateful
-from ddpffi._torch.state import broadcast_state
+from ddpffi._torch.stop_signal import StopSignal
+from ddpffi._torch.training_state import TrainingState
+from ddpffi.parallel._reducer import reducer_options
 from ddpffi.parallel.distributed import DistributedDataParallel
 from ddpffi.process_group import ProcessGroup
 from ddpffi.store import Store
 
-_LOSSES = (errors.PeerLostError, errors.TimeoutError, errors.AbortedError)
-_POLL_SECONDS = 0.02
-# A failure that loses no rank may be a passing network fault, which a retry mends. It may also be a
-# deadlock in the program, so the retries are limited.
-_MAX_RETRIES = 3
+_Result = TypeVar("_Result")
 
 
-class _Progress(NamedTuple):
-    """How good a rank's state is. The best is the greatest."""
-
-    # False for a newcomer that has not received the job's state yet.
-    has_state: bool
-    step: int
-    # False if an optimizer has stepped in an attempt that then failed.
-    is_between_steps: bool = True
-    # Whether it is known to equal that of every other rank that got as far.
-    is_shared: bool = False
-
-
-def _warn(message: str) -> None:
-    warnings.warn(f"ElasticJob: {message}", RuntimeWarning, stacklevel=2)
-
-
-class _Buffers:
-    """A model's buffers as they are now. A forward pass may change, resize or replace them."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._saved = [
-            (module, name, buffer, None if buffer is None else buffer.detach().clone())
-            for module in model.modules()
-            for name, buffer in module._buffers.items()
-        ]
-
-    def restore(self) -> None:
-        for module, name, buffer, values in self._saved:
-            module._buffers[name] = buffer
-            if buffer is None or values is None:
-                continue
-            if buffer.shape == values.shape:
-                buffer.data.copy_(values)
-            else:
-                buffer.data = values
+def _wrapper_settings(model: nn.Module, options: dict[str, Any]) -> dict[str, object]:
+    """Return what wrapping compares across ranks, so that a newcomer can be refused sooner."""
+    given = inspect.signature(DistributedDataParallel).bind(model, **options).arguments
+    if "process_group" in given or "device_mesh" in given:
+        raise errors.InvalidArgumentError("an ElasticJob chooses its model's process group itself")
+    buffers = given.get("forward_sync_buffers", given.get("broadcast_buffers"))
+    caps = given.get("bucket_cap_mb_list") or [given.get("bucket_cap_mb")]
+    settings = reducer_options(
+        max(caps), buffers in (None, True), False, given.get("on_divergence")
+    )
+    return {**settings, "devices": sorted({each.device.type for each in model.parameters()})}
 
 
 class ElasticJob(Closing):
     """Forms a job that trains `model`, or joins a running one and takes its state from a peer.
 
     `state` is whatever else changes from step to step, such as the optimizer. `step` is where a job
-    that is being formed starts. No step runs with fewer than `min_size` ranks. `store`, `rank` and
-    `world_size` default to the launcher's; with a `store` and no `rank`, this process joins. Other
-    keywords go to `DistributedDataParallel`. Ranks must trust each other: state travels pickled.
+    that is being formed starts. No step runs with fewer than `min_size` ranks. With `checkpoint`, a
+    folder, the job saves there every `checkpoint_every` steps and on SIGTERM, and resumes from it.
+    `store`, `rank` and `world_size` default to the launcher's; with a `store` and no `rank`, this
+    process joins. Other keywords go to `DistributedDataParallel`.
     """
 
     #: The wrapped model.
@@ -87,6 +72,8 @@ class ElasticJob(Closing):
         *state: Stateful,
         step: int = 0,
         min_size: int = 1,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_every: int | None = None,
         backend: str | None = "auto",
         timeout: Timeout = None,
         device_id: Device = None,
@@ -104,36 +91,70 @@ class ElasticJob(Closing):
                 raise TypeError(f"{type(item).__name__} needs state_dict and load_state_dict")
         if to_int64(step, "step") < 0 or to_int64(min_size, "min_size") < 1:
             raise errors.InvalidArgumentError("step must be 0 or more, and min_size 1 or more")
+        if checkpoint_every is not None and to_int64(checkpoint_every, "checkpoint_every") < 1:
+            raise errors.InvalidArgumentError("checkpoint_every must be 1 or more")
         if store is not None and (rank is None) != (world_size is None):
             raise errors.InvalidArgumentError("give rank and world_size, or neither to join")
-        self._module, self._state, self._min_size = model, (model, *state), min_size
-        self._timeout_seconds = to_milliseconds(timeout) / 1000 or 30 * 60
-        # The wrapper's own broadcast works in place, so it would corrupt every rank's parameters if
-        # its source died midway.
+        settings = _wrapper_settings(model, wrapper_options)
+        self._module = model
+        self._state = TrainingState(model, state, not settings["skip_buffer_broadcast"])
+        # The ranks have the same parameters already, and the wrapper's own broadcast would corrupt
+        # them if its source died midway.
         self._wrapper_options = {**wrapper_options, "init_sync": False}
-        self._is_wrapped = self._is_attempting = False
-        self._retries = 0
+        self._group_count = 0
+        self._has_checkpoints = checkpoint is not None
+        self._stop_signal: StopSignal | None = None
+
+        self._attempts = Attempts((model, *state), self._stop_if_asked)
+        self._loops = 0
 
         with contextlib.ExitStack() as cleanup:
+            place = None if rank is None or world_size is None else (rank, world_size)
+            joins = place is None
             if store is None:
-                store, rank, world_size = store_at(
+                store, *found = store_at(
                     "env://", -1 if rank is None else rank, world_size or -1, timeout
                 )
+                place, joins = (found[0], found[1]), is_joining()
                 cleanup.enter_context(store)
-                rank = None if os.environ.get(JOIN_VARIABLE, "").strip() == "1" else rank
-            self._store = store
-            if rank is None or world_size is None:
-                self.group = ProcessGroup.join(store, backend, timeout, device_id=device_id)
-            else:
-                self.group = ProcessGroup(
-                    store, rank, world_size, backend, timeout, device_id=device_id
-                )
+            elif not isinstance(store, Store):
+                raise TypeError(f"expected a ddpffi store, not {type(store).__qualname__}")
+            if place and not 0 <= to_int64(place[0], "rank") < to_int64(place[1], "world_size"):
+                raise errors.InvalidArgumentError(f"there is no rank {place[0]} among {place[1]}")
+            self._store, self._is_newcomer = store, joins
+            self._default = JobDefaultGroup(store, place)
             cleanup.callback(self._leave)
-            self._progress = _Progress(rank is not None, step)
-            for item in state:
-                if isinstance(item, torch.optim.Optimizer):
-                    cleanup.enter_context(item.register_step_post_hook(self._note_update))
-            self._reach_agreement(has_changed=True)
+            group_options = GroupOptions(backend, timeout, device_id=device_id)
+            texts = [
+                ffi.NULL
+                if checkpoint is None
+                else ffi.new("char[]", to_text(os.fspath(checkpoint), "checkpoint")),
+                ffi.new(
+                    "char[]",
+                    "\n".join(f"{key} = {value}" for key, value in settings.items()).encode(),
+                ),
+            ]
+            runtime: Any = SimpleNamespace(
+                save=self._state.save, load=self._state.load, on_group=self._move_to
+            )
+            with waiting_on_store():
+                self._job = self._attempts.job = NativeJob(
+                    runtime,
+                    group=group_options.struct,
+                    store=store.handle,
+                    rank=0 if joins or not place else place[0],
+                    size=0 if joins or not place else place[1],
+                    step=step,
+                    min_size=min_size,
+                    checkpoint=texts[0],
+                    checkpoint_every=checkpoint_every or 0,
+                    settings=texts[1],
+                    reports_changes=True,
+                )
+            cleanup.callback(self._job.close)
+            cleanup.enter_context(register_optimizer_step_pre_hook(self._attempts.note_update))
+            if checkpoint is not None:
+                self._stop_signal = StopSignal(self._request_stop)
             self._cleanup = cleanup.pop_all()
 
     @property
@@ -149,130 +170,113 @@ class ElasticJob(Closing):
     @property
     def step(self) -> int:
         """The number of steps that the job has finished."""
-        return self._progress.step
+        return self._job.step
 
-    @contextlib.contextmanager
-    def attempt(self) -> Iterator[None]:
-        """Run one step, count it, and admit newcomers.
+    @property
+    def weight(self) -> float:
+        """How much this rank's gradients count in the step's mean.
 
-        If a rank is lost, the block ends early and the others regroup. `step` then says which step
-        comes next: the same one, unless some rank had finished it.
+        `batches` sets it to the rank's number of samples, and otherwise it is 1. Set it before
+        backward, as to a number of tokens. A filler's weight stays 0.
         """
-        if self.group.closed:
-            raise errors.ClosedError("the ElasticJob has been closed")
-        if self._is_attempting:
-            raise errors.InvalidArgumentError("an attempt cannot start inside another")
-        buffers = _Buffers(self._module)
-        self._progress = self._progress._replace(is_between_steps=True)
-        self._is_attempting = True
-        try:
-            yield
-        except _LOSSES as error:
-            if not self._can_regroup_after(error):
-                raise
-            if self._progress.is_between_steps:
-                buffers.restore()
-            self._module.zero_grad()
-            self._regroup_after(error)
-            has_changed = True
-        else:
-            self._progress = _Progress(True, self.step + 1, is_shared=True)
-            self._retries = 0
-            has_changed = False
-        finally:
-            self._is_attempting = False
-        self._reach_agreement(has_changed)
+        return self._attempts.weight
+
+    @weight.setter
+    def weight(self, weight: float) -> None:
+        self._attempts.set_weight(weight)
+
+    def attempt(self) -> contextlib.AbstractContextManager[None]:
+        """Run one step in a `with` block, count it, and admit newcomers.
+
+        If a rank is lost, the block ends early and the others regroup. The step is then applied
+        whole or not at all, and `step` says which one comes next.
+        """
+        self._require_open()
+        return self._attempts
+
+    def batches(
+        self,
+        dataset: Any,
+        batch_size: int,
+        epochs: int = 1,
+        shuffle: bool = True,
+        seed: int = 0,
+        **loader_options: Any,
+    ) -> Iterator[Any]:
+        """Yield this rank's share of the next step's batch, for one `attempt()` each.
+
+        `batch_size` counts the samples of all ranks. A step that is redone gets its batch again. A
+        rank with no sample gets a filler of weight 0. Other keywords go to torch's `DataLoader`.
+        """
+        batches = Batches(
+            dataset, batch_size, epochs, shuffle, seed, loader_options, self._has_checkpoints
+        )
+        self._loops += 1
+        return batches.loop(self._loops, self._attempts, self._state)
+
+    def on_one_rank(self, function: Callable[[], _Result]) -> _Result:
+        """Call `function` on one rank, for however long it takes, and return its result on all.
+
+        Every rank calls this. If that rank is lost, another calls the function again. If the
+        function raises, all ranks raise. A newcomer gets None for a call that the rest have
+        passed.
+        """
+        if not callable(function):
+            raise TypeError(f"expected a function, not {type(function).__name__}")
+        self._require_open()
+        call = Call(function)
+        outcome: _Result = call.finish(self._job.on_one_rank(call.make))
+        return outcome
 
     def close(self) -> None:
         """Leave the job, and unwrap the model. Any other ranks go on."""
-        self._cleanup.close()
+        try:
+            self._cleanup.close()
+        finally:
+            if self._stop_signal is not None:
+                self._stop_signal.close()
 
     def _leave(self) -> None:
-        if self._is_wrapped:
+        if hasattr(self, "model"):
             self.model.close()
-        self.group.close()
+        # The program's own default group has lost ranks, or never had any.
+        has_changed = self._group_count > 1 or self._is_newcomer
+        if has_changed and not exiting.is_error(sys.exc_info()[1]) and self._default.hand_over():
+            return
+        self._close_group()
 
-    def _note_update(self, *arguments: object) -> None:
-        self._progress = self._progress._replace(is_between_steps=False)
+    def _close_group(self) -> None:
+        self._default.withdraw()
+        if self._group_count:
+            self.group.close()
 
-    def _can_regroup_after(self, error: errors.Error) -> bool:
-        # `grow` may have tried to shrink already.
-        return error.operation != "shrink" and bool(
-            result("int32_t", lib.PG_has_failed, self.group.handle)
-        )
-
-    def _regroup_after(self, error: errors.Error) -> None:
-        self._move_to(self.group.shrink())
-        self._retries = 0 if self.group.lost_ranks else self._retries + 1
-        if self._retries > _MAX_RETRIES:
-            raise error
-        if self._retries:
-            _warn(f"no rank was lost; retry {self._retries} of {_MAX_RETRIES} after: {error}")
-
-    def _move_to(self, group: ProcessGroup) -> None:
-        old, self.group = self.group, group
-        old.close()
-
-    def _reach_agreement(self, has_changed: bool) -> None:
-        """Return once there are enough ranks, and all have one state."""
-        give_up_at = math.inf
-        while True:
-            try:
-                if has_changed:
-                    self._share_state()
-                    has_changed = False
-                if grown := self.group.grow(self._store):
-                    self._move_to(grown)
-                    has_changed = True
-                    continue
-            except _LOSSES as error:
-                if not self._can_regroup_after(error):
-                    raise
-                self._regroup_after(error)
-                has_changed = True
-                continue
-            if self.size >= self._min_size:
-                return
-            give_up_at = min(give_up_at, time.monotonic() + self._timeout_seconds)
-            if time.monotonic() >= give_up_at:
-                raise errors.TimeoutError(
-                    f"the job has {self.size} of the {self._min_size} ranks of min_size, and no "
-                    f"more came within {self._timeout_seconds:g} s"
-                )
-            time.sleep(_POLL_SECONDS)
-
-    def _describe_state(self) -> list[str]:
-        tensors = [*self._module.named_parameters(), *self._module.named_buffers()]
-        return [
-            *(f"{name} of {tuple(tensor.shape)} and {tensor.dtype}" for name, tensor in tensors),
-            *(type(item).__qualname__ for item in self._state[1:]),
-            "nothing more",
-        ]
-
-    def _share_state(self) -> None:
-        mine = self._describe_state()
-        claims: list[Any] = [None] * self.size
-        self.group.all_gather_object(claims, (self._progress, mine))
-        source = max(range(self.size), key=lambda rank: claims[rank][0])
-        best, theirs = claims[source]
-        if not best.has_state:
-            raise errors.PeerLostError("every rank that had the job's state was lost")
-        for own, other in zip(mine, theirs, strict=False):
-            if own != other:
-                message = f"rank {self.rank} has {own}, but the job has {other}"
-                raise errors.MismatchError(message, [self.rank])
-
-        if not best.is_shared or any(progress != best for progress, _ in claims):
-            broadcast_state(self.group, dict(enumerate(self._state)), source)
-        # An optimizer's update cannot be undone, so its step counts.
-        if not best.is_between_steps:
-            _warn(f"step {best.step} counts, but its attempt was cut short after the update")
-        self._progress = _Progress(True, best.step + (not best.is_between_steps), is_shared=True)
-
-        if self._is_wrapped:
-            self.model.set_process_group(self.group)
+    def _move_to(self, handle: CData) -> None:
+        group = ProcessGroup._formed_in(self._store, handle)
+        try:
+            # The old group's work belongs to a step that has failed or is done.
+            with contextlib.suppress(*LOSSES):
+                self._close_group()
+        finally:
+            self.group = self._attempts.group = group
+            self._group_count += 1
+        self._default.install(group)
+        if hasattr(self, "model"):
+            self.model.set_process_group(group)
         else:
-            self.model = DistributedDataParallel(
-                self._module, process_group=self.group, **self._wrapper_options
+            self.model = self._attempts.model = DistributedDataParallel(
+                self._module, process_group=group, **self._wrapper_options
             )
-            self._is_wrapped = True
+
+    def _require_open(self) -> None:
+        if self._job.closed:
+            raise errors.ClosedError("the ElasticJob has been closed")
+
+    def _request_stop(self) -> None:
+        lib.Error_Free(lib.Job_request_stop(self._job.handle))
+
+    def _stop_if_asked(self) -> None:
+        if self._stop_signal is not None and self._stop_signal.has_come:
+            self._stop_signal.has_come = False
+            self._default.withdraw()
+            self.close()
+            raise SystemExit(128 + signal.SIGTERM) from None

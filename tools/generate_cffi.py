@@ -13,7 +13,11 @@ import cffi
 
 _CALLBACKS = """
 extern "Python" void py_release(void*);
-extern "Python" void py_warn_of_divergence(const char*);
+extern "Python" void py_warn(int32_t, const char*);
+extern "Python" DdpError* py_job_save(void*, DdpJobState*);
+extern "Python" DdpError* py_job_load(void*, DdpJobState*);
+extern "Python" DdpError* py_job_on_group(void*, DdpGroup*);
+extern "Python" DdpError* py_job_function(void*, DdpSlice*);
 extern "Python" int64_t py_thread_order(void);
 extern "Python" void py_work_done(void*, const DdpError*);
 extern "Python" int32_t py_ddp_failed(void*, const DdpError*);

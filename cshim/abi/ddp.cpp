@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "abi/boundary.h"
 #include "base/scope_exit.h"
 #include "ddp/reducer.h"
@@ -100,6 +102,15 @@ DdpError* DDP_rebind(DdpReducer* reducer, const DdpNamedTensor* parameters, int6
 
 DdpError* DDP_set_sync_enabled(DdpReducer* reducer, int32_t enabled) {
   return guard([&] { lookup(reducer)->set_sync_enabled(enabled != 0); });
+}
+
+DdpError* DDP_set_weight(DdpReducer* reducer, double weight) {
+  return guard([&] {
+    const auto found = lookup(reducer);
+    require(std::isfinite(weight) && weight >= 0, "a weight must be finite and 0 or more, but is ",
+            weight);
+    found->set_weight(weight);
+  });
 }
 
 DdpError* DDP_sync(DdpReducer* reducer) {

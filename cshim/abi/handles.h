@@ -17,6 +17,9 @@ class OwnedTensor;
 
 namespace ddpffi::abi {
 
+class JobWithHandles;
+struct LentState;
+
 // Each handle type's object, and its name in messages.
 template <class Handle>
 struct Kind;
@@ -35,6 +38,8 @@ DDPFFI_HANDLE_KIND(DdpWork, Work, "work");
 DDPFFI_HANDLE_KIND(DdpOwnedTensor, OwnedTensor, "owned tensor");
 DDPFFI_HANDLE_KIND(DdpReducer, Reducer, "DDP reducer");
 DDPFFI_HANDLE_KIND(DdpGradBucket, GradBucket, "gradient bucket");
+DDPFFI_HANDLE_KIND(DdpJob, JobWithHandles, "job");
+DDPFFI_HANDLE_KIND(DdpJobState, LentState, "job state");
 #undef DDPFFI_HANDLE_KIND
 
 template <class Handle>

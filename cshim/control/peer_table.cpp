@@ -158,12 +158,13 @@ void PeerTable::deliver(int64_t peer, Message message, bool is_relayed) {
   }
   if (message.topic == Topic::kProgressQuery) {
     const auto query = decode<int64_t>(message.body);
-    relay(peer, Topic::kProgressReply, encode(ProgressReply{query, steps()}));
+    relay(peer, Topic::kProgressReply, encode(ProgressReply{query, steps(), is_working_}));
   } else if (message.topic == Topic::kProgressReply) {
     const auto heard = decode<ProgressReply>(message.body);
     const std::lock_guard lock(mutex_);
     ProgressReply& known = answers_[peer];
-    known = {std::max(known.query, heard.query), std::max(known.steps, heard.steps)};
+    known = {std::max(known.query, heard.query), std::max(known.steps, heard.steps),
+             heard.is_working};
   } else if (message.topic == Topic::kDeparture) {
     const auto notice = decode<DepartureNotice>(message.body);
     if (const std::lock_guard lock(mutex_); notice.abstains) abstainers_.insert(peer);
@@ -257,6 +258,12 @@ std::optional<int64_t> PeerTable::answer_of(int64_t peer, int64_t query) {
   const auto known = answers_.find(peer);
   if (known == answers_.end() || known->second.query < query) return std::nullopt;
   return known->second.steps;
+}
+
+bool PeerTable::is_working(int64_t peer, int64_t query) {
+  const std::lock_guard lock(mutex_);
+  const auto known = answers_.find(peer);
+  return known != answers_.end() && known->second.query >= query && known->second.is_working;
 }
 
 Ranks PeerTable::query_progress() {

@@ -119,6 +119,10 @@ class PeerTable final : private Mesh::User {
   // Queries all peers, and returns those that have taken fewer steps than this rank or do not
   // answer. Leaves out those that have gone, and those behind a silent leader.
   Ranks query_progress();
+  // While this is set, answers say that this rank is doing long work, and will come back from it.
+  void set_working(bool is_working) { is_working_ = is_working; }
+  // Whether the peer said so when it answered that query or a later one.
+  bool is_working(int64_t peer, int64_t query);
   // The peers that have neither gone nor answered that query, except those behind a silent leader.
   Ranks silent_since(int64_t query);
   // Whether messages to `peer` pass through a leader for which `is_silent` holds. If so, the peer's
@@ -136,10 +140,11 @@ class PeerTable final : private Mesh::User {
   static constexpr int64_t kEveryone = -1;
 
   struct ProgressReply {
-    auto fields() { return std::tie(query, steps); }
+    auto fields() { return std::tie(query, steps, is_working); }
 
     int64_t query = 0;
     int64_t steps = 0;
+    bool is_working = false;
   };
 
   void on_message(int64_t mesh_rank, Message message) override;
@@ -176,6 +181,7 @@ class PeerTable final : private Mesh::User {
   Health health_;
   std::atomic<int64_t> steps_{1};
   std::atomic<int64_t> queries_{0};
+  std::atomic<bool> is_working_{false};
   Listener listener_;
   std::atomic<bool> listening_{false};
 

@@ -17,7 +17,7 @@ void Overlap::connect_nccl(int32_t gpu) {
   is_on_nccl_ = true;
 }
 
-void Overlap::plan(const std::vector<Bucket*>& buckets, DdpBuiltinHook hook,
+void Overlap::plan(const std::vector<Bucket*>& buckets, DdpBuiltinHook hook, double factor,
                    bool nccl_calls_alike) {
   for (Bucket* bucket : buckets) {
     int64_t calls = nccl_calls_alike ? 0 : INT64_MAX;
@@ -27,6 +27,7 @@ void Overlap::plan(const std::vector<Bucket*>& buckets, DdpBuiltinHook hook,
     plan_.push_back({bucket, calls});
   }
   hook_ = hook;
+  factor_ = factor;
   streams_.clear();
   all_stale_ = false;
 }
@@ -75,6 +76,7 @@ void Overlap::launch(bool with_gradients) {
   }
   if (!with_gradients) fill_with_zeros(bucket.scratch());
   auto versions = with_gradients ? bucket.snapshot() : Versions();
+  scale_values(bucket.scratch(), factor_);
   Launch started{Averaging(hook_, bucket.scratch(), group_->size()), std::move(versions),
                  with_gradients ? arrival_counts(bucket) : std::vector<int>()};
   // Reserve first, so that recording the launch cannot throw once it has started.

@@ -31,7 +31,9 @@ class Overlap {
 
   // Sets the buckets to launch in the next backward, in order, which must be equal on all ranks.
   // Unless the ranks' gradients arrived between the same NCCL calls, none is due before the sync.
-  void plan(const std::vector<Bucket*>& buckets, DdpBuiltinHook hook, bool nccl_calls_alike);
+  // The gradients are multiplied by `factor`.
+  void plan(const std::vector<Bucket*>& buckets, DdpBuiltinHook hook, double factor,
+            bool nccl_calls_alike);
   size_t planned() const { return plan_.size(); }
   bool planned_with(DdpBuiltinHook hook) const { return hook == hook_; }
   size_t launched() const { return launches_.size(); }
@@ -71,6 +73,7 @@ class Overlap {
   std::atomic<bool>& all_stale_;
   bool is_on_nccl_ = false;
   DdpBuiltinHook hook_ = DDP_HOOK_ALLREDUCE;
+  double factor_ = 1;
   std::vector<Planned> plan_;
   std::vector<Launch> launches_;
   // The streams on which gradients have arrived since the plan was made.

@@ -129,8 +129,7 @@ Tensor PlainModelTensor::make_gradient() {
   return placed_gradient();
 }
 
-Tensor PlainModelTensor::sparse_gradient(int64_t /*sparse_dimensions*/,
-                                         bool /*out_of_inputs*/) const {
+Tensor PlainModelTensor::sparse_gradient(int64_t /*sparse_dimensions*/, double /*factor*/) const {
   fail(DDP_ERROR_UNSUPPORTED, "another rank's gradient of ", name,
        " is sparse, which plain memory cannot hold");
 }

@@ -27,7 +27,7 @@ class PlainModelTensor final : public ModelTensor {
     return is_ready_ ? gradient_ : std::nullopt;
   }
   Tensor make_gradient() override;
-  Tensor sparse_gradient(int64_t sparse_dimensions, bool out_of_inputs) const override;
+  Tensor sparse_gradient(int64_t sparse_dimensions, double factor) const override;
 
  private:
   const Tensor& placed_gradient() const;

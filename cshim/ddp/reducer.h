@@ -25,6 +25,7 @@ class Reducer final : public GradientListener, public std::enable_shared_from_th
   void set_group(const std::shared_ptr<Group>& group);
   void rebind(const NamedTensors& parameters, const NamedTensors& buffers);
   void set_sync_enabled(bool enabled) { sync_enabled_ = enabled; }
+  void set_weight(double weight) { state_.weight = weight; }
   void set_hook(DdpBuiltinHook builtin, RuntimeHook runtime_hook = nullptr);
   void set_presync_hook(std::function<void()> hook);
   int64_t gradient_count() const { return gradient_count_; }

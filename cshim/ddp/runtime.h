@@ -123,8 +123,9 @@ class ModelTensor {
   virtual bool gradient_may_move() const { return false; }
   virtual void set_gradient(const Tensor& /*owning*/) {}
   virtual void make_gradient_dense() {}
-  // The result owns its memory. It has no entries if `out_of_inputs`, or if there is no gradient.
-  virtual Tensor sparse_gradient(int64_t sparse_dimensions, bool out_of_inputs) const = 0;
+  // The gradient times `factor`, in memory that the result owns. It has no entries if `factor` is
+  // 0, or if there is no gradient.
+  virtual Tensor sparse_gradient(int64_t sparse_dimensions, double factor) const = 0;
 
   // The reducer keeps the remaining fields. This is the first of the tensor's names.
   std::string name;

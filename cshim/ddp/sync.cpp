@@ -1,5 +1,8 @@
 #include "ddp/sync.h"
 
+#include <bit>
+
+#include "base/hash.h"
 #include "ddp/exchange.h"
 #include "gpu/devices.h"
 #include "group/create.h"
@@ -41,6 +44,7 @@ struct Synchronizer::Report {
   // 0 if the rank took no sample.
   uint64_t sample_hash;
   uint64_t nccl_calls_hash;
+  double weight;
   uint32_t arithmetic_hash;
   // A parameter whose gradient arrived and has gone again, or -1.
   int32_t lost_gradient;
@@ -60,6 +64,9 @@ struct Synchronizer::Agreement {
   uint64_t parameters_hash = 0;
   int64_t active_ranks = 0;
   int64_t divisor = 0;
+  // What this rank multiplies its gradients by, so that their plain mean is the weighted one.
+  double factor = 1;
+  bool has_same_weights = true;
   size_t launched = 0;
   bool saw_arrivals = false;
   bool caches_alike = false;
@@ -140,6 +147,11 @@ void Synchronizer::lay_out_buckets(uint64_t parameters_hash, const std::vector<s
 }
 
 bool Synchronizer::run(Role role, bool divide_by_active) {
+  if (role == Role::kTraining && state_.weight == 0) {
+    role = Role::kReceiving;
+    // The gradients that no other rank has would otherwise stay.
+    for (const auto& parameter : model_.parameters.all()) parameter->remove_gradient();
+  }
   Agreement agreement = agree(role, divide_by_active);
   if (agreement.active_ranks == 0) {
     if (is_on_nccl()) overlap_->finish(agreement.on_gpu);
@@ -201,6 +213,7 @@ Synchronizer::Report Synchronizer::make_report(Agreement& agreement, bool divide
                          ? replicas_.take_sample(parameters, sync_count_ + 1)
                          : 0,
       .nccl_calls_hash = state_.arrivals.nccl_calls_hash(parameters),
+      .weight = state_.weight,
       .arithmetic_hash = static_cast<uint32_t>(arithmetic_hash()),
       .lost_gradient = -1,
       .hook = static_cast<uint32_t>(state_.runtime_hook ? DDP_HOOK_NOOP + 1 : state_.builtin_hook),
@@ -303,6 +316,21 @@ void Synchronizer::check_replicas(const std::vector<Report>& reports, Agreement&
   for (const auto& parameter : parameters) parameter->is_new = false;
 }
 
+void Synchronizer::compare_weights(const std::vector<Report>& reports, Agreement& agreement) {
+  uint64_t weights_hash = 0;
+  if (!are_alike(reports, &Report::weight)) {
+    Hash hash;
+    double total = 0;
+    for (const Report& report : reports) {
+      hash.add(std::bit_cast<uint64_t>(report.weight));
+      total += report.weight;
+    }
+    weights_hash = hash.value();
+    agreement.factor = reports[group_->rank()].weight * static_cast<double>(group_->size()) / total;
+  }
+  agreement.has_same_weights = std::exchange(weights_hash_, weights_hash) == weights_hash;
+}
+
 Synchronizer::Agreement Synchronizer::agree(Role role, bool divide_by_active) {
   Agreement agreement{role};
   const std::vector<Report> reports = exchange_reports(agreement, divide_by_active);
@@ -319,7 +347,11 @@ Synchronizer::Agreement Synchronizer::agree(Role role, bool divide_by_active) {
   agreement.nccl_calls_alike = are_alike(reports, &Report::nccl_calls_hash);
   leader_ = std::ranges::find(reports, false, &Report::out_of_inputs) - reports.begin();
   ++sync_count_;
-  if (agreement.active_ranks < group_->size()) has_uneven_steps_ = true;
+  const auto has_run_out = [](const Report& each) {
+    return each.out_of_inputs && each.weight != 0;
+  };
+  if (std::ranges::any_of(reports, has_run_out)) has_uneven_steps_ = true;
+  compare_weights(reports, agreement);
   check_replicas(reports, agreement);
   if (!std::ranges::all_of(reports, &Report::ordinary)) {
     combine(*group_, agreement.states, DDP_UINT8, DDP_BOR);
@@ -360,7 +392,8 @@ void Synchronizer::reduce_buckets(Agreement& agreement) {
   if (same_layout) bind_buckets();
   if (overlap_) {
     const bool usable = same_layout && !has_mixed_kinds && agreement.divisor == group_->size() &&
-                        overlap_->planned_with(state_.builtin_hook) && averages();
+                        overlap_->planned_with(state_.builtin_hook) && averages() &&
+                        agreement.has_same_weights;
     overlap_->launch_up_to(agreement.launched, usable && !out_of_inputs);
     const auto finished = overlap_->finish(agreement.on_gpu);
     for (size_t index = 0; index < finished.size() && usable; ++index) {
@@ -382,14 +415,21 @@ void Synchronizer::reduce_buckets(Agreement& agreement) {
     if (!overlap_) bucket->allocate_storage(*group_);
     if (out_of_inputs && !is_reduced) fill_with_zeros(bucket->scratch());
     const Tensor flat = is_reduced || out_of_inputs ? bucket->scratch() : bucket->gather();
-    if (!is_reduced) run_hook(*bucket, flat, agreement, bucket == used.back());
+    if (!is_reduced) {
+      if (!out_of_inputs && state_.builtin_hook != DDP_HOOK_NOOP)
+        scale_values(flat, agreement.factor);
+      run_hook(*bucket, flat, agreement, bucket == used.back());
+    }
     for (size_t slot = 0; slot < bucket->slots().size() && agreement.takes_result(); ++slot) {
       if (agreement.is_dense(bucket->slots()[slot])) bucket->write_gradient(slot, flat);
     }
   }
   state_.arrivals.learn(parameters);
-  if (!averages()) used.clear();
-  if (overlap_) overlap_->plan(used, state_.builtin_hook, agreement.nccl_calls_alike);
+  // Weights that have just changed may do so again, and buckets sent early would then be sent
+  // twice.
+  if (!averages() || !agreement.has_same_weights) used.clear();
+  if (overlap_)
+    overlap_->plan(used, state_.builtin_hook, agreement.factor, agreement.nccl_calls_alike);
 }
 
 // The runtime's hook runs here and not during backward, so that it is called once for each bucket,
@@ -428,8 +468,8 @@ void Synchronizer::reduce_sparse(const Agreement& agreement) {
   for (size_t index = 0; index < parameters.size(); ++index) {
     if (agreement.kinds(index) != ModelTensor::kSparse) continue;
     Request request(Op::kAllReduce);
-    request.outputs.push_back(parameters[index]->sparse_gradient(agreement.states[index] >> 2,
-                                                                 agreement.out_of_inputs()));
+    request.outputs.push_back(parameters[index]->sparse_gradient(
+        agreement.states[index] >> 2, agreement.out_of_inputs() ? 0 : agreement.factor));
     request.reduce_op = DDP_AVG;
     request.divisor = agreement.divisor;
     request.label = kSyncLabel;

@@ -24,6 +24,8 @@ struct ReducerState {
   Arrivals arrivals{};
   DdpBuiltinHook builtin_hook = DDP_HOOK_ALLREDUCE;
   std::shared_ptr<RuntimeHook> runtime_hook{};
+  // See DDP_set_weight.
+  std::atomic<double> weight{1};
   // See Overlap. It is atomic because any thread may notice that a backward has raised.
   std::atomic<bool> overlap_is_stale{false};
   // Issued when a sync has ended, so that a runtime which raises it leaves no peer waiting.
@@ -74,6 +76,7 @@ class Synchronizer {
   void require_same_model(const std::vector<Report>& reports);
   void check_replicas(const std::vector<Report>& reports, Agreement& agreement);
   std::vector<Report> exchange_reports(Agreement& agreement, bool divide_by_active);
+  void compare_weights(const std::vector<Report>& reports, Agreement& agreement);
   Agreement agree(Role role, bool divide_by_active);
   bool update_layout(const Agreement& agreement);
   void reduce_buckets(Agreement& agreement);
@@ -88,6 +91,8 @@ class Synchronizer {
   // Tells apart the models that share a group.
   const uint64_t identity_;
   int64_t sync_count_ = 0;
+  // Of the ranks' weights in the last sync, or 0 if they were all equal.
+  uint64_t weights_hash_ = 0;
   // The lowest rank that trained in the last step.
   int64_t leader_ = 0;
   BufferUpdates buffer_updates_;

@@ -102,6 +102,10 @@ void Consensus::suspect(MemberId peer) {
   since = since.value_or(now_);
 }
 
+void Consensus::note_working(MemberId peer) {
+  if (peers_.contains(peer)) peers_[peer] = {peers_[peer].status, now_, {}, 0};
+}
+
 void Consensus::note_link_failure(MemberId peer) {
   suspect(peer);
   if (peers_.contains(peer)) ++peers_[peer].link_failures;
@@ -146,7 +150,7 @@ void Consensus::receive(MemberId peer, const Status& status) {
     return;
   }
   for (const MemberId id : status.unreachable) {
-    if (peers_.contains(id) && !is_present(peers_[id])) suspect(id);
+    if (is_awaited(id)) suspect(id);
   }
 }
 

@@ -103,6 +103,8 @@ class Consensus {
   void receive_testimony(MemberId peer, const Record& last);
   // Gives the peer only the grace period to be heard from.
   void suspect(MemberId peer);
+  // The peer is doing long work, after which it will take part. Its silence starts again now.
+  void note_working(MemberId peer);
   // A link to the peer has ended, or could not be made. This is no evidence of an exit.
   void note_link_failure(MemberId peer);
 
@@ -115,6 +117,10 @@ class Consensus {
   const Status& status() const { return mine_; }
   const Configuration& configuration() const { return mine_.record.configuration; }
   bool is_member(MemberId id) const { return id == self_ ? is_voter_ : peers_.contains(id); }
+  // Whether it is a member that has neither exited nor taken part in the change.
+  bool is_awaited(MemberId id) const {
+    return peers_.contains(id) && !has_exited(id) && !is_present(peers_.at(id));
+  }
   // The members that may be running, but that this one could not go on with.
   Members unaccounted() const;
 

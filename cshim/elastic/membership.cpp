@@ -107,11 +107,16 @@ std::string try_newcomers(Group& parent, std::shared_ptr<Group>& grown, const St
                           const Invitation& invitation, const PrepareNewcomers& prepare) {
   const std::optional<Error> error =
       catch_error([&] { form_as_invited(grown, store, invitation, parent.options(), prepare); });
-  if (error && (error->code() == DDP_ERROR_INTERRUPTED || error->code() == DDP_ERROR_CALLBACK)) {
-    throw Error(*error);
-  }
+  if (error && error->code() == DDP_ERROR_INTERRUPTED) throw Error(*error);
   barrier(parent, "admitting newcomers", default_patience(parent.options()));
   return std::ranges::max(all_gather_messages(parent, std::string(error ? error->what() : "")));
+}
+
+bool have_all_died(const Group& grown, int64_t member_count) {
+  const GonePeers gone = grown.team().health().gone();
+  return std::ranges::all_of(all_ranks(member_count), [&](int64_t rank) {
+    return gone.contains(rank) && gone.at(rank).how == Departure::kDied;
+  });
 }
 
 }  // namespace
@@ -196,6 +201,9 @@ std::shared_ptr<Group> join_group(const Store& store, const GroupOptions& option
       return group;
     } catch (const Error& error) {
       if (!may_be_a_loss(error)) throw;
+    }
+    if (grown && have_all_died(*grown, invitation.member_count)) {
+      fail(DDP_ERROR_PEER_LOST, "every rank of the group was lost while this process was joining");
     }
     grown = nullptr;
     // Each failure costs the members a pause, so a newcomer that has caused one does not try again.

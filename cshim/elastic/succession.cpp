@@ -38,8 +38,8 @@ Succession::Succession(std::shared_ptr<PeerTable> parent, std::shared_ptr<PeerTa
     : parent_(std::move(parent)),
       current_(parent_),
       grown_(std::move(grown)),
-      timeout_(timeout),
-      consensus_(own_id(*parent_), parent_->configuration(), timing_for(timeout, parent_->size())) {
+      timing_(timing_for(timeout, parent_->size())),
+      consensus_(own_id(*parent_), parent_->configuration(), timing_) {
   if (grown_) consensus_.offer_growth(grown_->configuration());
   // The ranks on which the failed call has timed out do not get a second full timeout.
   const std::optional<Error> failure = parent_->health().failure();
@@ -51,9 +51,8 @@ Succession::Succession(std::shared_ptr<PeerTable> parent, std::shared_ptr<PeerTa
 
 Succession::Succession(std::shared_ptr<PeerTable> grown, int64_t member_count, Millis timeout)
     : grown_(std::move(grown)),
-      timeout_(timeout),
-      consensus_(own_id(*grown_), before_growth(grown_->configuration(), member_count),
-                 timing_for(timeout, grown_->size())) {}
+      timing_(timing_for(timeout, grown_->size())),
+      consensus_(own_id(*grown_), before_growth(grown_->configuration(), member_count), timing_) {}
 
 std::shared_ptr<PeerTable> Succession::agree() {
   if (current_) {
@@ -61,7 +60,7 @@ std::shared_ptr<PeerTable> Succession::agree() {
     current_->repeat_failure();
     consensus_.request_change();
   }
-  Deadline as_learner(2 * timeout_);
+  Deadline as_learner(2 * timing_.timeout);
   Clock::time_point last_poll = Clock::now();
   for (uint64_t seen = 0;;) {
     poll_interrupt();
@@ -106,6 +105,7 @@ Ranks Succession::first_ranks_of(const std::vector<MemberId>& ids) const {
 
 void Succession::take_inputs() {
   if (current_) follow_links();
+  if (current_ && current_ == parent_) ask_who_is_working();
   for (const auto& table : {current_, grown_}) {
     if (table) receive_on(*table);
   }
@@ -150,6 +150,17 @@ void Succession::follow_links() {
     testify(rank, bytes.empty() ? Consensus::Record() : decode<Consensus::Record>(bytes));
   }
   for (const int64_t rank : table.abstainers()) testify(rank, {});
+}
+
+void Succession::ask_who_is_working() {
+  if (Clock::now() < next_query_) return;
+  next_query_ = Clock::now() + timing_.heartbeat;
+  const int64_t answered = std::exchange(query_, INT64_MAX);
+  for (int64_t rank = 0; const MemberId id : parent_->configuration().members) {
+    if (answered != 0 && parent_->is_working(rank, answered)) consensus_.note_working(id);
+    if (consensus_.is_awaited(id)) query_ = std::min(query_, parent_->ask(rank));
+    ++rank;
+  }
 }
 
 void Succession::carry_out(const Consensus::Output& output) {

@@ -28,6 +28,7 @@ class Succession {
   void take_inputs();
   void receive_on(PeerTable& table);
   void follow_links();
+  void ask_who_is_working();
   void carry_out(const Consensus::Output& output);
   void move_to(const Configuration& next);
   void report_ends(const Configuration& next) const;
@@ -39,13 +40,16 @@ class Succession {
   std::shared_ptr<PeerTable> current_;
   std::shared_ptr<PeerTable> grown_;
   const std::shared_ptr<PeerTable> first_ = parent_ ? parent_ : grown_;
-  const Millis timeout_;
+  const Consensus::Timing timing_;
   Consensus consensus_;
   Witnesses witnesses_;
   // The link failures that the consensus has been told of, by rank in the current mesh.
   std::map<int64_t, int64_t> failures_;
   std::map<int64_t, Clock::time_point> next_relink_;
   std::set<MemberId> known_exits_;
+  // The last progress query on the parent.
+  int64_t query_ = 0;
+  Clock::time_point next_query_ = Clock::now() + timing_.heartbeat;
 };
 
 }  // namespace ddpffi

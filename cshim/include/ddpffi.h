@@ -45,6 +45,8 @@ typedef struct DdpWork DdpWork;
 typedef struct DdpOwnedTensor DdpOwnedTensor;
 typedef struct DdpReducer DdpReducer;
 typedef struct DdpGradBucket DdpGradBucket;
+typedef struct DdpJob DdpJob;
+typedef struct DdpJobState DdpJobState;
 
 typedef void (*DdpRelease)(void* user_data);
 
@@ -117,7 +119,10 @@ enum DdpWarningKind {
   DDP_WARNING_DIVERGENCE = 1, /* The ranks' parameters differ. From the thread that syncs. */
   DDP_WARNING_LONG_WAIT = 2,  /* A call has waited long for other ranks, and goes on waiting. */
   /* Work failed, and no call is left to return its error. The process will not exit with 0. */
-  DDP_WARNING_LOST_WORK = 3
+  DDP_WARNING_LOST_WORK = 3,
+  /* An elastic job repeats work although it lost no rank, or repeats more than one step. From the
+   * thread that called the job. Since version 3. */
+  DDP_WARNING_RECOVERY = 4
 };
 /* `message` is one line without its end, lent for the call. */
 typedef void (*DdpWarningHandler)(void* user_data, int32_t kind, const char* message);
@@ -342,15 +347,18 @@ DdpError* PG_NewSubgroup(DdpGroup* parent, const int64_t* ranks, int64_t count,
  * order, with the parent's options. It needs no store. The parent fails, if it has not yet, and is
  * still to be freed. A rank that is silent for `timeout_ms` (0: the parent's timeout and 2 s) is
  * left out, and gets DDP_ERROR_ABORTED if it calls later. The rest must be a majority of the ranks
- * that are not known to have exited, or they get DDP_ERROR_PEER_LOST. If a rank is lost as the call
+ * that are not known to have exited, or they get DDP_ERROR_PEER_LOST. An exit is known if the rank
+ * closed the group, or if a rank of its host or `ddpffi run` saw it. If a rank is lost as the call
  * ends, the new group has failed already: shrink that. */
 DdpError* PG_NewShrunk(DdpGroup* parent, int64_t timeout_ms, DdpGroup** group);
 /* A collective that admits the processes that wait in PG_NewJoined on `store`. It gives NULL if
- * there are none, and else a group to use from now on, in which they follow the parent's ranks.
- * If someone is lost while they are admitted, it gives what PG_NewShrunk would. */
+ * there are none, or if they could not be linked to. Otherwise it gives a group to use from now on,
+ * in which they follow the parent's ranks. If one of the parent's ranks is lost meanwhile, it gives
+ * what PG_NewShrunk would. */
 DdpError* PG_NewGrown(DdpGroup* parent, DdpStore* store, DdpGroup** group);
 /* Waits, for at most the options' timeout, until a group admits this process. DDP_ERROR_MISMATCH
- * says that the group has another backend, skip_check, TORCHELASTIC_RUN_ID or release. */
+ * says that the group has another backend, skip_check, TORCHELASTIC_RUN_ID or release, and
+ * DDP_ERROR_ABORTED that it has tried to admit this process and could not. */
 DdpError* PG_NewJoined(DdpStore* store, const DdpGroupOptions* options, DdpGroup** group);
 /* The ranks of the parent that a shrunk group lacks, ascending. Lent until PG_Free. */
 DdpError* PG_lost_ranks(DdpGroup* group, const int64_t** ranks, int64_t* count);
@@ -664,6 +672,10 @@ DdpError* DDP_rebind(DdpReducer* reducer, const DdpNamedTensor* parameters, int6
                      const DdpNamedTensor* buffers, int64_t buffer_count);
 /* While disabled, backward only accumulates. The next sync averages the total. */
 DdpError* DDP_set_sync_enabled(DdpReducer* reducer, int32_t enabled);
+/* Makes the following syncs compute a weighted mean, in which this rank's gradients have `weight`.
+ * That is 1 at first, and may be its number of samples. With 0, its gradients and buffers are left
+ * out, even if they are not finite. Since version 3. */
+DdpError* DDP_set_weight(DdpReducer* reducer, double weight);
 /* Does now what the end of backward does. A rank whose backward reached no parameter must call it,
  * since the others wait for it. */
 DdpError* DDP_sync(DdpReducer* reducer);
@@ -743,6 +755,99 @@ DdpError* GradBucket_parameter(DdpGradBucket* bucket, int64_t index, const char*
                                DdpTensorView* parameter);
 /* The part of the buffer that belongs to a parameter, in its shape. */
 DdpError* GradBucket_gradient(DdpGradBucket* bucket, int64_t index, DdpTensorView* gradient);
+
+/* ---- Elastic jobs ---------------------------------------------------------------------------- */
+
+/* A job takes steps, each of which changes its state, and goes on when ranks are lost or join. A
+ * step is applied whole or not at all. One thread at a time may use a job, and its callbacks run on
+ * that thread, inside its calls. All of this section is new in version 3. */
+
+/* For the `flags` of a tensor in a job's state. Without them, all ranks have the same values. With
+ * DDP_TENSOR_READ_ONLY, other values always come in new memory. */
+enum DdpStateFlag {
+  /* The job compares these values now and then. If they differ, each rank keeps its own. A newcomer
+   * does so too, unless they are floating-point values. */
+  DDP_STATE_MAY_DIFFER = 0x200,
+  /* The same, and a rank also keeps values that differ from the first rank's when it starts, as
+   * those of a random generator with its own seed do. */
+  DDP_STATE_MAY_START_DIFFERENT = 0x400
+};
+
+/* `state` is lent for the call. The job frees a returned error. */
+typedef DdpError* (*DdpStateCallback)(void* user_data, DdpJobState* state);
+/* `group` is the callback's to free, even if it fails. It may make collective calls on the group,
+ * such as DDP_set_group, and return their errors. */
+typedef DdpError* (*DdpGroupCallback)(void* user_data, DdpGroup* group);
+
+typedef struct DdpJobOptions {
+  int64_t struct_size;
+  const DdpGroupOptions* group;
+  /* With no store, the launcher's variables give the store, the rank and the size, and the process
+   * joins a running job if DDPFFI_JOIN is 1. With a store, it joins if `size` is 0. */
+  DdpStore* store;
+  int64_t rank;
+  int64_t size;
+  int64_t step;     /* The step that the state is at. A later checkpoint takes its place. */
+  int64_t min_size; /* With fewer ranks, the job waits for newcomers, up to the group's timeout. */
+  const char* checkpoint;   /* A folder to save the state in, and to resume from. */
+  int64_t checkpoint_every; /* In steps. Default: 1000. */
+  const char* settings;     /* Lines that must be equal on all ranks. */
+  /* Nonzero promises to call Job_mark_changed. Otherwise the job copies the state before each step,
+   * so that it can undo the step. */
+  int64_t reports_changes;
+  /* These two are for state that is not a fixed list of tensors. `save` lists it with JobState_add.
+   * `load` gets other values for it. They have been written over the tensors that `save` has just
+   * listed, where name, dtype and shape are the same, and are in new CPU memory otherwise. */
+  DdpStateCallback save;
+  DdpStateCallback load;
+  DdpGroupCallback on_group; /* Runs for each new group, once its ranks have the same state. */
+  void* user_data;           /* It must last until Job_Free. */
+} DdpJobOptions;
+
+/* Forms or joins a job, whose state is `tensors` and whatever `save` adds. Plain memory is borrowed
+ * until Job_Free. It returns once this rank has the job's state: that of the newest checkpoint, or
+ * else of the first rank with the greatest `step`. A rank whose state or options do not fit the
+ * job's gets DDP_ERROR_MISMATCH, and the others go on. */
+DdpError* Job_New(const DdpNamedTensor* tensors, int64_t count, const DdpJobOptions* options,
+                  DdpJob** job);
+/* Leaves the job. Any other ranks go on. */
+DdpError* Job_Free(DdpJob* job);
+/* The present group. It is lent until one of the next three calls replaces it: do not free it. */
+DdpError* Job_group(DdpJob* job, DdpGroup** group);
+
+/* Every rank calls these two around each step. Ask for the group after the first. */
+DdpError* Job_begin_step(DdpJob* job);
+/* `failure` is NULL if the step has succeeded, and else the error that ended it, which this call
+ * takes over. A step that succeeded is counted. Then checkpoints are saved, and newcomers admitted.
+ * If a rank was lost, the others regroup, and all take the state of a rank that finished the step
+ * or go back to before it. Any other failure is returned, and so is the fourth in a row that cost
+ * no rank. */
+DdpError* Job_end_step(DdpJob* job, DdpError* failure);
+
+/* It may set `*result`, which starts empty, to bytes that last until Job_on_one_rank returns. */
+typedef DdpError* (*DdpJobFunction)(void* user_data, DdpSlice* result);
+/* Every rank calls. One runs `function`, for however long, and all get its result or its error. If
+ * that rank is lost, another runs it again. A newcomer's call that the others have already passed
+ * gives an empty result. `result` may be NULL. */
+DdpError* Job_on_one_rank(DdpJob* job, DdpJobFunction function, void* user_data, DdpBytes** result);
+
+/* How many steps are finished. */
+DdpError* Job_step(DdpJob* job, int64_t* step);
+/* With `reports_changes`, call this before a step first changes the state. The job copies the state
+ * before each step only once it has seen a collective or a message follow such a change. */
+DdpError* Job_mark_changed(DdpJob* job);
+/* Makes the job save a checkpoint as the step ends. That Job_end_step then gives this rank
+ * DDP_ERROR_INTERRUPTED, and it must free the job. Any thread may call, but no signal handler. */
+DdpError* Job_request_stop(DdpJob* job);
+
+/* These two are for `save`. Plain memory is borrowed until `save` runs again, or the job's call
+ * returns. Names must be unique, and may not start with #. */
+DdpError* JobState_add(DdpJobState* state, const DdpNamedTensor* tensors, int64_t count);
+/* Adds lines that must be the same wherever this state is loaded, such as the shapes of a model. */
+DdpError* JobState_describe(DdpJobState* state, const char* lines);
+/* These two are for `load`. The name and the view are lent until it returns. */
+DdpError* JobState_count(DdpJobState* state, int64_t* count);
+DdpError* JobState_get(DdpJobState* state, int64_t index, const char** name, DdpTensorView* tensor);
 
 /* ---- CUDA ------------------------------------------------------------------------------------ */
 

@@ -10,7 +10,11 @@ Json::Json(double value) : text_(std::to_string(std::llround(value * 1e6)) + "e-
 Json::Json(std::string_view value) : text_("\"") {
   for (const char letter : value) {
     if (letter == '"' || letter == '\\') text_ += '\\';
-    text_ += static_cast<unsigned char>(letter) < ' ' ? '?' : letter;
+    if (static_cast<unsigned char>(letter) < ' ') {
+      text_ += {'\\', 'u', '0', '0', "01"[letter / 16], "0123456789abcdef"[letter % 16]};
+    } else {
+      text_ += letter;
+    }
   }
   text_ += '"';
 }

@@ -88,6 +88,16 @@ void fill_with_zeros(const Tensor& dense) {
   std::fill_n(dense.data, dense.size_in_bytes(), std::byte{0});
 }
 
+void scale_values(const Tensor& dense, double factor) {
+  if (factor == 1) return;
+  if (dense.gpu()) return cuda()->scale(dense, factor, 1);
+  const Dtype dtype = real_part(dense.dtype);
+  const ReduceKernel kernel = find_kernel(dtype, DDP_PREMUL_SUM);
+  if (kernel == nullptr) fail(DDP_ERROR_UNSUPPORTED, "cannot scale ", dense.describe());
+  const std::array<const std::byte*, 1> source{dense.data};
+  kernel(dense.data, source, dense.size_in_bytes(), {dtype, DDP_PREMUL_SUM, 1, {&factor, 1}});
+}
+
 Tensor dense_cpu_copy(const Tensor& tensor) {
   Tensor copy = empty_like(plain_tensor(nullptr, tensor.dtype, tensor.shape));
   copy_values(copy, tensor);

@@ -14,6 +14,8 @@ Tensor part_of(const Tensor& whole, int64_t offset, std::span<const int64_t> sha
 // devices. One of the two must be dense.
 void copy_values(const Tensor& to, const Tensor& from);
 void fill_with_zeros(const Tensor& dense);
+// For floating-point values. Does nothing if `factor` is 1.
+void scale_values(const Tensor& dense, double factor);
 // Row-major, in memory of its own.
 Tensor dense_cpu_copy(const Tensor& tensor);
 inline std::span<const std::byte> bytes_of(const Tensor& dense) {

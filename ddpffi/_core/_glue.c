@@ -129,7 +129,7 @@ static DdpError* glue_order_threads(void) {
   return ddpffi_set_thread_order(order_of_thread, NULL, NULL);
 }
 
-static void py_warn_of_divergence(const char* message);
+static void py_warn(int32_t kind, const char* message);
 static int32_t py_ddp_failed(void* user_data, const DdpError* error);
 
 /* An exception class to raise later. The library cannot throw at the end of a compiled backward. */
@@ -160,16 +160,16 @@ static int32_t report_failed_backward(void* user_data, const DdpError* error) {
 
 static DdpFailureCallback glue_failure_callback(void) { return report_failed_backward; }
 
-/* Set once py_warn_of_divergence has a body, which parallel/_reducer.py gives it. */
-static bool python_warns_of_divergence;
+/* Set once py_warn has a body, which parallel/_reducer.py gives it. */
+static bool python_warns;
 
-static void glue_warn_of_divergence_in_python(void) { python_warns_of_divergence = true; }
+static void glue_warn_in_python(void) { python_warns = true; }
 
 /* Other warnings may come while a stuck thread holds the GIL, so they go straight to stderr. */
 static void route_warning(void* unused, int32_t kind, const char* message) {
   (void)unused;
-  if (kind == DDP_WARNING_DIVERGENCE && python_warns_of_divergence) {
-    py_warn_of_divergence(message);
+  if ((kind == DDP_WARNING_DIVERGENCE || kind == DDP_WARNING_RECOVERY) && python_warns) {
+    py_warn(kind, message);
     raise_postponed();
   } else {
     fprintf(stderr, "ddpffi: %s\n", message);

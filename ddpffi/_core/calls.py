@@ -18,6 +18,7 @@ _INT64_MAX = 2**63 - 1
 _FREE_FUNCTIONS = {
     "DdpBytes*": "Bytes_Free",
     "DdpGroup*": "PG_Free",
+    "DdpJob*": "Job_Free",
     "DdpOwnedTensor*": "OwnedTensor_Free",
     "DdpReducer*": "DDP_Free",
     "DdpStore*": "Store_Free",
@@ -56,6 +57,17 @@ def read_error(error: CData) -> BaseException:
     operation = ffi.string(lib.Error_operation(error)).decode()
     fields = operation, bool(lib.Error_is_bystander(error)), lib.Error_errno(error)
     return make_error(lib.Error_code(error), message, ranks, *fields, address_of(error))
+
+
+def to_error(exception: BaseException) -> CData:
+    """Return a new `DdpError*` that stands for an exception."""
+    if isinstance(exception, errors.Error) and exception.code:
+        code, text = exception.code, str(exception)
+    else:
+        is_failure = isinstance(exception, Exception)
+        code = lib.DDP_ERROR_CALLBACK if is_failure else lib.DDP_ERROR_INTERRUPTED
+        text = f"{type(exception).__name__}: {exception}"
+    return lib.Error_New(code, text.replace("\0", " ").encode(errors="replace"))
 
 
 def check(error: CData) -> None:

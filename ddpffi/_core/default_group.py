@@ -5,10 +5,11 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from ddpffi._core.arguments import Arguments
 from ddpffi._core.calls import Timeout, result
+from ddpffi._core.joining import is_joining, is_launchers_place, refuse_collective
 from ddpffi._core.native import ffi, lib
 from ddpffi._core.store_urls import store_at
 from ddpffi._core.tensors import Device
@@ -66,6 +67,30 @@ def _connect_to_torch() -> None:
 
 
 when_torch_is_imported(_connect_to_torch)
+
+
+class _JoiningGroup(ProcessGroup):
+    """The default group of a process that is to join a running job, until it has done so."""
+
+    _warns_if_dropped = False
+
+    def __init__(self, rank: int, size: int) -> None:
+        self._place, self._owner = (rank, size), [os.getpid()]
+
+    def _refuse(self) -> NoReturn:
+        refuse_collective()
+
+    rank = property(lambda self: self._place[0])
+    size = property(lambda self: self._place[1])
+    _address = _handle = property(_refuse)
+
+    def barrier(self, async_op: bool = False, *, timeout: Timeout = None) -> None:
+        """Return at once, since the other ranks have passed this point."""
+        if async_op:
+            refuse_collective()
+
+    def _free_with(self, function: Any) -> None:
+        self._owner = None
 
 
 class _GroupMember:
@@ -189,6 +214,12 @@ def init_process_group(
     if also_torch and join_stock:
         raise InvalidArgumentError("also_torch cannot be combined with join_stock")
     has_view = not join_stock and (also_torch is None or also_torch)
+    if is_joining() and store is None and (init_method or "env://") == "env://":
+        found, rank, world_size = store_at(init_method, rank, world_size, timeout)
+        found.close()
+        if is_launchers_place(rank, world_size):
+            _stand_in(rank, world_size, has_view)
+            return
     needs_torch_now = has_view and _stock_init_communicates(device_id)
     torch = import_torch_if_installed() if needs_torch_now else imported_torch()
     stock_has_default = torch is not None and torch.distributed.is_initialized()
@@ -223,6 +254,20 @@ def init_process_group(
         world.make_views = make_views
         # Another thread may have imported torch during the rendezvous.
         when_torch_is_imported(_connect_to_torch)
+
+
+def _stand_in(rank: int, size: int, has_view: bool) -> None:
+    world.group = _JoiningGroup(rank, size)
+    if (
+        has_view
+        and (torch := import_torch_if_installed())
+        and not torch.distributed.is_initialized()
+    ):
+        from ddpffi._torch import patches
+
+        patches.stand_in_if_joining()
+        store = torch.distributed.HashStore()
+        torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=size)
 
 
 def _stock_init_communicates(device_id: Device) -> bool:

@@ -8,9 +8,6 @@ from ddpffi._core.store_timeout import waiting_on_store
 from ddpffi.errors import InvalidArgumentError
 from ddpffi.store import Store
 
-#: The launcher sets it to 1 for a process that is to join a job that is running.
-JOIN_VARIABLE = "DDPFFI_JOIN"
-
 
 def store_at(url: str | None, rank: int, size: int, timeout: Timeout) -> tuple[Store, int, int]:
     """Return the store, rank and size that `ProcessGroup.from_url` would use."""

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ddpffi import errors
-from ddpffi._core.store_urls import JOIN_VARIABLE
+from ddpffi._core.joining import JOIN_VARIABLE
 from ddpffi._launch.blame import find_cause
 from ddpffi._launch.environment import Placement
 from ddpffi._launch.logs import Logs

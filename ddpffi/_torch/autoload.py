@@ -1,4 +1,4 @@
-"""Every `import torch` calls this module, so it must cost nothing unless the variable is set."""
+"""Every `import torch` calls this module, so it must cost nothing unless a variable is set."""
 
 import os
 
@@ -6,7 +6,11 @@ SWITCH_VARIABLE = "DDPFFI_REPLACE_GLOO"
 
 
 def on_torch_import() -> None:
-    """Replace Gloo, if the environment asks for that."""
+    """Replace Gloo, or prepare to join a running job, if the environment asks for that."""
+    if "DDPFFI_JOIN" in os.environ:
+        from ddpffi._torch import patches
+
+        patches.stand_in_if_joining()
     text = os.environ.get(SWITCH_VARIABLE, "")
     word = text.strip().lower()
     if word in ("", "0", "false", "no", "off"):

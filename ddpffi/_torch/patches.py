@@ -16,6 +16,8 @@ from typing import Any
 import torch
 
 from ddpffi import errors
+from ddpffi._core.joining import is_joining, is_launchers_place
+from ddpffi._torch import joining
 
 _NAME = "ddpffi"
 _HELPER = "_new_process_group_helper"
@@ -51,6 +53,7 @@ class _GroupMaker:
 
     def __init__(self) -> None:
         self.replaces_gloo = False
+        self.stands_in = False
         self._has_announced = False
         self._helper = getattr(_c10d, _HELPER)
         # Torch keeps only the C++ half of a store that is written in Python alive.
@@ -67,12 +70,26 @@ class _GroupMaker:
             from ddpffi._torch.store_adapter import TorchStore
 
             arguments["store"] = TorchStore(arguments["store"])
+        if self.stands_in and self._is_part_of_job(arguments):
+            return self._make_stand_in(arguments)
         replacing = self._is_to_be_replaced(arguments)
         group, store = self._make_instead(arguments) if replacing else self._helper(**arguments)
         if store is not None:
             if is_our_store:
                 self._stores[group] = arguments["store"]
             _choose_default_backend(group)
+        return group, store
+
+    def _is_part_of_job(self, arguments: dict[str, Any]) -> bool:
+        if _c10d.is_initialized():
+            return isinstance(_c10d.GroupMember.WORLD, joining.JoiningGroup)
+        return is_launchers_place(arguments["group_rank"], arguments["group_size"])
+
+    def _make_stand_in(self, asked: dict[str, Any]) -> tuple[Any, Any]:
+        joining.register()
+        group, store = self._helper(**asked | {"backend": joining.BACKEND, "device_id": None})
+        if store is not None:
+            _c10d._world.pg_map[group] = (asked["backend"], store)
         return group, store
 
     def _is_to_be_replaced(self, arguments: dict[str, Any]) -> bool:
@@ -154,6 +171,18 @@ def replace_gloo() -> None:
         )
     _group_maker().replaces_gloo = True
     _lift_old_limits()
+
+
+def stand_in_if_joining() -> None:
+    """In a process that is to join a running job, make torch's groups without the other ranks."""
+    if is_joining() and not _what_is_missing():
+        _group_maker().stands_in = True
+
+
+def stop_standing_in() -> None:
+    """Undo `stand_in_if_joining`, for groups that are made later."""
+    if not _what_is_missing():
+        _group_maker().stands_in = False
 
 
 def treat_backend_like_gloo() -> None:

@@ -74,11 +74,19 @@ class TorchView:
 
     @classmethod
     def register(
-        cls, owner: Resource, rank: int, job_ranks: Sequence[int], is_default: bool
+        cls,
+        owner: Resource,
+        rank: int,
+        job_ranks: Sequence[int],
+        is_default: bool,
+        own_store: Store | None = None,
     ) -> "TorchView":
-        """`job_ranks` are the ranks' numbers in stock's default group, if there is one."""
+        """`job_ranks` are the ranks' numbers in stock's default group, if there is one.
+
+        Stock can form subgroups only with `own_store`.
+        """
         _register_backend()
-        store = TorchStore(_NoStore())  # type: ignore[arg-type]
+        store = TorchStore(own_store or _NoStore())  # type: ignore[arg-type]
         group: Any = stock.ProcessGroup(store, rank, len(job_ranks))
         name, backend = f"ddpffi-{next(_numbers)}", _backend_name()
         _c10d._register_process_group(name, group)

@@ -12,13 +12,13 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 from ddpffi import comm_hooks
 from ddpffi._core.callbacks import implements, lend
-from ddpffi._core.calls import CData, check, new_options, read_error, result, to_text
+from ddpffi._core.calls import CData, check, new_options, read_error, result, to_error, to_text
 from ddpffi._core.native import ffi, lib
 from ddpffi._core.resource import Resource
 from ddpffi._core.tensors import TensorLike, describe
 from ddpffi._core.torch_import import imported_torch, when_torch_is_imported
 from ddpffi.comm_hooks import GradBucket
-from ddpffi.errors import DivergenceWarning, Error, InvalidArgumentError
+from ddpffi.errors import DivergenceWarning, InvalidArgumentError
 from ddpffi.parallel._groups import is_stock_group, or_owner
 from ddpffi.process_group import ProcessGroup
 from ddpffi.work import Work
@@ -194,9 +194,7 @@ def _never_compiled(callback: _Function) -> _Function:
 @_never_compiled
 def _hook_failed(kind: object, exception: BaseException, traceback: object) -> CData:
     _raised.exception = exception
-    code = lib.DDP_ERROR_CALLBACK if isinstance(exception, Exception) else lib.DDP_ERROR_INTERRUPTED
-    message = f"{type(exception).__name__}: {exception}".replace("\0", " ").encode(errors="replace")
-    return lib.Error_New(exception.code if isinstance(exception, Error) else code, message)
+    return to_error(exception)
 
 
 @implements("py_presync_hook", on_error=_hook_failed)
@@ -252,18 +250,19 @@ def _backward_failed(user_data: CData, error: CData) -> int:
     return 1
 
 
-@implements("py_warn_of_divergence")
+@implements("py_warn")
 @_never_compiled
-def _warn_of_divergence(text: CData) -> None:
-    """Warn at the user's line. If a filter makes that an exception, the sync's caller gets it."""
+def _warn(kind: int, text: CData) -> None:
+    """Warn at the user's line. If a filter makes that an exception, the caller gets it."""
     message = ffi.string(text).decode(errors="replace")
     level, frame = 1, inspect.currentframe()
     while frame and frame.f_globals.get("__name__", "").split(".")[0] in _NOT_THE_USERS:
         level, frame = level + 1, frame.f_back
     try:
-        warnings.warn(message, DivergenceWarning, stacklevel=level)
+        category = DivergenceWarning if kind == lib.DDP_WARNING_DIVERGENCE else RuntimeWarning
+        warnings.warn(message, category, stacklevel=level)
     except BaseException as exception:
         _raise_in_caller(exception)
 
 
-lib.glue_warn_of_divergence_in_python()
+lib.glue_warn_in_python()

@@ -34,6 +34,7 @@ _NOT_COPIED = (
     "_chosen",
     "_join_config",
     "_triggers",
+    "_on_presync",
     "device_mesh",
 )
 
@@ -171,6 +172,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel, Closing):
         # The group as the script gave it: ours, or one of stock's.
         self._chosen: Any = None
         self._has_shown_group = False
+        self._on_presync: Callable[[], None] | None = None
         self._triggers: list[RemovableHandle] = []
         self.device_mesh = None
         self._reducer: Reducer | None = None
@@ -233,7 +235,9 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel, Closing):
         output = self.module(*inputs, **keywords)
         if not is_compiling:
             self._notice_changes()
-        self._gate.is_open = is_compiling or self._join_config.enable
+        self._gate.is_open = (
+            is_compiling or self._join_config.enable or self._on_presync is not None
+        )
         return output
 
     def _notice_changes(self) -> None:
@@ -241,6 +245,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel, Closing):
             self._tracker.check()
 
     def _before_sync(self) -> None:
+        if self._on_presync is not None:
+            self._on_presync()
         if counting := Join.notify_join_context(self):
             counting.wait()
         with nullcontext() if self._group.closed else Arguments(self._group):

@@ -1,7 +1,6 @@
 """`ddpffi run --on-failure continue` and `replace`."""
 
 import contextlib
-import os
 import signal
 
 import pytest

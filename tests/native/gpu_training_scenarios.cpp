@@ -34,7 +34,7 @@ class GpuParameter final : public ModelTensor {
     has_gradient = true;
     return gradient_;
   }
-  Tensor sparse_gradient(int64_t /*dimensions*/, bool /*joined*/) const override { return {}; }
+  Tensor sparse_gradient(int64_t /*dimensions*/, double /*factor*/) const override { return {}; }
 
   void produce_gradient(double gradient) {
     fill_late(make_gradient(), gradient);

@@ -157,8 +157,10 @@ class TorchTensor final : public ModelTensor, public std::enable_shared_from_thi
     if (gradient.defined() && gradient.is_sparse()) gradient = gradient.to_dense();
   }
 
-  Tensor sparse_gradient(int64_t sparse_dimensions, bool out_of_inputs) const override {
-    if (!out_of_inputs && tensor_.grad().defined()) return hold_tensor(tensor_.grad());
+  Tensor sparse_gradient(int64_t sparse_dimensions, double factor) const override {
+    if (factor != 0 && tensor_.grad().defined()) {
+      return hold_tensor(factor == 1 ? tensor_.grad() : tensor_.grad().mul(factor));
+    }
     return hold_tensor(at::_sparse_coo_tensor_with_dims(
         sparse_dimensions, tensor_.dim() - sparse_dimensions, tensor_.sizes(),
         tensor_.options().layout(at::kSparse).dtype(gradient_dtype(tensor_))));
