@@ -168,6 +168,25 @@ void Consensus::update_view() {
   if (is_settled != mine_.is_settled || unreachable != mine_.unreachable) tell_everyone();
   mine_.is_settled = is_settled;
   mine_.unreachable = std::move(unreachable);
+
+  const auto is_here = [&](MemberId id) {
+    return id == self_ || (!has_exited(id) && !is_awaited(id));
+  };
+  const bool is_disputed = std::ranges::any_of(peers_, [&](const auto& entry) {
+    return is_here(entry.first) && std::ranges::any_of(entry.second.status->unreachable, is_here);
+  });
+  disputed_since_ = is_disputed ? std::optional(disputed_since_.value_or(now_)) : std::nullopt;
+}
+
+// Whether a member that is present is still finding out whom it can reach. A dispute gets some time
+// too: it mostly means that one of the two has just died, and leaving out the other would be a
+// waste.
+bool Consensus::awaits_views() const {
+  return (disputed_since_ && now_ - *disputed_since_ < timing_.grace) ||
+         std::ranges::any_of(peers_, [&](const auto& entry) {
+           const auto& [id, peer] = entry;
+           return !has_exited(id) && is_present(peer) && !peer.status->is_settled;
+         });
 }
 
 // ---- Choosing the successor ----
@@ -200,13 +219,11 @@ Members Consensus::unaccounted() const {
 
 // Returns nothing while any member is still finding out whom it can reach, or with no quorum.
 std::optional<Configuration> Consensus::plan_successor() const {
-  if (!mine_.is_settled) return std::nullopt;
-  bool all_offer_growth = mine_.offered_mesh != 0;
-  for (const auto& [id, peer] : peers_) {
-    const bool counts = !has_exited(id) && is_present(peer);
-    if (counts && !peer.status->is_settled) return std::nullopt;
-    if (!counts || peer.status->offered_mesh != mine_.offered_mesh) all_offer_growth = false;
-  }
+  if (!mine_.is_settled || awaits_views()) return std::nullopt;
+  const bool all_offer_growth =
+      mine_.offered_mesh != 0 && std::ranges::all_of(peers_, [&](const auto& entry) {
+        return entry.second.status && entry.second.status->offered_mesh == mine_.offered_mesh;
+      });
   Members members = largest_connected_set();
   if (!is_quorum(members.size())) return std::nullopt;
   if (all_offer_growth && members == configuration().members) return grown_;
@@ -282,11 +299,10 @@ void Consensus::seek_successor() {
     return adopt(Configuration(vote().proposal));
   }
 
-  const bool has_hope = plan || std::ranges::any_of(peers_, [&](const auto& entry) {
-                          const auto& [id, peer] = entry;
-                          return !has_exited(id) && (is_present(peer) ? !peer.status->is_settled
-                                                                      : may_still_answer(peer));
-                        });
+  const bool has_hope =
+      plan || awaits_views() || std::ranges::any_of(peers_, [&](const auto& entry) {
+        return is_awaited(entry.first) && may_still_answer(entry.second);
+      });
   hopeless_since_ = has_hope ? std::nullopt : std::optional(hopeless_since_.value_or(now_));
   if (hopeless_since_ && now_ - *hopeless_since_ >= timing_.quorum_wait) state_ = State::kNoQuorum;
 }
@@ -310,7 +326,7 @@ void Consensus::adopt(const Configuration& next) {
   mine_ = std::move(fresh);
   peers_ = std::move(peers);
   grown_ = {};
-  stalled_since_ = hopeless_since_ = std::nullopt;
+  stalled_since_ = hopeless_since_ = disputed_since_ = std::nullopt;
   is_voter_ = includes(next.members, self_);
   if (!is_voter_) state_ = State::kLeftOut;
   output_.must_record = true;

@@ -149,6 +149,7 @@ class Consensus {
   void consider(const Vote& theirs);
   void await_readiness();
   void update_view();
+  bool awaits_views() const;
   Members largest_connected_set() const;
   std::optional<Configuration> plan_successor() const;
   void seek_successor();
@@ -171,6 +172,8 @@ class Consensus {
   // Since when there has been a plan but no new ballot, and since when no hope of a quorum.
   std::optional<Time> stalled_since_;
   std::optional<Time> hopeless_since_;
+  // Since when a member that is present has been unreachable for another.
+  std::optional<Time> disputed_since_;
   Output output_;
   bool tells_everyone_ = false;
 };

@@ -1,11 +1,12 @@
 // Drives the membership consensus through generated schedules, on a simulated network and clock.
 //
-// Usage: membership_schedules FIRST_SEED COUNT. It prints the first broken promise and exits with
-// 1, or prints what the schedules covered.
+// Usage: membership_schedules COUNT [WORDS]. It prints the first broken promise, of those that have
+// the words in them, and exits with 1. Otherwise it prints what the schedules have covered.
 #include <algorithm>
 #include <array>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <memory>
 #include <random>
 #include <stdexcept>
@@ -33,8 +34,13 @@ enum class Family : uint8_t {
   kCrashes,
   // Anything happens, except to one majority.
   kSoundMajority,
-  kAnything
+  kAnything,
+  // The network keeps changing sides, and nobody gives up, so that many leaders compete.
+  kRivals
 };
+constexpr std::array kFamilies{Family::kLastingFaults, Family::kCrashes,  Family::kCrashes,
+                               Family::kSoundMajority, Family::kAnything, Family::kRivals,
+                               Family::kRivals,        Family::kRivals};
 enum class Cut : uint8_t { kNone, kDrop, kReject };
 
 struct Node {
@@ -43,6 +49,8 @@ struct Node {
   int host = 0;
   Phase phase = kInGroup;
   bool is_spared = false;
+  // How soon it notices a refusal.
+  int alertness_percent = 100;
   Configuration configuration;
   std::optional<Consensus> consensus;
   // What its witnesses have, and the record with which it left each mesh.
@@ -81,8 +89,9 @@ bool includes(const Configuration& configuration, MemberId id) {
 
 class World {
  public:
-  explicit World(uint64_t seed) : random_(seed), family_(static_cast<Family>(seed % 4)) {
-    const int size = 2 + below(6);
+  explicit World(uint64_t seed) : random_(seed), family_(kFamilies[seed % kFamilies.size()]) {
+    if (family_ == Family::kRivals) timing_ = {Time(100), Time(25), Time(25), 20 * kTiming.timeout};
+    const int size = family_ == Family::kRivals ? 3 + below(3) : 2 + below(6);
     const int hosts = 1 + below(size);
     has_launchers_ = chance(50);
     Configuration first;
@@ -91,6 +100,7 @@ class World {
     for (int id = 0; id < size; ++id) {
       Node& node = nodes_.emplace_back();
       node.host = chance(50) ? id % hosts : below(hosts);
+      node.alertness_percent = chance(50) ? 100 : 50;
       node.configuration = first;
     }
     chosen_[0] = first;
@@ -101,6 +111,8 @@ class World {
       for (int round = 0; round < 3 && is_job_running(); ++round) run_lasting_faults();
     } else if (family_ == Family::kCrashes) {
       run_crashes();
+    } else if (family_ == Family::kRivals) {
+      run_rivals();
     } else {
       run_anything();
     }
@@ -116,6 +128,9 @@ class World {
   }
   bool is_live(MemberId id) const {
     return nodes_[id].phase != Node::kExited && nodes_[id].stalled_until != kNever;
+  }
+  bool has_accepted(MemberId id) const {
+    return nodes_[id].consensus && nodes_[id].consensus->status().record.vote.accepted.round > 0;
   }
   bool are_linked(MemberId a, MemberId b) const {
     return cuts_[a][b] == Cut::kNone && cuts_[b][a] == Cut::kNone;
@@ -165,7 +180,7 @@ class World {
   }
 
   void run_crashes() {
-    crash_percent_ = 5 + below(25);
+    crash_percent_ = 2 + below(20);
     nodes_[any_member()].is_spared = true;
     start_trouble();
     run_until_quiet();
@@ -214,6 +229,23 @@ class World {
     check(!is_promised || is_job_running(), "a majority had no fault, but the job stopped");
   }
 
+  void run_rivals() {
+    crash_percent_ = below(3) * 8;
+    loss_percent_ = below(3) * 20;
+    late_percent_ = below(2) * 20;
+    isolation_percent_ = 10 + below(50);
+    has_launchers_ = true;
+    aims_at_first_proposal_ = chance(50);
+    if (aims_at_first_proposal_)
+      crash_percent_ = loss_percent_ = late_percent_ = isolation_percent_ = 0;
+    for (int ticks = 0; ticks < 150 && newest().epoch < 4; ++ticks, tick()) {
+      if (chance(20)) start_trouble();
+      if (aims_at_first_proposal_) continue;
+      if (chance(10)) cuts_ = {};
+      if (chance(10)) isolate(any_member());
+    }
+  }
+
   bool is_job_running() const {
     return std::ranges::all_of(newest().members, [&](MemberId id) {
       return is_live(id) && nodes_[id].phase == Node::kInGroup &&
@@ -260,7 +292,7 @@ class World {
       node.meshes.insert(grown.mesh);
       node.phase = Node::kChanging;
       node.configuration = present;
-      node.consensus.emplace(id, present, kTiming);
+      node.consensus.emplace(id, present, timing_);
       if (is_member) {
         node.consensus->offer_growth(grown);
       } else {
@@ -285,6 +317,26 @@ class World {
         if (ways != 1) cuts_[b][a] = kind;
       }
     }
+  }
+
+  // Leaves `id` with some of the others, whatever their hosts.
+  void isolate(MemberId id) {
+    const auto side = static_cast<unsigned>(random_()) | 1U << id;
+    for (MemberId a = 0; a < size(); ++a) {
+      for (MemberId b = 0; b < size(); ++b) {
+        cuts_[a][b] = (side >> a & 1) == (side >> b & 1) ? Cut::kNone : Cut::kReject;
+      }
+    }
+  }
+
+  // Hides a decision from the others: the rank that made it stalls, and its voters may crash.
+  void hide_decision(MemberId id) {
+    nodes_[id].stalled_until = now_ + kTick * 40;
+    for (MemberId other = 0; other < size(); ++other) {
+      if (other != id && has_accepted(other) && chance(80)) crash(other);
+    }
+    in_transit_.clear();
+    cuts_ = {};
   }
 
   void crash(MemberId id) {
@@ -335,7 +387,7 @@ class World {
         if (node.notices_at == kNever && has_failed(id)) node.notices_at = now_ + kTick * below(12);
         if (now_ < node.notices_at) continue;
         // Forming the group has failed, or else a later call on it.
-        if (!node.consensus || chance(50)) node.consensus.emplace(id, node.configuration, kTiming);
+        if (!node.consensus || chance(50)) node.consensus.emplace(id, node.configuration, timing_);
         node.consensus->request_change();
         node.phase = Node::kChanging;
       }
@@ -355,13 +407,13 @@ class World {
       const bool is_refused = cuts_[id][other] == Cut::kReject ||
                               cuts_[other][id] == Cut::kReject ||
                               (peer.phase == Node::kExited && are_linked(id, other));
-      if (is_refused ? chance(60) : !are_linked(id, other) && chance(1))
+      if (is_refused ? chance(node.alertness_percent) : !are_linked(id, other) && chance(1))
         consensus.note_link_failure(other);
       if (now_ < peer.working_until && is_live(other) && are_linked(id, other))
         consensus.note_working(other);
       if (peer.host == node.host && peer.left_mesh_with.contains(own.mesh)) {
         consensus.receive_testimony(other, peer.left_mesh_with.at(own.mesh));
-      } else if (can_learn_of_exit(id, other) && chance(60)) {
+      } else if (can_learn_of_exit(id, other) && chance(40)) {
         consensus.receive_testimony(other, peer.recorded);
       }
     }
@@ -374,12 +426,18 @@ class World {
     Consensus& consensus = *node.consensus;
     const Consensus::Output output = consensus.advance(kTick);
     // Faults do the most harm just as a rank votes or decides.
-    const bool is_exposed = !node.is_spared && (output.must_record || chance(10));
+    const bool is_exposed =
+        !node.is_spared && (output.must_record || chance(family_ == Family::kCrashes ? 50 : 10));
     const bool crashes = is_exposed && chance(crash_percent_);
     if (crashes && chance(25)) return crash(id);
     if (output.must_record) record(id);
+    const bool decides = consensus.configuration().epoch > newest().epoch;
     if (consensus.configuration().epoch != node.configuration.epoch) note_choice(id);
+    if (decides && family_ == Family::kRivals && chance(50)) return hide_decision(id);
     if (is_exposed && chance(upset_percent_)) strike(id);
+    const Consensus::Ballot accepted = consensus.status().record.vote.accepted;
+    const bool is_target = aims_at_first_proposal_ && accepted == Consensus::Ballot{1, id};
+    if (output.must_record && (is_target || chance(isolation_percent_))) isolate(id);
     send(id, output, crashes ? 50 : 0);
     if (crashes) crash(id);
     if (node.phase == Node::kExited) return;
@@ -425,7 +483,10 @@ class World {
   void send(MemberId from, const Consensus::Output& output, int unsent_percent) {
     if (output.recipients.empty()) return;
     const auto status = std::make_shared<const Consensus::Status>(nodes_[from].consensus->status());
-    for (const MemberId to : output.recipients) {
+    std::set<MemberId> recipients = output.recipients;
+    if (family_ == Family::kRivals) recipients.insert(size() - 1);
+    recipients.erase(from);
+    for (const MemberId to : recipients) {
       const bool is_sound = nodes_[from].is_spared && nodes_[to].is_spared;
       if (cuts_[from][to] != Cut::kNone || chance(unsent_percent)) continue;
       if (!is_sound && chance(loss_percent_)) continue;
@@ -439,9 +500,12 @@ class World {
 
   std::mt19937_64 random_;
   const Family family_;
+  Consensus::Timing timing_ = kTiming;
   bool has_launchers_ = false;
+  bool aims_at_first_proposal_ = false;
   int crash_percent_ = 0;
   int upset_percent_ = 0;
+  int isolation_percent_ = 0;
   int loss_percent_ = 0;
   int late_percent_ = 0;
 
@@ -458,12 +522,12 @@ class World {
 }  // namespace
 
 int main(int count, char** words) {
-  if (count != 3) return 2;
-  const uint64_t first = std::strtoull(words[1], nullptr, 10);
-  for (uint64_t seed = first; seed < first + std::strtoull(words[2], nullptr, 10); ++seed) {
+  if (count < 2) return 2;
+  for (uint64_t seed = 0; seed < std::strtoull(words[1], nullptr, 10); ++seed) {
     try {
       World(seed).run();
     } catch (const std::runtime_error& broken) {
+      if (count > 2 && std::strstr(broken.what(), words[2]) == nullptr) continue;
       std::printf("seed %lu: %s\n", seed, broken.what());
       return 1;
     }
