@@ -33,7 +33,7 @@ from ddpffi._torch.training_state import TrainingState
 from ddpffi.parallel._reducer import reducer_options
 from ddpffi.parallel.distributed import DistributedDataParallel
 from ddpffi.process_group import ProcessGroup
-from ddpffi.store import Store
+from ddpffi.store import PrefixStore, Store
 
 _Result = TypeVar("_Result")
 
@@ -122,7 +122,10 @@ class ElasticJob(Closing):
             if place and not 0 <= to_int64(place[0], "rank") < to_int64(place[1], "world_size"):
                 raise errors.InvalidArgumentError(f"there is no rank {place[0]} among {place[1]}")
             self._store, self._is_newcomer = store, joins
-            self._default = JobDefaultGroup(store, place)
+            # It outlasts `store`, which the program may close.
+            self._default = JobDefaultGroup(
+                cleanup.enter_context(PrefixStore("torch", store)), place
+            )
             cleanup.callback(self._leave)
             group_options = GroupOptions(backend, timeout, device_id=device_id)
             texts = [

@@ -100,6 +100,12 @@ const ModelTensors& TensorsByName::all() {
   return all_;
 }
 
+void TensorsByName::sort() {
+  entries_.sort([](const Entry& a, const Entry& b) { return a.first < b.first; });
+  changed_ = true;
+  all_.clear();
+}
+
 uint64_t TensorsByName::hash() {
   all();
   Hash hash = Hash().add(names_hash_);

@@ -29,6 +29,8 @@ class TensorsByName {
   bool shares_any_with(TensorsByName& other);
   // Each tensor once, in the order in which their names were first bound.
   const ModelTensors& all();
+  // Puts the names that are bound so far in alphabetical order.
+  void sort();
   // Equal on two ranks if describe() is. It also marks unfrozen parameters as `trained`.
   uint64_t hash();
   // Appends a line for each name, such as "the parameter head.weight (float32[10, 64])".

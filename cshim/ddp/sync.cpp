@@ -91,6 +91,8 @@ struct Synchronizer::Agreement {
 
 uint64_t Synchronizer::agree_on_model(ReducerState& state, Group& group, uint64_t order,
                                       bool broadcasts) {
+  // A buffer that a step has added comes last, but not on a rank that is new to the job.
+  state.model.buffers.sort();
   state.model.compare_across(group, state.options.broadcast_buffers || broadcasts,
                              settings_of(state.options));
   const uint64_t identity = all_gather(group, order, "wrapping a DDP model")[0];

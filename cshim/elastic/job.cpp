@@ -140,7 +140,17 @@ void Job::align() {
   if (const auto [least, most] = std::ranges::minmax_element(calls); *least != *most) {
     last_call_ = broadcast_message(*group(), last_call_, most - calls.begin());
   }
-  options_.on_group(group());
+  try {
+    options_.on_group(group());
+  } catch (const Error& error) {
+    if (error.code() != DDP_ERROR_MISMATCH) throw;
+    // The members have agreed before, so it is the newcomers that must go. That fails the barrier.
+    const auto are_new =
+        all_gather(*group(), static_cast<uint8_t>(is_newcomer_), "finding newcomers");
+    if (!is_newcomer_ && std::ranges::max(are_new) != 0)
+      barrier(*group(), "turning newcomers away");
+    throw;
+  }
   is_aligned_ = may_be_apart_ = true;
 }
 

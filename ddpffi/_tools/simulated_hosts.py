@@ -22,11 +22,19 @@ MAX_HOSTS = 250
 CABLE = "cable"
 
 
-def _run(program: str, *words: str, stdin: str = "") -> str:
+def _find(program: str) -> str:
     path = shutil.which(program, path=f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin")
     if path is None:
-        raise UnsupportedError(f"simulated hosts need iproute2, but {program} was not found")
-    done = subprocess.run([path, *words], input=stdin, capture_output=True, text=True, check=False)
+        raise UnsupportedError(
+            f"simulated hosts need iproute2 and nftables, but {program} was not found"
+        )
+    return path
+
+
+def _run(program: str, *words: str, stdin: str = "") -> str:
+    done = subprocess.run(
+        [_find(program), *words], input=stdin, capture_output=True, text=True, check=False
+    )
     if done.returncode != 0:
         raise UnsupportedError(
             f"cannot simulate hosts: `{program} {' '.join(words)}`: {done.stderr.strip()!r}"
@@ -86,6 +94,14 @@ class Host:
     def plug_in(self) -> None:
         """Undo `unplug`."""
         self.ip(f"link set {CABLE} up")
+
+    def set_firewall(self, incoming: str = "", outgoing: str = "") -> None:
+        """Replace the host's nftables rules for its cable, such as "drop" or "reject"."""
+        script = "flush ruleset\n"
+        for hook, end, rule in ("input", "iifname", incoming), ("output", "oifname", outgoing):
+            chain = f"type filter hook {hook} priority 0; {end} {CABLE} {rule};"
+            script += f"table ip {hook}s {{ chain rules {{ {chain} }}; }}\n" if rule else ""
+        _run("ip", "netns", "exec", self.namespace, _find("nft"), "-f", "-", stdin=script)
 
     def sent_bytes(self) -> int:
         """Return what the host has put on the wire, headers included."""

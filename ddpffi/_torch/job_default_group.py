@@ -45,7 +45,7 @@ class JobDefaultGroup:
         # Torch names a new group after this count, which a newcomer could not know.
         number = result("int64_t", lib.PG_id, group.handle)
         _c10d._world.group_count = number
-        group._own_stores = store = PrefixStore(f"torch-{number}", self._store)
+        group._own_stores = store = PrefixStore(str(number), self._store)
         _c10d._update_default_pg(None)
         group._view = TorchView.register(group, group.rank, range(group.size), True, store)
         world.group, world.subgroups, self._group = group, [], group

@@ -4,6 +4,7 @@ In the JSON, a list, a string, a number, a bool or null stands for itself. Any o
 object with a "type".
 """
 
+import importlib
 import json
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -86,15 +87,18 @@ class Encoder:
 
     def _encode(self, value: Any, path: str, flags: int, splits: bool = False) -> object:
         kind = type(value)
-        if flags and _is_generator_state(value):
+        is_in_generator = flags & lib.DDP_STATE_MAY_START_DIFFERENT
+        if flags and not is_in_generator and _is_generator_state(value):
             flags |= lib.DDP_STATE_MAY_START_DIFFERENT
+            # A rank must keep all of it or none, so it is a single entry.
+            if not isinstance(value, torch.Tensor):
+                return self._encode_as_entry(value, path, flags)
         if isinstance(value, torch.Tensor):
             return self._encode_tensor(value.detach(), path, self._special.get(path, flags))
         if _MAPPINGS.get(kind.__name__) is kind:
             return self._encode_mapping(value, path, flags, splits)
         if splits:
-            name = self._add_json(path, self._encode(value, path, flags), flags)
-            return {"type": "entry", "name": name}
+            return self._encode_as_entry(value, path, flags)
         if kind in _PLAIN:
             return value
         if kind in (list, deque) or _SEQUENCES.get(kind.__name__) is kind:
@@ -112,6 +116,8 @@ class Encoder:
             and isinstance(value, numpy.ndarray | numpy.generic)
             and value.dtype.kind in "biufc"
         ):
+            if is_in_generator:
+                return {"type": "words", "dtype": value.dtype.name, "items": value.tolist()}
             array = numpy.array(value, value.dtype.newbyteorder("="), order="C")
             node = self._encode_tensor(torch.from_numpy(array), path, flags)
             return {"type": "array" if kind is numpy.ndarray else "scalar", "value": node}
@@ -119,6 +125,12 @@ class Encoder:
             f"the job's state has a {kind.__qualname__} at {path}, which could only be sent by "
             "pickling: have state_dict give tensors, arrays, numbers, strings and containers"
         )
+
+    def _encode_as_entry(self, value: object, path: str, flags: int) -> object:
+        return {
+            "type": "entry",
+            "name": self._add_json(path, self._encode(value, path, flags), flags),
+        }
 
     def _encode_mapping(self, value: Any, path: str, flags: int, splits: bool) -> object:
         items = [
@@ -189,6 +201,8 @@ def _decode(node: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
         return deque(items, node["limit"])
     if kind in _SIMPLE_BY_NAME:
         return _SIMPLE_BY_NAME[kind](node["value"])
+    if kind == "words":
+        return importlib.import_module("numpy").array(items, node["dtype"])
     if kind in ("array", "scalar"):
         array = _decode(node["value"], tensors).numpy()
         return array if kind == "array" else array[()]

@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--elastic",
         action="store_true",
-        help="keep one ElasticJob going through kills, stops, partitions and joins",
+        help="keep one ElasticJob going through kills, stops, network faults and newcomers",
     )
 
 

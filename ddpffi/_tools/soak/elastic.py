@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import BinaryIO
 
 import torch
@@ -19,6 +20,7 @@ from ddpffi._launch.supervisor import Supervisor, describe_exit
 from ddpffi._tools.simulated_hosts import Host
 from ddpffi._tools.soak.plan import HANG_SECONDS, AbandonedError
 from ddpffi.elastic import ElasticJob
+from ddpffi.process_group import ProcessGroup
 from ddpffi.store import TCPStore
 
 PROBLEMS = ("hangs", "crashes", "split jobs", "wrong steps", "ranks left out for nothing")
@@ -26,24 +28,53 @@ _SIZE = 5
 # With more stopped or partitioned ranks than this, the others would have no majority.
 _MAX_VICTIMS = 2
 _BATCH = 60
+# A newcomer with a flaw takes this slot, beside the job's five.
+_GUEST = _SIZE
+_FLAWS = ("hangs", "dies", "is slow", "has another model", "is unreachable")
+_NETWORK_FAULTS = ("partition", "reject", "one-way cut")
 _LEFT_OUT_EXIT_CODE = 75
 
 
-class _Training:
-    def __init__(self) -> None:
-        torch.manual_seed(0)
-        self.model = nn.Linear(8, 1, dtype=torch.float64)
-        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01, momentum=0.9)
+class _Flaw:
+    """Part of the state, which makes a newcomer misbehave as it loads that."""
 
-    def take_step(self, model: nn.Module, step: int, rank: int = 0, size: int = 1) -> None:
+    def __init__(self, kind: str, seconds: float) -> None:
+        self._kind, self._seconds = kind, seconds
+
+    def state_dict(self) -> None:
+        return None
+
+    def load_state_dict(self, state: object) -> None:
+        if self._kind in ("hangs", "dies"):
+            os.kill(os.getpid(), signal.SIGSTOP if self._kind == "hangs" else signal.SIGKILL)
+        time.sleep(self._seconds if self._kind == "is slow" else 0)
+        self._kind = ""
+
+
+class _Training:
+    def __init__(self, width: int = 8) -> None:
+        torch.manual_seed(0)
+        self.model = nn.Linear(width, 1, dtype=torch.float64)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01, momentum=0.9)
+        self.schedule = torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(self.optimizer, 50)
+
+    def take_step(self, model: nn.Module, step: int, group: ProcessGroup | None = None) -> None:
+        rank, size = (group.rank, group.size) if group else (0, 1)
         generator = torch.Generator().manual_seed(step)
         rows = torch.randn(_BATCH, 9, dtype=torch.float64, generator=generator)[rank::size]
         self.optimizer.zero_grad()
         ((model(rows[:, 1:]) - rows[:, :1]).square().sum() * size / _BATCH).backward()
         self.optimizer.step()
+        if group:  # A loss here finds the step half applied.
+            group.barrier()
+        self.schedule.step()
 
     def digest(self) -> float:
         return float(self.model.weight.detach().sum())
+
+
+def _is_stopped(pid: int) -> bool:
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
 
 
 class StepChecker:
@@ -104,36 +135,44 @@ class ElasticSoak:
                 self._inject_faults()
 
     def _start(self, slot: int, is_initial: bool = False) -> None:
-        self._pids[slot] = self._supervisor.start_function(slot, self._work, slot, is_initial)
+        host = self._hosts[slot]
+        self._pids[slot] = self._supervisor.start_function(
+            slot, self._work, host, slot if is_initial else None
+        )
         if not is_initial:
             self._note("join", slot)
 
-    def _work(self, slot: int, is_initial: bool) -> None:
+    def _work(self, host: Host | None, rank: int | None, flaw: str = "") -> None:
         """Train as a rank. This runs in a forked process."""
-        if host := self._hosts[slot]:
+        if host:
             host.enter()
         os.environ["DDPFFI_HOST_TIMEOUT"] = str(max(1, 1.5 * self._timeout))
-        training, store = _Training(), TCPStore(*self._place)
-        rank, size = (slot, _SIZE) if is_initial else (None, None)
+        training = _Training(7 if flaw == "has another model" else 8)
         try:
             job = ElasticJob(
                 training.model,
                 training.optimizer,
+                training.schedule,
+                _Flaw(flaw, 1.5 * self._timeout),
                 backend=self._backend,
                 timeout=self._timeout,
-                store=store,
+                store=TCPStore(*self._place),
                 rank=rank,
-                world_size=size,
+                world_size=None if rank is None else _SIZE,
                 on_divergence="raise",
             )
             while True:
-                members = torch.zeros(job.size, dtype=torch.int64)
                 with job.attempt():
+                    members = torch.zeros(job.size, dtype=torch.int64)
                     job.group.all_gather_into_tensor(members, torch.tensor([os.getpid()]))
-                    training.take_step(job.model, job.step, job.rank, job.size)
+                    training.take_step(job.model, job.step, job.group)
                     line = json.dumps([job.step, members.tolist(), training.digest()])
                     self._log.write(f"{line}\n".encode())
                 time.sleep(0.01)
+        except errors.MismatchError:
+            if flaw != "has another model":
+                raise
+            os._exit(_LEFT_OUT_EXIT_CODE)
         except (errors.AbortedError, errors.PeerLostError, errors.TimeoutError) as error:
             self._log.write(f"{json.dumps([os.getpid(), str(error)])}\n".encode())
             os._exit(_LEFT_OUT_EXIT_CODE)
@@ -144,6 +183,9 @@ class ElasticSoak:
 
     def _inject_faults(self) -> None:
         self._events.clear()
+        if self._random.random() < 0.06:
+            self._send_bad_newcomer()
+            return
         affected: set[int] = set()
         with contextlib.ExitStack() as healing:
             for _ in range(self._random.randint(1, 2)):
@@ -157,14 +199,38 @@ class ElasticSoak:
                 self._await_step(lambda members: not members & self._victims)
         self._await_everyone(kills=self._random.random() < 0.5)
 
+    def _send_bad_newcomer(self) -> None:
+        flaw = self._random.choice(_FLAWS if self._store_host else _FLAWS[:-1])
+        with contextlib.ExitStack() as healing:
+            host = self._random.choice(self._hosts)
+            if flaw == "is unreachable" and (host := self._store_host):
+                host.set_firewall(f"tcp dport != {self._place[1]} drop")
+                healing.callback(host.set_firewall)
+            pid = self._pids[_GUEST] = self._supervisor.start_function(
+                _GUEST, self._work, host, None, flaw
+            )
+            self._victims.add(pid)
+            self._note(f"newcomer that {flaw}", _GUEST)
+
+            def is_over(members: set[int]) -> bool:
+                return _GUEST not in self._pids or pid in members or _is_stopped(pid)
+
+            # The members must go on by themselves, and only then is the newcomer ended.
+            self._await_step(is_over)
+            self._await_step(is_over)
+            if _GUEST in self._pids:
+                self._supervisor.kill(_GUEST)
+        self._await_everyone()
+
     def _is_any_silent(self) -> bool:
         return any(not event.startswith("kill") for event in self._events)
 
     def _cause_fault(self, affected: set[int], healing: contextlib.ExitStack) -> None:
-        kind = self._random.choices(["kill", "stop", "partition"], [8, 1, 1])[0]
+        kinds = ["kill", "stop", *(_NETWORK_FAULTS if self._store_host else ())]
+        kind = self._random.choices(kinds, [16, 1, 1, 2, 1][: len(kinds)])[0]
         slot = self._random.choice([slot for slot in self._pids if slot not in affected])
         host, slots = self._hosts[slot], {slot}
-        if kind == "partition":
+        if kind in _NETWORK_FAULTS:
             slots = {each for each in range(_SIZE) if self._hosts[each] is host}
         if len(affected | slots) > _MAX_VICTIMS:
             return
@@ -176,9 +242,16 @@ class ElasticSoak:
         elif kind == "stop":
             os.kill(self._pids[slot], signal.SIGSTOP)
             healing.callback(os.kill, self._pids[slot], signal.SIGCONT)
-        elif host:
+        elif host and kind == "partition":
             host.unplug()
             healing.callback(host.plug_in)
+        elif host:
+            refusal = self._random.choice(["reject", "reject with tcp reset"])
+            one_way = self._random.choice([("drop", ""), ("", "drop")])
+            # The refusals themselves must pass.
+            both_ways = f"meta l4proto tcp {refusal}", f"tcp flags & rst == 0 {refusal}"
+            host.set_firewall(*(both_ways if kind == "reject" else one_way))
+            healing.callback(host.set_firewall)
 
     def _await_everyone(self, kills: bool = False) -> None:
         def refill() -> None:

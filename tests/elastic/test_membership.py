@@ -26,10 +26,6 @@ def shrink_after_failure(group):
     return group.shrink()
 
 
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
 @pytest.mark.parametrize("victims", [[0], [1, 3], [0, 1, 2]], ids=str)
 def test_survivors_keep_their_order_and_need_no_store(backend, victims):
     def body(me):
@@ -169,6 +165,113 @@ def test_a_partition_leaves_one_job_though_it_heals_and_the_links_are_reset():
         error = job.hear(2)
     # The second, if a link that was still being made brings the news.
     assert "is no majority" in str(error) or "rank 2 was left out" in str(error)
+
+
+def cut_off(hosts, fault):
+    """Separate host 0 from the others."""
+    if fault in ("reject", "reject with tcp reset"):
+        hosts[0].set_firewall(f"meta l4proto tcp {fault}", f"tcp flags & rst == 0 {fault}")
+    else:
+        hosts[0].set_firewall(**{fault: "drop"})
+
+
+@pytest.mark.parametrize("fault", ["reject", "reject with tcp reset", "incoming", "outgoing"])
+def test_a_firewall_leaves_one_job_and_the_minority_says_whom_it_misses(fault):
+    def body(me):
+        os.environ["DDPFFI_HOST_TIMEOUT"] = "1"
+        hosts[me.rank].enter()
+        group = me.form()
+        me.idle()
+        return error_of(group.shrink, SHORT) if me.rank == 0 else outcome(group.shrink(2 * SHORT))
+
+    with hosts_or_skip(3) as hosts, Job(body, 3) as job:
+        job.await_blocked()
+        cut_off(hosts, fault)
+        job.tell()
+        error, *majority = job.hear_from()
+    assert majority == [(0, [0], 3), (1, [0], 3)]
+    # With only its own packets dropped, it may still hear of the decision.
+    if fault != "outgoing" or not isinstance(error, ddpffi.AbortedError):
+        assert (type(error), error.ranks) == (ddpffi.PeerLostError, (1, 2))
+        assert "1 of 3 is no majority" in str(error)
+
+
+def test_ranks_whose_links_were_all_reset_go_on_together():
+    def body(me):
+        hosts[me.rank].enter()
+        group = me.form()
+        me.idle()
+        me.say(type(error_of(group.barrier)))
+        me.hear()
+        return outcome(group.shrink())
+
+    with hosts_or_skip(3) as hosts, Job(body, 3) as job:
+        job.await_blocked()
+        for host in hosts:
+            host.set_firewall("tcp flags & rst == 0 reject with tcp reset")
+        job.tell()
+        assert job.hear_from() == [ddpffi.PeerLostError] * 3
+        for host in hosts:
+            host.set_firewall()
+        job.tell()
+        assert job.hear_from() == [(rank, [], 6) for rank in range(3)]
+
+
+def test_a_host_that_dies_whole_with_no_launcher_still_counts():
+    def body(me):
+        hosts[me.rank].enter()
+        group = me.form()
+        me.idle()
+        return error_of(group.shrink, SHORT / 2)
+
+    with hosts_or_skip(2) as hosts, Job(body, 2) as job:
+        job.await_blocked()
+        job.signal(1, signal.SIGKILL)
+        job.tell(0)
+        error = job.hear(0)
+    assert (type(error), error.ranks) == (ddpffi.PeerLostError, (1,))
+    assert "ddpffi run" in str(error)
+
+
+@pytest.mark.parametrize("has_failed", [False, True])
+def test_a_rank_of_another_host_that_closes_the_group_needs_no_witness(has_failed):
+    def body(me):
+        hosts[me.rank].enter()
+        with me.form() as group:
+            if me.rank == 0:
+                return outcome(shrink_after_failure(group))
+            return has_failed and group.abort()
+
+    with hosts_or_skip(2) as hosts:
+        assert run(body, 2)[0] == (0, [1], 1)
+
+
+@pytest.mark.parametrize("placement", [(0, 0, 0, 0, 0), (0, 0, 1, 1, 1)], ids=str)
+def test_ranks_that_were_left_out_do_not_go_on_after_most_of_the_others_have_died(placement):
+    def body(me):
+        os.environ["DDPFFI_HOST_TIMEOUT"] = "1"
+        hosts[placement[me.rank]].enter()
+        group = me.form()
+        me.idle()
+        if me.rank < 2:
+            return error_of(group.shrink, SHORT)
+        shrunk = group.shrink(SHORT)
+        group.close()
+        me.idle()
+        return shrink_after_failure(shrunk).global_ranks
+
+    with hosts_or_skip(2) as hosts, Job(body, 5) as job:
+        job.await_blocked()
+        hosts[0].set_firewall("drop", "drop")
+        job.tell(2, 3, 4)
+        job.await_blocked(2, 3, 4)
+        job.signal(3, signal.SIGKILL), job.signal(4, signal.SIGKILL)
+        job.tell(2)
+        assert job.hear(2) == [2]
+        hosts[0].set_firewall()
+        job.tell(0, 1)
+        for error in job.hear_from(0, 1):
+            assert "is no majority" in str(error) or "was left out" in str(error)
 
 
 def test_a_group_shrinks_once_and_a_rank_that_left_is_not_waited_for(pool):

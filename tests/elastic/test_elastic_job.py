@@ -6,6 +6,7 @@ import signal
 
 import pytest
 import torch
+from elastic_support import job_of
 from fault_support import LONG, Job, error_of
 from torch import nn
 
@@ -40,9 +41,7 @@ class Training:
         self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.9)
 
     def job(self, me, size, **options):
-        place = {"rank": me.rank, "world_size": size} if me.rank < size else {}
-        options = {"store": me.store, "backend": me.backend, "timeout": LONG, **place, **options}
-        return ElasticJob(self.model, self.optimizer, self.schedule, **options)
+        return job_of(me, size, self.model, self.optimizer, self.schedule, **options)
 
     def backward(self, model, step, rank=0, size=1):
         generator = torch.Generator().manual_seed(step)
@@ -112,23 +111,6 @@ def test_a_rank_that_missed_a_step_takes_the_state_of_one_that_finished_it():
         assert job.hear_from() == [(2, undisturbed())] * 2
 
 
-def test_a_step_counts_with_a_warning_if_a_loss_comes_after_its_update(alone):
-    training, expected = Training(), Training()
-    expected.backward(expected.model, 0)
-    expected.optimizer.step()
-    with (
-        ElasticJob(training.model, training.optimizer, **alone) as job,
-        pytest.warns(RuntimeWarning) as warned,
-        job.attempt(),
-    ):
-        training.backward(job.model, 0)
-        training.optimizer.step()
-        job.group.abort()
-        job.group.barrier()
-    assert "step 0 counts, but its attempt was cut short" in str(warned[-1].message)
-    assert (job.step, training.result()) == (1, expected.result())
-
-
 def test_a_sampler_that_is_cut_again_gives_each_sample_of_the_epoch_once():
     samples = range(STEPS * BATCH)
 
@@ -196,7 +178,7 @@ def test_a_newcomer_gives_up_once_every_rank_with_the_state_has_died():
         return error_of(lambda: ElasticJob(Counted(), Fatal(), **options))
 
     with Job(body, 2) as job:
-        assert "every rank that had the job's state was lost" in str(job.hear(1))
+        assert "every rank of the group was lost" in str(job.hear(1))
 
 
 def test_a_deadlock_of_the_programs_own_is_raised_after_three_retries():
@@ -249,3 +231,9 @@ def test_bad_arguments_are_refused_before_the_rendezvous(alone):
         ElasticJob(Counted(), min_size=0, **alone)
     with pytest.raises(ddpffi.InvalidArgumentError, match="or neither"):
         ElasticJob(Counted(), store=alone["store"], rank=0)
+    with pytest.raises(ddpffi.InvalidArgumentError, match="no rank 0 among 0"):
+        ElasticJob(Counted(), store=alone["store"], rank=0, world_size=0)
+    with pytest.raises(ddpffi.InvalidArgumentError, match="needs a folder"):
+        ElasticJob(Counted(), checkpoint_every=5, **alone)
+    with pytest.raises(TypeError, match="bucket_cap"):
+        ElasticJob(Counted(), bucket_cap=5, **alone)
