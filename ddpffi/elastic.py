@@ -194,7 +194,6 @@ class ElasticJob(Closing):
         If a rank is lost, the block ends early and the others regroup. The step is then applied
         whole or not at all, and `step` says which one comes next.
         """
-        self._require_open()
         return self._attempts
 
     def batches(
@@ -226,7 +225,6 @@ class ElasticJob(Closing):
         """
         if not callable(function):
             raise TypeError(f"expected a function, not {type(function).__name__}")
-        self._require_open()
         call = Call(function)
         outcome: _Result = call.finish(self._job.on_one_rank(call.make))
         return outcome
@@ -269,10 +267,6 @@ class ElasticJob(Closing):
             self.model = self._attempts.model = DistributedDataParallel(
                 self._module, process_group=group, **self._wrapper_options
             )
-
-    def _require_open(self) -> None:
-        if self._job.closed:
-            raise errors.ClosedError("the ElasticJob has been closed")
 
     def _request_stop(self) -> None:
         lib.Error_Free(lib.Job_request_stop(self._job.handle))

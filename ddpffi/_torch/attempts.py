@@ -9,7 +9,7 @@ from ddpffi import errors
 from ddpffi._core.calls import check, result
 from ddpffi._core.job import NativeJob
 from ddpffi._core.native import lib
-from ddpffi._torch.step_changes import StepStart
+from ddpffi._torch.step_changes import StepChanges
 from ddpffi.process_group import ProcessGroup
 
 LOSSES = (errors.PeerLostError, errors.TimeoutError, errors.AbortedError)
@@ -27,9 +27,9 @@ class Attempts:
 
     def __init__(self, items: Sequence[object], on_interrupt: Callable[[], None]) -> None:
         self.job: NativeJob
-        self._items, self._on_interrupt = items, on_interrupt
+        self._changes, self._on_interrupt = StepChanges(items), on_interrupt
         self.count = 0
-        self._start: StepStart | None = None
+        self._is_open = False
         self._thread = 0
         self._has_updated = False
         # The state changes before a collective, and no optimizer announces that.
@@ -59,7 +59,7 @@ class Attempts:
                 f"a weight must be finite and 0 or more, not {weight}"
             )
         self.weight = 0 if self._is_filler else int(number) if number.is_integer() else number
-        if self._start is not None:
+        if self._is_open:
             self._send_weight()
 
     def _send_weight(self) -> None:
@@ -69,19 +69,20 @@ class Attempts:
 
     def note_update(self, *arguments: object) -> None:
         """A hook for the start of every optimizer's step."""
-        if self._start is not None and threading.get_ident() == self._thread:
+        if self._is_open and threading.get_ident() == self._thread:
             self._has_updated = True
             lib.Job_mark_changed(self.job.handle)
 
     def __enter__(self) -> None:
-        if self._start is not None:
+        if self._is_open:
             raise errors.InvalidArgumentError("an attempt cannot start inside another")
         try:
             self.job.begin_step()
         except errors.InterruptedError:
             self._on_interrupt()
             raise
-        self._start = StepStart(self._items)
+        self._changes.begin()
+        self._is_open = True
         self.count += 1
         self._thread, self._has_updated = threading.get_ident(), False
         if self._changes_early:
@@ -108,29 +109,28 @@ class Attempts:
             raise
 
     def _look_for_change(self) -> None:
-        if self._start is not None and not self._has_updated and self._start.has_changed():
+        if self._is_open and not self._has_updated and self._changes.has_changed():
             self._changes_early = True
             lib.Job_mark_changed(self.job.handle)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        start, self._start = self._start, None
-        assert start is not None
+        changes, self._is_open = self._changes, False
         if self.model._on_presync is not None:
             self.model._on_presync = None
-            if error is None and not self._has_updated and start.has_changed():
+            if error is None and not self._has_updated and changes.has_changed():
                 # No optimizer says when that was, so a call after the sync may have followed it.
                 last_call = self.group.stats()["history"][-1]["name"]
                 self._changes_early |= not last_call.startswith("DDP")
         if error is None and self._batch_group not in (None, self.group):
             error = errors.AbortedError("the ranks changed between a batch and its attempt")
         if isinstance(error, LOSSES) and result("int32_t", lib.PG_has_failed, self.group.handle):
-            start.restore_buffers()
-            start.drop_gradients()
-            if start.has_changed():
+            changes.restore_buffers()
+            changes.drop_gradients()
+            if changes.has_changed():
                 self._changes_early |= not self._has_updated
                 lib.Job_mark_changed(self.job.handle)
         elif self._is_filler and not self.model.broadcast_buffers:
-            start.restore_buffers()
+            changes.restore_buffers()
         self._batch_group = None
         if not self._has_batch:
             self.weight = 1

@@ -2,21 +2,84 @@
 
 import ctypes
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
 from torch import nn
 
-_SCALARS = (type(None), bool, int, float, str, bytes)
+_SCALARS = frozenset((type(None), bool, int, float, str, bytes))
+_CONTAINERS = (list, tuple, set, deque)
 # These bound the cost of each step, for an object that holds a data set or a long history.
 _MAX_DEPTH = 4
 _MAX_ITEMS = 1000
 _SAMPLE_BYTES = 32
 
+_version_of = attrgetter("_version")
 
-class StepStart:
-    """The objects of a job's state, as they were when a step began.
+
+class _Tensors:
+    """Takes fingerprints of some tensors.
+
+    Writing through `data` leaves a tensor's version as it is, so its first bytes count too.
+    """
+
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+        self._tensors = [
+            each
+            for each in tensors
+            if type(each) in (torch.Tensor, nn.Parameter)
+            and each.layout == torch.strided
+            and not each.is_inference()
+        ]
+        self._addresses: list[int] = []
+        self._samples: list[Any] = []
+
+    def mark(self, marks: list[object]) -> None:
+        addresses = list(map(torch.Tensor.data_ptr, self._tensors))
+        if addresses != self._addresses:
+            self._addresses, self._samples = addresses, list(map(_first_bytes, self._tensors))
+        marks += addresses, list(map(_version_of, self._tensors)), b"".join(self._samples)
+
+
+def _first_bytes(tensor: torch.Tensor) -> Any:
+    if not tensor.is_cpu or not tensor.numel() or not tensor.data_ptr():
+        return b""
+    size = min(tensor.nbytes, _SAMPLE_BYTES) if tensor.is_contiguous() else tensor.itemsize
+    view: Any = (ctypes.c_char * size).from_address(tensor.data_ptr())
+    view.storage = tensor.untyped_storage()
+    return view
+
+
+class _Module:
+    """A module's parameters and buffers. It walks the module again only if that has changed."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self._root = root
+        self._scan()
+
+    def _scan(self) -> None:
+        self._parts = list(self._root.modules())
+        self._views = [
+            each.values() for part in self._parts for each in (part._parameters, part._modules)
+        ]
+        self._members = list(chain.from_iterable(self._views))
+        self._parameters = _Tensors(self._root.parameters())
+
+    def mark(self, marks: list[object]) -> None:
+        members = list(chain.from_iterable(self._views))
+        if len(members) != len(self._members) or not all(map(is_, members, self._members)):
+            self._scan()
+        self._parameters.mark(marks)
+
+    def buffers(self) -> list[tuple[nn.Module, str, torch.Tensor | None]]:
+        return [(part, *item) for part in self._parts for item in part._buffers.items()]
+
+
+class StepChanges:
+    """Compares the objects of a job's state with what they were at the last `begin()`.
 
     Their buffers are copied, since a forward pass changes those. Of the rest there is only a
     fingerprint, which is far quicker to take than a state dict.
@@ -24,12 +87,16 @@ class StepStart:
 
     def __init__(self, items: Sequence[object]) -> None:
         self._items = items
-        self._buffer_owners: list[nn.Module] = []
+        self._watched = [each for each in items if not isinstance(each, torch.optim.Optimizer)]
+        # By id: the modules that the last fingerprint has met.
+        self._modules: dict[int, _Module] = {}
+
+    def begin(self) -> None:
         self._fingerprint = self._take_fingerprint()
         self._buffers = [
-            (module, name, buffer, None if buffer is None else buffer.detach().clone())
-            for module in self._buffer_owners
-            for name, buffer in module._buffers.items()
+            (part, name, buffer, None if buffer is None else buffer.detach().clone())
+            for module in self._modules.values()
+            for part, name, buffer in module.buffers()
         ]
 
     def has_changed(self) -> bool:
@@ -55,55 +122,42 @@ class StepStart:
                 item._per_optimizer_states.clear()
 
     def _take_fingerprint(self) -> list[object]:
-        self._marks: list[object] = []
+        marks: list[object] = []
+        self._known, self._modules = self._modules, {}
         self._seen: set[int] = set()
-        for item in self._items:
-            self._mark(item, _MAX_DEPTH)
-        return self._marks
+        self._loose: list[torch.Tensor] = []
+        for item in self._watched:
+            self._mark(item, marks, _MAX_DEPTH)
+        if self._loose:
+            _Tensors(self._loose).mark(marks)
+        return marks
 
-    def _mark(self, value: Any, depth: int) -> None:
-        if isinstance(value, torch.Tensor):
-            return self._mark_tensor(value)
-        if id(value) in self._seen or isinstance(value, torch.optim.Optimizer | type):
-            return None
-        self._seen.add(id(value))
-        if isinstance(value, nn.Module):
-            return self._mark_module(value)
-        members = (
-            value
-            if isinstance(value, dict | list | tuple | set | deque)
-            else getattr(value, "__dict__", None)
-        )
-        if members is None:
-            is_array = getattr(value, "size", None) is not None and hasattr(value, "flat")
-            return self._marks.append(
-                value.flat[:_SAMPLE_BYTES].tobytes() if is_array else id(value)
-            )
-        self._marks.append(len(members))
+    def _mark(self, value: Any, marks: list[object], depth: int) -> None:
+        if (key := id(value)) in self._seen:
+            return
+        self._seen.add(key)
+        if type(value) in _CONTAINERS:
+            members = value
+        elif isinstance(value, nn.Module):
+            self._modules[key] = self._known.get(key) or _Module(value)
+            self._modules[key].mark(marks)
+            return
+        elif isinstance(value, torch.Tensor):
+            self._loose.append(value)
+            return
+        elif isinstance(value, torch.optim.Optimizer | type):
+            return
+        elif hasattr(value, "__array_interface__") and hasattr(value, "flat"):
+            marks.append(value.flat[:_SAMPLE_BYTES].tobytes())
+            return
+        else:
+            members = (
+                value if isinstance(value, dict) else getattr(value, "__dict__", {})
+            ).values()
+        marks.append(len(members))
         if depth > 0 and len(members) <= _MAX_ITEMS:
-            for member in members.values() if isinstance(members, dict) else members:
+            for member in members:
                 if type(member) in _SCALARS:
-                    self._marks.append(member)
+                    marks.append(member)
                 else:
-                    self._mark(member, depth - 1)
-        return None
-
-    def _mark_module(self, module: Any) -> None:
-        if module._buffers:
-            self._buffer_owners.append(module)
-        for parameter in module._parameters.values():
-            if parameter is not None:
-                self._mark_tensor(parameter)
-        for child in module._modules.values():
-            if child is not None:
-                self._mark_module(child)
-
-    def _mark_tensor(self, tensor: torch.Tensor) -> None:
-        try:
-            address = tensor.data_ptr()
-            # Writing through `data` leaves the version as it is.
-            is_readable = address and tensor.is_cpu and tensor.is_contiguous()
-            sample = is_readable and ctypes.string_at(address, min(tensor.nbytes, _SAMPLE_BYTES))
-            self._marks += address, tensor._version, sample
-        except RuntimeError:  # It is sparse, or was made in inference mode.
-            self._marks.append(id(tensor))
+                    self._mark(member, marks, depth - 1)

@@ -48,7 +48,7 @@ def time_steps(rank: int, width: int, turns: int) -> str:
         asking = seconds_of(job.group.grow, 20_000)
     base = statistics.median(second for _, second in times)
     extra = statistics.median(first / second for first, second in times) - 1
-    return f"a step of {base * 1e3:.2f} ms takes {extra:+.1%} in a job; grow() takes {asking * 1e6:.1f} us"
+    return f"step of {base * 1e3:.2f} ms: {extra:+.1%} in a job; grow(): {asking * 1e6:.1f} us"
 
 
 def time_transfer(rank: int, mebibytes: int, tensors: int, backend: str) -> str:
@@ -73,7 +73,8 @@ def time_transfer(rank: int, mebibytes: int, tensors: int, backend: str) -> str:
         send = (lambda: group.recv(whole, 0)) if rank else (lambda: group.send(whole, 1))
         plain = min(seconds_of(send) for _ in range(3))
     transfer = loading[1] - loading[0] if rank else 0
-    return f"{mebibytes} MiB in {tensors} tensors on {backend}: {transfer * 1e3:.0f} ms, and {plain * 1e3:.0f} ms as one message"
+    times = f"{transfer * 1e3:.0f} ms, and {plain * 1e3:.0f} ms as one message"
+    return f"{mebibytes} MiB in {tensors} tensors on {backend}: {times}"
 
 
 def main() -> None:
