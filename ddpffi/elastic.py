@@ -7,7 +7,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -98,6 +98,7 @@ class ElasticJob(Closing):
         settings = _wrapper_settings(model, wrapper_options)
         self._module = model
         self._state = TrainingState(model, state, not settings["skip_buffer_broadcast"])
+        self._state.extras["start"] = int(step)
         # The ranks have the same parameters already, and the wrapper's own broadcast would corrupt
         # them if its source died midway.
         self._wrapper_options = {**wrapper_options, "init_sync": False}
@@ -225,6 +226,8 @@ class ElasticJob(Closing):
         """
         if not callable(function):
             raise TypeError(f"expected a function, not {type(function).__name__}")
+        if 0 < self._loops < self._state.extras.get("loop", 0):
+            return cast(_Result, None)  # The job made this call before it entered a later loop.
         call = Call(function)
         outcome: _Result = call.finish(self._job.on_one_rank(call.make))
         return outcome

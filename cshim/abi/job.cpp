@@ -173,6 +173,10 @@ DdpError* Job_step(DdpJob* job, int64_t* step) {
   return returning(step, "step", [&] { return lookup(job)->job.step(); });
 }
 
+DdpError* Job_admit(DdpJob* job) {
+  return on_job(job, [](Job& found) { found.admit_if_due(); });
+}
+
 DdpError* Job_begin_step(DdpJob* job) {
   return on_job(job, [](Job& found) { found.begin_step(); });
 }

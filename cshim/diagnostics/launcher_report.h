@@ -34,8 +34,8 @@ enum class EndReason : uint8_t {
 };
 void report_end_reason(EndReason end_reason, int64_t launched_rank, int64_t pid) noexcept;
 // "unfinished", with a step in place of ranks: an elastic job counted that step, but lost its rank
-// 0 in it. What that rank alone was to do, such as saving, may be undone. "finished", with the same
-// step: the job has since completed more work, so that was not its last chance.
+// 0 in it. What that rank alone was to do, such as saving, may be undone. "finished", with the last
+// finished step: the job has completed a step or an on_one_rank in a new group.
 void report_unfinished(int64_t step) noexcept;
 void report_finished(int64_t step) noexcept;
 

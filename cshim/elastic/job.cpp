@@ -42,7 +42,7 @@ struct Job::Report {
   int64_t saved_step;
   // From this step's inspection, or 0.
   uint64_t inspected_hash;
-  bool is_in_call;
+  Occasion occasion;
   bool needs_copies;
   bool wants_stop;
   // Only rank 0 decides on these.
@@ -82,7 +82,7 @@ Job::Job(const std::shared_ptr<Store>& store, int64_t rank, int64_t size, JobOpt
   };
   move_to(is_newcomer_ ? join_group(store_, options_.group, take_state)
                        : form_group(store, rank, size, options_.group));
-  exclusively([&] { settle(Occasion::kBetweenSteps); });
+  exclusively([&] { settle(Occasion::kAdmitting); });
 }
 
 // ---- Changing the group ----
@@ -122,6 +122,8 @@ bool Job::survives(const Body& body) {
 void Job::move_to(std::shared_ptr<Group> group) {
   is_aligned_ = false;
   inspected_hash_ = 0;
+  is_admission_due_ = false;
+  has_worked_in_group_ = !group_.group && !is_newcomer_;
   if (const auto old = std::exchange(group_.group, std::move(group))) old->remove_user();
 }
 
@@ -161,6 +163,7 @@ bool Job::admit() {
     const LongWork work(*group());
     replica_.give_to_newcomers(grown, member_count, may_wait);
   };
+  is_anybody_waiting_ = false;
   std::shared_ptr<Group> next = admit_newcomers(*group(), store_, give_state);
   if (next) move_to(std::move(next));
   return !is_aligned_;
@@ -168,7 +171,8 @@ bool Job::admit() {
 
 // ---- Between steps ----
 
-// Returns once the ranks have one state, have saved it if that is due, and are enough for a step.
+// Returns once the ranks have one state, and have saved it if that is due. If all are admitting,
+// they have also let newcomers in, and are enough for a step.
 void Job::settle(Occasion occasion) {
   Deadline for_min_size(options_.group.timeout);
   for (bool is_settled = false; !is_settled;) {
@@ -178,33 +182,33 @@ void Job::settle(Occasion occasion) {
           all_gather(*group(), make_report(occasion, for_min_size), "the end of a step",
                      default_patience(options_.group));
       if (occasion == Occasion::kStepFinished) {
-        occasion = Occasion::kBetweenSteps;
+        occasion = Occasion::kStepEnded;
         note_work_done();
       }
       is_settled = act_on(reports);
     });
     if (has_succeeded || occasion != Occasion::kStepFinished) continue;
-    occasion = Occasion::kBetweenSteps;
+    occasion = Occasion::kStepEnded;
     if (std::ranges::count(group()->team().peer_table().lost_ranks(), 0) > 0) {
-      unfinished_step_ = step() - 1;
-      report_unfinished(*unfinished_step_);
+      report_unfinished(step() - 1);
     }
   }
 }
 
 void Job::note_work_done() {
-  if (unfinished_step_) report_finished(*std::exchange(unfinished_step_, std::nullopt));
+  if (!std::exchange(has_worked_in_group_, true) && step() > 0) report_finished(step() - 1);
 }
 
 Job::Report Job::make_report(Occasion occasion, Deadline& for_min_size) {
   const bool decides = group()->rank() == 0;
+  is_anybody_waiting_ = decides && (is_anybody_waiting_ || has_newcomers(*group(), store_));
   return {.saved_step = is_newcomer_ ? -1 : saved_step_,
           .inspected_hash = std::exchange(inspected_hash_, 0),
-          .is_in_call = occasion == Occasion::kInCall,
+          .occasion = occasion,
           .needs_copies = needs_copies_,
           .wants_stop = wants_stop_,
           .wants_inspection = decides && Clock::now() >= next_inspection_,
-          .has_newcomers = decides && has_newcomers(*group(), store_),
+          .has_newcomers = is_anybody_waiting_,
           .has_waited_enough = group()->size() < options_.min_size && for_min_size.expired(),
           .padding = {}};
 }
@@ -218,14 +222,10 @@ bool Job::act_on(const std::vector<Report>& reports) {
   if (least.inspected_hash != 0 && least.inspected_hash != most.inspected_hash) {
     replica_.learn_differences(*group());
   }
+  if (is_checkpoint_due(reports)) save_checkpoint();
+  is_admission_due_ = false;
   // The function that on_one_rank was given, which may be the job's last work, comes first.
-  if (any(&Report::is_in_call)) return true;
-
-  if (is_checkpoint_due(reports)) {
-    const std::optional<Error> failure = replica_.save_checkpoint(*group());
-    if (failure) throw AgreedError(*failure);
-    saved_step_ = step();
-  }
+  if (std::ranges::count(reports, Occasion::kInCall, &Report::occasion) > 0) return true;
   if (reports[group()->rank()].wants_stop) {
     // The group is not failed here, since the others may not have ended the last call yet.
     end_ = Error(DDP_ERROR_INTERRUPTED,
@@ -234,6 +234,13 @@ bool Job::act_on(const std::vector<Report>& reports) {
   }
   // The next exchange fails once those ranks have left.
   if (any(&Report::wants_stop)) return false;
+  // A loss can leave only some ranks admitting. That is then put off until all begin a step.
+  const auto admitting = std::ranges::count(reports, Occasion::kAdmitting, &Report::occasion);
+  if (admitting < group()->size()) {
+    is_admission_due_ =
+        admitting == 0 && (reports[0].has_newcomers || group()->size() < options_.min_size);
+    return true;
+  }
   if (reports[0].has_newcomers && admit()) return false;
   if (group()->size() >= options_.min_size) return true;
   if (reports[0].has_waited_enough) {
@@ -253,6 +260,19 @@ bool Job::is_checkpoint_due(const std::vector<Report>& reports) const {
   const int64_t every =
       std::ranges::any_of(reports, &Report::wants_stop) ? 1 : options_.checkpoint_every;
   return saved >= 0 && step() / every > saved / every;
+}
+
+void Job::save_checkpoint() {
+  if (const std::optional<Error> failure = replica_.save_checkpoint(*group()))
+    throw AgreedError(*failure);
+  saved_step_ = step();
+}
+
+void Job::admit_if_due() {
+  require(!is_in_step_, "newcomers cannot be admitted inside a step");
+  exclusively([&] {
+    if (is_admission_due_) settle(Occasion::kAdmitting);
+  });
 }
 
 // ---- A step ----
@@ -277,9 +297,13 @@ void Job::prepare_step() {
   constexpr int64_t kFirstInspections = 32;
   constexpr Millis kLongestFirstInspection{50};
   constexpr int kPauseFactor = 200;
+  if (is_admission_due_) settle(Occasion::kAdmitting);
   while (may_be_apart_ || group()->size() < options_.min_size) {
-    if (!may_be_apart_) settle(Occasion::kBetweenSteps);
-    if (!meet_in_call(nullptr)) may_be_apart_ = is_newcomer_ = false;
+    if (!may_be_apart_) {
+      settle(Occasion::kAdmitting);
+    } else if (!meet_in_call(nullptr)) {
+      may_be_apart_ = is_newcomer_ = false;
+    }
   }
   if (!std::exchange(is_inspection_due_, false)) {
     if (needs_copies_) replica_.copy_state();
@@ -311,13 +335,21 @@ bool Job::end_step(const std::optional<Error>& failure) {
       settle(Occasion::kStepFinished);
       return true;
     }
-    if (!can_recover_from(*failure)) return false;
-    if (changed_at_ || !options_.reports_changes) replica_.spoil();
+    const bool may_have_changed = changed_at_ || !options_.reports_changes;
+    if (!can_recover_from(*failure)) {
+      if (may_have_changed && !replica_.undo_step()) {
+        end_ = Error(DDP_ERROR_INVALID_ARGUMENT,
+                     {"the job cannot go on, because step ", step(),
+                      " failed after it had changed the state: ", failure->text()});
+      }
+      return false;
+    }
+    if (may_have_changed) replica_.spoil();
     if (!regroup_after(*failure)) {
       end_ = failure;
       return false;
     }
-    settle(Occasion::kBetweenSteps);
+    settle(Occasion::kStepEnded);
     return true;
   });
 }
@@ -327,6 +359,7 @@ bool Job::end_step(const std::optional<Error>& failure) {
 std::string Job::on_one_rank(const Function& function) {
   return exclusively([&] {
     const int64_t number = last_call_.number + 1;
+    has_newcomers_result_ = false;
     if (is_in_step_) {
       // The end of the step recovers from a loss.
       if (const auto error = catch_error([&] { meet_in_call(&function); })) {
@@ -338,7 +371,8 @@ std::string Job::on_one_rank(const Function& function) {
         settle(Occasion::kInCall);
       }
     }
-    if (last_call_.number < number) return std::string();
+    if (last_call_.number < number || (is_newcomer_ && !has_newcomers_result_))
+      return std::string();
     if (last_call_.error) throw AgreedError(last_call_.error->unpack());
     note_work_done();
     return last_call_.result;
@@ -355,6 +389,7 @@ bool Job::meet_in_call(const Function* function) {
   if (*first == kAtStep) return false;
   if (*first == kNewcomer && std::ranges::count(roles, kAtStep) > 0) return true;
 
+  has_newcomers_result_ = *first == kNewcomer;
   const int64_t runner = first - roles.begin();
   if (function != nullptr && group()->rank() == runner) {
     const LongWork work(*group());
@@ -367,6 +402,11 @@ bool Job::meet_in_call(const Function* function) {
   }
   barrier(*group(), "on_one_rank", kForever);
   last_call_ = broadcast_message(*group(), last_call_, runner);
+  // No step may follow, at whose end a request to stop would be seen.
+  if (replica_.has_checkpoints() && !is_in_step_) {
+    const uint8_t wants_save = wants_stop_ && step() > saved_step_ ? 1 : 0;
+    if (std::ranges::max(all_gather(*group(), wants_save, "on_one_rank")) != 0) save_checkpoint();
+  }
   return true;
 }
 

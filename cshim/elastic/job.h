@@ -34,6 +34,7 @@ class Job {
   const std::shared_ptr<Group>& group() const { return group_.group; }
   int64_t step() const { return replica_.step(); }
 
+  void admit_if_due();
   void begin_step();
   void mark_changed();
   // Returns false, and does not recover, if `failure` is not a loss or is one too many.
@@ -63,7 +64,7 @@ class Job {
   };
   struct Report;
   // Why settle() is called.
-  enum class Occasion : uint8_t { kBetweenSteps, kStepFinished, kInCall };
+  enum class Occasion : uint8_t { kStepFinished, kStepEnded, kInCall, kAdmitting };
 
   template <class Body>
   auto exclusively(const Body& body);
@@ -79,6 +80,8 @@ class Job {
   bool act_on(const std::vector<Report>& reports);
   bool admit();
   bool is_checkpoint_due(const std::vector<Report>& reports) const;
+
+  void save_checkpoint();
 
   void prepare_step();
   bool meet_in_call(const Function* function);
@@ -100,9 +103,14 @@ class Job {
   bool is_newcomer_ = false;
   int retries_ = 0;
   int64_t saved_step_ = -1;
-  // See report_unfinished.
-  std::optional<int64_t> unfinished_step_;
+  // The same on all ranks. Only rank 0 knows that somebody waits.
+  bool is_admission_due_ = false;
+  bool is_anybody_waiting_ = false;
+  // See report_finished.
+  bool has_worked_in_group_ = true;
   LastCall last_call_;
+  // A newcomer cannot tell whether its call is the one that members make, so it takes only this.
+  bool has_newcomers_result_ = false;
 
   bool is_in_step_ = false;
   // How many calls the group had made when this step first changed the state.

@@ -76,15 +76,22 @@ void Replica::align(Group& group) {
     const int64_t step = in_memory(*best);
     holders = all_ranks(group.size());
     std::erase_if(holders, [&](int64_t rank) { return in_memory(claims[rank]) != step; });
-    if (mine.live != step && copy_step_ == step) {
-      is_whole_ = false;
-      load_state(runtime_, runtime_.save(), copy_);
-      std::tie(step_, is_whole_) = std::pair(step, true);
-    }
+    if (mine.live != step && copy_step_ == step) restore_copy();
   }
   spread(group, holders);
   barrier(group, "the transfer of the job's state", patience);
   if (resumes) take_own_entries(group, by_rank, holders[0]);
+}
+
+bool Replica::undo_step() {
+  if (copy_step_ == step_) restore_copy();
+  return copy_step_ == step_;
+}
+
+void Replica::restore_copy() {
+  is_whole_ = false;
+  load_state(runtime_, runtime_.save(), copy_);
+  std::tie(step_, is_whole_) = std::pair(copy_step_, true);
 }
 
 void Replica::start_from_own_state() {

@@ -35,6 +35,9 @@ class Replica {
   // Records that the state is part-way through a step, and so of no use.
   void spoil() { is_whole_ = false; }
 
+  // Goes back to the start of this step. Returns false, and changes nothing, without a copy of it.
+  bool undo_step();
+
   // Every rank calls. Afterwards all have the latest state that any of them had, or had a copy of.
   void align(Group& group);
   // The PrepareNewcomers of a job. With `may_wait`, a slow newcomer is not turned away.
@@ -56,6 +59,7 @@ class Replica {
   struct Header;
 
   void copy_state(const JobState& state);
+  void restore_copy();
   void start_from_own_state();
   std::vector<OwnEntries> read_checkpoint(const Group& group, int64_t step);
   void spread(Group& group, Ranks holders);

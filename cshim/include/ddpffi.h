@@ -674,7 +674,8 @@ DdpError* DDP_rebind(DdpReducer* reducer, const DdpNamedTensor* parameters, int6
 DdpError* DDP_set_sync_enabled(DdpReducer* reducer, int32_t enabled);
 /* Makes the following syncs compute a weighted mean, in which this rank's gradients have `weight`.
  * That is 1 at first, and may be its number of samples. With 0, its gradients and buffers are left
- * out, even if they are not finite. Since version 3. */
+ * out, even if they are not finite. If all ranks have 0, no gradient is averaged. Since version 3.
+ */
 DdpError* DDP_set_weight(DdpReducer* reducer, double weight);
 /* Does now what the end of backward does. A rank whose backward reached no parameter must call it,
  * since the others wait for it. */
@@ -765,8 +766,9 @@ DdpError* GradBucket_gradient(DdpGradBucket* bucket, int64_t index, DdpTensorVie
 /* For the `flags` of a tensor in a job's state. Without them, all ranks have the same values. With
  * DDP_TENSOR_READ_ONLY, other values always come in new memory. */
 enum DdpStateFlag {
-  /* The job compares these values now and then. If they differ, each rank keeps its own. A newcomer
-   * does so too, unless they are floating-point values. */
+  /* The job compares these values now and then. If they differ, each rank keeps its own, and a
+   * checkpoint holds them by rank. A rank that is new to the job keeps its initial values if they
+   * are integers, and copies a member's if they are floating-point numbers. */
   DDP_STATE_MAY_DIFFER = 0x200,
   /* The same, and a rank also keeps values that differ from the first rank's when it starts, as
    * those of a random generator with its own seed do. */
@@ -796,12 +798,15 @@ typedef struct DdpJobOptions {
    * so that it can undo the step. */
   int64_t reports_changes;
   /* These two are for state that is not a fixed list of tensors. `save` lists it with JobState_add.
-   * `load` gets other values for it. They have been written over the tensors that `save` has just
-   * listed, where name, dtype and shape are the same, and are in new CPU memory otherwise. */
+   * `load` gets the whole state that is to take its place: a peer's, a checkpoint's, or the copy
+   * that undoes a step. Values have been written over the tensors that `save` has just listed where
+   * name, dtype and shape are the same, and are in new CPU memory otherwise. */
   DdpStateCallback save;
   DdpStateCallback load;
-  DdpGroupCallback on_group; /* Runs for each new group, once its ranks have the same state. */
-  void* user_data;           /* It must last until Job_Free. */
+  /* Runs for each new group, first inside Job_New, once its ranks have the same state. So a reducer
+   * needs `skip_init_broadcast`. */
+  DdpGroupCallback on_group;
+  void* user_data; /* It must last until Job_Free. */
 } DdpJobOptions;
 
 /* Forms or joins a job, whose state is `tensors` and whatever `save` adds. Plain memory is borrowed
@@ -812,32 +817,39 @@ DdpError* Job_New(const DdpNamedTensor* tensors, int64_t count, const DdpJobOpti
                   DdpJob** job);
 /* Leaves the job. Any other ranks go on. */
 DdpError* Job_Free(DdpJob* job);
-/* The present group. It is lent until one of the next three calls replaces it: do not free it. */
+/* The present group. It is lent until one of the next four calls replaces it: do not free it. */
 DdpError* Job_group(DdpJob* job, DdpGroup** group);
 
-/* Every rank calls these two around each step. Ask for the group after the first. */
+/* Every rank may call this before Job_begin_step, to know the step's group sooner. It admits the
+ * newcomers that are waiting, and waits for `min_size` ranks. A newcomer's Job_New returns then. */
+DdpError* Job_admit(DdpJob* job);
+/* Every rank calls these two around each step. The first does what Job_admit has not, so ask for
+ * the group after it. */
 DdpError* Job_begin_step(DdpJob* job);
 /* `failure` is NULL if the step has succeeded, and else the error that ended it, which this call
- * takes over. A step that succeeded is counted. Then checkpoints are saved, and newcomers admitted.
- * If a rank was lost, the others regroup, and all take the state of a rank that finished the step
- * or go back to before it. Any other failure is returned, and so is the fourth in a row that cost
- * no rank. */
+ * takes over. A step that succeeded is counted, and a checkpoint is saved if one is due. If a rank
+ * was lost, the others regroup, and all take the state of a rank that finished the step or go back
+ * to before it. The fourth loss in a row that costs no rank is returned. So is any other failure,
+ * with the step undone; if there is no copy for that, all later steps fail. */
 DdpError* Job_end_step(DdpJob* job, DdpError* failure);
 
 /* It may set `*result`, which starts empty, to bytes that last until Job_on_one_rank returns. */
 typedef DdpError* (*DdpJobFunction)(void* user_data, DdpSlice* result);
 /* Every rank calls. One runs `function`, for however long, and all get its result or its error. If
- * that rank is lost, another runs it again. A newcomer's call that the others have already passed
- * gives an empty result. `result` may be NULL. */
+ * that rank is lost, another runs it again. A newcomer gets an empty result until it has begun a
+ * step, and its own function is not run while the others are there. `result` may be NULL. */
 DdpError* Job_on_one_rank(DdpJob* job, DdpJobFunction function, void* user_data, DdpBytes** result);
 
 /* How many steps are finished. */
 DdpError* Job_step(DdpJob* job, int64_t* step);
 /* With `reports_changes`, call this before a step first changes the state. The job copies the state
- * before each step only once it has seen a collective or a message follow such a change. */
+ * before each step only once it has seen a collective or a message follow such a change. A loss in
+ * the very first such step takes it back to an older copy, which it keeps of a state of up to 64
+ * MiB, or to the checkpoint. With neither, the job fails. */
 DdpError* Job_mark_changed(DdpJob* job);
-/* Makes the job save a checkpoint as the step ends. That Job_end_step then gives this rank
- * DDP_ERROR_INTERRUPTED, and it must free the job. Any thread may call, but no signal handler. */
+/* Makes the job save as the step ends, if it has a folder for that. That Job_end_step then gives
+ * this rank DDP_ERROR_INTERRUPTED, and it must free the job. The others go on. Any thread may call,
+ * but no signal handler. */
 DdpError* Job_request_stop(DdpJob* job);
 
 /* These two are for `save`. Plain memory is borrowed until `save` runs again, or the job's call

@@ -84,6 +84,9 @@ class NativeJob(Resource):
         step: int = self._step[0]
         return step
 
+    def admit(self) -> None:
+        self._check(lib.Job_admit(self._handle))
+
     def begin_step(self) -> None:
         self._check(lib.Job_begin_step(self._handle))
 

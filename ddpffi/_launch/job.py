@@ -132,6 +132,7 @@ class _Attempt:
         # Each rank's environment, output and error, which its replacements take over.
         self._settings: dict[int, tuple[dict[str, str], int, int]] = {}
         self._streams = contextlib.ExitStack()
+        self._survival: Survival | None = None
         self._reports = ReportFile()
         # Ranks of one host see each other's exits, and `restart` does not outlive one.
         needs_witness = self._has_peers and self._survives
@@ -148,17 +149,10 @@ class _Attempt:
             except Stopped as stopped:
                 if self._has_peers:
                     self._tell_peers(stopped)
-                    self._testify_to_all_exits()
+                    if self._survival:
+                        self._survival.note_stop(self._describe_stop(stopped))
                     self._nodes.leave(self._job.shutdown_timeout)
                 raise
-
-    def _testify_to_all_exits(self) -> None:
-        """Let the other nodes go on without this one, even if it had half of the ranks."""
-        if self._witness:
-            for rank in self._placement.ranks:
-                self._witness.note_end(rank)
-            with contextlib.suppress(errors.Error):
-                self._nodes.share("exits", [self._witness.testify()])
 
     def _run_ranks(self, output: Output) -> Failure | None:
         try:
@@ -179,7 +173,7 @@ class _Attempt:
         return failure
 
     def _run_past_failures(self) -> Failure | None:
-        survival = Survival(
+        self._survival = Survival(
             self._job.rendezvous,
             self._nodes,
             self._number,
@@ -190,14 +184,17 @@ class _Attempt:
             self._replace,
             self._describe_end,
         )
-        return survival.run(self._poll_seconds)
+        return self._survival.run(self._poll_seconds)
 
     def _tell_peers(self, stopped: Stopped) -> None:
         if self._survives and self._nodes.node_rank != 0:
             return
-        message = f"the launcher of node {self._nodes.node_rank} {stopped.failure.message}"
         with contextlib.suppress(errors.Error):
-            self._nodes.report(self._number, stopped.failure._replace(message=message))
+            self._nodes.report(self._number, self._describe_stop(stopped))
+
+    def _describe_stop(self, stopped: Stopped) -> Failure:
+        message = f"the launcher of node {self._nodes.node_rank} {stopped.failure.message}"
+        return stopped.failure._replace(message=message)
 
     def _wait_out_grace(self) -> None:
         while self._supervisor.is_in_grace():

@@ -236,6 +236,10 @@ class Nodes(Closing):
         """Count a restart, or a replacement that has joined the job, and return the job's total."""
         return self._store.add(_key("restarts"), count)
 
+    def count_present(self) -> int:
+        """Return how many nodes are in the job now."""
+        return len(self._present())
+
     def set_busy(self, is_busy: bool) -> None:
         """Say whether this node has ranks that the job's end must wait for."""
         if is_busy != self._is_busy:

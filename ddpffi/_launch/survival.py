@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from ddpffi import errors
 from ddpffi._launch.environment import Placement
 from ddpffi._launch.nodes import Failure, Nodes, Rendezvous
-from ddpffi._launch.outcome import Ending, find_outcome
+from ddpffi._launch.outcome import Ending, find_outcome, find_vanished
 from ddpffi._launch.output import say
 from ddpffi._launch.reports import Report, ReportFile
 from ddpffi._launch.supervisor import Supervisor
@@ -82,19 +82,22 @@ class Survival:
 
     def _shared_endings(self) -> list[Ending]:
         return [
-            Ending(rank, pid, failure and Failure(*failure))
-            for rank, pid, failure in self._nodes.shared("endings")
+            Ending(rank, pid, failure and Failure(*failure), was_in_job)
+            for rank, pid, failure, was_in_job in self._nodes.shared("endings")
         ]
 
     def _conclude(self) -> Failure | None:
-        if failure := find_outcome(self._shared_endings(), self._nodes.reports()):
+        endings, reports = self._shared_endings(), self._nodes.reports()
+        if failure := find_vanished(endings, reports, self._size) or find_outcome(endings, reports):
             self._end_attempt(failure)
         return self._nodes.failure(self._attempt)
 
     def _end_attempt(self, failure: Failure) -> None:
         # Replacements that never joined the job were of no use, and do not count here.
         may_restart = (
-            self._job.on_failure == "replace"
+            failure.restartable
+            and self._job.on_failure == "replace"
+            and self._nodes.count_present() >= self._job.min_nodes
             and self._nodes.count_restart(0) < self._job.max_restarts
         )
         self._nodes.report(self._attempt, failure._replace(restartable=may_restart))
@@ -158,24 +161,38 @@ class Survival:
             return
         if self._members.get(rank, report.pid) != report.pid:
             return  # The report is about an earlier process with this rank.
+        is_news = rank not in self._left_out
         self._left_out.add(rank)
-        if report.kind != "departed" and rank in self._members:
-            del self._members[rank]
+        if is_news and report.kind != "departed" and rank in self._members:
             say(f"the other ranks have left rank {rank} out, so it is stopped")
             self._supervisor.abandon(rank)
 
-    def _note_end(self, rank: int, code: int) -> None:
-        failure = self._describe_end(rank, code) if code else None
-        ending = Ending(rank, self._members.pop(rank, None), failure)
+    def note_stop(self, failure: Failure) -> None:
+        """Tell the other nodes that this launcher was stopped, and that its ranks have ended."""
+        self._testify(self._running)
+        self._read_reports()
+        endings = [
+            self._record_end(rank, failure._replace(restartable=True, stop_signal=0))
+            for rank in list(self._running)
+        ]
+        with contextlib.suppress(errors.Error):
+            self._nodes.share("endings", endings)
+
+    def _record_end(self, rank: int, failure: Failure | None) -> Ending:
         was_in_job = rank not in self._waiting and rank not in self._left_out
+        self._endings.append(Ending(rank, self._members.pop(rank, None), failure, was_in_job))
         self._running.remove(rank)
         self._waiting.discard(rank)
-        self._endings += [ending] if was_in_job else []
+        return self._endings[-1]
+
+    def _note_end(self, rank: int, code: int) -> None:
+        failure = self._describe_end(rank, code) if code else None
+        ending = self._record_end(rank, failure)
         count = limit = self._job.max_restarts
         is_replaced = False
         with self._using_store():
             if self._has_store:
-                self._nodes.share("endings", [ending] if was_in_job else [])
+                self._nodes.share("endings", [ending])
             if failure and self._job.on_failure == "replace" and self._has_store:
                 if self._has_lost_all_ranks():
                     return
@@ -197,7 +214,9 @@ class Survival:
         if self._has_formed:
             return not self._is_any_node_busy()
         # In a program that does not use ddpffi, one rank's failure makes all the others fail.
-        failed = [ending for ending in self._shared_endings() if ending.failure]
+        failed = [
+            ending for ending in self._shared_endings() if ending.failure and ending.was_in_job
+        ]
         if len({ending.rank for ending in failed}) < self._size:
             return False
         assert failed[0].failure is not None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ddpffi import errors
-from ddpffi._core.calls import check, result
+from ddpffi._core.calls import check
 from ddpffi._core.job import NativeJob
 from ddpffi._core.native import lib
 from ddpffi._torch.step_changes import StepChanges
@@ -76,11 +76,7 @@ class Attempts:
     def __enter__(self) -> None:
         if self._is_open:
             raise errors.InvalidArgumentError("an attempt cannot start inside another")
-        try:
-            self.job.begin_step()
-        except errors.InterruptedError:
-            self._on_interrupt()
-            raise
+        self._call(self.job.begin_step)
         self._changes.begin()
         self._is_open = True
         self.count += 1
@@ -123,9 +119,8 @@ class Attempts:
                 self._changes_early |= not last_call.startswith("DDP")
         if error is None and self._batch_group not in (None, self.group):
             error = errors.AbortedError("the ranks changed between a batch and its attempt")
-        if isinstance(error, LOSSES) and result("int32_t", lib.PG_has_failed, self.group.handle):
-            changes.restore_buffers()
-            changes.drop_gradients()
+        if error is not None and not self.job.closed:
+            changes.undo()
             if changes.has_changed():
                 self._changes_early |= not self._has_updated
                 lib.Job_mark_changed(self.job.handle)
@@ -134,8 +129,22 @@ class Attempts:
         self._batch_group = None
         if not self._has_batch:
             self.weight = 1
+        has_recovered: bool = self._call(self.job.end_step, error)
+        # The program may read the rank and size before its next attempt. Batches admit later.
+        if has_recovered and not self._has_batch:
+            self.admit()
+        return has_recovered
+
+    def admit(self) -> None:
+        self._call(self.job.admit)
+
+    def _call(self, method: Callable[..., Any], *arguments: object) -> Any:
         try:
-            return self.job.end_step(error)
+            return method(*arguments)
         except errors.InterruptedError:
             self._on_interrupt()
             raise
+
+    @property
+    def is_open(self) -> bool:
+        return self._is_open

@@ -1,7 +1,9 @@
 """Each rank's share of each batch of a data set, for any number of ranks and from any step."""
 
 import functools
+import os
 import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,7 +17,7 @@ from ddpffi._torch.training_state import TrainingState
 from ddpffi.errors import InvalidArgumentError, MismatchError, PeerLostError
 
 # Each would change which samples a step has.
-_REFUSED_OPTIONS = ("sampler", "batch_sampler", "drop_last", "in_order")
+_REFUSED_OPTIONS = ("sampler", "batch_sampler", "in_order")
 
 
 class Order(NamedTuple):
@@ -25,10 +27,12 @@ class Order(NamedTuple):
     batch_size: int
     shuffle: bool
     seed: int
+    drop_last: bool
 
     @property
     def steps_per_epoch(self) -> int:
-        return -(-self.sample_count // self.batch_size)
+        whole, rest = divmod(self.sample_count, self.batch_size)
+        return whole + bool(rest and not self.drop_last)
 
     def share(self, step: int, rank: int, size: int) -> range:
         """Return the places in the epoch's order of a rank's samples for a step."""
@@ -53,8 +57,16 @@ class Order(NamedTuple):
         return indices
 
 
+def _end_on_parents_sigterm(parent: int) -> None:
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
+        pass
+    os._exit(0)
+
+
 def _start_worker(users: Callable[[int], None] | None, worker: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    threading.Thread(target=_end_on_parents_sigterm, args=[os.getppid()], daemon=True).start()
     if users:
         users(worker)
 
@@ -83,9 +95,12 @@ class Batches:
                 raise InvalidArgumentError(
                     f"batches chooses the samples itself, so takes no {name}"
                 )
-        self.order = Order(len(dataset), int(batch_size), bool(shuffle), to_int64(seed, "seed"))
-        self.steps = int(epochs) * self.order.steps_per_epoch
         self._dataset, self._options = dataset, dict(options)
+        drop_last = bool(self._options.pop("drop_last", False))
+        self.order = Order(
+            len(dataset), int(batch_size), bool(shuffle), to_int64(seed, "seed"), drop_last
+        )
+        self.steps = int(epochs) * self.order.steps_per_epoch
         if outlives_sigterm:
             self._options["worker_init_fn"] = functools.partial(
                 _start_worker, options.get("worker_init_fn")
@@ -106,8 +121,10 @@ class Batches:
 
         # The loop and its first step are part of the state, so that a newcomer finds its place.
         if state.extras.get("loop", 0) < number:
-            first = attempts.job.step if attempts.count or number > 1 else 0
-            state.extras = {"loop": number, "first": first, "order": list(self.order)}
+            # A job that was given a step to start from is that far into its first loop.
+            is_at_start = number == 1 and attempts.job.step == state.extras["start"]
+            first = 0 if is_at_start else attempts.job.step
+            state.extras |= {"loop": number, "first": first, "order": list(self.order)}
         loader: Iterator[Any] = iter(())
         group, expected = None, -1
         try:
@@ -116,6 +133,11 @@ class Batches:
                     self.order.require_same(state.extras["order"])
                 if step >= self.steps:
                     return
+                # Only now is it certain that this loop goes on, so that a newcomer can enter it.
+                if not attempts.is_open:
+                    attempts.admit()
+                if attempts.job.step - state.extras["first"] != step:
+                    continue  # A loss during the admission has taken the job back.
                 has_changed = attempts.group is not group
                 if has_changed or step != expected:
                     group, rank, size = attempts.group, attempts.group.rank, attempts.group.size

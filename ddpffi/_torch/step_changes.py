@@ -1,8 +1,10 @@
 """Noticing what a step has changed, and undoing the changes that nearly every step makes."""
 
 import ctypes
+import random
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import chain
 from operator import attrgetter, is_
 from typing import Any
@@ -17,6 +19,7 @@ _MAX_DEPTH = 4
 _MAX_ITEMS = 1000
 _SAMPLE_BYTES = 32
 
+_NUMPY_GENERATORS = ("numpy.random.mtrand", "numpy.random._generator")
 _version_of = attrgetter("_version")
 
 
@@ -53,6 +56,15 @@ def _first_bytes(tensor: torch.Tensor) -> Any:
     return view
 
 
+def _rewinder(generator: Any) -> Callable[[], object]:
+    """Return a function that takes a random generator back to where it is now."""
+    if isinstance(generator, random.Random):
+        return partial(generator.setstate, generator.getstate())
+    if hasattr(generator, "bit_generator"):
+        return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+    return partial(generator.set_state, generator.get_state())
+
+
 class _Module:
     """A module's parameters and buffers. It walks the module again only if that has changed."""
 
@@ -67,12 +79,23 @@ class _Module:
         ]
         self._members = list(chain.from_iterable(self._views))
         self._parameters = _Tensors(self._root.parameters())
+        self._with_extra_state = [
+            part
+            for part in self._parts
+            if type(part).get_extra_state is not nn.Module.get_extra_state
+        ]
 
     def mark(self, marks: list[object]) -> None:
         members = list(chain.from_iterable(self._views))
         if len(members) != len(self._members) or not all(map(is_, members, self._members)):
             self._scan()
         self._parameters.mark(marks)
+        for part in self._with_extra_state:
+            marks += (
+                each
+                for name, each in vars(part).items()
+                if type(each) in _SCALARS and name != "training"
+            )
 
     def buffers(self) -> list[tuple[nn.Module, str, torch.Tensor | None]]:
         return [(part, *item) for part in self._parts for item in part._buffers.items()]
@@ -81,18 +104,22 @@ class _Module:
 class StepChanges:
     """Compares the objects of a job's state with what they were at the last `begin()`.
 
-    Their buffers are copied, since a forward pass changes those. Of the rest there is only a
-    fingerprint, which is far quicker to take than a state dict.
+    What steps commonly change before their last collective is copied: buffers, optimizers'
+    settings and random generators. Of the rest there is only a fingerprint, which is far quicker to
+    take than a state dict.
     """
 
     def __init__(self, items: Sequence[object]) -> None:
         self._items = items
         self._watched = [each for each in items if not isinstance(each, torch.optim.Optimizer)]
+        self._optimizers = [each for each in items if isinstance(each, torch.optim.Optimizer)]
         # By id: the modules that the last fingerprint has met.
         self._modules: dict[int, _Module] = {}
 
     def begin(self) -> None:
         self._fingerprint = self._take_fingerprint()
+        self._groups = [[group.copy() for group in each.param_groups] for each in self._optimizers]
+        self._rewinds = list(map(_rewinder, self._generators))
         self._buffers = [
             (part, name, buffer, None if buffer is None else buffer.detach().clone())
             for module in self._modules.values()
@@ -100,7 +127,7 @@ class StepChanges:
         ]
 
     def has_changed(self) -> bool:
-        """Return whether anything but a buffer, a gradient or an optimizer has changed."""
+        """Return whether anything has changed that `undo` cannot restore, apart from optimizers."""
         return self._take_fingerprint() != self._fingerprint
 
     def restore_buffers(self) -> None:
@@ -113,7 +140,15 @@ class StepChanges:
             else:
                 buffer.data = values
 
-    def drop_gradients(self) -> None:
+    def undo(self) -> None:
+        """Restore all that was copied, and drop the gradients."""
+        self.restore_buffers()
+        for rewind in self._rewinds:
+            rewind()
+        for optimizer, groups in zip(self._optimizers, self._groups, strict=True):
+            del optimizer.param_groups[len(groups) :]
+            for group, before in zip(optimizer.param_groups, groups, strict=False):
+                group.update(before)
         for item in self._items:
             if isinstance(item, nn.Module | torch.optim.Optimizer):
                 item.zero_grad()
@@ -126,6 +161,7 @@ class StepChanges:
         self._known, self._modules = self._modules, {}
         self._seen: set[int] = set()
         self._loose: list[torch.Tensor] = []
+        self._generators: list[Any] = []
         for item in self._watched:
             self._mark(item, marks, _MAX_DEPTH)
         if self._loose:
@@ -146,6 +182,16 @@ class StepChanges:
             self._loose.append(value)
             return
         elif isinstance(value, torch.optim.Optimizer | type):
+            return
+        elif isinstance(value, torch.amp.GradScaler):
+            # It makes its scale at first use, which changes nothing.
+            marks.append(getattr(getattr(value, "_scale", None), "_version", 0))
+            return
+        elif (
+            isinstance(value, torch.Generator | random.Random)
+            or type(value).__module__ in _NUMPY_GENERATORS
+        ):
+            self._generators.append(value)
             return
         elif hasattr(value, "__array_interface__") and hasattr(value, "flat"):
             marks.append(value.flat[:_SAMPLE_BYTES].tobytes())

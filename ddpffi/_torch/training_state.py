@@ -11,6 +11,9 @@ from ddpffi._core.native import lib
 from ddpffi._torch.state import Stateful
 from ddpffi._torch.state_encoding import Encoder, decode
 
+# torch.compile puts this in front of the names of a module's tensors.
+_COMPILED = "_orig_mod."
+
 
 def _ignored_names(module: nn.Module) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
@@ -57,7 +60,7 @@ class TrainingState:
             ]
             lines += [f"the buffer {name}" for name in _buffer_slots(module) if name not in ignored]
         # A checkpoint is to fit the model whether or not that has been compiled.
-        return "\n".join(lines).replace("_orig_mod.", "")
+        return "\n".join(lines).replace(_COMPILED, "")
 
     def save(self) -> tuple[str, Iterable[Entry]]:
         encoder = Encoder()
@@ -104,10 +107,19 @@ class TrainingState:
         for name, item in self._items.items():
             state = decode(name, tensors)
             if isinstance(item, nn.Module):
+                state = _with_own_keys(item, state)
                 _make_room_for_buffers(item, state)
             elif name in structure["groups"]:
                 _regroup(item, structure["groups"][name], parameters)
             item.load_state_dict(state)
+
+
+def _with_own_keys(module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
+    is_compiled = any(_COMPILED in name + "." for name, _ in module.named_modules())
+    if is_compiled == any(_COMPILED in key for key in state):
+        return state
+    own = {key.replace(_COMPILED, ""): key for key in module.state_dict()}
+    return {own.get(key.replace(_COMPILED, ""), key): value for key, value in state.items()}
 
 
 def _make_room_for_buffers(module: nn.Module, state: dict[str, Any]) -> None:

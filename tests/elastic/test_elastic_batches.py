@@ -110,6 +110,37 @@ def test_every_sample_is_trained_on_once_through_losses_and_newcomers(workers):
         assert sorted(taken) == sorted(batch.tolist())
 
 
+@pytest.mark.parametrize("boundary", [2, 5], ids=["after plain attempts", "after a break"])
+def test_a_newcomer_that_comes_as_a_loop_begins_finds_its_place(boundary):
+    def body(me):
+        def after_step():
+            if job.step == boundary - 1 and me.rank == 0:
+                me.store.set("come", "")
+                me.store.wait(["ddpffi/newcomers"])
+                time.sleep(0.15)
+
+        net = Net()
+        me.rank == 1 and me.store.wait(["come"])
+        with job_of(me, 1, net, net.optimizer) as job:
+            name = job.on_one_rank(lambda: "name")
+            while job.step < 2:
+                with job.attempt():
+                    job.model(torch.tensor([0])).backward()
+                after_step()
+            for seed in 1, 2:
+                for (indices,) in job.batches(DATA, BATCH, seed=seed):
+                    with job.attempt():
+                        net.take_step(job.model, indices)
+                    job.on_one_rank(lambda: "score")
+                    after_step()
+                    if job.step == 5:
+                        break
+            return name, job.size, numbers_of(*net.parameters())
+
+    expected = trained_on([*list(batches_of(1, 1))[:3], *batches_of(1, 2)])
+    assert run(body, 2) == [("name", 2, expected), (None, 2, expected)]
+
+
 def test_a_batch_that_was_cut_for_other_ranks_is_not_trained_on():
     def body(me):
         net = Net()
@@ -147,7 +178,7 @@ def test_loops_follow_each_other_and_a_step_to_start_from_skips_batches():
                     break
                 with job.attempt():
                     seen.append((int(indices[0]), job.weight))
-        assert (list(job.batches([], 4)), job.weight) == ([], 1)
+        assert (list(job.batches(DATA, SAMPLES + 1, drop_last=True)), job.weight) == ([], 1)
     assert seen == [(14, 7), (21, 7), (0, 7), (7, 7), (14, 7), (21, 7), (28, 1)]
 
 
@@ -171,7 +202,7 @@ def test_bad_batches_and_weights_are_refused():
         for arguments, options, words in [
             ((Stream(), 4), {}, "IterableDataset"),
             ((DATA, 0), {}, "batch_size"),
-            ((DATA, 4), {"drop_last": True}, "drop_last"),
+            ((DATA, 4), {"sampler": []}, "sampler"),
             ((DATA, 4), {"num_workers": -1}, "num_workers"),
         ]:
             with pytest.raises(ValueError, match=words):

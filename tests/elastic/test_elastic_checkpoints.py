@@ -141,6 +141,38 @@ def test_sigterm_saves_that_step_and_only_the_ranks_that_got_it_leave(tmp_path):
     assert run(lambda me: train(me, tmp_path), 1) == [(6, undisturbed())]
 
 
+def test_a_resumed_job_repeats_no_call_between_loops_and_sigterm_in_a_call_saves(tmp_path):
+    def body(me, stops):
+        with job_of(me, 1, nn.Linear(1, 1), checkpoint=tmp_path) as job:
+            for loop in range(3):
+                for _ in job.batches(ROWS, 6):
+                    with job.attempt():
+                        pass
+                job.on_one_rank(
+                    lambda loop=loop: stops and loop == 2 and signal.raise_signal(signal.SIGTERM)
+                )
+                me.say(job.on_one_rank(lambda: job.step))
+
+    for stops, said in (True, [2, 4, 6]), (False, [None, None, 6]):
+        with Job(lambda me, stops=stops: body(me, stops), 1) as job:
+            assert [job.hear(0) for _ in said] == said
+            job.processes[0].join()
+            assert job.processes[0].exitcode == -signal.SIGTERM * stops
+
+
+def test_a_checkpoint_of_a_compiled_model_fits_the_plain_one(tmp_path):
+    def body(me, compiles):
+        training = Training()
+        net = torch.compile(training.net, backend="eager") if compiles else training.net
+        with job_of(
+            me, 1, net, *training.state[1:], checkpoint=tmp_path, checkpoint_every=7
+        ) as job:
+            return training.run(job)
+
+    assert run(lambda me: body(me, True), 1) == [(0, undisturbed())]
+    assert run(lambda me: body(me, False), 1) == [(7, undisturbed())]
+
+
 @pytest.mark.parametrize("is_killed", [False, True], ids=["full disk", "kill"])
 def test_a_save_that_is_cut_short_leaves_the_one_before(tmp_path, is_killed):
     def body(me):

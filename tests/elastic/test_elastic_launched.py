@@ -9,7 +9,7 @@ from launching import RUN, announced, finish, reserved_port, run, started, write
 from topologies import hosts_or_skip
 
 from ddpffi._launch.nodes import Failure
-from ddpffi._launch.outcome import Ending, find_outcome
+from ddpffi._launch.outcome import Ending, find_outcome, find_vanished
 from ddpffi._launch.reports import Report
 
 REPLACE = ["--on-failure", "replace", "--max-restarts"]
@@ -35,6 +35,55 @@ def report(kind, pid, number):
 def test_a_failure_counts_unless_the_job_has_gone_on_from_it(endings, reports, code):
     failure = find_outcome(endings, reports)
     assert (failure.exit_code if failure else 0) == code
+
+
+def test_members_on_a_lost_node_fail_the_job_for_good_unless_it_went_on_without_them():
+    members = [Report(0, rank, "member", 10 + rank, []) for rank in range(2)]
+    endings = [Ending(0, 10, None)]
+    failure = find_vanished(endings, members, 3)
+    assert failure.message.startswith("rank 1 and rank 2 may still be running")
+    assert not failure.restartable
+    assert (
+        find_vanished(endings, [*members, report("dropped", 11, 1), report("departed", 12, 2)], 3)
+        is None
+    )
+    assert find_vanished(endings, [], 3) is None
+
+
+def test_a_node_that_is_cut_off_with_a_minority_does_not_restart_beside_the_majority(tmp_path):
+    script = write_script(tmp_path, SHRINK_AFTER_A_LOSS.replace("shrink()", "shrink(1)"))
+    with hosts_or_skip(2) as hosts, contextlib.ExitStack() as stack:
+        flags = [
+            "--nnodes",
+            "2",
+            "--master-addr",
+            hosts[0].address,
+            "--heartbeat-timeout",
+            3,
+            *REPLACE,
+            5,
+        ]
+        nodes = [
+            stack.enter_context(
+                started(
+                    *host.launcher,
+                    *RUN,
+                    *flags,
+                    "--node-rank",
+                    node,
+                    "--nproc-per-node",
+                    node + 1,
+                    script,
+                    env={"DDPFFI_HOST_TIMEOUT": "1"},
+                )
+            )
+            for node, host in enumerate(hosts)
+        ]
+        announced(tmp_path, "0-0", "1-0", "2-0")
+        hosts[1].unplug()
+        output, error = finish(nodes[0], 1)
+        assert (output, finish(nodes[1])[0]) == ("", "went on with [1, 2]\n" * 2)
+    assert "rank 1 and rank 2 may still be running" in error
 
 
 @pytest.mark.parametrize("saves", ["in the last step", "on one rank"])
@@ -82,7 +131,8 @@ def test_a_program_that_is_not_elastic_is_restarted_as_a_whole_for_one_restart(
             sys.exit(3)
         else:
             # As a stock rank would, a replacement waits for ranks that are long past this point.
-            announce("replaced"), announce(f"{os.environ['MASTER_PORT']}-{RANK}")
+            RANK == 1 and announce("replaced")
+            announce(f"{os.environ['MASTER_PORT']}-{RANK}")
             await_files(*(f"{os.environ['MASTER_PORT']}-{rank}" for rank in range(4)))
         print(RANK, ATTEMPT)
         """,
@@ -137,7 +187,9 @@ def test_a_preempted_job_with_loader_workers_redoes_no_step(tmp_path):
         import ddpffi, torch
 
         with ddpffi.ElasticJob(torch.nn.Linear(1, 1), checkpoint=HERE / "run") as job:
-            for rows in job.batches(torch.ones(40, 1), 2, num_workers=1):
+            # Held here, its workers are still running when the interpreter exits.
+            batches = job.batches(torch.ones(40, 1), 2, num_workers=1)
+            for rows in batches:
                 with job.attempt():
                     job.model(rows).sum().backward()
                     job.rank == 0 and print(job.step)

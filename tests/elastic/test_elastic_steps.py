@@ -75,6 +75,24 @@ class OwnUpdateRule(Program):
         self.net.bias.data -= 0.1 * self.net.bias.grad
 
 
+class SettingsFirst(Program):
+    def __init__(self, ballast=0):
+        super().__init__(ballast)
+        generators = torch.Generator().manual_seed(1), random.Random(1), np.random.default_rng(1)
+        self.noise = Holder(generators=generators)
+        self.noise.state_dict = dict
+        self.state = [self.optimizer, self.noise]
+
+    def take_step(self, model, place, pause, group):
+        own, python, numpy = self.noise.generators
+        self.optimizer.param_groups[0]["lr"] *= (
+            torch.rand(1, generator=own).item() + python.random() * numpy.random()
+        )
+        pause(is_collective=False)
+        self.backward(model, *place)
+        self.optimizer.step()
+
+
 class TwoUpdates(Program):
     def __init__(self, ballast=0):
         super().__init__(ballast)
@@ -115,6 +133,7 @@ PROGRAMS = [
     MetricAfterUpdate,
     AverageFirst,
     OwnUpdateRule,
+    SettingsFirst,
     TwoUpdates,
     CollectivesInsideTheOptimizer,
 ]
@@ -180,7 +199,23 @@ def test_a_half_applied_step_that_cannot_be_undone_is_an_error():
             assert "neither a copy nor a checkpoint" in str(error)
 
 
-def test_a_program_that_updates_last_is_never_copied_if_it_is_large():
+@pytest.mark.parametrize("ballast", [0, LARGE], ids=["small", "large"])
+def test_a_step_that_raises_after_its_update_is_undone_or_ends_the_job(ballast):
+    program = MetricAfterUpdate(ballast)
+    with job_alone(program.net, *program.state) as job:
+        with pytest.raises(KeyError), job.attempt():
+            program.take_step(job.model, (0, 0, 1), {}.popitem, None)
+        if ballast:
+            with (
+                pytest.raises(ddpffi.InvalidArgumentError, match="step 0 failed after"),
+                job.attempt(),
+            ):
+                pass
+        else:
+            assert (job.step, program.result()) == (0, undisturbed(MetricAfterUpdate, 0))
+
+
+def test_a_program_that_updates_last_is_not_asked_for_its_state_in_every_step():
     class Counting(Holder):
         calls = 0
 
@@ -199,6 +234,7 @@ def test_a_program_that_updates_last_is_never_copied_if_it_is_large():
 
 def test_a_loss_scaler_goes_on_after_a_loss_between_its_calls():
     net = nn.Linear(2, 1)
+    net.ballast = Program(LARGE).net.ballast
     optimizer, scaler = torch.optim.SGD(net.parameters(), 0.5), torch.amp.GradScaler("cpu")
     before = net.bias.item()
     with job_alone(net, optimizer, scaler) as job, pytest.warns(RuntimeWarning, match="retry 1"):

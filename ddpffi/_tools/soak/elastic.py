@@ -7,6 +7,7 @@ import random
 import signal
 import tempfile
 import time
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -147,6 +148,7 @@ class ElasticSoak:
         if host:
             host.enter()
         os.environ["DDPFFI_HOST_TIMEOUT"] = str(max(1, 1.5 * self._timeout))
+        warnings.simplefilter("ignore", RuntimeWarning)  # A stop that ends in time costs a retry.
         training = _Training(7 if flaw == "has another model" else 8)
         try:
             job = ElasticJob(
