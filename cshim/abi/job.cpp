@@ -104,6 +104,12 @@ StateCallbacks read_state(std::span<const DdpNamedTensor> tensors, const DdpJobO
 JobOptions check_job_options(const DdpJobOptions& given) {
   require(given.step >= 0 && given.min_size >= 0 && given.checkpoint_every >= 0 && given.size >= 0,
           "a job's size, step, min_size and checkpoint_every cannot be negative");
+  // So that counting further steps cannot overflow.
+  constexpr int64_t kMaxStep = int64_t{1} << 62;
+  require(given.step <= kMaxStep, "a job's step can be at most ", kMaxStep, ", but is ",
+          given.step);
+  require(given.checkpoint == nullptr || *given.checkpoint != '\0',
+          "the name of the checkpoints' folder is empty");
   require(given.checkpoint != nullptr || given.checkpoint_every == 0,
           "checkpoint_every needs a folder for the checkpoints");
   JobOptions options;
@@ -151,6 +157,8 @@ DdpError* Job_New(const DdpNamedTensor* tensors, int64_t count, const DdpJobOpti
     RendezvousPoint point{nullptr, given.rank, given.size};
     if (given.store != nullptr) {
       point.store = lookup(given.store);
+      require(given.size > 0 || given.rank == 0,
+              "a size of 0 joins a job, which then chooses the rank, but the rank is ", given.rank);
     } else {
       require(given.rank == 0 && given.size == 0, "a job's rank and size need a store");
       point = open_rendezvous_point("env://", -1, -1, checked.group.timeout, false);
@@ -221,9 +229,15 @@ DdpError* JobState_add(DdpJobState* state, const DdpNamedTensor* tensors, int64_
   return guard([&] {
     const auto found = lookup(state);
     require(found->is_writable, "only the save callback can add to a state");
+    // A call that fails adds nothing.
+    JobState added;
     for (const DdpNamedTensor& named : list(tensors, count, "tensors")) {
-      found->state.add(read_entry(named));
+      JobState::Entry entry = read_entry(named);
+      require(found->state.find(entry.name) == nullptr, "the state already has an entry called ",
+              quote(entry.name));
+      added.add(std::move(entry));
     }
+    for (const JobState::Entry& entry : added.entries()) found->state.set(entry);
   });
 }
 

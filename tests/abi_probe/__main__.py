@@ -19,6 +19,7 @@ from harness import (
     BUCKET,
     FREE,
     FUNCTIONS,
+    JOB_STATE,
     NULL,
     PATIENCE_MS,
     Scope,
@@ -27,9 +28,11 @@ from harness import (
     free,
     lib,
     new_groups,
+    new_path,
     ok,
     outcome,
     peer_thread,
+    take_step,
 )
 
 
@@ -117,11 +120,40 @@ def in_a_hook(action):
         raise raised[0]
 
 
+def in_a_state_callback(which, action):
+    """Run `action(state)` while a job's state is lent to its "save" or its "load"."""
+    raised = []
+
+    def act(_, state):
+        if not raised:
+            try:
+                action(state)
+                raised.append(None)
+            except Exception as error:
+                raised.append(error)
+        return NULL
+
+    with Scope([ALONE]) as scope:
+        fields = dict.fromkeys(["save", "load"], scope.host("DdpStateCallback", lambda *_: NULL))
+        if which == "load":
+            # A job of one rank loads only when it resumes.
+            fields |= {"checkpoint": scope.text(new_path()), "checkpoint_every": 1}
+            take_step(scope.job(**fields))
+        scope.job(**fields | {which: scope.host("DdpStateCallback", act)})
+    if raised != [None]:
+        raise raised[0]
+
+
 def run_case(function, case, groups):
     codes = expected_codes(function, case.label)
     scope = Scope(groups, succeeds=codes == OK)
     if function.startswith("GradBucket_"):
         return in_a_hook(lambda bucket: make_call(function, case, codes, scope, bucket=bucket))
+    if function.startswith("JobState_"):
+        return in_a_state_callback(
+            "save" if function in ("JobState_add", "JobState_describe") else "load",
+            lambda state: make_call(function, case, codes, scope, state=state),
+        )
     # Without its group a call cannot take its turn. Otherwise a refusal must reach the peer.
     has_group = not case.label.startswith(f"{next(iter(FUNCTIONS[function]), '')}=")
     if function not in TOGETHER or not has_group:
@@ -169,6 +201,7 @@ def main():
     with Scope([ALONE]) as scope:
         stale = {ffi.typeof(handle): handle for handle in scope.handles()}
     in_a_hook(lambda bucket: stale.update({BUCKET: bucket}))
+    in_a_state_callback("save", lambda state: stale.update({JOB_STATE: state}))
     with Scope([ALONE]) as scope:
         live = {ffi.typeof(handle): handle for handle in scope.handles()}
         others = [handle for kind, handle in live.items() if FREE[kind] != "Error_Free"]

@@ -29,6 +29,7 @@ from harness import (
     ok,
     outcome,
     peer_thread,
+    take_step,
     values,
 )
 
@@ -215,6 +216,7 @@ for _name in ("PG_Free", "PG_FreeAfterError", "PG_FreeInFinalizer"):
 freeing("Work_Free", "work", lambda c: c.work())
 freeing("OwnedTensor_Free", "tensor", lambda c: c.get("PG_empty", ALONE, lib.DDP_INT8, [2], 1))
 freeing("DDP_Free", "reducer", lambda c: c.reducer()[0])
+freeing("Job_Free", "job", lambda c: c.job())
 
 
 @call("Work_FreeAndRelease")
@@ -690,6 +692,21 @@ def _(c):
     assert len(calls) == (1 if a.enabled else 0)
 
 
+@call("DDP_set_weight")
+def _(c):
+    def sync(reducer):
+        ok(lib.DDP_mark_ready(reducer, b"w"))
+        ok(lib.DDP_sync(reducer))
+
+    alone = {"meet_at_first_sync": 1, "on_divergence": lib.DDP_DIVERGENCE_IGNORE}
+    ours, gradient = c.plain_reducer(c.groups[0], [4, 8], **alone)
+    theirs, _ = c.plain_reducer(c.groups[1], BLANK, **alone)
+    a = yield {"reducer": ours, "weight": 3}
+    peer = peer_thread.submit(sync, theirs)
+    sync(ours), peer.result()
+    assert values(gradient[0]) == [each * (a.weight / (a.weight + 1)) for each in (4, 8)]
+
+
 @call("DDP_sync")
 def _(c):
     reducer, weight = c.reducer()
@@ -801,3 +818,113 @@ bucket_call(
 def _(c):
     a = yield {"result": c.tensors([5, 6])}
     assert values(get("GradBucket_buffer", a.bucket).memory) == [5, 6]
+
+
+@call("Job_New")
+def _(c):
+    # The wait for min_size lasts this long.
+    timeout_ms = PATIENCE_MS if c.succeeds else 500
+    group = c.new("DdpGroupOptions*", [ffi.sizeof("DdpGroupOptions"), timeout_ms])
+    options = c.new("DdpJobOptions*", [ffi.sizeof("DdpJobOptions"), group])
+    a = yield {"tensors": c.plain_named("w", A), "count": 1, "options": options}
+    take_step(a.job[0])
+    assert get("Job_step", a.job[0]) == options.step + 1
+    assert values(a.tensors[0].tensor) == A
+
+
+@call("Job_group")
+def _(c):
+    a = yield {"job": c.job()}
+    assert get("PG_size", a.group[0]) == 1
+    ok(lib.Job_Free(a.job))
+    assert code(lib.PG_barrier(a.group[0], NULL, NULL)) == lib.DDP_ERROR_CLOSED
+
+
+@call("Job_step")
+def _(c):
+    assert (yield {"job": c.job(step=7)}).step[0] == 7
+
+
+@call("Job_begin_step")
+def _(c):
+    a = yield {"job": c.job()}
+    assert code(lib.Job_begin_step(a.job)) == lib.DDP_ERROR_INVALID_ARGUMENT
+    failure = lib.Error_New(lib.DDP_ERROR_CALLBACK, b"no")
+    assert outcome(lib.Job_end_step(a.job, failure)) == (lib.DDP_ERROR_CALLBACK, "no")
+    assert get("Job_step", a.job) == 0
+
+
+@call("Job_end_step")
+def _(c):
+    job = c.job()
+    ok(lib.Job_begin_step(job))
+    yield {"job": job, "failure": NULL}
+    assert code(lib.Job_end_step(job, NULL)) == lib.DDP_ERROR_INVALID_ARGUMENT
+    assert get("Job_step", job) == 1
+
+
+@call("Job_mark_changed")
+def _(c):
+    job = c.job(reports_changes=1)
+    ok(lib.Job_begin_step(job))
+    yield {"job": job}
+    ok(lib.Job_end_step(job, NULL))
+    assert get("Job_step", job) == 1
+
+
+@call("Job_request_stop")
+def _(c):
+    a = yield {"job": c.job()}
+    ok(lib.Job_begin_step(a.job))
+    assert code(lib.Job_end_step(a.job, NULL)) == lib.DDP_ERROR_INTERRUPTED
+
+
+@call("Job_on_one_rank")
+def _(c):
+    seen, returned = [], slices(c, "abc")
+
+    def function(user_data, result):
+        seen.append(user_data)
+        result[0] = returned[0]
+        return NULL
+
+    a = yield {"job": c.job(), "function": c.host("DdpJobFunction", function)}
+    assert seen == [a.user_data]
+    assert not a.result or contents(a.result[0]) == b"abc"
+    returned[0].size = -1
+    error = lib.Job_on_one_rank(a.job, a.function, NULL, NULL)
+    assert code(error) == lib.DDP_ERROR_INVALID_ARGUMENT
+
+
+# These four run inside a callback, whose state starts with the tensor "w".
+
+
+@call("JobState_add")
+def _(c):
+    a = yield {"tensors": c.plain_named("v", B), "count": 1}
+    assert code(lib.JobState_add(a.state, a.tensors, 1)) == lib.DDP_ERROR_INVALID_ARGUMENT
+    assert get("JobState_count", a.state) == 2
+    # A list with a bad entry adds nothing.
+    twice = c.new("DdpNamedTensor[]", [c.plain_named("u", B)[0]] * 2)
+    assert code(lib.JobState_add(a.state, twice, 2)) == lib.DDP_ERROR_INVALID_ARGUMENT
+    assert get("JobState_count", a.state) == 2
+
+
+@call("JobState_describe")
+def _(c):
+    a = yield {"lines": c.text("two layers")}
+    assert get("JobState_count", a.state) == 1
+
+
+@call("JobState_count")
+def _(c):
+    a = yield {}
+    assert a.count[0] == 1
+    for error in lib.JobState_add(a.state, NULL, 0), lib.JobState_describe(a.state, b"x"):
+        assert code(error) == lib.DDP_ERROR_INVALID_ARGUMENT
+
+
+@call("JobState_get")
+def _(c):
+    a = yield {}
+    assert (ffi.string(a.name[0]), values(a.tensor.memory)) == (b"w", A)

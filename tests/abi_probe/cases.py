@@ -5,7 +5,7 @@ from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from harness import BUCKET, FREE, FUNCTIONS, NULL, ffi, lib
+from harness import BUCKET, FREE, FUNCTIONS, JOB_STATE, NULL, ffi, lib
 
 OK = {lib.DDP_OK}
 INVALID = {lib.DDP_ERROR_INVALID_ARGUMENT}
@@ -55,6 +55,14 @@ OUTCOMES = [
     ("ddpffi_shard_length", "options.start=+", OK),
     ("DDP_rebind", "*.tensor.data=NULL", OK),
     ("DDP_*", "enabled=*|divide_by_active=*", OK),
+    ("DDP_set_weight", "weight=0|weight=+", OK),
+    ("Job_New", "options.step=+max", INVALID),
+    ("Job_New", "options.step=+|options.reports_changes=*", OK),
+    ("Job_New", "options.min_size=+", {lib.DDP_ERROR_TIMEOUT}),
+    ("Job_New", "options.checkpoint=a file", {lib.DDP_ERROR_SYSTEM}),
+    ("Job_end_step", "failure=NULL", OK),
+    ("Job_on_one_rank", "result=NULL", OK),
+    ("JobState_add", "*.flags=read-only", OK),
 ]
 # The probe runs with no GPU in sight.
 NEED_CUDA = {"PG_NewNCCL", "cuda_set_device", "cuda_empty_cache"}
@@ -63,6 +71,7 @@ NUMBERS = {
     "int32_t": {"-1": -1, "min": -(2**31), "+99": 99, "+max": 2**31 - 1},
     # The third would pass as 0 if it were cut to 32 bits, or multiplied by a size.
     "int64_t": {"-1": -1, "min": -(2**63), "+2^62": 2**62, "+max": 2**63 - 1},
+    "double": {"-1": -1, "0": 0, "+1e300": 1e300, "inf": float("inf"), "nan": float("nan")},
 }
 
 
@@ -83,16 +92,18 @@ def expected_codes(function, label):
     return (codes - OK) | UNSUPPORTED if function in NEED_CUDA else codes
 
 
+def follow(arguments, path):
+    return functools.reduce(
+        lambda at, step: getattr(at, step) if isinstance(step, str) else at[step], path, arguments
+    )
+
+
 def setting(path, shown, value):
     """A case that sets what `path` leads to. `value` may be a function of the Scope."""
 
     def spoil(arguments, scope):
         *steps, last = path
-        place = functools.reduce(
-            lambda at, step: getattr(at, step) if isinstance(step, str) else at[step],
-            steps,
-            arguments,
-        )
+        place = follow(arguments, steps)
         given = value(scope) if isinstance(value, type(spoil)) else value
         setattr(place, last, given) if isinstance(last, str) else place.__setitem__(last, given)
 
@@ -120,7 +131,7 @@ def descriptors(path, needs_torch):
 
     def huge(strides):
         def spoil(arguments, scope):
-            tensor = getattr(arguments, path[0])[0]
+            tensor = follow(arguments, path)
             tensor.ndim, tensor.shape = (
                 2,
                 scope.new("int64_t[]", [2, 2] if strides else [2**32] * 2),
@@ -153,9 +164,38 @@ def options(type_):
     for size in (0, 4, 20, whole - 1):
         yield setting(["options", "struct_size"], size, size)
     for name, field in type_.item.fields:
-        yield from numbers(["options", name], field.type.cname)
+        # Only one reduction reads this, and it takes any value.
+        if name != "premul_factor":
+            yield from numbers(["options", name], field.type.cname)
         if name == "backend":
             yield setting(["options", name], "unknown", lambda scope: scope.text("pigeon"))
+
+
+def wrong_handles(path, type_, live, stale):
+    wrong = {kind.item.cname: handle for kind, handle in live.items() if kind != type_}
+    wrong |= {"stale": stale[type_], "1": 1, "an address": id(live), "all ones": -1}
+    return [setting(path, shown, ffi.cast(type_, handle)) for shown, handle in wrong.items()]
+
+
+def job_options(live, stale):
+    def placed(rank, size):
+        def spoil(arguments, scope):
+            given = arguments.options
+            given.store, given.rank, given.size = scope.store(), rank, size
+
+        return Case(f"options has rank {rank} of {size}", spoil)
+
+    def callback(scope):
+        return scope.host("DdpStateCallback", lambda *_: NULL)
+
+    yield from wrong_handles(["options", "store"], ffi.typeof("DdpStore*"), live, stale)
+    for rank, size in (1, 1), (-1, 1), (1, 0), (-1, 0), (0, 2**62):
+        yield placed(rank, size)
+    yield setting(["options", "save"], "alone", callback)
+    yield setting(["options", "load"], "alone", callback)
+    yield setting(["options", "checkpoint"], "empty", lambda scope: scope.text(""))
+    yield setting(["options", "checkpoint"], "a file", lambda scope: scope.text(__file__))
+    yield setting(["options", "group", "struct_size"], 4, 4)
 
 
 def cases(function, live, stale):
@@ -168,18 +208,20 @@ def cases(function, live, stale):
             yield from numbers([name], type_.cname)
             continue
         yield setting([name], "NULL", NULL)
-        if type_ in FREE or type_ == BUCKET:
-            wrong = {kind.item.cname: handle for kind, handle in live.items() if kind != type_}
-            wrong |= {"stale": stale[type_], "1": 1, "an address": id(live), "all ones": -1}
-            for shown, handle in wrong.items():
-                yield setting([name], shown, ffi.cast(type_, handle))
+        if type_ in FREE or type_ in (BUCKET, JOB_STATE):
+            yield from wrong_handles([name], type_, live, stale)
         elif name == "options":
             yield from options(type_)
+            if function == "Job_New":
+                yield from job_options(live, stale)
         elif spelling == "const DdpTensor *":
             yield from descriptors([name, 0], needs_torch=function == "ddpffi_alias_tensor")
         elif spelling == "const DdpNamedTensor *":
             yield setting([name, 0, "name"], "NULL", NULL)
-            yield from descriptors([name, 0, "tensor"], needs_torch=True)
+            is_state = function.startswith("Job")
+            yield from descriptors([name, 0, "tensor"], needs_torch=not is_state)
+            if is_state:
+                yield setting([name, 0, "name"], "reserved", lambda scope: scope.text("#w"))
         elif spelling == "const DdpSlice *":
             yield setting([name, 0, "data"], "NULL", NULL)
             yield from numbers([name, 0, "size"], "int64_t")

@@ -34,9 +34,11 @@ FREE = {
         "DdpWork": "Work",
         "DdpOwnedTensor": "OwnedTensor",
         "DdpReducer": "DDP",
+        "DdpJob": "Job",
     }.items()
 }
-BUCKET = ffi.typeof("DdpGradBucket*")
+# These are lent to callbacks.
+BUCKET, JOB_STATE = ffi.typeof("DdpGradBucket*"), ffi.typeof("DdpJobState*")
 
 peer_thread = ThreadPoolExecutor(1)
 _scratch = tempfile.TemporaryDirectory()
@@ -132,6 +134,9 @@ class Scope(contextlib.ExitStack):
     def named(self, name, tensor):
         return self.new("DdpNamedTensor[]", [[self.text(name), self.torch_tensor(tensor)[0]]])
 
+    def plain_named(self, name, row):
+        return self.new("DdpNamedTensor[]", [[self.text(name), self.tensors(row)[0]]])
+
     def store(self, **values):
         store = self.get("Store_NewHash", NULL)
         for key, value in values.items():
@@ -152,12 +157,18 @@ class Scope(contextlib.ExitStack):
 
     def plain_reducer(self, group, row, **fields):
         """Return a reducer of the parameter "w" in plain memory, and its gradient."""
-        named = self.new("DdpNamedTensor[]", [[self.text("w"), self.tensors(row)[0]]])
+        named = self.plain_named("w", row)
         size = {"struct_size": ffi.sizeof("DdpReducerOptions")}
         options, gradient = self.new("DdpReducerOptions*", size | fields), self.tensors(row)
         reducer = self.get("DDP_New", group, named, 1, NULL, 0, options)
         ok(lib.DDP_set_gradient(reducer, b"w", gradient))
         return reducer, gradient
+
+    def job(self, **fields):
+        """Return a job of one rank, whose state is the tensor "w", which holds [1, 2]."""
+        fields = {"struct_size": ffi.sizeof("DdpJobOptions"), "size": 1} | fields
+        options = self.new("DdpJobOptions*", {"store": self.store()} | fields)
+        return self.get("Job_New", self.plain_named("w", [1, 2]), 1, options)
 
     def handles(self):
         """Return a live handle of each kind that can be freed."""
@@ -169,6 +180,7 @@ class Scope(contextlib.ExitStack):
             self.get("PG_barrier", ALONE, NULL),
             self.get("PG_empty", ALONE, lib.DDP_FLOAT32, [2], 1),
             self.reducer()[0],
+            self.job(),
         ]
 
 
@@ -179,6 +191,11 @@ def values(tensor):
 def contents(handle):
     view = get("Bytes_view", handle)
     return bytes(ffi.buffer(view.data, view.size))
+
+
+def take_step(job):
+    ok(lib.Job_begin_step(job))
+    ok(lib.Job_end_step(job, NULL))
 
 
 def backward(weight):
