@@ -5,6 +5,7 @@
 
 #include "abi/boundary.h"
 #include "base/scope_exit.h"
+#include "gpu/devices.h"
 #include "group/create.h"
 
 namespace ddpffi::abi {
@@ -71,6 +72,7 @@ JobState::Entry read_entry(const DdpNamedTensor& named) {
                         borrow_tensor(descriptor, is_read_only ? Access::kRead : Access::kWrite),
                         named.tensor.flags & kStateFlags};
   require(!entry.name.starts_with('#'), "an entry's name cannot start with #: ", quote(entry.name));
+  if (const auto gpu = entry.tensor.gpu()) require_gpu("a job's state on a GPU", *gpu);
   entry.tensor.read_only = is_read_only;
   return entry;
 }
