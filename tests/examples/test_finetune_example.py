@@ -158,7 +158,8 @@ def test_kills_a_preemption_and_a_new_node_leave_the_weights_of_one_process(
     moved, difference = expected - start, found - expected
     print(f"moved: greatest {moved.abs().max():.3g}, norm {moved.norm():.3g}")
     print(f"difference: greatest {difference.abs().max():.3g}, norm {difference.norm():.3g}")
-    assert difference.abs().max() < moved.abs().max() / 100
+    # Adam magnifies the rounding of a gradient that is close to zero, so this limit is looser.
+    assert difference.abs().max() < moved.abs().max() / 20
     assert difference.norm() < moved.norm() / 1000
 
     (perplexity,) = re.findall(rf"after step {STEPS}: held-out perplexity (\S+)", said)
