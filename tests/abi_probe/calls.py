@@ -845,6 +845,13 @@ def _(c):
     assert (yield {"job": c.job(step=7)}).step[0] == 7
 
 
+@call("Job_admit")
+def _(c):
+    a = yield {"job": c.job()}
+    ok(lib.Job_begin_step(a.job))
+    assert code(lib.Job_admit(a.job)) == lib.DDP_ERROR_INVALID_ARGUMENT
+
+
 @call("Job_begin_step")
 def _(c):
     a = yield {"job": c.job()}

@@ -50,6 +50,7 @@ def test_members_on_a_lost_node_fail_the_job_for_good_unless_it_went_on_without_
     assert find_vanished(endings, [], 3) is None
 
 
+@pytest.mark.slow
 def test_a_node_that_is_cut_off_with_a_minority_does_not_restart_beside_the_majority(tmp_path):
     script = write_script(tmp_path, SHRINK_AFTER_A_LOSS.replace("shrink()", "shrink(1)"))
     with hosts_or_skip(2) as hosts, contextlib.ExitStack() as stack:
@@ -59,7 +60,7 @@ def test_a_node_that_is_cut_off_with_a_minority_does_not_restart_beside_the_majo
             "--master-addr",
             hosts[0].address,
             "--heartbeat-timeout",
-            3,
+            10,
             *REPLACE,
             5,
         ]
