@@ -15,10 +15,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ddpffi import errors
 from ddpffi._core import exiting
 from ddpffi._core.arguments import GroupOptions
-from ddpffi._core.calls import CData, Timeout, to_int64, to_text
+from ddpffi._core.calls import CData, Timeout, to_int64
 from ddpffi._core.job import NativeJob
 from ddpffi._core.joining import is_joining
-from ddpffi._core.native import ffi, lib
+from ddpffi._core.native import lib
 from ddpffi._core.resource import Closing
 from ddpffi._core.store_timeout import waiting_on_store
 from ddpffi._core.store_urls import store_at
@@ -129,15 +129,6 @@ class ElasticJob(Closing):
             )
             cleanup.callback(self._leave)
             group_options = GroupOptions(backend, timeout, device_id=device_id)
-            texts = [
-                ffi.NULL
-                if checkpoint is None
-                else ffi.new("char[]", to_text(os.fspath(checkpoint), "checkpoint")),
-                ffi.new(
-                    "char[]",
-                    "\n".join(f"{key} = {value}" for key, value in settings.items()).encode(),
-                ),
-            ]
             runtime: Any = SimpleNamespace(
                 save=self._state.save, load=self._state.load, on_group=self._move_to
             )
@@ -150,9 +141,9 @@ class ElasticJob(Closing):
                     size=0 if joins or not place else place[1],
                     step=step,
                     min_size=min_size,
-                    checkpoint=texts[0],
+                    checkpoint=None if checkpoint is None else os.fspath(checkpoint),
                     checkpoint_every=checkpoint_every or 0,
-                    settings=texts[1],
+                    settings="\n".join(f"{key} = {value}" for key, value in settings.items()),
                     reports_changes=True,
                 )
             cleanup.callback(self._job.close)

@@ -6,10 +6,12 @@
 import contextlib
 import json
 import sys
+import time
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from ddpffi import errors
 from ddpffi._core import exiting, objects
 from ddpffi._core.arguments import AnyReduceOp, Arguments, GroupOptions
 from ddpffi._core.calls import (
@@ -35,9 +37,8 @@ from ddpffi._core.tensors import (
     tensor_from,
 )
 from ddpffi._core.torch_import import import_torch_if_installed
-from ddpffi.errors import Error
 from ddpffi.reduce_op import ReduceOp
-from ddpffi.store import Store
+from ddpffi.store import HashStore, Store
 from ddpffi.work import Work
 
 if TYPE_CHECKING:
@@ -46,6 +47,8 @@ if TYPE_CHECKING:
     from ddpffi._torch.view import TorchView
 
 _SUM = ReduceOp.SUM
+# Each try can hold the group up for a second.
+_SECONDS_BETWEEN_CONNECTIONS = 60
 
 
 class ProcessGroup(Resource):
@@ -67,6 +70,7 @@ class ProcessGroup(Resource):
     # Stores that were opened for this group, and that close with it.
     _own_stores: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
     _may_be_torchs_default = True
+    _next_connection = 0.0
     # For a subgroup, the outermost group that it descends from.
     _root: "weakref.ref[ProcessGroup] | None" = None
 
@@ -453,9 +457,23 @@ class ProcessGroup(Resource):
         Every rank calls. `store` defaults to the group's own store, or else to the launcher's.
         """
         with Arguments(self):
-            self._store = store_or_launchers(store or self._store)
-        handle = result("DdpGroup*", lib.PG_NewGrown, self._handle, self._store.handle)
+            if store is None and self._store is None:
+                store = self._reach_launcher()
+            else:
+                store = self._store = store_or_launchers(store or self._store)
+        handle = result("DdpGroup*", lib.PG_NewGrown, self._handle, store.handle)
         return self._formed_in(self._store, handle) if handle else None
+
+    def _reach_launcher(self) -> Store:
+        """Return the launcher's store. If that is silent or gone, return one where nobody waits."""
+        if time.monotonic() >= self._next_connection:
+            try:
+                self._store = store_or_launchers(None, timeout=1)
+            except (errors.TimeoutError, errors.PeerLostError):
+                self._next_connection = time.monotonic() + _SECONDS_BETWEEN_CONNECTIONS
+        store = self._store or HashStore()
+        store._warns_if_dropped = False
+        return store
 
     def empty(self, shape: int | Sequence[int], dtype: Any = None) -> TensorLike:
         """Return an uninitialised CPU tensor that "shm" all-reduces without copying it.
@@ -538,14 +556,14 @@ class ProcessGroup(Resource):
     def _close_unattended(self) -> None:
         if not exiting.is_exiting_by_error():
             return self._close_cleanly(lib.PG_FreeInFinalizer)
-        with contextlib.suppress(Error):
+        with contextlib.suppress(errors.Error):
             self._close_after_error()
 
     def __exit__(self, *exception: Any) -> None:
         if not exiting.is_error(exception[1]):
             return self._close_cleanly(lib.PG_Free)
         # The block's own exception explains why work was lost, so it must not be replaced.
-        with contextlib.suppress(Error):
+        with contextlib.suppress(errors.Error):
             self._close_after_error()
 
     def __repr__(self) -> str:

@@ -46,19 +46,27 @@ class NativeJob(Resource):
     _free = lib.Job_Free
     _warns_if_dropped = False
 
-    def __init__(self, runtime: Runtime, **options: object) -> None:
+    def __init__(
+        self, runtime: Runtime, checkpoint: str | None, settings: str, **options: object
+    ) -> None:
         self.runtime = runtime
         self._user_data = ffi.new_handle(self)
         self._function: Callable[[], bytes] = bytes
         self._result: CData = ffi.NULL
         self._raised: tuple[bytes, BaseException] | None = None
         self._step = ffi.new("int64_t*")
+        folder = (
+            ffi.NULL if checkpoint is None else ffi.new("char[]", to_text(checkpoint, "checkpoint"))
+        )
+        lines = ffi.new("char[]", settings.encode())
         struct = new_options(
             "DdpJobOptions",
             save=lib.py_job_save,
             load=lib.py_job_load,
             on_group=lib.py_job_on_group,
             user_data=self._user_data,
+            checkpoint=folder,
+            settings=lines,
             **options,
         )
         handle = ffi.new("DdpJob**")

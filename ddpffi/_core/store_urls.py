@@ -20,12 +20,12 @@ def store_at(url: str | None, rank: int, size: int, timeout: Timeout) -> tuple[S
     return store, found_rank[0], found_size[0]
 
 
-def store_or_launchers(store: Store | None) -> Store:
+def store_or_launchers(store: Store | None, timeout: Timeout = None) -> Store:
     """Return `store`, or else a connection to the launcher's that closes when it is dropped."""
     if store is None:
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
             raise InvalidArgumentError("give a store, since no launcher serves one")
-        store, _, _ = store_at("env://", -1, -1, None)
+        store, _, _ = store_at("env://", -1, -1, timeout)
         store._warns_if_dropped = False
     if not isinstance(store, Store):
         raise TypeError(f"expected a ddpffi store, not {type(store).__qualname__}")

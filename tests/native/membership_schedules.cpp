@@ -413,7 +413,7 @@ class World {
         consensus.note_working(other);
       if (peer.host == node.host && peer.left_mesh_with.contains(own.mesh)) {
         consensus.receive_testimony(other, peer.left_mesh_with.at(own.mesh));
-      } else if (can_learn_of_exit(id, other) && chance(40)) {
+      } else if (can_learn_of_exit(id, other) && (chance(40) || now_ / kTick % 8 == 0)) {
         consensus.receive_testimony(other, peer.recorded);
       }
     }

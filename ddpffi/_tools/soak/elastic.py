@@ -11,7 +11,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import torch
 from torch import nn
@@ -29,6 +29,8 @@ _SIZE = 5
 # With more stopped or partitioned ranks than this, the others would have no majority.
 _MAX_VICTIMS = 2
 _BATCH = 60
+# The last batch of an epoch has too few samples for all ranks.
+_SAMPLES = 10 * _BATCH + 2
 # A newcomer with a flaw takes this slot, beside the job's five.
 _GUEST = _SIZE
 _FLAWS = ("hangs", "dies", "is slow", "has another model", "is unreachable")
@@ -55,16 +57,16 @@ class _Flaw:
 class _Training:
     def __init__(self, width: int = 8) -> None:
         torch.manual_seed(0)
+        self.rows = torch.randn(_SAMPLES, 9, dtype=torch.float64)
         self.model = nn.Linear(width, 1, dtype=torch.float64)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01, momentum=0.9)
         self.schedule = torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(self.optimizer, 50)
 
-    def take_step(self, model: nn.Module, step: int, group: ProcessGroup | None = None) -> None:
-        rank, size = (group.rank, group.size) if group else (0, 1)
-        generator = torch.Generator().manual_seed(step)
-        rows = torch.randn(_BATCH, 9, dtype=torch.float64, generator=generator)[rank::size]
+    def take_step(
+        self, model: nn.Module, rows: torch.Tensor, group: ProcessGroup | None = None
+    ) -> None:
         self.optimizer.zero_grad()
-        ((model(rows[:, 1:]) - rows[:, :1]).square().sum() * size / _BATCH).backward()
+        (model(rows[:, 1:]) - rows[:, :1]).square().mean().backward()
         self.optimizer.step()
         if group:  # A loss here finds the step half applied.
             group.barrier()
@@ -90,7 +92,8 @@ class StepChecker:
     def check(self, step: int, members: set[int], digest: float) -> Iterator[tuple[str, str]]:
         """Record a step, and yield each problem as a name in PROBLEMS and a text."""
         while len(self._digests) <= step:
-            self._oracle.take_step(self._oracle.model, len(self._digests))
+            batches = self._oracle.rows.split(_BATCH)
+            self._oracle.take_step(self._oracle.model, batches[len(self._digests) % len(batches)])
             self._digests.append(self._oracle.digest())
         if abs(digest - self._digests[step]) > 1e-9:
             yield "wrong steps", f"step {step} gave {digest}, not {self._digests[step]}"
@@ -124,6 +127,7 @@ class ElasticSoak:
         with (
             TCPStore(address, 0, is_master=True) as store,
             tempfile.TemporaryFile("a+b", buffering=0) as log,
+            tempfile.TemporaryDirectory() as self._folder,
             Supervisor(grace=0) as self._supervisor,
             contextlib.suppress(AbandonedError),
         ):
@@ -156,6 +160,8 @@ class ElasticSoak:
                 training.optimizer,
                 training.schedule,
                 _Flaw(flaw, 1.5 * self._timeout),
+                checkpoint=self._folder,
+                checkpoint_every=5,
                 backend=self._backend,
                 timeout=self._timeout,
                 store=TCPStore(*self._place),
@@ -163,14 +169,18 @@ class ElasticSoak:
                 world_size=None if rank is None else _SIZE,
                 on_divergence="raise",
             )
-            while True:
+            dataset: Any = training.rows
+            for rows in job.batches(dataset, _BATCH, epochs=10**6, shuffle=False):
                 with job.attempt():
                     members = torch.zeros(job.size, dtype=torch.int64)
                     job.group.all_gather_into_tensor(members, torch.tensor([os.getpid()]))
-                    training.take_step(job.model, job.step, job.group)
+                    training.take_step(job.model, rows, job.group)
                     line = json.dumps([job.step, members.tolist(), training.digest()])
                     self._log.write(f"{line}\n".encode())
-                time.sleep(0.01)
+                if job.step % 3 == 0:
+                    job.on_one_rank(lambda: time.sleep(0.01))
+                else:
+                    time.sleep(0.01)
         except errors.MismatchError:
             if flaw != "has another model":
                 raise
