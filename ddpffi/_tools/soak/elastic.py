@@ -92,7 +92,7 @@ class StepChecker:
     def check(self, step: int, members: set[int], digest: float) -> Iterator[tuple[str, str]]:
         """Record a step, and yield each problem as a name in PROBLEMS and a text."""
         while len(self._digests) <= step:
-            batches = self._oracle.rows.split(_BATCH)
+            batches = torch.split(self._oracle.rows, _BATCH)
             self._oracle.take_step(self._oracle.model, batches[len(self._digests) % len(batches)])
             self._digests.append(self._oracle.digest())
         if abs(digest - self._digests[step]) > 1e-9:
