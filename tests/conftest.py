@@ -1,5 +1,6 @@
 import functools
 import os
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -16,6 +17,16 @@ settings.register_profile(
 # For a hunt with new examples: HYPOTHESIS_PROFILE=random.
 settings.register_profile("random", settings.get_profile("seeded"), derandomize=False)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
+
+
+def pytest_configure(config):
+    """Keeps the tests away from the user's own key, and from the name of a job that they run in."""
+    folder = tempfile.TemporaryDirectory(prefix="ddpffi-config-")
+    config.add_cleanup(folder.cleanup)
+    os.environ["XDG_CONFIG_HOME"] = folder.name
+    for name in list(os.environ):
+        if name.startswith(("DDPFFI_KEY", "TORCH_TCPSTORE_TLS_", "TORCHELASTIC_RUN_ID")):
+            del os.environ[name]
 
 
 @pytest.hookimpl(optionalhook=True)

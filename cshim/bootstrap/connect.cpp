@@ -11,6 +11,7 @@
 #include "diagnostics/stall_detector.h"
 #include "net/host.h"
 #include "net/socket.h"
+#include "store/launchers.h"
 
 namespace ddpffi {
 namespace {
@@ -74,6 +75,35 @@ Fd listen_for_other_hosts(PeerInfo& mine, const Topology& topology) {
   return listener;
 }
 
+// Returns null if the ranks are to link without a key. Each rank decides that by its own setting.
+std::shared_ptr<Key> key_for_links(std::shared_ptr<Key> key, const Topology& topology) {
+  for (int64_t rank = 0; rank < topology.size(); ++rank) {
+    if (topology.info(rank).has_key == topology.info(0).has_key) continue;
+    const auto [with, without] =
+        topology.info(0).has_key ? std::pair(int64_t{0}, rank) : std::pair(rank, int64_t{0});
+    throw Error(DDP_ERROR_MISMATCH,
+                {name_rank(without), " has DDPFFI_KEY=none, but ", name_rank(with),
+                 " uses a key: set it to none on every host, or give every host the same key"},
+                {rank});
+  }
+  return key->is_off() ? nullptr : std::move(key);
+}
+
+// Others may be able to write to the store, so the ranks repeat over the links what they put there.
+void confirm_peer_info(const Team& team, WaitContext& waiter) {
+  const PeerTable& table = team.peer_table();
+  waiter.await(team, WaitContext::kWholeTeam,
+               [&] { return team.peer_table().unlinked_neighbours(); });
+  for (int64_t rank = 0;
+       const std::string& told : team.all_gather(encode(table.info(team.rank())), waiter)) {
+    if (told != encode(table.info(rank))) {
+      fail(DDP_ERROR_SYSTEM, "someone has changed the address of ", name_rank(rank),
+           " in the store");
+    }
+    ++rank;
+  }
+}
+
 void share_vote_log(const Team& team, WaitContext& waiter) {
   const Ranks& host = team.own_host();
   if (host.size() == 1) return;
@@ -103,7 +133,8 @@ Team connect_ranks(const Store& store, int64_t rank, int64_t size, const std::st
   try {
     // For the listeners, the two liveness connections, and the files that identify this host.
     require_spare_descriptors(size > 1 ? 8 : 4, "the rendezvous");
-    PeerInfo mine{concat(terms, ", protocol ", kProtocolVersion),
+    const std::string job = job_identity();
+    PeerInfo mine{concat(terms, job.empty() ? "" : ", job ", job, ", protocol ", kProtocolVersion),
                   random_token(),
                   network_identity(),
                   pid_space_identity(),
@@ -119,15 +150,20 @@ Team connect_ranks(const Store& store, int64_t rank, int64_t size, const std::st
     // A rank with no Unix socket counts as the only rank of its host.
     if (unix_listener) mine.socket_name = socket_name;
     Topology topology = exchange_peer_info(rendezvous, mine, rank);
+    std::shared_ptr<Key> key;
     if (topology.hosts_of(all_ranks(size)).size() > 1) {
+      key = Key::from_environment();
+      mine.has_key = !key->is_off();
+      if (mine.has_key) key->prepare();
       tcp_listener = listen_for_other_hosts(mine, topology);
       topology = exchange_peer_info(rendezvous, mine, rank);
+      key = key_for_links(key, topology);
     }
     mesh = std::make_shared<Mesh>(rank, std::move(topology), std::move(unix_listener),
-                                  std::move(tcp_listener), std::move(vote_log));
+                                  std::move(tcp_listener), key, std::move(vote_log));
     team.emplace(std::make_shared<PeerTable>(mesh, 0, 0, all_ranks(size), rank, make_diagnostics));
     WaitContext waiter(*team, kForming, timeout);
-    await_links(*team, waiter);
+    confirm_peer_info(*team, waiter);
     share_vote_log(*team, waiter);
     rendezvous.finish();
     return *team;

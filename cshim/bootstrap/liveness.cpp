@@ -40,7 +40,7 @@ std::string outside_address(const Store& store) {
 
 void Liveness::arrive() {
   network_ = network_identity();
-  Ticket mine{{random_token(), wall_time(), size_}, rank_};
+  Ticket mine{{tokens_.make(), wall_time(), size_}, rank_};
   if (Fd listener = listen_on_this_host(mine.stamp.token)) {
     listeners_.push_back(std::move(listener));
     mine.network = network_;
@@ -61,8 +61,8 @@ bool Liveness::note_if_new(const Stamp& stamp) const {
   const int64_t started = wall_time(process_start());
   auto by_rank = ProcessWide<std::map<int64_t, SeenStamps>>::lock();
   SeenStamps& mine = (*by_rank)[rank_];
-  return stamp.size == size_ && stamp.time > std::max(started, mine.last_left) &&
-         mine.heard.insert(stamp.token).second;
+  return !tokens_.is_foreign(stamp.token) && stamp.size == size_ &&
+         stamp.time > std::max(started, mine.last_left) && mine.heard.insert(stamp.token).second;
 }
 
 void Liveness::poll_failures() {
@@ -83,7 +83,7 @@ void Liveness::connect_to(Neighbour& neighbour) {
       neighbour.stamp = ticket.stamp;
       neighbour.rank = ticket.rank;
       const bool is_near = ticket.network == network_;
-      if (!is_near && ticket.address.empty()) continue;
+      if (tokens_.is_foreign(ticket.stamp.token) || (!is_near && ticket.address.empty())) continue;
       neighbour.socket =
           start_connecting(is_near ? address_on_this_host(ticket.stamp.token)
                                    : SocketAddress::literal(ticket.address, ticket.port));

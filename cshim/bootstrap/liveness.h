@@ -7,10 +7,11 @@
 //
 // A store may hold the tickets and notices of earlier jobs. So a rank believes one only if it has
 // this group's size, was written after this process started and after this rank's last rendezvous,
-// and has not been believed before.
+// and has not been believed before. It must also be of this job, since another may share the store.
 #pragma once
 
 #include "base/wire.h"
+#include "bootstrap/job_tokens.h"
 #include "net/socket.h"
 #include "store/store.h"
 
@@ -18,16 +19,15 @@ namespace ddpffi {
 
 class Liveness {
  public:
-  Liveness(Store store, int64_t rank, int64_t size)
-      : store_(std::move(store)), rank_(rank), size_(size) {}
+  Liveness(Store store, int64_t rank, int64_t size, JobTokens tokens)
+      : store_(std::move(store)), rank_(rank), size_(size), tokens_(std::move(tokens)) {}
 
   void arrive();
   // Throws the error of a new notice, or of a neighbour's death.
   void poll_failures();
   // Makes the peers throw `error`, even those that come later. For this and for leave(),
   // `store` should have a short timeout.
-  void post_notice(const Store& store, const Error& error,
-                   const std::string& token = random_token()) const;
+  void post_notice(const Store& store, const Error& error, const std::string& token) const;
   void leave(const Store& store, bool succeeded);
 
  private:
@@ -73,6 +73,7 @@ class Liveness {
   const Store store_;
   const int64_t rank_;
   const int64_t size_;
+  const JobTokens tokens_;
   std::string network_;
   int64_t ticket_ = 0;
   std::vector<Fd> listeners_;

@@ -5,6 +5,7 @@
 #include "base/process.h"
 #include "base/wire.h"
 #include "control/agreement.h"
+#include "store/launchers.h"
 
 namespace ddpffi {
 namespace {
@@ -20,6 +21,10 @@ struct RendezvousAnswer {
   std::string text;
 };
 
+// A rank of another job sets the first, and rank 0 replies with its own job in the second.
+std::string question_key(const std::string& name) { return concat("ddpffi/", name, "/which-job"); }
+std::string job_key(const std::string& name) { return concat("ddpffi/", name, "/job"); }
+
 // All ranks together query the store about 10,000 times a second at most.
 Backoff rendezvous_backoff(int64_t rank, int64_t size) {
   const Micros shortest(rank == 0 ? 200 : 100 * size);
@@ -34,6 +39,7 @@ Rendezvous::Rendezvous(const Store& store, int64_t rank, int64_t size, Millis ti
       rank_(rank),
       size_(size),
       deadline_(timeout),
+      job_(job_identity()),
       // wait_status() queries the store once for each rank. Later ranks call it less often, to
       // spare the store.
       wait_(kForming, rank, size, Micros(50 * size * (1 + rank))),
@@ -42,7 +48,8 @@ Rendezvous::Rendezvous(const Store& store, int64_t rank, int64_t size, Millis ti
 }
 
 std::string Rendezvous::round_key(const std::string& leaf) const {
-  return concat("ddpffi/", name_, '/', round_, '/', leaf);
+  // Jobs that wait for their rank 0 on one store must not overwrite each other's answers.
+  return concat("ddpffi/", name_.empty() ? tokens_.suffix() : name_, '/', round_, '/', leaf);
 }
 
 void Rendezvous::publish(const std::string& key, const std::string& value) {
@@ -73,7 +80,7 @@ void Rendezvous::throw_if_given_up() const {
 
 std::vector<std::string> Rendezvous::collect(const std::string& mine) {
   if (round_ == 1) {
-    name_ = random_token();
+    name_ = tokens_.make();
     publish(kNameKey, name_);
   }
   std::vector<std::string> texts{mine};
@@ -94,6 +101,7 @@ std::vector<std::string> Rendezvous::collect(const std::string& mine) {
     if (answers || keys.size() > 1) continue;
     throw_if_given_up();
     require_not_displaced(kNameKey, name_);
+    reply_to_other_jobs();
     if (deadline_.expired()) throw timeout_error(kForming, deadline_.timeout(), absent_ranks());
     pause();
   }
@@ -101,6 +109,25 @@ std::vector<std::string> Rendezvous::collect(const std::string& mine) {
   for (const std::string& text : texts) list += encode(text);
   publish(round_key("all"), list);
   return texts;
+}
+
+void Rendezvous::reply_to_other_jobs() {
+  if (std::ranges::count(published_, job_key(name_)) == 0 && store_.check({question_key(name_)})) {
+    publish(job_key(name_), job_);
+  }
+}
+
+void Rendezvous::ask_other_job(const std::string& name) {
+  if (std::ranges::count(published_, question_key(name)) == 0) publish(question_key(name), "");
+  const std::optional<std::string> theirs = store_.try_get(job_key(name));
+  if (!theirs) return;
+  const auto describe_job = [](const std::string& job) {
+    return job.empty() ? "a job with no name" : "the job " + quote(job);
+  };
+  fail(DDP_ERROR_MISMATCH, "this process belongs to ", describe_job(job_),
+       ", but the store is in use by ", describe_job(*theirs),
+       ". Give each job its own port or file. If they are meant to be one job, set "
+       "TORCHELASTIC_RUN_ID to the same value for all ranks");
 }
 
 // Only the ranks that every size includes are sure to come, so the others are not waited for.
@@ -125,7 +152,8 @@ std::vector<std::string> Rendezvous::answer(const std::string& mine) {
   const std::string answer = encode(RendezvousAnswer{size_, mine});
   for (bool answered = false;; pause()) {
     // Read the name before the outcome, because rank 0 removes the name after writing the outcome.
-    const std::string name = round_ == 1 ? store_.try_get(kNameKey).value_or("") : name_;
+    std::string name = round_ == 1 ? store_.try_get(kNameKey).value_or("") : name_;
+    if (tokens_.is_foreign(name)) ask_other_job(std::exchange(name, name_));
     if (answered) {
       auto texts = decode_all<std::string>(store_.try_get(round_key("all")).value_or(""));
       if (rank_ < std::ssize(texts) && texts[rank_] == mine) return texts;
@@ -189,7 +217,7 @@ Error Rendezvous::give_up(const Error& error) {
   try {
     // Trying again would not help, so even ranks that have yet to come should hear.
     if (error.code() == DDP_ERROR_SYSTEM) {
-      liveness_.post_notice(no_wait_store_, cause_for_peers(error, rank_));
+      liveness_.post_notice(no_wait_store_, cause_for_peers(error, rank_), tokens_.make());
     }
     if (has_rank_0()) {
       // This key stays, so that the rendezvous is known to be over.

@@ -4,6 +4,9 @@
 // they see, and again if it changes. Rank 0 publishes the list of all answers. A rank believes only
 // a list that holds its own text, so that text must be new each time. The first rank to give up
 // publishes why, which ends the rendezvous for all who have answered under that name.
+//
+// A rank does not answer under the name of another job. That name may be left over, so the rank
+// asks whether its rank 0 is still there, and gives up only if it gets a reply.
 #pragma once
 
 #include <string>
@@ -31,6 +34,8 @@ class Rendezvous {
   std::vector<std::string> answer(const std::string& mine);
   bool has_rank_0() const { return !name_.empty() && !over_before_answer_; }
   void throw_if_given_up() const;
+  void reply_to_other_jobs();
+  void ask_other_job(const std::string& name);
   void require_one_size(const std::vector<int64_t>& sizes) const;
   void require_not_displaced(const std::string& key, const std::string& mine) const;
   Ranks absent_ranks() const;
@@ -48,7 +53,9 @@ class Rendezvous {
   const int64_t rank_;
   const int64_t size_;
   Deadline deadline_;
-  Liveness liveness_{store_, rank_, size_};
+  const std::string job_;
+  const JobTokens tokens_{job_};
+  Liveness liveness_{store_, rank_, size_, tokens_};
   RendezvousWait wait_;
   // Empty while rank 0 is missing. Answers under the empty name show who else has come.
   std::string name_;

@@ -1,13 +1,13 @@
 #include "elastic/join_queue.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "base/hash.h"
 #include "base/poll.h"
 #include "base/process.h"
 #include "base/wire.h"
 #include "bootstrap/connect.h"
+#include "store/launchers.h"
 
 namespace ddpffi {
 namespace {
@@ -32,13 +32,38 @@ std::string newcomer_key(const std::string& name, const char* leaf) {
 }
 
 std::string with_job_and_release(const std::string& terms) {
-  const char* job = std::getenv("TORCHELASTIC_RUN_ID");
-  return concat(terms, ", job ", job == nullptr || *job == '\0' ? "none" : job, ", ddpffi ",
-                DDPFFI_VERSION, ", protocol ", kProtocolVersion);
+  const std::string job = job_identity();
+  return concat(terms, ", job ", job.empty() ? "none" : job, ", ddpffi ", DDPFFI_VERSION,
+                ", protocol ", kProtocolVersion);
 }
 
 std::string refusal_key(const Invitation& invitation, int64_t rank) {
   return concat(invitation.rendezvous, "/refusal/", rank);
+}
+
+// Others may be able to write to the store. From the first bytes that are no request, the rest of
+// the queue is dropped, and the newcomers in it queue again.
+std::vector<JoinRequest> read_requests(std::string_view queue) {
+  constexpr size_t kMaxNameSize = 100;
+  std::vector<JoinRequest> requests;
+  catch_error([&] {
+    for (Reader in(queue); !in.at_end();) {
+      auto request = in.read<JoinRequest>();
+      if (request.name.size() > kMaxNameSize) return;
+      requests.push_back(std::move(request));
+    }
+  });
+  return requests;
+}
+
+// A group with no member would be formed with no link, and so with no check of the key.
+Invitation read_invitation(std::string_view bytes) {
+  auto invitation = decode<Invitation>(bytes);
+  if (invitation.member_count < 1 || invitation.rank < invitation.member_count ||
+      invitation.rank >= invitation.size()) {
+    fail(DDP_ERROR_SYSTEM, "the store holds an invitation that no group has written");
+  }
+  return invitation;
 }
 
 // Takes requests off the queue, and returns the names of those that have these terms. Each is sent
@@ -47,7 +72,7 @@ Keys call_newcomers(const Store& store, const std::string& terms) {
   const std::string queue = store.try_get(kQueueKey).value_or("");
   std::vector<JoinRequest> taken;
   std::string rest;
-  for (JoinRequest& request : decode_all<JoinRequest>(queue)) {
+  for (JoinRequest& request : read_requests(queue)) {
     if (taken.empty() || !(taken[0].name.ends_with(kAlone) || request.name.ends_with(kAlone))) {
       taken.push_back(std::move(request));
     } else {
@@ -92,7 +117,7 @@ std::optional<Invitation> queue_once(const Store& store, const std::string& term
     fail(DDP_ERROR_MISMATCH, "this process cannot join: it has ", terms, ", but the group has ",
          *call);
   }
-  return place ? std::optional(decode<Invitation>(*place)) : std::nullopt;
+  return place ? std::optional(read_invitation(*place)) : std::nullopt;
 }
 
 }  // namespace

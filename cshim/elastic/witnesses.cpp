@@ -45,7 +45,8 @@ void Witnesses::ask_launcher(const Launcher& launcher, const std::set<std::strin
       options.timeout = Millis(1000);
       const auto store = open_tcp_store(options);
       for (const std::string& voter : voters) {
-        if (auto lines = store->try_get("ddpffi/exited/" + voter)) found[voter] = std::move(*lines);
+        if (auto lines = store->try_get("ddpffi-run/exited/" + voter))
+          found[voter] = std::move(*lines);
       }
     });
     return found;

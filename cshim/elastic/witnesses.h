@@ -2,7 +2,8 @@
 //
 // A rank of this host has exited once its link has ended, since no network lies in between. For a
 // rank of another host, only `ddpffi run` can tell. Each launcher serves a store with the key
-// "ddpffi/exited/VOTER" for its own ranks, and for those that other launchers have told it of.
+// "ddpffi-run/exited/VOTER" for its own ranks, and for those that other launchers have told it of.
+// Like all keys of launchers, it is read only from a server that has shown the key.
 #pragma once
 
 #include "base/future.h"

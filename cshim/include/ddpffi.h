@@ -122,7 +122,10 @@ enum DdpWarningKind {
   DDP_WARNING_LOST_WORK = 3,
   /* An elastic job repeats work although it lost no rank, or repeats more than one step. From the
    * thread that called the job. Since version 3. */
-  DDP_WARNING_RECOVERY = 4
+  DDP_WARNING_RECOVERY = 4,
+  /* A store's server has refused a client that lacks the key. From the server's thread. Since
+   * version 3. */
+  DDP_WARNING_REFUSED_CLIENT = 5
 };
 /* `message` is one line without its end, lent for the call. */
 typedef void (*DdpWarningHandler)(void* user_data, int32_t kind, const char* message);

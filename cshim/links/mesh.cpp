@@ -7,29 +7,25 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 
 #include "base/poll.h"
 #include "base/process.h"
 #include "base/wire.h"
+#include "links/frame.h"
 #include "net/socket.h"
 
 namespace ddpffi {
 namespace {
-
-struct FrameHeader {
-  uint64_t id;
-  uint32_t size;
-  uint16_t topic;
-  uint16_t has_attachment;
-};
 
 // The first bytes on every connection. A connect request has the least number that will do.
 std::string greeting(const PeerInfo& to, int64_t from, int64_t link_number) {
   return encode(from) + encode(link_number) + encode(to.secret);
 }
 
-std::string describe_end(int error_number, const SocketAddress& address) {
+std::string describe_end(int error_number, const SocketAddress& address, const Key* key) {
+  if (error_number == Tls::kRejected && key != nullptr) {
+    return concat("at ", address.host(), " has another key. ", key->advice());
+  }
   const bool refused = error_number == ECONNREFUSED;
   if (error_number == 0 || error_number == ECONNRESET || error_number == EPIPE ||
       (refused && address.family() == AF_UNIX)) {
@@ -47,13 +43,18 @@ int cause_of_end(const Channel& channel) {
 
 }  // namespace
 
-Mesh::Mesh(int64_t rank, Topology topology, Fd unix_listener, Fd tcp_listener, VoteLog vote_log)
+Mesh::Mesh(int64_t rank, Topology topology, Fd unix_listener, Fd tcp_listener,
+           std::shared_ptr<Key> key, VoteLog vote_log)
     : rank_(rank),
       topology_(std::move(topology)),
+      key_(std::move(key)),
       vote_log_(std::move(vote_log)),
       epoll_(epoll_create1(EPOLL_CLOEXEC), "poll the links"),
       wakeup_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "poll the links"),
-      tcp_listener_(std::move(tcp_listener)) {
+      tcp_listener_(std::move(tcp_listener)),
+      pending_(
+          topology_.size(), [this](PendingConnection& pending) { return read_greeting(pending); },
+          [this](const Fd& socket) { epoll_remove(socket); }) {
   for (int64_t other = 0; other < topology_.size(); ++other) {
     if (other != rank && topology_.share_host(other, rank)) ++unlinked_locals_;
   }
@@ -146,14 +147,10 @@ void Mesh::relink(int64_t peer) {
 }
 
 uint64_t Mesh::send(int64_t rank, uint64_t id, Topic topic, std::string_view body, int attachment) {
-  require(body.size() <= UINT32_MAX, "a message between ranks cannot hold 4 GiB");
-  const FrameHeader header{id, static_cast<uint32_t>(body.size()), static_cast<uint16_t>(topic),
-                           attachment >= 0};
   const std::lock_guard lock(mutex_);
   Peer& peer = want(rank, Millis(0));
   if (peer.end_reason) return 0;
-  if (attachment >= 0) peer.link.attach(attachment);
-  peer.link.outbox().append(reinterpret_cast<const char*>(&header), sizeof header).append(body);
+  put_frame(peer.link, id, topic, body, attachment);
   if (!peer.link_is_backed_up) flush(rank, peer);
   return peer.link.unsent() == 0 ? 0
                                  : peer.earlier_bytes + peer.link.flushed() + peer.link.unsent();
@@ -171,7 +168,7 @@ void Mesh::wake() { eventfd_write(wakeup_.get(), 1); }
 void Mesh::flush(int64_t rank, Peer& peer) {
   if (!peer.link.socket()) return;
   peer.link.flush();
-  const bool backed_up = peer.link.unsent() > 0;
+  const bool backed_up = peer.link.is_backed_up();
   if (std::exchange(peer.link_is_backed_up, backed_up) == backed_up) return;
   epoll_control(EPOLL_CTL_MOD, peer.link.socket(), Source::kLink, rank, backed_up);
 }
@@ -213,15 +210,21 @@ void Mesh::poll_once() {
   for (int i = 0; i < count; ++i) {
     const auto rank = static_cast<int64_t>(events[i].data.u64 >> 8);
     const auto source = static_cast<Source>(events[i].data.u64 & 0xff);
-    if (source != Source::kLink || events[i].events != EPOLLIN) next_tick_ = {};
+    const bool may_be_stranger =
+        source == Source::kListener || source == Source::kPendingConnection;
+    if (!may_be_stranger && (source != Source::kLink || events[i].events != EPOLLIN))
+      next_tick_ = {};
     eventfd_t wakeups = 0;
     switch (source) {
       case Source::kWakeup:
         eventfd_read(wakeup_.get(), &wakeups);
         break;
       case Source::kListener:
+        accept_from_listener(unix_listener_);
+        accept_from_listener(tcp_listener_);
+        break;
       case Source::kPendingConnection:
-        accept_connections();
+        pending_.examine(static_cast<int>(rank));
         break;
       case Source::kConnectRequest:
         read_connect_request(rank);
@@ -234,6 +237,10 @@ void Mesh::poll_once() {
   }
   if (Clock::now() < next_tick_) return;
   next_tick_ = Clock::now() + kPollInterval;
+  if (Clock::now() >= next_examination_) {
+    next_examination_ = next_tick_;
+    pending_.examine_all();
+  }
   tell_users([](User& user) { user.on_tick(); });
 }
 
@@ -282,10 +289,14 @@ void Mesh::dial(int64_t rank, Peer& peer) {
     // A rank closes its Unix listener once it has all its local links, so ours may be waiting.
     accept_connections();
     if (!peer.link.socket()) end_link(rank, error_number);
-  } else if (rank < rank_) {
-    set_link(rank, std::move(socket));
+    return;
+  }
+  const bool is_tcp = !topology_.share_host(rank, rank_);
+  Channel channel = open_channel(std::move(socket), is_tcp, Tls::Role::kClient);
+  if (rank < rank_) {
+    set_link(rank, std::move(channel));
   } else {
-    peer.connect_request.set_socket(std::move(socket));
+    peer.connect_request = std::move(channel);
     peer.connect_request.outbox() = greeting(topology_.info(rank), rank_, peer.link_number);
     epoll_control(EPOLL_CTL_ADD, peer.connect_request.socket(), Source::kConnectRequest, rank,
                   true);
@@ -303,41 +314,51 @@ void Mesh::start_link(int64_t rank, int64_t link_number) {
   wake();
 }
 
+Channel Mesh::open_channel(Fd socket, bool is_tcp, Tls::Role role) const {
+  Channel channel(std::move(socket));
+  if (is_tcp && key_) channel.use(key_->start_tls(role));
+  return channel;
+}
+
 void Mesh::accept_connections() {
-  for (const Fd* listener : {&unix_listener_, &tcp_listener_}) {
-    while (Fd socket = *listener ? accept_from(*listener) : Fd()) {
-      const int number = socket.get();
-      epoll_control(EPOLL_CTL_ADD, socket, Source::kPendingConnection, 0, false);
-      pending_[number] = {std::move(socket), {}, Clock::now()};
-      if (read_greeting(pending_[number])) pending_.erase(number);
-    }
-  }
-  for (auto place = pending_.begin(); place != pending_.end();) {
-    place = read_greeting(place->second) ? pending_.erase(place) : std::next(place);
+  accept_from_listener(unix_listener_);
+  accept_from_listener(tcp_listener_);
+  pending_.examine_all();
+}
+
+void Mesh::accept_from_listener(const Fd& listener) {
+  // The limit lets the links be read even while strangers connect without end.
+  for (int64_t left = 64 + topology_.size(); left > 0 && listener; --left) {
+    Fd socket = accept_from(listener);
+    if (!socket) return;
+    const bool is_tcp = &listener == &tcp_listener_;
+    const auto address = is_tcp ? SocketAddress::peer_of(socket) : std::nullopt;
+    // A peer that has reset the connection may have sent messages before that.
+    std::string host = address ? address->host() : is_tcp ? "unknown" : "";
+    PendingConnection pending{open_channel(std::move(socket), is_tcp, Tls::Role::kServer),
+                              std::move(host)};
+    const Fd& added = pending.channel.socket();
+    epoll_control(EPOLL_CTL_ADD, added, Source::kPendingConnection, added.get(), false);
+    pending_.add(std::move(pending));
   }
 }
 
 // Returns false while more of the greeting may still come. Otherwise the connection has been taken
 // for a peer, or is to be closed.
 bool Mesh::read_greeting(PendingConnection& pending) {
-  constexpr std::chrono::minutes kGreetingTimeout{1};
   const PeerInfo& mine = topology_.info(rank_);
-  const size_t full_size = greeting(mine, 0, 0).size();
-  std::string part(full_size - pending.greeting.size(), '\0');
-  const ssize_t got = recv(pending.socket.get(), part.data(), part.size(), 0);
-  const bool is_open = got > 0 || (got < 0 && (errno == EAGAIN || errno == EINTR));
-  if (got > 0) pending.greeting.append(part, 0, got);
-  const bool is_whole = pending.greeting.size() == full_size;
-  if (is_open && !is_whole && Clock::now() - pending.since < kGreetingTimeout) return false;
-
-  epoll_remove(pending.socket);
-  if (!is_whole) return true;
+  const size_t size = greeting(mine, 0, 0).size();
+  Channel& channel = pending.channel;
+  if (channel.unread().size() < size) return false;
+  const std::string heard(channel.unread().substr(0, size));
+  channel.consume(size);
+  epoll_remove(channel.socket());
   // Only the numbers are decoded, because a stranger's bytes need not be a valid greeting.
-  Reader numbers(pending.greeting);
+  Reader numbers(heard);
   const auto rank = numbers.read<int64_t>();
   const auto link_number = numbers.read<int64_t>();
   if (rank < 0 || rank >= topology_.size() || rank == rank_) return true;
-  if (pending.greeting != greeting(mine, rank, link_number)) return true;
+  if (heard != greeting(mine, rank, link_number)) return true;
   Peer& peer = peer_of(rank);
   if (link_number > peer.link_number) {
     // The peer has seen an end that may never reach us.
@@ -346,25 +367,27 @@ bool Mesh::read_greeting(PendingConnection& pending) {
   }
   if (peer.end_reason || (rank > rank_ && link_number < peer.link_number)) return true;
   if (rank > rank_ && !peer.link.socket()) {
-    set_link(rank, std::move(pending.socket));
+    set_link(rank, std::move(channel));
+    // Messages may have been read together with the greeting.
+    read_link(rank, false);
   } else if (rank < rank_ && !peer.connect_request.socket()) {
     // Keep the request open until the peer has its link: the peer takes a close to mean our death.
-    peer.connect_request.set_socket(std::move(pending.socket));
+    peer.connect_request = std::move(channel);
     epoll_control(EPOLL_CTL_ADD, peer.connect_request.socket(), Source::kConnectRequest, rank,
                   false);
   }
   return true;
 }
 
-void Mesh::set_link(int64_t rank, Fd socket) {
+void Mesh::set_link(int64_t rank, Channel channel) {
   Peer& peer = peer_of(rank);
   if (rank > rank_) {
     epoll_remove(peer.connect_request.socket());
     peer.connect_request = Channel();
   }
   const std::lock_guard lock(mutex_);
-  epoll_control(EPOLL_CTL_ADD, socket, Source::kLink, rank, false);
-  peer.link.set_socket(std::move(socket));
+  epoll_control(EPOLL_CTL_ADD, channel.socket(), Source::kLink, rank, false);
+  peer.link.adopt(std::move(channel));
   flush(rank, peer);
   if (topology_.share_host(rank, rank_) && --unlinked_locals_ == 0) {
     epoll_remove(unix_listener_);
@@ -376,10 +399,10 @@ void Mesh::set_link(int64_t rank, Fd socket) {
 void Mesh::read_connect_request(int64_t rank) {
   Peer& peer = peer_of(rank);
   if (!peer.connect_request.socket()) return;
+  peer.connect_request.receive();
   peer.connect_request.flush();
   epoll_control(EPOLL_CTL_MOD, peer.connect_request.socket(), Source::kConnectRequest, rank,
-                peer.connect_request.unsent() > 0);
-  peer.connect_request.receive();
+                peer.connect_request.is_backed_up());
   if (!peer.connect_request.ending()) return;
   const int error_number = cause_of_end(peer.connect_request);
   epoll_remove(peer.connect_request.socket());
@@ -394,21 +417,21 @@ void Mesh::read_link(int64_t rank, bool process_ended) {
   if (process_ended) accept_connections();
   if (peer.end_reason) return;
   Channel& link = peer.link;
-  if (const std::lock_guard lock(mutex_); peer.link_is_backed_up) flush(rank, peer);
+  const bool was_shaking_hands = link.is_shaking_hands();
   while (link.socket() && link.receive() && process_ended) {
   }
-  for (FrameHeader header{}; link.unread().size() >= sizeof header;) {
-    std::memcpy(&header, link.unread().data(), sizeof header);
-    if (link.unread().size() - sizeof header < header.size) break;
-    Message message{static_cast<Topic>(header.topic),
-                    std::string(link.unread().substr(sizeof header, header.size)),
-                    header.has_attachment != 0 ? link.take_attachment() : Fd()};
-    link.consume(sizeof header + header.size);
+  if (const std::lock_guard lock(mutex_); peer.link_is_backed_up || was_shaking_hands) {
+    flush(rank, peer);
+  }
+  // Senders wait for a tick to learn that their messages have left.
+  if (was_shaking_hands) next_tick_ = {};
+  while (std::optional<Frame> frame = take_frame(link)) {
+    auto& [id, message] = *frame;
     const std::lock_guard lock(users_mutex_);
     if (message.topic != Topic::kMembership) {
-      if (users_.contains(header.id)) users_.at(header.id)->on_message(rank, std::move(message));
-    } else if (mailboxes_.contains(header.id)) {
-      mailboxes_[header.id].newest[rank] = std::move(message.body);
+      if (users_.contains(id)) users_.at(id)->on_message(rank, std::move(message));
+    } else if (mailboxes_.contains(id)) {
+      mailboxes_[id].newest[rank] = std::move(message.body);
       next_tick_ = {};
     }
   }
@@ -421,7 +444,8 @@ void Mesh::read_link(int64_t rank, bool process_ended) {
 
 void Mesh::end_link(int64_t rank, int error_number) {
   Peer& peer = peer_of(rank);
-  const std::string end_reason = describe_end(error_number, topology_.address_of(rank, rank_));
+  const std::string end_reason =
+      describe_end(error_number, topology_.address_of(rank, rank_), key_.get());
   for (const Fd* descriptor :
        {&peer.link.socket(), &peer.connect_request.socket(), &std::as_const(peer.process)}) {
     epoll_remove(*descriptor);
@@ -453,6 +477,7 @@ void Mesh::close_links() {
   const std::lock_guard lock(mutex_);
   for (auto& [rank, peer] : peers_) {
     poll_until(deadline, [&link = peer.link] {
+      if (link.is_shaking_hands()) link.receive();
       link.flush();
       return !link.socket() || link.unsent() == 0;
     });

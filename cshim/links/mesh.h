@@ -5,6 +5,9 @@
 // higher rank for the link, and that fails if the higher rank is gone. A link that has ended stays
 // so, unless an end asks for a new one. A pair's links are numbered, and a later one ends an
 // earlier.
+//
+// A Unix socket admits only the same user, and a TCP connection starts with a TLS handshake on the
+// key. A greeting with the receiver's secret follows, which shows that the sender is of this group.
 #pragma once
 
 #include <atomic>
@@ -18,7 +21,8 @@
 #include "links/message.h"
 #include "links/topology.h"
 #include "links/vote_log.h"
-#include "net/channel.h"
+#include "net/key.h"
+#include "net/pending.h"
 
 namespace ddpffi {
 
@@ -38,8 +42,9 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
     ~User() = default;
   };
 
-  // Either listener may be empty.
-  Mesh(int64_t rank, Topology topology, Fd unix_listener, Fd tcp_listener, VoteLog vote_log);
+  // Either listener may be empty. With a null `key`, TCP links have no TLS.
+  Mesh(int64_t rank, Topology topology, Fd unix_listener, Fd tcp_listener, std::shared_ptr<Key> key,
+       VoteLog vote_log);
 
   const Topology& topology() const { return topology_; }
   VoteLog& vote_log() { return vote_log_; }
@@ -106,12 +111,6 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
     int64_t users = 0;
     std::map<int64_t, std::string> newest;
   };
-  // An accepted connection whose greeting has not fully arrived.
-  struct PendingConnection {
-    Fd socket;
-    std::string greeting;
-    Clock::time_point since;
-  };
 
   // These two need `mutex_` held.
   Peer& want(int64_t peer, Millis dial_delay);
@@ -129,8 +128,10 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
   void dial(int64_t rank, Peer& peer);
   void start_link(int64_t rank, int64_t link_number);
   void accept_connections();
+  void accept_from_listener(const Fd& listener);
+  Channel open_channel(Fd socket, bool is_tcp, Tls::Role role) const;
   bool read_greeting(PendingConnection& pending);
-  void set_link(int64_t rank, Fd socket);
+  void set_link(int64_t rank, Channel channel);
   void read_connect_request(int64_t rank);
   void read_link(int64_t rank, bool process_ended);
   void end_link(int64_t rank, int error_number);
@@ -139,6 +140,7 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
 
   const int64_t rank_;
   const Topology topology_;
+  const std::shared_ptr<Key> key_;
   VoteLog vote_log_;
   const Fd epoll_;
   const Fd wakeup_;
@@ -149,7 +151,8 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
   Fd unix_listener_;
   Fd tcp_listener_;
   int64_t unlinked_locals_ = 0;
-  std::map<int, PendingConnection> pending_;
+  PendingConnections pending_;
+  Clock::time_point next_examination_;
   Clock::time_point next_tick_;
 
   // Held during calls to users, which may detach.

@@ -20,12 +20,13 @@ struct PeerInfo {
   // Every release starts with `terms` and `secret`, so that different releases refuse each other.
   auto fields() {
     return std::tie(terms, secret, network, pid_space, pid, user, address_hint, socket_name,
-                    address, port, launched_rank, witness_port, place);
+                    address, port, launched_rank, witness_port, place, has_key);
   }
 
   // What all ranks must agree on, in words: "2 ranks, backend auto".
   std::string terms;
-  // Whoever connects to this rank proves with it that they belong to the job.
+  // Whoever connects to this rank shows with it that they mean this group. It passes through the
+  // store, so it keeps out other groups, and only the key keeps out other people.
   std::string secret;
   std::string network;
   std::string pid_space;
@@ -44,6 +45,8 @@ struct PeerInfo {
   int64_t witness_port = 0;
   // Set if it already belongs to a job: see StallDetector::place_of_this_thread.
   std::optional<JobPlace> place{};
+  // False with DDPFFI_KEY=none. It serves only to explain a mismatch.
+  bool has_key = false;
 };
 
 // A host is the ranks of one user in one network namespace, whatever their host names say.

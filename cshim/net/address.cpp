@@ -69,6 +69,14 @@ SocketAddress SocketAddress::bound_to(const Fd& socket) {
   return {address, size};
 }
 
+std::optional<SocketAddress> SocketAddress::peer_of(const Fd& socket) {
+  sockaddr_storage storage{};
+  socklen_t size = sizeof storage;
+  auto* address = reinterpret_cast<sockaddr*>(&storage);
+  if (getpeername(socket.get(), address, &size) != 0) return std::nullopt;
+  return SocketAddress(address, size);
+}
+
 int64_t SocketAddress::port() const {
   if (family() == AF_UNIX) return 0;
   return ntohs(family() == AF_INET ? reinterpret_cast<const sockaddr_in*>(get())->sin_port

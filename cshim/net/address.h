@@ -22,6 +22,8 @@ class SocketAddress {
   // A Unix socket with no file, which goes when its process does.
   static SocketAddress abstract(const std::string& name);
   static SocketAddress bound_to(const Fd& socket);
+  // Nothing if the connection has been reset.
+  static std::optional<SocketAddress> peer_of(const Fd& socket);
 
   SocketAddress(const sockaddr* address, socklen_t size);
 

@@ -30,18 +30,6 @@ Value socket_option(const Fd& socket, int name) {
   return value;
 }
 
-// How long a host may be silent before it counts as gone.
-int host_timeout_ms() {
-  static constexpr const char* kName = "DDPFFI_HOST_TIMEOUT";
-  static constexpr Millis kDefault = std::chrono::seconds(30);
-  return static_cast<int>(read_or_recall(kDefault.count(), [] {
-    const Millis timeout = seconds_from_environment(kName, kDefault);
-    require(timeout >= std::chrono::seconds(1) && timeout <= std::chrono::hours(24), kName,
-            " must be from 1 to 86400 seconds");
-    return timeout.count();
-  }));
-}
-
 // accept(2) also passes on the network's errors for the one connection that it was taking.
 bool spares_listener(int accept_error) {
   constexpr std::array kErrors{EAGAIN,     EINTR,       ECONNABORTED, EPERM,  EPROTO,
@@ -53,7 +41,7 @@ bool spares_listener(int accept_error) {
 // A host that vanishes sends nothing. Probes notice that on an idle connection, and the user
 // timeout on one with data that it has not acknowledged.
 void tune_tcp(const Fd& socket) {
-  const int timeout_ms = host_timeout_ms();
+  const int timeout_ms = static_cast<int>(host_timeout().count());
   set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
   set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
   set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, std::max(1, timeout_ms / 3000));
@@ -67,9 +55,20 @@ bool is_same_user(const Fd& socket) {
 
 }  // namespace
 
+Millis host_timeout() {
+  static constexpr const char* kName = "DDPFFI_HOST_TIMEOUT";
+  static constexpr Millis kDefault = std::chrono::seconds(30);
+  return read_or_recall(kDefault, [] {
+    const Millis timeout = seconds_from_environment(kName, kDefault);
+    require(timeout >= std::chrono::seconds(1) && timeout <= std::chrono::hours(24), kName,
+            " must be from 1 to 86400 seconds");
+    return timeout;
+  });
+}
+
 Fd listen_at(const SocketAddress& address, const std::string& purpose) {
   // A bad setting is refused here, where there is still a caller to tell.
-  host_timeout_ms();
+  host_timeout();
   const std::string action = "listen on " + address.text() + purpose;
   Fd listener(socket(address.family(), kStream, 0), action);
   set_option(listener, SOL_SOCKET, SO_REUSEADDR, 1);

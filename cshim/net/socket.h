@@ -6,6 +6,9 @@
 
 namespace ddpffi {
 
+// DDPFFI_HOST_TIMEOUT: how long a host may be silent before it counts as gone.
+Millis host_timeout();
+
 // `purpose` completes "cannot listen on <address>".
 Fd listen_at(const SocketAddress& address, const std::string& purpose = "");
 // A Unix socket with no file, named after a token. Empty where those are forbidden.

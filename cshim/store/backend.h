@@ -69,6 +69,7 @@ class StoreBackend {
   virtual void sleep(const Keys& /*keys*/, StoreCall& call) { call.pause(); }
   virtual void release_connection() {}
   virtual void reconnect(StoreCall& /*call*/) {}
+  virtual void admit_stock_clients() {}
   virtual std::optional<int64_t> port() { return std::nullopt; }
   virtual std::optional<std::string> local_address(StoreCall& /*call*/) { return std::nullopt; }
 

@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "net/channel.h"
+#include "net/key.h"
 #include "net/socket.h"
 #include "store/backend.h"
 #include "store/wire.h"
@@ -15,7 +16,7 @@ class QueryBatch {
  public:
   // Adds a query, whose fields follow.
   QueryBatch& ask(wire::Query query);
-  QueryBatch& key(const std::string& user_key) { return sized(wire::kUserMark + user_key); }
+  QueryBatch& key(const std::string& user_key);
   QueryBatch& keys(const Keys& user_keys);
   QueryBatch& sized(std::string_view field);
   template <class Number>
@@ -24,14 +25,17 @@ class QueryBatch {
     return *this;
   }
   // Adds a ping. Writes get no answer, so its echo is the proof that they were made.
-  QueryBatch& ping();
+  QueryBatch& ping(std::string_view nonce = wire::kNonceAsStock);
 
  private:
   friend class Connection;
   enum class Field : uint8_t { kByte, kWord, kNumber, kSized, kList };
 
   std::string bytes_;
+  bool has_launchers_key_ = false;
   std::deque<Field> awaited_;
+  // The items of a list that have yet to come, once its count has.
+  std::optional<uint64_t> items_left_;
   Values answers_;
 };
 
@@ -42,18 +46,27 @@ struct ServerName {
   bool is_in_this_process = false;
 };
 
+// How the connections of one store show who they are.
+struct Credentials {
+  std::shared_ptr<Key> key;
+  // Whether to ask for no more than a stock client gets, which takes no key.
+  bool as_stock_client = false;
+  // Set for good once the server has asked for TLS, so that no later server can do without.
+  std::atomic<bool> uses_tls{false};
+};
+
 // Any thread may use it, and a call that gives up leaves it usable: the next one finishes sending
 // that request and discards its answer.
 class Connection {
  public:
   // Returns null, and says why in `problem`, if nothing listens there. Throws if what listens is
-  // not a store.
+  // not a store, or refuses this process.
   static std::unique_ptr<Connection> open(const SocketAddress& address, const ServerName& server,
-                                          Millis connect_timeout, StoreCall& call,
-                                          std::string& problem);
+                                          Credentials& credentials, Millis connect_timeout,
+                                          StoreCall& call, std::string& problem);
 
-  Connection(Fd socket, ServerName server)
-      : server_(std::move(server)), channel_(std::move(socket)) {}
+  Connection(Fd socket, ServerName server, std::shared_ptr<Key> key)
+      : server_(std::move(server)), key_(std::move(key)), channel_(std::move(socket)) {}
 
   // One string for each answer, or for each item of a list.
   Values exchange(QueryBatch& request, StoreCall& call);
@@ -68,12 +81,16 @@ class Connection {
   std::string local_host() const { return SocketAddress::bound_to(channel_.socket()).host(); }
 
  private:
+  std::optional<std::string> greet(const Credentials& credentials, StoreCall& call);
   void pump(Millis longest);
   bool read_field(QueryBatch& request);
 
   const ServerName server_;
+  const std::shared_ptr<Key> key_;
   std::timed_mutex mutex_;
   Channel channel_;
+  // Whether the server has the key or runs as this user on this host, or no key is in use.
+  bool is_trusted_ = false;
   uint64_t sockets_replaced_ = 0;
   std::deque<std::shared_ptr<QueryBatch>> unanswered_;
 };

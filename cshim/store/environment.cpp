@@ -74,6 +74,7 @@ std::shared_ptr<Store> open_store(const Url& url, int64_t rank, int64_t size, Mi
   TcpOptions server =
       url.scheme == "tcp" ? server_from_url(url, size) : server_from_environment(size, join_stock);
   server.timeout = timeout;
+  server.join_stock = join_stock;
   server.rank_0_serves = !launcher_serves_store_at(server.port);
   // The server's process probably has our limit, and then cannot hold a connection for every rank.
   server.releases_connection = !join_stock && rank != 0 && size > descriptor_limit() / 4;

@@ -16,6 +16,7 @@
 #include "base/fd.h"
 #include "base/scope_exit.h"
 #include "net/host.h"
+#include "net/user.h"
 #include "store/store.h"
 #include "store/table_backend.h"
 #include "store/wire.h"
@@ -53,7 +54,13 @@ bool try_flock(const Fd& file, int kind, const std::string& path) {
 
 Fd open_or_create(const std::string& path) {
   const std::string action = "open the store's file " + path;
-  return {open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NONBLOCK | O_NOCTTY, 0644), action};
+  Fd file(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NONBLOCK | O_NOCTTY, 0600), action);
+  struct stat status{};
+  if (fstat(file.get(), &status) != 0) fail_errno(action);
+  if (S_ISREG(status.st_mode) && !is_own_file(status, path)) {
+    throw system_error(EACCES, {"cannot ", action, ": it belongs to another user"});
+  }
+  return file;
 }
 
 class FileBackend final : public TableBackend {
@@ -127,6 +134,9 @@ class FileBackend final : public TableBackend {
 
   void record_open() {
     require_log();
+    // Stock stores and older releases let everyone read the file. This fails only on a file system
+    // that has no modes.
+    if ((status().st_mode & (S_IRWXG | S_IRWXO)) != 0) fchmod(log_.get(), 0600);
     catch_up();
     const bool is_borrowed = counters_[kOursOpenKey] > 0
                                  ? counters_[kBorrowedKey] != 0

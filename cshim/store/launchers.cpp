@@ -212,6 +212,31 @@ int64_t launched_local_rank() { return from_launcher_if_set(&Naming::local_rank)
 
 int64_t launched_world_size() { return from_launcher_if_set(&Naming::size); }
 
+std::string job_identity() {
+  // "none" is what torchrun gives when it is told no name.
+  const std::string run_id = variable("TORCHELASTIC_RUN_ID").value_or("none");
+  if (run_id != "none") return run_id;
+  // A launcher with as many ranks as the innermost has started all of them. Any other may have been
+  // run once for each host, and then only Slurm's allocation is common to all.
+  std::optional<std::string> size;
+  std::string name;
+  for (const Naming& naming : namings()) {
+    if (!size) size = variable(naming.size);
+    if (!name.empty() || !variable(naming.rank) || variable(naming.size) != size) continue;
+    if (naming.launcher == Launcher::kOpenMpi) {
+      name = joined({"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"});
+    } else if (naming.launcher == Launcher::kPmi) {
+      // The launcher's pid differs from host to host.
+      const bool on_one_host = size && variable("MPI_LOCALNRANKS") == size;
+      name = on_one_host ? pmi_identity() : joined({"PMI_JOBID", "PMI_KVSNAME"});
+    } else if (naming.launcher == Launcher::kSlurm && is_started_by_srun()) {
+      name = joined({"SLURM_JOB_ID", "SLURM_STEP_ID"});
+    }
+  }
+  if (name.empty()) name = joined({"SLURM_JOB_ID"});
+  return name.substr(0, name.find_last_not_of(' ') + 1);
+}
+
 TcpOptions server_from_environment(int64_t size, bool join_stock) {
   const bool has_host = variable("MASTER_ADDR").has_value();
   const bool has_port = variable("MASTER_PORT").has_value();

@@ -22,6 +22,9 @@ Setting size_from_environment();
 // Each returns -1 if no launcher gives the number, and fails if its variable is malformed.
 int64_t launched_local_rank();
 int64_t launched_world_size();
+// What the launcher calls this job, which is the same on all its hosts: TORCHELASTIC_RUN_ID, or
+// else the name that mpirun or Slurm has for it. Empty if there is none.
+std::string job_identity();
 // Sets the host and port, or the socket's name. Stock ranks know MASTER_ADDR and MASTER_PORT only.
 TcpOptions server_from_environment(int64_t size, bool join_stock);
 

@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "base/process.h"
 #include "net/socket.h"
+#include "store/admission.h"
 #include "store/service.h"
 
 namespace ddpffi::tcp {
@@ -20,13 +21,16 @@ constexpr Millis kTimeToFetch{250};
 constexpr Millis kTimeToLeave{1000};
 // A client gets no more answers until it has taken these.
 constexpr size_t kMaxUnsentBytes = size_t{1} << 20;
+// How many clients may be in their handshakes at once. Any beyond that have to connect again.
+constexpr int64_t kExpectedHandshakes = 448;
 
 }  // namespace
 
 // The sockets, on the server's thread.
 class EventLoop {
  public:
-  EventLoop(Fd listener, const Fd& wakeup) : listener_(std::move(listener)), wakeup_(wakeup) {
+  EventLoop(Fd listener, const Fd& wakeup, Admission& admission)
+      : listener_(std::move(listener)), wakeup_(wakeup), admission_(admission) {
     epoll_control(EPOLL_CTL_ADD, listener_, EPOLLIN);
     epoll_control(EPOLL_CTL_ADD, wakeup_, EPOLLIN);
   }
@@ -42,6 +46,7 @@ class EventLoop {
   std::optional<Error> take_exhaustion() { return std::exchange(exhaustion_, std::nullopt); }
 
   void poll_once(int timeout_ms) {
+    if (timeout_ms < 0 && !pending_.empty()) timeout_ms = kPollInterval.count();
     std::array<epoll_event, 64> events{};
     const int count = epoll_wait(epoll_.get(), events.data(), events.size(), timeout_ms);
     for (int i = 0; i < count; ++i) {
@@ -51,10 +56,15 @@ class EventLoop {
       } else if (descriptor == wakeup_.get()) {
         eventfd_t wakeups = 0;
         eventfd_read(descriptor, &wakeups);
-      } else {
+      } else if (clients_.contains(descriptor)) {
         serve(descriptor);
+      } else {
+        pending_.examine(descriptor);
       }
     }
+    if (pending_.empty() || Clock::now() < next_examination_) return;
+    next_examination_ = Clock::now() + kPollInterval;
+    pending_.examine_all();
   }
 
  private:
@@ -67,20 +77,35 @@ class EventLoop {
     // Clients get a quarter of the descriptors, and the rest are for this process's own rank.
     // Exceed that only if no client has left for a while, since clients of a large job soon
     // disconnect.
-    if (std::ssize(clients_) >= descriptor_limit() / 4 &&
-        Clock::now() < last_change_ + kTimeToLeave) {
+    const int64_t clients = std::ssize(clients_) + pending_.count_of_own_user();
+    if (clients >= descriptor_limit() / 4 && Clock::now() < last_change_ + kTimeToLeave) {
       return std::this_thread::sleep_for(Millis(1));
     }
     try {
       Fd socket = accept_from(listener_);
-      if (!socket) return;
-      epoll_control(EPOLL_CTL_ADD, socket, EPOLLIN);
-      const int descriptor = socket.get();
-      clients_.try_emplace(descriptor, std::move(socket));
-      if (std::ssize(clients_) <= descriptor_limit() / 4) last_change_ = Clock::now();
+      auto client = socket ? admission_.receive(std::move(socket)) : std::nullopt;
+      if (!client) return;
+      epoll_control(EPOLL_CTL_ADD, client->channel.socket(), EPOLLIN);
+      if (clients < descriptor_limit() / 4) last_change_ = Clock::now();
+      pending_.add(std::move(*client));
     } catch (...) {
       refuse_client(current_error());
     }
+  }
+
+  bool admit_or_refuse(PendingConnection& pending) {
+    const Verdict verdict = admission_.judge(pending);
+    if (verdict == Verdict::kUndecided || verdict == Verdict::kRefused) {
+      return verdict == Verdict::kRefused;
+    }
+    const int descriptor = pending.channel.socket().get();
+    clients_.emplace(descriptor, Client{std::move(pending.channel), verdict == Verdict::kAllKeys});
+    serve(descriptor);
+    return true;
+  }
+
+  void epoll_remove(const Fd& socket) {
+    epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, socket.get(), nullptr);
   }
 
   void refuse_client(const Error& cause) {
@@ -124,14 +149,14 @@ class EventLoop {
     }
     if (stays) return;
     service_.cancel_wait(client);
-    epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, descriptor, nullptr);
+    epoll_remove(client.channel.socket());
     clients_.erase(descriptor);
     last_change_ = Clock::now();
   }
 
   void flush(Client& client) {
     client.channel.flush();
-    const bool backed_up = client.channel.unsent() > 0;
+    const bool backed_up = client.channel.is_backed_up();
     if (std::exchange(client.backed_up, backed_up) == backed_up) return;
     epoll_control(EPOLL_CTL_MOD, client.channel.socket(), backed_up ? EPOLLOUT : EPOLLIN);
   }
@@ -140,6 +165,11 @@ class EventLoop {
   std::unordered_map<int, Client> clients_;
   Fd listener_;
   const Fd& wakeup_;
+  Admission& admission_;
+  PendingConnections pending_{
+      kExpectedHandshakes, [this](PendingConnection& pending) { return admit_or_refuse(pending); },
+      [this](const Fd& socket) { epoll_remove(socket); }};
+  Clock::time_point next_examination_;
   Service service_;
   Clock::time_point last_wake_;
   Clock::time_point last_change_;
@@ -151,19 +181,23 @@ class EventLoop {
 class Server {
  public:
   // It starts with one lease.
-  static std::shared_ptr<Server> start(const SocketAddress& address, Tenancy tenancy) {
-    auto server = std::make_shared<Server>(listen_at(address, " for the store"), tenancy);
+  static std::shared_ptr<Server> start(const SocketAddress& address, Tenancy tenancy,
+                                       const std::shared_ptr<Key>& key, bool admits_stock_clients) {
+    auto server = std::make_shared<Server>(listen_at(address, " for the store"), tenancy, key,
+                                           admits_stock_clients);
     server->thread_ = start_library_thread("ddpffi-store", [server] { server->run(); });
     return server;
   }
 
-  Server(Fd listener, Tenancy tenancy)
+  Server(Fd listener, Tenancy tenancy, const std::shared_ptr<Key>& key, bool admits_stock_clients)
       : address_(SocketAddress::bound_to(listener)),
+        admission_(key, address_, admits_stock_clients),
         tenancy_(tenancy),
-        loop_(std::make_unique<EventLoop>(std::move(listener), wakeup_)) {}
+        loop_(std::make_unique<EventLoop>(std::move(listener), wakeup_, admission_)) {}
   ~Server() { finish_thread(thread_); }
 
   const SocketAddress& address() const { return address_; }
+  void admit_stock_clients() { admission_.admit_stock_clients(); }
 
   void throw_if_exhausted() {
     const std::lock_guard lock(mutex_);
@@ -224,6 +258,7 @@ class Server {
   }
 
   const SocketAddress address_;
+  Admission admission_;
   const Fd wakeup_{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "start the store's server"};
   std::mutex mutex_;
   std::condition_variable ended_;
@@ -249,7 +284,8 @@ struct SharedServers {
 
 }  // namespace
 
-ServerLease::ServerLease(const SocketAddress& address, Tenancy tenancy) {
+ServerLease::ServerLease(const SocketAddress& address, Tenancy tenancy,
+                         const std::shared_ptr<Key>& key, bool admits_stock_clients) {
   std::mutex* const starting = ProcessWide<SharedServers>::lock()->starting;
   const std::lock_guard lock(*starting);
   const auto servers = ProcessWide<SharedServers>::lock()->all;
@@ -265,7 +301,7 @@ ServerLease::ServerLease(const SocketAddress& address, Tenancy tenancy) {
       running->evict();
     }
   }
-  server_ = Server::start(address, tenancy);
+  server_ = Server::start(address, tenancy, key, admits_stock_clients);
   auto shared = ProcessWide<SharedServers>::lock();
   std::erase_if(shared->all, [](const auto& server) { return server.expired(); });
   if (tenancy == Tenancy::kShared) shared->all.push_back(server_);
@@ -274,6 +310,8 @@ ServerLease::ServerLease(const SocketAddress& address, Tenancy tenancy) {
 ServerLease::~ServerLease() { server_->release(); }
 
 void ServerLease::throw_if_exhausted() const { server_->throw_if_exhausted(); }
+
+void ServerLease::admit_stock_clients() const { server_->admit_stock_clients(); }
 
 const SocketAddress& ServerLease::address() const { return server_->address(); }
 

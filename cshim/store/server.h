@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "net/address.h"
+#include "net/key.h"
 
 namespace ddpffi::tcp {
 
@@ -19,7 +20,9 @@ class Server;
 
 class ServerLease {
  public:
-  ServerLease(const SocketAddress& address, Tenancy tenancy);
+  // See Admission for the last two. A server that is shared keeps those of its first lease.
+  ServerLease(const SocketAddress& address, Tenancy tenancy, const std::shared_ptr<Key>& key,
+              bool admits_stock_clients);
   ServerLease(const ServerLease&) = delete;
   ServerLease& operator=(const ServerLease&) = delete;
   ~ServerLease();
@@ -28,6 +31,7 @@ class ServerLease {
   const SocketAddress& address() const;
   // Throws if the server has refused a client for lack of descriptors since the last call.
   void throw_if_exhausted() const;
+  void admit_stock_clients() const;
 
  private:
   std::shared_ptr<Server> server_;

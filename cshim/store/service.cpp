@@ -51,6 +51,8 @@ bool Service::answer_next(Client& client) {
   require(query <= kBarrier && (client.validated || query == kValidate), "an unexpected query");
   const Arguments arguments(query, reader);
   if (!reader.complete()) return false;
+  require(client.has_all_keys || std::ranges::none_of(arguments.keys, wire::is_protected_key),
+          "a protected key");
   answer(query, arguments, client);
   client.channel.consume(reader.used());
   return true;
@@ -85,11 +87,14 @@ void Service::answer(wire::Query query, const Arguments& arguments, Client& clie
     case kDelete:
       return wire::put<uint64_t>(reply, values_.erase(keys[0]));
     case kNumKeys:
-      return wire::put<uint64_t>(reply, values_.size());
-    case kListKeys:
-      wire::put<uint64_t>(reply, values_.size());
-      for (const auto& entry : values_) wire::put_sized(reply, entry.first);
+      return wire::put<uint64_t>(
+          reply, client.has_all_keys ? values_.size() : keys_seen_by(client).size());
+    case kListKeys: {
+      const std::vector<std::string_view> seen = keys_seen_by(client);
+      wire::put<uint64_t>(reply, seen.size());
+      for (const std::string_view key : seen) wire::put_sized(reply, key);
       return;
+    }
     case kCheck: {
       const bool ready = std::ranges::all_of(keys, [&](const auto& key) { return exists(key); });
       return wire::put(reply, ready ? wire::kReady : wire::kNotReady);
@@ -120,6 +125,14 @@ void Service::answer(wire::Query query, const Arguments& arguments, Client& clie
       if (queues_.at(keys[0]).empty()) queues_.erase(keys[0]);
       return;
   }
+}
+
+std::vector<std::string_view> Service::keys_seen_by(const Client& client) const {
+  std::vector<std::string_view> keys;
+  for (const auto& [key, value] : values_) {
+    if (client.has_all_keys || !wire::is_protected_key(key)) keys.emplace_back(key);
+  }
+  return keys;
 }
 
 std::string_view Service::value_or(const std::string& key, std::string_view fallback) const {

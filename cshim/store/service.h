@@ -12,16 +12,16 @@
 namespace ddpffi::tcp {
 
 struct Client {
-  explicit Client(Fd socket) : channel(std::move(socket)) {}
-
   Channel channel;
+  // If this is false, the keys of wire::is_protected_key are hidden, and using one ends the client.
+  bool has_all_keys = false;
   bool validated = false;
   bool backed_up = false;
   // The keys whose values it has yet to be sent, last first. They are sent as the socket drains,
   // since a few keys can hold very many bytes.
-  std::vector<std::string> unanswered;
+  std::vector<std::string> unanswered{};
   // The keys that it waits for, each with its position among that key's waiters.
-  std::unordered_map<std::string, std::list<Client*>::iterator> awaited;
+  std::unordered_map<std::string, std::list<Client*>::iterator> awaited{};
 };
 
 class Service {
@@ -39,6 +39,7 @@ class Service {
   bool exists(const std::string& key) const {
     return values_.contains(key) || queues_.contains(key);
   }
+  std::vector<std::string_view> keys_seen_by(const Client& client) const;
   std::string_view value_or(const std::string& key, std::string_view fallback) const;
   void set(const std::string& key, std::string_view value);
   int64_t add(const std::string& key, int64_t amount);

@@ -42,6 +42,8 @@ class Store {
   // Tries to replace a connection that has ended. No other call does, because the server at that
   // address may be a new one, with none of the keys.
   void reconnect() const;
+  // If this process runs the server, it lets stock clients in from now on, with no key.
+  void admit_stock_clients() const { backend_->admit_stock_clients(); }
 
   Millis timeout() const { return own_timeout_.value_or(backend_->timeout); }
   void set_timeout(Millis timeout) const { backend_->timeout = timeout; }

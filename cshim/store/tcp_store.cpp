@@ -40,27 +40,19 @@ SocketAddress listening_address(const TcpOptions& options, StoreCall& call) {
   return found.front();
 }
 
-// Torch's store takes any of these as a demand for TLS.
-void refuse_if_tls_is_wanted() {
-  for (const std::string setting : {"CERT", "KEY", "CA", "PSK", "PSK_FILE", "REQUIRE"}) {
-    const std::string name = "TORCH_TCPSTORE_TLS_" + setting;
-    const char* value = getenv(name.c_str());
-    if (value == nullptr || *value == '\0' || (setting == "REQUIRE" && value == std::string("0")))
-      continue;
-    fail(DDP_ERROR_UNSUPPORTED, name,
-         " asks for TLS, but ddpffi's TCP store has none: unset it, rendezvous "
-         "through a file, or use torchrun and torch.distributed, whose store has TLS, with the "
-         "ddpffi backend");
-  }
-}
-
 class TcpBackend final : public StoreBackend {
  public:
-  explicit TcpBackend(TcpOptions options)
-      : StoreBackend(options.timeout), options_(std::move(options)) {
+  TcpBackend(TcpOptions options, const std::shared_ptr<Key>& key)
+      : StoreBackend(options.timeout),
+        options_(std::move(options)),
+        credentials_{key, options_.join_stock, key->is_torchs()} {
     StoreCall call(options_.timeout);
     if (options_.tenancy) {
-      lease_.emplace(listening_address(options_, call), *options_.tenancy);
+      const SocketAddress address = listening_address(options_, call);
+      // Later the server's thread would have no caller to tell.
+      if (!address.is_loopback()) credentials_.key->check();
+      if (credentials_.key->is_torchs()) credentials_.key->prepare();
+      lease_.emplace(address, *options_.tenancy, credentials_.key, options_.join_stock);
       options_.port = lease_->address().port();
     }
     server_.text = options_.socket_name.empty()
@@ -166,9 +158,13 @@ class TcpBackend final : public StoreBackend {
     // Space out the attempts, so that a silent server costs at most 5% of the caller's time.
     const ScopeExit put_off([&] { next_reconnection_ = start + 20 * (Clock::now() - start); });
     std::string problem;
-    if (const auto fresh = Connection::open(address_, server_, call.timeout() / 4, call, problem)) {
+    if (const auto fresh = open(address_, call.timeout() / 4, call, problem)) {
       ended->adopt_socket(*fresh);
     }
+  }
+
+  void admit_stock_clients() override {
+    if (lease_) lease_->admit_stock_clients();
   }
 
   std::optional<int64_t> port() override {
@@ -182,12 +178,17 @@ class TcpBackend final : public StoreBackend {
   }
 
  private:
+  std::unique_ptr<Connection> open(const SocketAddress& address, Millis connect_timeout,
+                                   StoreCall& call, std::string& problem) {
+    return Connection::open(address, server_, credentials_, connect_timeout, call, problem);
+  }
+
   // Shared, because another thread may call release_connection() while a call uses it.
   std::shared_ptr<Connection> main(StoreCall& call) {
     if (lease_) lease_->throw_if_exhausted();
     if (auto open = open_main()) return open;
     std::string problem;
-    std::shared_ptr opened = Connection::open(address_, server_, kForever, call, problem);
+    std::shared_ptr opened = open(address_, kForever, call, problem);
     if (!opened)
       throw Error(DDP_ERROR_PEER_LOST, {"lost ", server_.text, ": ", problem}, server_.ranks);
     set_main(opened);
@@ -232,7 +233,7 @@ class TcpBackend final : public StoreBackend {
       }
       for (const SocketAddress& address : addresses) {
         std::string refusal;
-        main_ = Connection::open(address, server_, kConnectTimeout, call, refusal);
+        main_ = open(address, kConnectTimeout, call, refusal);
         address_ = address;
         if (main_) return true;
         if (&address == &addresses.front()) problem = refusal;
@@ -254,13 +255,14 @@ class TcpBackend final : public StoreBackend {
   std::unique_ptr<Connection> take_spare(StoreCall& call) {
     if (const std::lock_guard lock(connections_mutex_); spare_) return std::move(spare_);
     std::string problem;
-    auto opened = Connection::open(address_, server_, kConnectTimeout, call, problem);
+    auto opened = open(address_, kConnectTimeout, call, problem);
     // A new server may have taken the port since. If so, the main connection is dead.
     if (opened) ask(QueryBatch().ping(), call);
     return opened;
   }
 
   TcpOptions options_;
+  Credentials credentials_;
   std::optional<ServerLease> lease_;  // Before the connections, so that it outlives them.
   ServerName server_;
   SocketAddress address_ = SocketAddress::abstract("");
@@ -273,15 +275,18 @@ class TcpBackend final : public StoreBackend {
 }  // namespace
 
 std::shared_ptr<Store> open_tcp_store(TcpOptions options) {
+  // A Unix socket joins processes of one user only, so no variable applies to it.
+  auto key = std::make_shared<Key>(Key::Settings());
   if (options.socket_name.empty()) {
-    refuse_if_tls_is_wanted();
+    key = Key::from_environment();
+    if (!key->unmet_demand().empty()) fail(DDP_ERROR_UNSUPPORTED, key->unmet_demand());
     options.host = bare_host(options.host);
     require(options.port >= 0 && options.port <= 65535, "a port must be 0 to 65535, but is ",
             options.port);
     require(options.port != 0 || options.tenancy,
             "only the store's master can be given port 0; the others need the port that it took");
   }
-  return make_store<TcpBackend>(std::move(options));
+  return make_store<TcpBackend>(std::move(options), key);
 }
 
 }  // namespace ddpffi

@@ -16,6 +16,8 @@ struct TcpOptions {
   bool rank_0_serves = false;
   // Whether Store::release_connection closes the connection. Only for a store that one thread uses.
   bool releases_connection = false;
+  // For a group with stock ranks. A client then shows no key, and a server asks for none.
+  bool join_stock = false;
 
   // Set to run the server in this process. The fields after it apply only then.
   std::optional<tcp::Tenancy> tenancy;

@@ -37,12 +37,33 @@ inline constexpr uint8_t kNotReady = 1;
 inline constexpr uint8_t kStopWaiting = 0;
 inline constexpr uint8_t kWaitCancelled = 1;
 
-// What our server sends, in place of the first ping's echo, to a client that it has no descriptor
-// for.
+// A client's first ping tells our server what kind of client it is. A stock client sends its pid,
+// which is smaller than any of these.
+inline constexpr std::string_view kNonceWithKey = "ddpk";
+inline constexpr std::string_view kNonceWithoutKey = "ddpn";
+inline constexpr std::string_view kNonceAsStock = "ddps";
+inline constexpr std::string_view kNonceOfOlderRelease = "ddp!";
+
+// What a server sends in place of that ping's echo, before it hangs up. The last is torch's number
+// 0x7F4C5352, and asks the client to come again with TLS.
 inline constexpr std::string_view kNoRoom = "full";
+inline constexpr std::string_view kWrongUser = "user";
+inline constexpr std::string_view kTlsRequired = "RSL\x7f";
+// The fatal TLS alert "protocol_version", from a server that cannot answer a handshake.
+inline constexpr std::string_view kTlsUnavailable{"\x15\x03\x03\x00\x02\x02\x46", 7};
 
 // Starts each of the user's keys, which keeps them apart from the store's own.
 inline constexpr char kUserMark = '/';
+
+// A launcher believes these keys, so they are used only on a server that has shown who it is.
+inline bool is_launchers_key(std::string_view key) { return key.starts_with("/ddpffi-run/"); }
+
+// The keys of our launchers and groups, under any prefix, which a stock client may not use. Torch's
+// prefixes end in two slashes, and groups under those meet through stock clients.
+inline bool is_protected_key(std::string_view key) {
+  const size_t start = key.find("/ddpffi/");
+  return is_launchers_key(key) || start == 0 || (start != key.npos && key[start - 1] != '/');
+}
 
 template <class Number>
 void put(std::string& bytes, Number number) {

@@ -63,9 +63,11 @@ class Job:
         raise_file_limit()
         try:
             with Signals(self.passed_signals) as signals:
-                run_id = self._prepare_logs()
-                with Nodes(self.rendezvous) as nodes:
-                    failure = self._run_attempts(nodes, signals, run_id)
+                run_id = self.rendezvous.run_id or str(uuid.uuid4())
+                # Before this node takes a place in the job, since it may fail.
+                self._prepare_logs(run_id)
+                with Nodes(self.rendezvous, run_id) as nodes:
+                    failure = self._run_attempts(nodes, signals)
                     nodes.leave(self.shutdown_timeout)
         except Stopped as stopped:
             failure = stopped.failure
@@ -78,18 +80,16 @@ class Job:
         say(failure.message)
         return failure.exit_code
 
-    def _prepare_logs(self) -> str:
+    def _prepare_logs(self, run_id: str) -> None:
         job = self.rendezvous
-        run_id = job.run_id or ("none" if job.max_nodes > 1 else str(uuid.uuid4()))
         try:
-            self.logs.make_folder(run_id)
+            self.logs.make_folder(run_id if job.run_id or job.max_nodes == 1 else "none")
         except OSError as error:
             raise LaunchError(f"cannot make a folder for the logs: {error}") from None
         if self.logs.folder and not self.logs.parent:
             say(f"the logs are in {self.logs.folder}")
-        return run_id
 
-    def _run_attempts(self, nodes: Nodes, signals: Signals, run_id: str) -> Failure | None:
+    def _run_attempts(self, nodes: Nodes, signals: Signals) -> Failure | None:
         max_restarts = self.rendezvous.max_restarts
         attempt = nodes.first_attempt
         failure = None
@@ -103,7 +103,7 @@ class Job:
                 launcher_serves_store=True,
                 ranks_per_node=start.ranks_per_node,
                 node_rank=start.position,
-                run_id=run_id,
+                run_id=nodes.run_id,
                 role=self.role,
                 restart_count=start.restart_count,
                 max_restarts=max_restarts,

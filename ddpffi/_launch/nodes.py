@@ -6,6 +6,7 @@ Node 0 serves a store for the length of the job. A job on one host is the case o
 import contextlib
 import ipaddress
 import json
+import os
 import socket
 import time
 import uuid
@@ -23,6 +24,8 @@ from ddpffi.store import TCPStore
 _POLL_SECONDS = 0.05
 _HEARTBEAT_SECONDS = 0.5
 _QUIET_WAIT_SECONDS = 10.0
+# Shorter than any heartbeat timeout.
+_SECONDS_TO_SHOW_KEY = 5.0
 
 
 class LaunchError(Exception):
@@ -109,7 +112,7 @@ def _name_nodes(nodes: Iterable[int]) -> str:
 class Nodes(Closing):
     """This launcher's link to the others. The constructor returns once all have arrived."""
 
-    def __init__(self, rendezvous: Rendezvous) -> None:
+    def __init__(self, rendezvous: Rendezvous, run_id: str) -> None:
         self._rendezvous = rendezvous
         self._all_nodes = range(rendezvous.max_nodes)
         self._initial_nodes = range(rendezvous.min_nodes)
@@ -124,6 +127,8 @@ class Nodes(Closing):
         self._store, self._is_server = self._open_store()
         try:
             self._store.set_timeout(rendezvous.heartbeat_timeout)
+            #: The job's name, which is the `run_id` that node 0 was given.
+            self.run_id = self._agree_on_job(run_id)
             self.node_rank = self._claim_node_rank()
             self._initial_sizes = self._wait_for_nodes()
             #: A node that comes late starts with the attempt that is running.
@@ -155,7 +160,12 @@ class Nodes(Closing):
             stop = sum(sizes) + self._store.add(_key(attempt, "late ranks"), job.local_ranks)
             late_ranks = range(stop - job.local_ranks, stop)
         # Each node may know node 0 by another name.
-        return Start(named or job.host, port, tuple(sizes), position, late_ranks, restart_count)
+        host = named or job.host
+        if port != self._store.port and not self._is_server:
+            # A store lets in the stock clients of a host once that host has shown it the key.
+            with contextlib.suppress(errors.Error):
+                TCPStore(host, port, timeout=_SECONDS_TO_SHOW_KEY).close()
+        return Start(host, port, tuple(sizes), position, late_ranks, restart_count)
 
     def _lay_out(self, attempt: int, is_anew: bool) -> None:
         job = self._rendezvous
@@ -293,17 +303,19 @@ class Nodes(Closing):
         except errors.Error as error:
             raise LaunchError(f"cannot reach node 0 at {job.host}:{job.port}: {error}") from None
 
-    def _claim_node_rank(self) -> int:
+    def _agree_on_job(self, run_id: str) -> str:
         job = self._rendezvous
+        slurm_job = None if job.run_id else os.environ.get("SLURM_JOB_ID")
         mine = {
             "the version of ddpffi's launcher protocol": VERSION,
             "--rdzv-id": job.run_id,
             "--nnodes": ":".join(map(str, sorted({job.min_nodes, job.max_nodes}))),
             "--max-restarts": job.max_restarts,
             "--on-failure": job.on_failure,
+            "SLURM_JOB_ID, which names a job that has no --rdzv-id,": slurm_job,
         }
         if self._is_server:
-            self._store.set(_key("settings"), json.dumps(mine))
+            self._store.set(_key("settings"), json.dumps(mine | {"name": run_id}))
         theirs = json.loads(self._store.get(_key("settings")))
         for name, value in mine.items():
             if theirs.get(name) != value:
@@ -311,6 +323,10 @@ class Nodes(Closing):
                     f"{name} is {value} here, but {theirs.get(name)} in the job at "
                     f"{job.host}:{job.port}"
                 )
+        return str(theirs.get("name", run_id))
+
+    def _claim_node_rank(self) -> int:
+        job = self._rendezvous
         wanted = 0 if self._is_server else job.node_rank
         for node in self._all_nodes[1:] if wanted is None else [wanted]:
             if self._store.add(_key("claimed", node), 1) == 1:

@@ -65,7 +65,9 @@ def spawn(
 
     with reserve_port() as port, contextlib.ExitStack() as pipes, Supervisor() as supervisor:
         # Rank 0 serves the store, so that `fn` may also pick its own address and port.
-        placement = Placement("127.0.0.1", port, False, (nprocs,))
+        # It may then meet the ranks of other calls of spawn, so the job gets no name of its own.
+        run_id = os.environ.get("TORCHELASTIC_RUN_ID", "none")
+        placement = Placement("127.0.0.1", port, False, (nprocs,), run_id=run_id)
         replies = {}
         for rank in placement.ranks:
             environment = placement.environment(rank)

@@ -64,7 +64,7 @@ class Witness(Closing):
     def serve(self, lines: Mapping[str, str]) -> None:
         """Serve what `testify` has returned, here or on another node."""
         for voter, text in lines.items():
-            self._store.set(f"ddpffi/exited/{voter}", text)
+            self._store.set(f"ddpffi-run/exited/{voter}", text)
 
     def wait_for_questions(self) -> None:
         """Return once the other hosts have had some time to ask about the last exit."""

@@ -16,7 +16,7 @@ using PeerBuffers = std::vector<PeerBuffer>;
 class Gloo {
  public:
   // Exchanges on different channels may run at the same time.
-  enum Channel : uint8_t { kMessages, kFirstCollective, kSecondCollective };
+  enum Channel : uint8_t { kMessages, kFirstCollective, kSecondCollective, kNonces };
 
   // Every rank of `team` calls.
   static std::unique_ptr<Gloo> connect(const Team& team, WaitContext& waiter) {

@@ -12,13 +12,16 @@ namespace {
 
 class TorchGloo final : public Gloo {
  public:
-  TorchGloo(const Team& team, WaitContext& waiter, const std::string& address)
+  TorchGloo(const Team& team, WaitContext& waiter, const std::string& address,
+            const c10::intrusive_ptr<LinkedSetupStore>& store)
       : link_(
-            team, waiter, c10::make_intrusive<LinkedSetupStore>(team, waiter),
+            team, waiter, store,
             [address] {
               return GlooLink::Devices{c10d::ProcessGroupGloo::createDeviceForHostname(address)};
             },
-            0) {}
+            0) {
+    confirm_peers(waiter, *store);
+  }
 
   void exchange(WaitContext& waiter, Channel channel, const PeerBuffers& receives,
                 const PeerBuffers& sends) override {
@@ -54,6 +57,32 @@ class TorchGloo final : public Gloo {
     Ranks peers;
     std::atomic<size_t> awaited{0};
   };
+
+  // Gloo takes whoever connects first for the peer. So before any data moves, each peer must send
+  // through Gloo the nonce that it has sent over the links.
+  void confirm_peers(WaitContext& waiter, LinkedSetupStore& store) {
+    std::map<int64_t, std::string> sent;
+    std::map<int64_t, std::string> received;
+    PeerBuffers sends;
+    PeerBuffers receives;
+    for (const int64_t peer : link_.team().others()) {
+      sent[peer] = store.nonce_to(peer);
+      received[peer].resize(store.nonce_from(peer, waiter).size());
+      sends.push_back({peer, std::as_writable_bytes(std::span(sent[peer]))});
+      receives.push_back({peer, std::as_writable_bytes(std::span(received[peer]))});
+    }
+    if (sends.empty()) return;
+    exchange(waiter, kNonces, receives, sends);
+    // A group that moves no bulk data keeps no thread for it.
+    idle_threads_.clear();
+    for (const auto& [peer, nonce] : received) {
+      if (nonce == store.nonce_from(peer, waiter)) continue;
+      const int64_t rank = link_.team().in_group(Ranks{peer})[0];
+      throw link_.explain(
+          Error(DDP_ERROR_SYSTEM,
+                {"a stranger has connected to Gloo's port in the place of ", name_rank(rank)}));
+    }
+  }
 
   void post_all(Transfers& transfers, int64_t tag, const PeerBuffers& receives,
                 const PeerBuffers& sends) {
@@ -92,7 +121,8 @@ class TorchGloo final : public Gloo {
 std::unique_ptr<Gloo> connect_gloo(const Team& team, WaitContext& waiter) {
   return std::make_unique<TorchGloo>(
       team, waiter,
-      team.peer_table().topology().transport_address(team.rank(), team.global_ranks()));
+      team.peer_table().topology().transport_address(team.rank(), team.global_ranks()),
+      c10::make_intrusive<LinkedSetupStore>(team, waiter));
 }
 
 }  // namespace ddpffi

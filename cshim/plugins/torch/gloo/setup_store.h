@@ -56,30 +56,47 @@ class SetupStore : public c10d::HashStore {
   const WaitContext::Scope scope_;
 };
 
-// Sends every key to all peers, so the group no longer needs the store of its rendezvous.
+// Sends every key to all peers, so the group no longer needs the store of its rendezvous. With it
+// goes a nonce for each peer, by which that peer can know this rank on the backend's connections.
 class LinkedSetupStore final : public SetupStore {
  public:
-  LinkedSetupStore(Team team, const WaitContext& waiter) : SetupStore(std::move(team), waiter) {}
+  LinkedSetupStore(Team team, const WaitContext& waiter) : SetupStore(std::move(team), waiter) {
+    for (const int64_t peer : team_.others()) nonces_to_[peer] = random_token();
+  }
+
+  // Call these two once the backend is set up.
+  const std::string& nonce_to(int64_t peer) const { return nonces_to_.at(peer); }
+  const std::string& nonce_from(int64_t peer, WaitContext& waiter) {
+    while (!nonces_from_.contains(peer)) fetch("", waiter);
+    return nonces_from_.at(peer);
+  }
 
  private:
   struct Entry {
-    auto fields() { return std::tie(key, value); }
+    auto fields() { return std::tie(key, value, sender, nonce); }
     std::string key;
     std::string value;
+    int64_t sender = 0;
+    std::string nonce;
   };
 
   Topic topic() const {
     return scope_ == WaitContext::kCollective ? Topic::kStore : Topic::kPairStore;
   }
   void publish(const std::string& key, const std::string& value) override {
-    for (const int64_t peer : team_.in_group(team_.others())) {
-      team_.peer_table().relay(peer, topic(), encode(Entry{key, value}));
+    for (const auto& [peer, nonce] : nonces_to_) {
+      team_.peer_table().relay(team_.in_group(Ranks{peer})[0], topic(),
+                               encode(Entry{key, value, team_.rank(), nonce}));
     }
   }
   void fetch(const std::string& /*key*/, WaitContext& waiter) override {
     const auto entry = decode<Entry>(team_.receive_any(topic(), waiter).body);
     remember(entry.key, entry.value);
+    nonces_from_[entry.sender] = entry.nonce;
   }
+
+  std::map<int64_t, std::string> nonces_to_;
+  std::map<int64_t, std::string> nonces_from_;
 };
 
 // Uses the keys of stock torch.distributed's default group. Stock puts them under one more prefix
@@ -88,7 +105,9 @@ class C10dSetupStore final : public SetupStore {
  public:
   C10dSetupStore(Team team, const WaitContext& waiter, const ddpffi::Store& store)
       : SetupStore(std::move(team), waiter),
-        stores_{store.with_prefix("default_pg/0//cpu/"), store.with_prefix("0//cpu/")} {}
+        stores_{store.with_prefix("default_pg/0//cpu/"), store.with_prefix("0//cpu/")} {
+    store.admit_stock_clients();
+  }
 
  private:
   void publish(const std::string& key, const std::string& value) override {
