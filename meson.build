@@ -49,4 +49,7 @@ if with_python
 endif
 if with_core and fs.is_dir('tests/native')
   subdir('tests/native')
+  if fs.is_dir('tests/fuzz')
+    subdir('tests/fuzz')
+  endif
 endif

@@ -13,6 +13,8 @@
 // them).
 #pragma once
 
+#include <algorithm>
+
 #include "base/error.h"
 
 namespace ddpffi {
@@ -123,16 +125,31 @@ std::vector<T> decode_all(std::string_view bytes) {
 class PackedError {
  public:
   PackedError() = default;
-  explicit PackedError(const Error& error) : error_(error.fields()), message_(error.what()) {}
+  explicit PackedError(const Error& error) : error_(error.fields()), code_(error.code()), message_(error.what()) {}
 
-  Error unpack() const { return Error(error_); }
+  // A code that this release does not know becomes DDP_ERROR_INTERNAL.
+  Error unpack() const {
+    ErrorFields checked = error_;
+    const bool is_known = code_ > DDP_OK && code_ <= DDP_ERROR_INTERNAL;
+    checked.code = is_known ? static_cast<DdpErrorCode>(code_) : DDP_ERROR_INTERNAL;
+    const auto is_negative = [](int64_t rank) { return rank < 0; };
+    const auto is_outside = [&](const Text::Mention& mention) {
+      return mention.position > checked.text.words.size();
+    };
+    if (std::ranges::any_of(checked.ranks, is_negative) ||
+        std::ranges::any_of(checked.text.mentions, is_outside)) {
+      fail(DDP_ERROR_INTERNAL, "an error from another rank is malformed");
+    }
+    return Error(std::move(checked));
+  }
   auto fields() {
-    return std::tie(error_.code, message_, error_.ranks, error_.global_ranks, error_.operation,
+    return std::tie(code_, message_, error_.ranks, error_.global_ranks, error_.operation,
                     error_.is_bystander, error_.text.words, error_.text.mentions);
   }
 
  private:
   ErrorFields error_{DDP_ERROR_INTERNAL, {}};
+  int64_t code_ = DDP_ERROR_INTERNAL;
   std::string message_;
 };
 

@@ -41,7 +41,7 @@ struct OpenSsl {
   F(uint64_t, SSL_CTX_clear_options, void*, uint64_t)                      \
   F(int, SSL_CTX_set_ciphersuites, void*, const char*)                     \
   F(int, SSL_CTX_set_num_tickets, void*, size_t)                           \
-  F(void, SSL_CTX_set_verify, void*, int, Verify*)                         \
+  F(void, SSL_set_verify, void*, int, Verify*)                             \
   F(void, SSL_CTX_set_psk_use_session_callback, void*, UseSession*)        \
   F(void, SSL_CTX_set_psk_find_session_callback, void*, FindSession*)      \
   F(void*, SSL_new, void*)                                                 \

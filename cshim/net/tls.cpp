@@ -71,8 +71,6 @@ void* shared_tls_context(const OpenSsl& openssl) {
   openssl.SSL_CTX_clear_options(context, kAllowKeyExchangeWithoutDhe);
   openssl.SSL_CTX_ctrl(context, kSetSessionCacheMode, 0, nullptr);
   openssl.SSL_CTX_set_num_tickets(context, 0);
-  // No certificate can stand in for the key.
-  openssl.SSL_CTX_set_verify(context, kVerifyPeer, [](int, void*) { return 0; });
   openssl.SSL_CTX_set_psk_use_session_callback(context, offer_key);
   openssl.SSL_CTX_set_psk_find_session_callback(context, look_up_key);
   auto shared = ProcessWide<Shared>::lock();
@@ -100,6 +98,8 @@ Tls::Tls(std::string key, Role role) : openssl_(OpenSsl::load()), key_(std::move
   if (role == Role::kServer) {
     openssl_.SSL_set_accept_state(ssl_);
   } else {
+    // No server's certificate can stand in for the key.
+    openssl_.SSL_set_verify(ssl_, kVerifyPeer, [](int, void*) { return 0; });
     openssl_.SSL_set_connect_state(ssl_);
     shake_hands();
   }

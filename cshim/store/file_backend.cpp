@@ -241,7 +241,9 @@ class FileBackend final : public TableBackend {
       } else if (key.starts_with(kDeleteMark) && key.size() >= 2) {
         table_.erase(std::string(key.substr(2)));
       } else {
-        counters_[std::string(key)] = parse_integer(value).value_or(0);
+        // The limit keeps sums from overflowing, whatever a damaged file holds.
+        counters_[std::string(key)] =
+ std::clamp(parse_integer(value).value_or(0), INT64_MIN / 2, INT64_MAX / 2);
       }
       read_to_ = start + static_cast<off_t>(reader.used());
     }

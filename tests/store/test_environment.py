@@ -133,7 +133,8 @@ def test_slurms_port_comes_from_the_job_and_step():
                 return add_up(group, 1)
 
         rank_0 = slurm(0, JOB_ID=job, STEP_ID=7, NNODES=2, STEP_NODELIST="localhost,other")
-        assert run_ranks(form, [rank_0, {"RANK": 1, "WORLD_SIZE": 2} | master(port)]) == [2, 2]
+        rank_1 = slurm(1, JOB_ID=job, STEP_ID=7) | master(port)
+        assert run_ranks(form, [rank_0, rank_1]) == [2, 2]
 
 
 @pytest.mark.parametrize(
