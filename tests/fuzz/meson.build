@@ -1,4 +1,4 @@
-# test_fuzz.py builds and runs these. Without libFuzzer they can only replay inputs.
+# The tests build and run these. Without libFuzzer they can only replay inputs.
 has_libfuzzer = '-fsanitize=fuzzer-no-link' in get_option('cpp_args')
 foreach target : ['control_messages', 'store_file', 'store_protocol']
   executable(

@@ -11,6 +11,7 @@ from building import ROOT, build
 
 SANITIZERS = {"address": "address,undefined", "thread": "thread"}
 PROGRAMS = ["tests/native/threaded_ranks", "tests/native/gpu_ranks"]
+FUZZ_INPUTS = sorted((ROOT / "tests/fuzz/inputs").iterdir())
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -19,8 +20,10 @@ pytestmark = pytest.mark.timeout(900)
 def programs(sanitizer, source=ROOT):
     options = ["-Dtorch=disabled", "-Doptimization=0", f"-Db_sanitize={SANITIZERS[sanitizer]}"]
     options.append("-Dcpp_args=-fno-sanitize-recover=all")
-    folder = build(f"{sanitizer}-sanitizer", *options, targets=PROGRAMS, source=source)
-    return [folder / each for each in PROGRAMS]
+    fuzz_targets = [f"tests/fuzz/{each.name}" for each in FUZZ_INPUTS if sanitizer == "address"]
+    targets = PROGRAMS + fuzz_targets
+    folder = build(f"{sanitizer}-sanitizer", *options, targets=targets, source=source)
+    return [folder / each for each in targets]
 
 
 def program(sanitizer, source=ROOT):
@@ -51,6 +54,13 @@ def test_the_engine_is_clean(sanitizer, scenario, ranks, cores, reads_peers):
 def test_groups_and_stores_are_clean(sanitizer, scenario, ranks, cores):
     done = run(program(sanitizer), scenario, ranks, cores)
     assert (done.returncode, done.stdout, done.stderr) == (0, "passed\n", "")
+
+
+@pytest.mark.parametrize("inputs", FUZZ_INPUTS, ids=lambda folder: folder.name)
+def test_the_inputs_kept_from_fuzzing_are_harmless(inputs):
+    (target,) = (each for each in programs("address") if each.name == inputs.name)
+    done = subprocess.run([target, *inputs.iterdir()], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def run_on_stand_in(sanitizer, scenario, backend, ranks, folder):
