@@ -58,11 +58,14 @@ inline constexpr char kUserMark = '/';
 // A launcher believes these keys, so they are used only on a server that has shown who it is.
 inline bool is_launchers_key(std::string_view key) { return key.starts_with("/ddpffi-run/"); }
 
-// The keys of our launchers and groups, under any prefix, which a stock client may not use. Torch's
-// prefixes end in two slashes, and groups under those meet through stock clients.
+// The keys of our launchers and groups, under any prefix, which a stock client may not use.
 inline bool is_protected_key(std::string_view key) {
   const size_t start = key.find("/ddpffi/");
-  return is_launchers_key(key) || start == 0 || (start != key.npos && key[start - 1] != '/');
+  if (is_launchers_key(key) || start == 0) return true;
+  if (start == std::string_view::npos) return false;
+  // Under torch.distributed our ranks are stock clients themselves. Their groups' prefixes end in
+  // two slashes, and the switch from Gloo notes in "has-DEVICE" which devices they have.
+  return key[start - 1] != '/' && !key.substr(start).starts_with("/ddpffi/has-");
 }
 
 template <class Number>
