@@ -14,6 +14,7 @@
 #pragma once
 
 #include <algorithm>
+#include <chrono>
 
 #include "base/error.h"
 
@@ -62,7 +63,7 @@ class Reader {
   template <class T>
   T read() {
     T value{};
-    if constexpr (std::is_integral_v<T> || std::is_enum_v<T> || requires { value.count(); }) {
+    if constexpr (std::is_integral_v<T> || std::is_enum_v<T>) {
       int64_t number = 0;
       take(sizeof number).copy(reinterpret_cast<char*>(&number), sizeof number);
       value = static_cast<T>(number);
@@ -70,6 +71,10 @@ class Reader {
       value = take(read<size_t>());
     } else if constexpr (requires { value.time_since_epoch(); }) {
       value = T(read<typename T::duration>());
+    } else if constexpr (requires { value.count(); }) {
+      // Nine years are as good as forever, and leave room for arithmetic in nanoseconds.
+      constexpr auto kLongest = std::chrono::duration_cast<T>(std::chrono::years(9));
+      value = std::clamp(T(read<int64_t>()), -kLongest, kLongest);
     } else if constexpr (requires { value.has_value(); }) {
       if (read<bool>()) value = read<typename T::value_type>();
     } else if constexpr (requires { value.begin(); }) {
