@@ -130,7 +130,8 @@ std::vector<T> decode_all(std::string_view bytes) {
 class PackedError {
  public:
   PackedError() = default;
-  explicit PackedError(const Error& error) : error_(error.fields()), code_(error.code()), message_(error.what()) {}
+  explicit PackedError(const Error& error)
+      : error_(error.fields()), code_(error.code()), message_(error.what()) {}
 
   // A code that this release does not know becomes DDP_ERROR_INTERNAL.
   Error unpack() const {

@@ -243,7 +243,7 @@ class FileBackend final : public TableBackend {
       } else {
         // The limit keeps sums from overflowing, whatever a damaged file holds.
         counters_[std::string(key)] =
- std::clamp(parse_integer(value).value_or(0), INT64_MIN / 2, INT64_MAX / 2);
+            std::clamp(parse_integer(value).value_or(0), INT64_MIN / 2, INT64_MAX / 2);
       }
       read_to_ = start + static_cast<off_t>(reader.used());
     }

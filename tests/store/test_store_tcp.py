@@ -218,7 +218,9 @@ def test_a_forked_child_does_not_keep_the_port(port):
 
 @pytest.mark.parametrize(("setting", "value"), [("REQUIRE", "1"), ("CERT", "c.pem")])
 @pytest.mark.parametrize("is_master", [True, False])
-def test_a_demand_for_tls_without_a_shared_key_is_refused_and_not_ignored(monkeypatch, setting, value, is_master):
+def test_a_demand_for_tls_without_a_shared_key_is_refused_and_not_ignored(
+    monkeypatch, setting, value, is_master
+):
     monkeypatch.setenv("TORCH_TCPSTORE_TLS_REQUIRE", "0")
     monkeypatch.setenv("TORCH_TCPSTORE_TLS_KEY", "")
     with ddpffi.TCPStore("127.0.0.1", 0, is_master=True) as plain:
