@@ -59,9 +59,9 @@ OpenSsl open_openssl() {
 }  // namespace
 
 const OpenSsl& OpenSsl::load() {
-  auto loaded = ProcessWide<std::optional<OpenSsl>>::lock();
-  if (!*loaded) *loaded = open_openssl();
-  return **loaded;
+  auto locked = ProcessWide<std::optional<OpenSsl>>::lock();
+  std::optional<OpenSsl>& loaded = *locked;
+  return loaded ? *loaded : loaded.emplace(open_openssl());
 }
 
 OpenSsl::Guard::Guard() {

@@ -34,6 +34,7 @@ struct OpenSsl {
 // NOLINTBEGIN(bugprone-macro-parentheses, google-runtime-int, readability-identifier-naming)
 #define DDPFFI_OPENSSL_FUNCTIONS(F)                                        \
   F(int, OPENSSL_init_ssl, uint64_t, const void*)                          \
+  F(unsigned long, ERR_peek_error, void)                                   \
   F(void, ERR_clear_error, void)                                           \
   F(const void*, TLS_method, void)                                         \
   F(void*, SSL_CTX_new, const void*)                                       \

@@ -166,7 +166,7 @@ std::optional<int> Tls::decrypt(std::string_view records, std::string& plaintext
   std::array<char, size_t{16} << 10> record;  // Filled by SSL_read.
   while (is_established_ && !ending_ &&
          (openssl_.BIO_ctrl_pending(incoming_) > 0 || openssl_.SSL_has_pending(ssl_) == 1)) {
-    openssl_.ERR_clear_error();
+    if (openssl_.ERR_peek_error() != 0) openssl_.ERR_clear_error();
     const int got = openssl_.SSL_read(ssl_, record.data(), record.size());
     if (got <= 0) {
       note_stop(got);

@@ -214,7 +214,7 @@ int64_t launched_world_size() { return from_launcher_if_set(&Naming::size); }
 
 std::string job_identity() {
   // "none" is what torchrun gives when it is told no name.
-  const std::string run_id = variable("TORCHELASTIC_RUN_ID").value_or("none");
+  std::string run_id = variable("TORCHELASTIC_RUN_ID").value_or("none");
   if (run_id != "none") return run_id;
   // A launcher with as many ranks as the innermost has started all of them. Any other may have been
   // run once for each host, and then only Slurm's allocation is common to all.
