@@ -146,6 +146,10 @@ void PeerTable::on_message(int64_t mesh_rank, Message message) {
   const int64_t peer = rank_of_member_.at(mesh_rank);
   if (message.topic != Topic::kRelayed) return deliver(peer, std::move(message), false);
   auto [origin, target, topic, body] = decode<Relayed>(message.body);
+  if (origin < 0 || origin >= size() || target < kEveryone || target >= size()) {
+    ddpffi::fail(DDP_ERROR_INTERNAL, name_rank(peer),
+                 " relayed a message of a rank that does not exist");
+  }
   if (target != rank_) forward(origin, target, topic, body);
   if (target == rank_ || target == kEveryone)
     deliver(origin, {topic, std::move(body)}, origin != peer);

@@ -127,6 +127,17 @@ void Consensus::receive_testimony(MemberId peer, const Record& last) {
 }
 
 void Consensus::receive(MemberId peer, const Status& status) {
+  // No job counts this far, and larger numbers would overflow.
+  const auto is_sane = [](int64_t number) { return number >= 0 && number <= INT32_MAX; };
+  const auto is_sound = [&](const Vote& vote) {
+    return is_sane(vote.promised.round) && is_sane(vote.accepted.round) &&
+           is_sane(vote.proposal.epoch);
+  };
+  if (!is_sane(status.record.configuration.epoch) || !is_sound(status.record.vote) ||
+      !std::ranges::all_of(status.exited,
+                           [&](const auto& each) { return is_sound(each.second); })) {
+    return;
+  }
   if (state_ != State::kRunning) return;
   if (status.record.configuration.epoch > configuration().epoch) adopt(status.record.configuration);
   if (state_ != State::kRunning || !is_voter_) return;
