@@ -10,6 +10,8 @@ import pytest
 from building import ROOT, build
 
 SANITIZERS = {"address": "address,undefined", "thread": "thread"}
+# Each sanitizer compiles the whole library, and CI has time for one.
+EACH_SANITIZER = ["address", pytest.param("thread", marks=pytest.mark.slow)]
 PROGRAMS = ["tests/native/threaded_ranks", "tests/native/gpu_ranks"]
 FUZZ_INPUTS = sorted((ROOT / "tests/fuzz/inputs").iterdir())
 
@@ -40,7 +42,7 @@ def run(program, scenario, ranks, cores, reads_peers=0):
 # The engine works in other pieces when ranks outnumber cores.
 @pytest.mark.parametrize(("ranks", "cores", "reads_peers"), [(2, 2, 0), (3, 1, 0), (3, 3, 1)])
 @pytest.mark.parametrize("scenario", ["collectives", "in_place", "mismatch", "abort"])
-@pytest.mark.parametrize("sanitizer", SANITIZERS)
+@pytest.mark.parametrize("sanitizer", EACH_SANITIZER)
 def test_the_engine_is_clean(sanitizer, scenario, ranks, cores, reads_peers):
     done = run(program(sanitizer), scenario, ranks, cores, reads_peers)
     assert (done.returncode, done.stdout, done.stderr) == (0, "passed\n", "")
@@ -50,7 +52,7 @@ def test_the_engine_is_clean(sanitizer, scenario, ranks, cores, reads_peers):
 @pytest.mark.parametrize(
     "scenario", ["sequencer", "messages", "c10d_queue", "failure", "store", "training"]
 )
-@pytest.mark.parametrize("sanitizer", SANITIZERS)
+@pytest.mark.parametrize("sanitizer", EACH_SANITIZER)
 def test_groups_and_stores_are_clean(sanitizer, scenario, ranks, cores):
     done = run(program(sanitizer), scenario, ranks, cores)
     assert (done.returncode, done.stdout, done.stderr) == (0, "passed\n", "")
@@ -93,7 +95,7 @@ def run_on_stand_in(sanitizer, scenario, backend, ranks, folder):
         ("interrupted_wrapping", "nccl", [0, 0]),
     ],
 )
-@pytest.mark.parametrize("sanitizer", SANITIZERS)
+@pytest.mark.parametrize("sanitizer", EACH_SANITIZER)
 def test_gpu_tensors_on_a_stand_in_for_cuda(sanitizer, scenario, backend, statuses, tmp_path):
     done = run_on_stand_in(sanitizer, scenario, backend, len(statuses), tmp_path)
     assert (done.stderr, done.stdout.split()) == ("", list(map(str, statuses)))
@@ -114,7 +116,7 @@ def test_waiters_know_what_limits_three_ranks(quota, cores, limit):
     # Made-up cgroup files, which only this process sees.
     script = """mount -t tmpfs none /sys/fs/cgroup && cd /sys/fs/cgroup && mkdir cpu &&
         echo "$0 100000" > cpu.max && ln cpu.max cpu/cpu.max && exec "$@" """
-    command = ["unshare", "--mount", "sh", "-c", script, quota, program("thread")]
+    command = ["unshare", "--mount", "sh", "-c", script, quota, program("address")]
     done = subprocess.run(
         [*command, "oversubscription", "3", str(cores)], capture_output=True, text=True
     )

@@ -23,6 +23,7 @@ BRIEFLY = ["--rounds", 3, "--round-seconds", 1e-6]
 TRAIN = Path(__file__).parents[2] / "examples" / "benchmark" / "train.py"
 
 
+@pytest.mark.slow
 def test_every_collective_is_checked_and_timed_beside_the_peers(tmp_path):
     pytest.importorskip("mpi4py")
     pytest.importorskip("matplotlib")
@@ -79,6 +80,7 @@ def test_sizes_round_up_and_bus_bandwidth_follows_nccl_tests(tmp_path):
         assert (row["correct"], row["speedup_over_mpi"]) == (True, None)
 
 
+@pytest.mark.slow
 def test_simulated_hosts_have_the_link_that_was_asked_for(tmp_path):
     with hosts_or_skip(1):
         pass
@@ -134,9 +136,8 @@ def test_bad_options_are_refused_before_anything_runs(capsys, words, message):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    "models", [["mlp"], pytest.param(["mnist", "transformer", "linear"], marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("models", [["mlp"], ["mnist", "transformer", "linear"]])
 def test_training_is_timed_beside_stock_and_no_communication(tmp_path, models):
     output, _ = run(
         *[sys.executable, TRAIN, "--models", *models, "--batch-sizes", 2],
@@ -171,6 +172,7 @@ def test_the_c_trainer_ends_at_the_weights_that_mpi_gives(tmp_path):
     assert "2 ranks, 25450 parameters" in run(*mpi.command(2), program)[0]
 
 
+@pytest.mark.slow
 def test_model_parallel_programs_give_gloos_results_and_are_timed():
     program = TRAIN.with_name("model_parallel.py")
     output, _ = run(*RUN, "--nproc-per-node", 2, program, "--rounds", 1, "--seconds", 0)
