@@ -345,8 +345,8 @@ void PeerTable::repeat_failure() {
 void PeerTable::leave() {
   const bool abstains = claim_succession();
   if (!health_.record_failure(Error(DDP_ERROR_CLOSED, "the process group is closed"))) {
-    if (abstains)
-      announce_departure(Departure::kFailed, cause_for_peers(*health_.failure(), rank_), true);
+    if (const auto failure = health_.failure(); failure && abstains)
+      announce_departure(Departure::kFailed, cause_for_peers(*failure, rank_), true);
     return;
   }
   // Name the loss that made us leave, if any, since a peer may get this notice before that one.

@@ -23,12 +23,12 @@ void WaitContext::check(const RankSet& team, Need need, const Missing& missing) 
     group_.peer_table().call_log().note_wait(waited_for);
   if (!gone.empty() && need != kNobody && is_hopeless(gone, team, need, waited_for))
     throw gone.blame();
-  if (patience_ ? !extends_deadline() : deadline_.expired()) time_out(need, waited_for);
+  if (patience_ ? !extends_deadline(*patience_) : deadline_.expired()) time_out(need, waited_for);
 }
 
-bool WaitContext::extends_deadline() {
+bool WaitContext::extends_deadline(Deadline& patience) {
   PeerTable& peer_table = group_.peer_table();
-  if (patience_->expired()) return false;
+  if (patience.expired()) return false;
   if (!half_timeout_.expired()) return true;
   if (patient_query_ != 0) {
     const bool is_any_working = std::ranges::any_of(group_.others(), [&](int64_t peer) {

@@ -56,7 +56,7 @@ class WaitContext {
 
  private:
   bool is_hopeless(const GonePeers& gone, const RankSet& team, Need need, const Ranks& waited_for);
-  bool extends_deadline();
+  bool extends_deadline(Deadline& patience);
   [[noreturn]] void time_out(Need need, const Ranks& waited_for) const;
 
   const RankSet& group_;

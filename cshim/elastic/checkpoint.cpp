@@ -24,7 +24,7 @@ constexpr std::string_view kRankPrefix = "#rank ";
 std::optional<int64_t> number_in(std::string_view name, std::string_view prefix, char end) {
   if (!name.starts_with(prefix)) return std::nullopt;
   name.remove_prefix(prefix.size());
-  return parse_integer(std::string(name.substr(0, name.find(end))));
+  return parse_integer(name.substr(0, name.find(end)));
 }
 
 // The checkpoints and the unfinished ones, with their steps.

@@ -209,7 +209,9 @@ Members Consensus::largest_connected_set() const {
   for (const MemberId id : configuration().members) {
     if (id != self_ && (has_exited(id) || !is_present(peers_.at(id)))) continue;
     present.push_back(id);
-    for (const MemberId other : id == self_ ? Members() : peers_.at(id).status->unreachable) {
+    if (id == self_) continue;
+    const std::optional<Status>& status = peers_.at(id).status;
+    for (const MemberId other : status ? status->unreachable : Members()) {
       broken[id].insert(other);
       broken[other].insert(id);
     }
@@ -265,14 +267,15 @@ void Consensus::consider(const Vote& theirs) {
 
 // The plan's first member leads. If its ballot stalls, the others take turns, ever more slowly.
 void Consensus::start_ballot_if_due(const Configuration& plan) {
-  stalled_since_ = stalled_since_.value_or(now_);
+  const auto stalled_since = stalled_since_.value_or(now_);
+  stalled_since_ = stalled_since;
   const Ballot last = vote().promised;
   if (!includes(plan.members, self_) || (last.round > 0 && last.leader == self_)) return;
   const Members& members = configuration().members;
   const int64_t turn = std::ranges::find(members, self_) - members.begin();
   const bool is_free = last.round == 0 || has_exited(last.leader);
   if ((is_free && plan.members[0] == self_) ||
-      now_ - *stalled_since_ >= timing_.heartbeat * (2 + last.round + turn)) {
+      now_ - stalled_since >= timing_.heartbeat * (2 + last.round + turn)) {
     promise({last.round + 1, self_});
   }
 }

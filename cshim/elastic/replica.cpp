@@ -104,6 +104,7 @@ void Replica::start_from_own_state() {
 }
 
 std::vector<OwnEntries> Replica::read_checkpoint(const Group& group, int64_t step) {
+  if (!folder_) fail(DDP_ERROR_MISMATCH, "only some ranks of the job have a checkpoint folder");
   const std::string path = folder_->path_of(step);
   Checkpoint checkpoint(path);
   const JobState own = runtime_.save();

@@ -123,8 +123,10 @@ void write_safetensors(const Fd& file, const std::string& path, const JobState& 
                        Metadata metadata) {
   // With the widest elements first, every tensor is aligned, and the format allows no padding.
   std::vector<JobState::Entry> entries = state.entries();
-  std::ranges::stable_sort(entries, std::greater(),
-                           [](const auto& entry) { return dtype_size(entry.tensor.dtype); });
+  std::ranges::sort(entries, {}, [](const JobState::Entry& entry) {
+    return std::pair(-static_cast<int64_t>(dtype_size(entry.tensor.dtype)),
+                     std::string_view(entry.name));
+  });
   std::string header = "{";
   int64_t offset = 0;
   for (const JobState::Entry& entry : entries) {

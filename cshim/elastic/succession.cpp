@@ -228,10 +228,10 @@ void Succession::report_ends(const Configuration& next) const {
 Error Succession::no_quorum_error() const {
   const std::vector<MemberId> missing = consensus_.unaccounted();
   for (const MemberId id : missing) {
-    const int64_t rank = *rank_of(*current_, id);
-    if (current_->mesh().link_failures(current_->global_ranks()[rank]) > 0) continue;
-    report_end_reason(EndReason::kSilent, current_->info(rank).launched_rank,
-                      current_->info(rank).pid);
+    const std::optional<int64_t> rank = rank_of(*current_, id);
+    if (!rank || current_->mesh().link_failures(current_->global_ranks()[*rank]) > 0) continue;
+    report_end_reason(EndReason::kSilent, current_->info(*rank).launched_rank,
+                      current_->info(*rank).pid);
   }
   const Ranks ranks = first_ranks_of(missing);
   const int64_t newcomers = std::ssize(missing) - std::ssize(ranks);

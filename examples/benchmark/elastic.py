@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -60,6 +61,8 @@ def time_transfer(rank: int, mebibytes: int, tensors: int, backend: str) -> str:
     # The newcomer lists its tensors just before the first arrives, and loads them after the last.
     net.register_state_dict_post_hook(lambda *_: loading.append(time.perf_counter()))  # type: ignore[no-untyped-call]
     net.register_load_state_dict_post_hook(lambda *_: loading.append(time.perf_counter()))  # type: ignore[no-untyped-call]
+    # The first full collection after importing torch takes longer than the transfer.
+    gc.collect()
     with ddpffi.ProcessGroup.from_env(backend) as group:
         port = torch.zeros(1, dtype=torch.int64)
         server = ddpffi.TCPStore("127.0.0.1", 0, is_master=True)
@@ -80,7 +83,7 @@ def time_transfer(rank: int, mebibytes: int, tensors: int, backend: str) -> str:
 def main() -> None:
     """Read the command line, and print a line for each measurement."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--widths", type=int, nargs="*", default=[64, 256, 1024])
+    parser.add_argument("--widths", type=int, nargs="*", default=[64, 256, 512, 1024])
     parser.add_argument("--turns", type=int, default=20)
     parser.add_argument("--mebibytes", type=int, default=200)
     args = parser.parse_args()

@@ -84,7 +84,7 @@ WEAKENINGS = {
         "a rank that had no fault was left out",
     ),
     "nobody takes over from a leader": (
-        "now_ - *stalled_since_ >= timing_.heartbeat * (2 + last.round + turn)",
+        "now_ - stalled_since >= timing_.heartbeat * (2 + last.round + turn)",
         "false",
         "neither ended nor gave up",
     ),
