@@ -1,5 +1,6 @@
 """Another user of the same host, and a store's port and files."""
 
+import codecs
 import os
 import socket
 import stat
@@ -22,6 +23,8 @@ def as_nobody(function, *args, host=None):
     def body(pipe):
         if host:
             host.enter()
+        # socket imports this at first use, and the other user may be unable to read Python's files.
+        codecs.lookup("idna")
         os.setresuid(NOBODY, NOBODY, NOBODY)
         pipe.send(function(*args))
 
