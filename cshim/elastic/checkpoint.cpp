@@ -27,6 +27,10 @@ std::optional<int64_t> number_in(std::string_view name, std::string_view prefix,
   return parse_integer(name.substr(0, name.find(end)));
 }
 
+std::string checkpoint_name(int64_t step) {
+  return std::string(kStepPrefix) + std::to_string(step) + std::string(kExtension);
+}
+
 // The checkpoints and the unfinished ones, with their steps.
 std::map<std::string, int64_t> list_checkpoints(const std::string& folder) {
   std::map<std::string, int64_t> steps;
@@ -35,8 +39,7 @@ std::map<std::string, int64_t> list_checkpoints(const std::string& folder) {
     const std::string name = file.path().filename();
     const auto step = number_in(name, kStepPrefix, '.');
     if (!step) continue;
-    const std::string whole =
-        std::string(kStepPrefix) + std::to_string(*step) + std::string(kExtension);
+    const std::string whole = checkpoint_name(*step);
     if (name == whole || (name.starts_with(whole + '.') && name.ends_with(".partial"))) {
       steps[file.path()] = *step;
     }
@@ -95,8 +98,7 @@ int64_t CheckpointFolder::newest_step() const {
 }
 
 std::string CheckpointFolder::path_of(int64_t step) const {
-  return fs::path(path_) /
-         (std::string(kStepPrefix) + std::to_string(step) + std::string(kExtension));
+  return fs::path(path_) / checkpoint_name(step);
 }
 
 void CheckpointFolder::save(int64_t step, JobState state, std::vector<OwnEntries> by_rank) const {
