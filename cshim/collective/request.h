@@ -20,6 +20,17 @@ inline const char* op_name(Op op) { return operation(op).name; }
 struct GpuCall;
 enum class ThreadSwitch : uint8_t;
 
+// Is told when a collective begins to run, after its time in any queue, and when it stops. That
+// happens on the thread that runs it, which must not wait for the runtime's lock.
+class RunObserver {
+ public:
+  virtual void on_run() = 0;
+  virtual void on_stop() noexcept = 0;
+
+ protected:
+  ~RunObserver() = default;
+};
+
 struct Request {
   explicit Request(Op op) : op(op) {}
 
@@ -66,6 +77,9 @@ struct Request {
   bool is_deferred = false;
   // Set on the thread that makes the call.
   std::optional<ThreadSwitch> thread_switch;
+  // When the call first entered a queue, or 0.
+  Ticks queued_at = 0;
+  std::shared_ptr<RunObserver> observer;
 
   const char* name() const { return label != nullptr ? label : op_name(op); }
   bool reduces() const { return operation(op).reduces; }

@@ -39,6 +39,7 @@ void merge_tallies(std::string& earlier, std::string_view later) {
 std::string agree(const Team& team, WaitContext& waiter, Signature signature, std::string payload) {
   push_tally(payload, Tally(signature));
   std::string all = team.combine(std::move(payload), merge_tallies, waiter);
+  waiter.note_arrival();
   pop_tally(all).require_agreement();
   return all;
 }

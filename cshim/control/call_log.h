@@ -1,6 +1,7 @@
 // What one rank has done in one group, and what it is waiting for. Any thread may read it.
 //
-// A call that never waits only stores a few numbers here: it takes no lock and reads no clock.
+// A collective that never waits only stores a few numbers here: it takes no lock, and of the clocks
+// it reads only the cycle counter.
 #pragma once
 
 #include <array>
@@ -12,7 +13,7 @@
 
 #include "base/process.h"
 #include "base/text.h"
-#include "base/waiting.h"
+#include "control/call_times.h"
 
 namespace ddpffi {
 
@@ -73,8 +74,20 @@ struct MessageWait {
   bool is_moving = false;
 };
 
+// A send or receive that has ended.
+struct LoggedMessage {
+  const char* name;
+  int64_t bytes;
+  int64_t peer;
+  int64_t tag;
+  CallTimes times;
+};
+
 class CallLog {
  public:
+  // How many collectives the log keeps, and how many messages.
+  static constexpr int64_t kKept = 512;
+
   struct CallWait {
     int64_t number;
     CallRecord call;
@@ -118,27 +131,53 @@ class CallLog {
   // A new log is inside call 0, which is the forming of the group.
   CallLog();
 
-  // Only the thread that runs the group's current collective may call these two.
-  void begin_call(const CallRecord& call) {
+  // Only the thread that runs the group's current collective may call these two. `called` is when
+  // the call entered a queue, or 0 if it did not.
+  void begin_call(const CallRecord& call, Ticks called) {
     const int64_t number = calls() + 1;
-    write(number, call);
+    Slot& slot = slot_of(number);
+    slot.write(call);
+    slot.called.store(called, std::memory_order_relaxed);
+    slot.started.store(read_ticks(), std::memory_order_relaxed);
+    for (auto* stage : {&slot.missed, &slot.arrived, &slot.ended}) {
+      stage->store(0, std::memory_order_relaxed);
+    }
     bytes_.store(bytes_.load(std::memory_order_relaxed) + call.bytes, std::memory_order_relaxed);
     state_.store(on_library_thread() ? kInBackground : kInForeground, std::memory_order_relaxed);
     calls_.store(number, std::memory_order_release);
   }
   void end_call() {
+    if (const int64_t number = calls(); number > 0) {
+      Slot& slot = slot_of(number);
+      // If the transport could not tell when the peers arrived, all the time counts as moving.
+      if (slot.arrived == 0) slot.missed.store(0, std::memory_order_relaxed);
+      slot.ended.store(read_ticks(), std::memory_order_relaxed);
+      const CallRecord call = slot.read();
+      totals_.add(call.name, call.bytes, slot.times().completed(0));
+    }
     state_.store(kBetweenCalls, std::memory_order_relaxed);
     if (waiting_since_.load(std::memory_order_relaxed) != Clock::time_point()) end_wait();
   }
   // A call counts as waiting from its first note_wait until it ends.
   void note_wait(Clock::time_point now) {
-    if (waiting_since_.load(std::memory_order_relaxed) == Clock::time_point()) waiting_since_ = now;
+    if (waiting_since_.load(std::memory_order_relaxed) != Clock::time_point()) return;
+    waiting_since_ = now;
+    Slot& slot = slot_of(calls());
+    if (slot.arrived == 0) slot.missed.store(read_ticks(), std::memory_order_relaxed);
   }
   void note_wait(const Ranks& missing);
+  // All ranks are known to be in the call. Only the first note of a call counts.
+  void note_arrival() {
+    Slot& slot = slot_of(calls());
+    if (slot.arrived != 0) return;
+    slot.arrived.store(slot.missed != 0 ? read_ticks() : slot.started.load(),
+                       std::memory_order_relaxed);
+  }
   void count_message(int64_t bytes) {
     messages_.fetch_add(1, std::memory_order_relaxed);
     message_bytes_.fetch_add(bytes, std::memory_order_relaxed);
   }
+  void end_message(const LoggedMessage& message);
   // The call in progress will never end.
   void abandon_call();
 
@@ -150,30 +189,57 @@ class CallLog {
   Clock::duration time_waited(Clock::time_point now) const;
   History history() const;
   // The call in progress, or else the last that ended.
-  CallRecord last_call() const { return read(calls()); }
+  CallRecord last_call() const { return slot_of(calls()).read(); }
   std::optional<CallWait> call_wait() const;
   // The oldest of the sends and receives that threads are waiting for.
   std::optional<MessageWait> message_wait() const;
   // What PG_stats gives.
   Json stats() const;
+  // The last `count` collectives and messages, with their times in nanoseconds from `now`.
+  Json timeline(int64_t count, const TickScale& now) const;
+  // The share of the last `period` that collectives spent waiting for ranks that came late. A wait
+  // that is about as short as the shortest is left out, since that is the network's latency.
+  int64_t permille_held_up(Clock::duration period) const;
 
  private:
   enum State : uint8_t { kBetweenCalls, kInForeground, kInBackground };
   using Words = std::array<uint64_t, sizeof(CallRecord) / sizeof(uint64_t)>;
 
-  static constexpr int64_t kRemembered = 32;
-  // Twice as many, so that the writer seldom overwrites a record that is being read.
-  static constexpr uint64_t kSlots = 2 * kRemembered;
-
-  void write(int64_t number, const CallRecord& call) {
-    const auto words = std::bit_cast<Words>(call);
-    auto& slot = slots_[number % kSlots];
+  struct Slot {
+    void write(const CallRecord& call) {
+      const auto source = std::bit_cast<Words>(call);
 #pragma GCC unroll 16
-    for (size_t i = 0; i < words.size(); ++i) slot[i].store(words[i], std::memory_order_release);
+      for (size_t i = 0; i < words.size(); ++i)
+        words[i].store(source[i], std::memory_order_release);
+    }
+    // A record that is overwritten meanwhile mixes two calls, but each of its fields is valid.
+    CallRecord read() const {
+      Words copy{};
+#pragma GCC unroll 16
+      for (size_t i = 0; i < words.size(); ++i) copy[i] = words[i];
+      return std::bit_cast<CallRecord>(copy);
+    }
+    CallTimes times() const { return {called, started, missed, arrived, ended}; }
+
+    std::array<std::atomic<uint64_t>, std::tuple_size_v<Words>> words{};
+    std::atomic<Ticks> called{0}, started{0}, missed{0}, arrived{0}, ended{0};
+  };
+  struct LoggedCall {
+    int64_t number;
+    CallRecord call;
+    CallTimes times;
+  };
+
+  // The length of a History.
+  static constexpr int64_t kRemembered = 32;
+
+  Slot& slot_of(int64_t number) { return slots_[static_cast<uint64_t>(number) % kKept]; }
+  const Slot& slot_of(int64_t number) const {
+    return slots_[static_cast<uint64_t>(number) % kKept];
   }
-  CallRecord read(int64_t number) const;
-  // The last calls by number, at most kRemembered of them.
-  std::map<int64_t, CallRecord> recent_calls() const;
+  // The last `count` calls, oldest first, less those that were overwritten meanwhile.
+  std::vector<LoggedCall> recent_calls(int64_t count) const;
+  Json describe_kinds() const;
   void end_wait();
 
   static inline std::atomic<int> blocked_threads{0};
@@ -185,12 +251,17 @@ class CallLog {
   std::atomic<Clock::rep> waited_{0};
   std::atomic<int64_t> messages_{0};
   std::atomic<int64_t> message_bytes_{0};
-  std::array<std::array<std::atomic<uint64_t>, std::tuple_size_v<Words>>, kSlots> slots_{};
+  std::vector<Slot> slots_ = std::vector<Slot>(kKept);
+  CallTotals totals_;
 
   mutable std::mutex mutex_;
   int64_t missing_in_call_ = 0;
   Ranks missing_;
   std::vector<const Awaited*> awaited_;
+  // A ring, in which the message numbered n from 0 has the index n % kKept.
+  std::vector<LoggedMessage> ended_messages_;
+  int64_t ended_message_count_ = 0;
+  CallTotals message_totals_;
 };
 
 }  // namespace ddpffi

@@ -98,8 +98,8 @@ class PeerTable final : private Mesh::User {
 
   // A step is the start or the end of a collective. Throws if the group has failed, or if a peer
   // went before it had ended this call.
-  void begin_call(const CallRecord& call) {
-    call_log_.begin_call(call);
+  void begin_call(const CallRecord& call, Ticks called) {
+    call_log_.begin_call(call, called);
     count_step();
     if (health_.troubled()) require_everyone();
   }

@@ -46,6 +46,11 @@ class WaitContext {
   void await_sent(int64_t peer, uint64_t mark);
   // Records the start of the wait before the first check(), for a caller that has read the clock.
   void note_wait(Clock::time_point now) const;
+  // A transport calls this once it knows that all ranks are in the call. What follows counts as
+  // moving data, and no longer as waiting for peers.
+  void note_arrival() const {
+    if (scope_ == kCollective) group_.peer_table().call_log().note_arrival();
+  }
   Millis next_sleep() { return deadline_.next_sleep(); }
 
   // All the group's ranks.

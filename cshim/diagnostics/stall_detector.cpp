@@ -80,8 +80,9 @@ std::optional<JobPlace> StallDetector::place_of_this_thread() {
 }
 
 Json StallDetector::inspect(Clock::time_point now, Monitor::Warnings& warnings) {
+  if (!monitor_) return page_entry(now);
   call_.is_active = message_.is_active = false;
-  if (monitor_ && !peer_table_.health().failure()) {
+  if (!peer_table_.health().failure()) {
     if (const auto wait = call_log_.call_wait()) trace_call(*wait, now);
     if (const auto wait = call_log_.message_wait()) trace_message(*wait, now);
     for (Stall* wait : {&call_, &message_}) warn_if_due(*wait, now, warnings);
@@ -98,6 +99,8 @@ Json StallDetector::inspect(Clock::time_point now, Monitor::Warnings& warnings) 
     }
   }
   measure_waiting(now);
+  measure_pause(now);
+  collect_timelines(now);
   return page_entry(now);
 }
 
@@ -224,6 +227,11 @@ void StallDetector::on_message(int64_t peer, const Message& message) {
   const auto lock = monitor_->lock();
   if (message.topic == Topic::kStallQuery) return answer(peer, decode<Query>(message.body));
   auto reply = decode<Reply>(message.body);
+  if (!reply.timeline.empty()) {
+    // The hosts' clocks differ. The peer took it just after our query, to within the latency.
+    timelines_[peer] = {reply.asked, std::move(reply.timeline)};
+    return;
+  }
   Peer& known = peers_[peer];
   if (!reply.history && known.report && known.report->calls == reply.calls) {
     reply.history = std::move(known.report->history);
@@ -236,6 +244,8 @@ void StallDetector::answer(int64_t peer, const Query& query) {
   const Clock::time_point now = Clock::now();
   const auto wait = call_log_.call_wait();
   Reply reply{query.asked, wait ? wait->number : call_log_.calls()};
+  if (query.timeline_length > 0)
+    reply.timeline = timeline_of_this_rank(query.timeline_length).groups;
   if (wait) reply.age = std::max(now - wait->since, Clock::duration());
   if (query.followers_age) {
     const Clock::time_point since = now - *query.followers_age;
@@ -246,6 +256,7 @@ void StallDetector::answer(int64_t peer, const Query& query) {
     reply.calls_in_all += group->call_log_.calls() + group->call_log_.messages();
     reply.bytes_in_all += group->call_log_.bytes();
     reply.permille_waiting += group->permille_waiting_;
+    reply.permille_held_up += group->permille_held_up_;
   }
   reply.chain = chain_of_this_rank();
   if (query.wants_history) reply.history.emplace(call_log_.history());
@@ -260,8 +271,9 @@ const StallDetector::Report* StallDetector::report_of(int64_t peer, const Stall&
 
 bool StallDetector::is_silent(int64_t peer, Clock::time_point now) const {
   const auto known = peers_.find(peer);
-  return known != peers_.end() &&
-         now - known->second.unanswered_since.value_or(now) > Millis(400 + peer_table_.size());
+  if (known == peers_.end() || !known->second.unanswered_since) return false;
+  const Clock::time_point since = std::max(*known->second.unanswered_since, monitor_->resumed());
+  return now - since > Millis(400 + peer_table_.size());
 }
 
 bool StallDetector::is_out_of_reach(int64_t peer, Clock::time_point now) const {
@@ -342,14 +354,15 @@ Text StallDetector::explain_timeout(WaitKind kind, const Ranks& late) {
 }
 
 void StallDetector::warn_if_due(Stall& wait, Clock::time_point now, Monitor::Warnings& warnings) {
-  const Clock::duration age = now - wait.earliest_since;
+  const Clock::time_point since = std::max(wait.earliest_since, monitor_->resumed());
+  const Clock::duration age = now - since;
   if (!wait.is_active || !wait.is_explained || age < wait.schedule.next()) return;
   // A chain that is still growing would name the wrong rank.
   const bool is_settled = now - wait.chain_changed > Millis(400);
   if (!is_settled && age < wait.schedule.next() + std::chrono::seconds(3)) return;
   const Millis mark = wait.schedule.advance(age);
   // If the mark passed before this rank came, another rank has already warned of it.
-  if (!wait.is_reporter || wait.earliest_since + mark < wait.since) return;
+  if (!wait.is_reporter || since + mark < wait.since) return;
   // Leave the warning to a follower, whose chain includes ours. In a cycle every rank has a
   // follower, so the lowest rank warns.
   const Ranks cycle = wait.chain.deadlock();
@@ -360,73 +373,6 @@ void StallDetector::warn_if_due(Stall& wait, Clock::time_point now, Monitor::War
   }
   warnings.push_back(concat(name_rank(wait.earliest).str(), " has waited ", describe(mark), " in ",
                             wait.chain.first().call, " for ", wait.chain.describe_awaited()));
-}
-
-void StallDetector::measure_waiting(Clock::time_point now) {
-  constexpr std::chrono::seconds kRecent{5};
-  if (call_log_.calls() == 0 && call_log_.is_in_call()) return;
-  if (!samples_.empty() && now - samples_.back().when < kRecent / 10) return;
-  samples_.push_back({now, call_log_.time_waited(now)});
-  const Sample oldest = samples_.front();
-  if (now == oldest.when) return;
-  permille_waiting_ = std::clamp<int64_t>(
-      1000 * (samples_.back().waited - oldest.waited) / (now - oldest.when), 0, 1000);
-  if (now - oldest.when >= kRecent) samples_.pop_front();
-}
-
-Json StallDetector::describe_stall(const Stall& wait) const {
-  const WaitEdge& edge = wait.chain.first();
-  return Json::object({{"call", edge.call},
-                       {"since", in_seconds(wait.since.time_since_epoch())},
-                       {"blocks", edge.blocks},
-                       {"waits_for", edge.awaited},
-                       {"ends_at", edge.cause == WaitEdge::kUnknown ? Ranks() : wait.chain.ends()},
-                       {"deadlock", wait.chain.deadlock()},
-                       {"awaited", wait.chain.describe_awaited()}});
-}
-
-// The peers on other hosts that were queried recently.
-Json StallDetector::describe_far_peers(Clock::time_point now) const {
-  std::vector<Json> entries;
-  for (const auto& [peer, known] : peers_) {
-    if (peer_table_.leader_of(peer) == peer_table_.leader_of(peer_table_.rank())) continue;
-    if (now - known.last_asked > std::chrono::seconds(5) + survey_interval_) continue;
-    if (is_silent(peer, now)) {
-      if (is_out_of_reach(peer, now)) continue;
-      entries.push_back(Json::object({{"rank", job_ranks_[peer]}, {"answers", false}}));
-    } else if (const std::optional<Report>& report = known.report) {
-      const WaitChain& chain = report->chain;
-      entries.push_back(
-          Json::object({{"rank", job_ranks_[peer]},
-                        {"answers", true},
-                        {"heard", in_seconds(report->heard.time_since_epoch())},
-                        {"call", chain.empty() ? Json() : chain.first().call},
-                        {"waits_for", chain.empty() ? Ranks() : chain.first().awaited},
-                        {"calls", report->calls_in_all},
-                        {"bytes", report->bytes_in_all},
-                        {"permille_waiting", report->permille_waiting}}));
-    }
-  }
-  return entries;
-}
-
-Json StallDetector::page_entry(Clock::time_point now) const {
-  const Stall& wait = message_.is_active ? message_ : call_;
-  const std::optional<Error> failure = peer_table_.health().failure();
-  const bool is_in_call = call_log_.is_in_call() && !failure;
-  return Json::object({
-      {"job", job_},
-      {"rank", job_rank_},
-      {"size", job_size_},
-      {"wait", wait.is_active ? describe_stall(wait) : Json()},
-      {"members", job_ranks_},
-      {"calls", call_log_.calls() + call_log_.messages()},
-      {"bytes", call_log_.bytes()},
-      {"permille_waiting", samples_.size() > 2 ? Json(permille_waiting_) : Json()},
-      {"call", is_in_call ? call_log_.last_call().describe(call_log_.calls()) + of_group_ : Json()},
-      {"failure", failure && failure->code() != DDP_ERROR_CLOSED ? failure->what() : Json()},
-      {"far_peers", describe_far_peers(now)},
-  });
 }
 
 }  // namespace ddpffi

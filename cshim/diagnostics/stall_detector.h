@@ -35,18 +35,20 @@ class StallDetector final : public GroupObserver, public Monitor::Subject {
   static constexpr int64_t kNobody = -1;
 
   struct Query {
-    auto fields() { return std::tie(asked, followers_age, wants_history); }
+    auto fields() { return std::tie(asked, followers_age, wants_history, timeline_length); }
 
     // By the asker's clock. The reply repeats it.
     Clock::time_point asked;
     // How long the asker has waited. Set only if its wait chain goes on through the receiver.
     std::optional<Clock::duration> followers_age{};
     bool wants_history = false;
+    // How many calls of each group the reply's timeline is to have. 0 asks for none.
+    int64_t timeline_length = 0;
   };
   struct Reply {
     auto fields() {
       return std::tie(asked, calls, age, first_follower, calls_in_all, bytes_in_all,
-                      permille_waiting, chain, history);
+                      permille_waiting, permille_held_up, chain, history, timeline);
     }
 
     Clock::time_point asked;
@@ -59,8 +61,11 @@ class StallDetector final : public GroupObserver, public Monitor::Subject {
     int64_t calls_in_all = 0;
     int64_t bytes_in_all = 0;
     int64_t permille_waiting = 0;
+    int64_t permille_held_up = 0;
     WaitChain chain{};
     std::optional<History> history{};
+    // What timeline_of_this_rank() gives, if it was asked for.
+    std::string timeline{};
   };
   struct Report : Reply {
     Clock::time_point heard;
@@ -93,6 +98,11 @@ class StallDetector final : public GroupObserver, public Monitor::Subject {
     Clock::time_point earliest_since;
     bool is_reporter = true;
   };
+  // A rank's recent calls as JSON, with times that count from `taken` by this rank's clock.
+  struct Timeline {
+    Clock::time_point taken;
+    std::string groups;
+  };
   struct Sample {
     Clock::time_point when;
     Clock::duration waited;
@@ -114,11 +124,16 @@ class StallDetector final : public GroupObserver, public Monitor::Subject {
   WaitChain chain_of_this_rank() const;
   int64_t first_follower(Clock::time_point since, Clock::time_point now) const;
 
-  // These turn the findings into warnings and the status page.
   void warn_if_due(Stall& wait, Clock::time_point now, Monitor::Warnings& warnings);
+
+  // These make the group's entry on the status page, and are in status_entry.cpp.
   void measure_waiting(Clock::time_point now);
+  void measure_pause(Clock::time_point now);
+  void collect_timelines(Clock::time_point now);
+  Timeline timeline_of_this_rank(int64_t length) const;
   Json describe_stall(const Stall& wait) const;
   Json describe_far_peers(Clock::time_point now) const;
+  Json describe_timelines() const;
   Json page_entry(Clock::time_point now) const;
 
   PeerTable& peer_table_;
@@ -143,7 +158,14 @@ class StallDetector final : public GroupObserver, public Monitor::Subject {
   Stall message_;
   std::deque<Sample> samples_;
   int64_t permille_waiting_ = 0;
+  int64_t permille_held_up_ = 0;
   Clock::time_point next_survey_;
+  // The calls and messages that were last counted, and when the group was last seen in use.
+  int64_t calls_seen_ = 0;
+  Clock::time_point last_used_ = Clock::now();
+  Clock::duration longest_pause_{};
+  // Keyed by rank in the group. Empty unless a reader wants them.
+  std::map<int64_t, Timeline> timelines_;
 };
 
 }  // namespace ddpffi

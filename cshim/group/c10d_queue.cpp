@@ -55,6 +55,7 @@ std::shared_ptr<Work> C10dQueue::start(Requests requests) {
     group_->throw_if_dropped_work_failed();
     for (Request& request : requests) {
       group_->note_caller(request, waiting_callers_ > 0);
+      request.queued_at = read_ticks();
       validate(request, group_->rank(), group_->size());
       schedule = std::max(schedule, group_->schedule_for(request));
       for (Tensor& tensor : request.outputs) keep_alive(tensor);

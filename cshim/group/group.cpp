@@ -56,6 +56,9 @@ void Group::throw_if_dropped_work_failed() {
 void Group::prepare(Request& request) {
   if (!is_point_to_point(request.op)) {
     note_caller(request);
+    if (request.queued_at == 0 && !(sequencer_.idle() && c10d_jobs_.idle())) {
+      request.queued_at = read_ticks();
+    }
     begin_collective();
   }
   const auto check = [&] {
@@ -125,13 +128,13 @@ std::optional<Error> Group::run_compared(Call& call, const CallContext* context,
 // `body` returns the mismatch, if there is one. A mismatch leaves the group usable. Any exception
 // fails the group, since the ranks may then be at different calls.
 template <class Body>
-void Group::run_in_sequence(uint64_t ticket, Call& call, const CallRecord& record, Work* work,
-                            const Body& body) {
+void Group::run_in_sequence(uint64_t ticket, Call& call, const CallRecord& record, Ticks queued_at,
+                            Work* work, const Body& body) {
   std::optional<Error> mismatch;
   try {
     const Sequencer::Lease lease(sequencer_, ticket, call.waiter);
     try {
-      peer_table_.begin_call(record);
+      peer_table_.begin_call(record, queued_at);
       mismatch = body();
       peer_table_.end_call();
     } catch (...) {
@@ -175,18 +178,24 @@ void Group::execute(uint64_t ticket, const Request& request, Work* work) {
   const ScopeExit settled([&] {
     if (request.gpu) gpu_.settle(*request.gpu);
   });
-  run_in_sequence(ticket, call, record_of(request, call.signature.hash), work, [&] {
-    if (unreported_->has_dropped() && work == nullptr && !request.agreed && !request.is_deferred) {
-      if (auto error = refuse_for_dropped_work(call)) return error;
-    }
-    // The library's own background calls have nobody to tell of a mismatch.
-    const bool with_passes = work == nullptr || request.label == nullptr;
-    return run_compared(
-        call,
-        context_for(call, request.thread_switch.value_or(ThreadSwitch::kUnknown), with_passes)
-            .get(),
-        run_body, [&] { return Claim{describe(request)}; });
-  });
+  run_in_sequence(
+      ticket, call, record_of(request, call.signature.hash), request.queued_at, work, [&] {
+        if (request.observer) request.observer->on_run();
+        const ScopeExit stopped([&] {
+          if (request.observer) request.observer->on_stop();
+        });
+        if (unreported_->has_dropped() && work == nullptr && !request.agreed &&
+            !request.is_deferred) {
+          if (auto error = refuse_for_dropped_work(call)) return error;
+        }
+        // The library's own background calls have nobody to tell of a mismatch.
+        const bool with_passes = work == nullptr || request.label == nullptr;
+        return run_compared(
+            call,
+            context_for(call, request.thread_switch.value_or(ThreadSwitch::kUnknown), with_passes)
+                .get(),
+            run_body, [&] { return Claim{describe(request)}; });
+      });
 }
 
 template <class Body>
@@ -239,6 +248,7 @@ std::shared_ptr<Work> Group::start(Request request) {
 
 std::shared_ptr<Work> Group::start_collective(Request request) {
   team_.health().throw_if_failed();
+  if (request.queued_at == 0) request.queued_at = read_ticks();
   const auto shared = std::make_shared<Request>(std::move(request));
   auto work =
       std::make_shared<Work>(notifier_, shared,
@@ -341,7 +351,7 @@ void Group::refuse(const std::string& reason) {
     WaitContext waiter(team_, "a call that this rank refused", options_.timeout);
     Call call{waiter, {}};
     try {
-      run_in_sequence(ticket, call, {waiter.what()}, nullptr,
+      run_in_sequence(ticket, call, {waiter.what()}, 0, nullptr,
                       [&] { return run_refusal(call, reason); });
     } catch (...) {
       // A refusal that reaches the peers throws its mismatch, which the caller's own error has
@@ -366,7 +376,7 @@ void Group::run_custom(const char* name, const std::string& description,
   };
   worker_.wake();
   reporting_errors(true, [&] {
-    run_in_sequence(sequencer_.take_ticket(), call, {name, call.signature.hash}, nullptr, [&] {
+    run_in_sequence(sequencer_.take_ticket(), call, {name, call.signature.hash}, 0, nullptr, [&] {
       if (auto error = refuse_for_dropped_work(call)) return error;
       return run_compared(call, nullptr, compare_and_run, [&] { return Claim{description}; });
     });

@@ -134,8 +134,8 @@ class Group final : public std::enable_shared_from_this<Group>, private Work::Pr
   std::optional<Error> run_compared(Call& call, const CallContext* context, const Body& body,
                                     const MakeClaim& make_claim);
   template <class Body>
-  void run_in_sequence(uint64_t ticket, Call& call, const CallRecord& record, Work* work,
-                       const Body& body);
+  void run_in_sequence(uint64_t ticket, Call& call, const CallRecord& record, Ticks queued_at,
+                       Work* work, const Body& body);
   std::optional<Error> run_refusal(Call& call, const std::string& reason);
   std::optional<Error> refuse_for_dropped_work(Call& call);
   std::shared_ptr<Work> start_collective(Request request);

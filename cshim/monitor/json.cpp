@@ -24,6 +24,13 @@ Json::Json(const std::vector<Json>& items) : text_("[") {
   text_ += ']';
 }
 
+Json::Json(const std::map<std::string, Json>& fields) : text_("{") {
+  for (const auto& [name, value] : fields) {
+    text_.append(text_.size() > 1 ? "," : "").append(Json(name).text_).append(":") += value.text_;
+  }
+  text_ += '}';
+}
+
 Json Json::object(std::initializer_list<std::pair<const char*, Json>> fields) {
   Json all;
   all.text_ = "{";

@@ -1,6 +1,8 @@
 // Writes JSON, for the programs that look at a job.
 #pragma once
 
+#include <map>
+
 #include "base/text.h"
 
 namespace ddpffi {
@@ -16,6 +18,7 @@ class Json {
   Json(const char* value) : Json(std::string_view(value)) {}
   Json(const std::string& value) : Json(std::string_view(value)) {}
   Json(const std::vector<Json>& items);
+  Json(const std::map<std::string, Json>& fields);
   Json(const Ranks& numbers) : Json(std::vector<Json>(numbers.begin(), numbers.end())) {}
 
   static Json object(std::initializer_list<std::pair<const char*, Json>> fields);

@@ -1,5 +1,6 @@
 #include "monitor/monitor.h"
 
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -14,6 +15,8 @@ namespace {
 
 // Goes up when an older `ddpffi status` would misread the page.
 constexpr int64_t kPageFormat = 1;
+// If the thread has not run for this long, the process was suspended.
+constexpr std::chrono::seconds kLongestMonitorPause{2};
 
 struct RunningMonitor {
   std::weak_ptr<Monitor> monitor;
@@ -32,6 +35,13 @@ class StatusPage {
     // The file is not truncated. Readers stop at the first newline, before any rest of a longer
     // line.
     if (pwrite(file_.get(), line.data(), line.size(), 0) == std::ssize(line)) shown_.swap(line);
+  }
+
+  bool is_locked_by_reader() const {
+    if (!file_) return false;
+    if (flock(file_.get(), LOCK_EX | LOCK_NB) != 0) return errno == EWOULDBLOCK;
+    flock(file_.get(), LOCK_UN);
+    return false;
   }
 
  private:
@@ -96,7 +106,12 @@ void Monitor::remove(Subject& subject) {
 
 void Monitor::serve() {
   StatusPage page;
+  Clock::time_point last_run = Clock::now();
   for (std::unique_lock lock(mutex_); !is_over_;) {
+    const Clock::time_point now = Clock::now();
+    const Millis interval = kPollInterval + Millis(subjects_.size());
+    if (now - std::exchange(last_run, now) > interval + kLongestMonitorPause) resumed_ = now;
+    wants_timeline_ = page.is_locked_by_reader();
     Warnings warnings;
     try {
       std::vector<Json> entries;
@@ -112,8 +127,9 @@ void Monitor::serve() {
       for (const std::string& line : warnings) warn(DDP_WARNING_LONG_WAIT, line);
       lock.lock();
       is_warning_ = false;
+      last_run = Clock::now();
     }
-    if (!is_over_) changed_.wait_for(lock, kPollInterval + Millis(subjects_.size()));
+    if (!is_over_) changed_.wait_for(lock, interval);
   }
 }
 

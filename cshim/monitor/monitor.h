@@ -2,7 +2,8 @@
 //
 // The page is a line of JSON in an anonymous file, which `ddpffi status` opens through /proc. So
 // the page can be read even if this process is stuck, but only with its user's permissions. A
-// process with no thread or descriptor to spare has no page.
+// process with no thread or descriptor to spare has no page. While a reader holds a lock on the
+// file, the page also has the timeline of recent calls, which is too long to write all the time.
 #pragma once
 
 #include <condition_variable>
@@ -52,6 +53,11 @@ class Monitor {
   std::unique_lock<std::mutex> lock() { return std::unique_lock(mutex_); }
   // The oldest comes first. Needs the lock.
   const std::vector<Subject*>& subjects() const { return subjects_; }
+  // When the process last went on after it was suspended, or else the clock's epoch. The time
+  // before that is nobody's delay. Needs the lock.
+  Clock::time_point resumed() const { return resumed_; }
+  // Whether a reader wants the timeline. Needs the lock.
+  bool wants_timeline() const { return wants_timeline_; }
 
  private:
   void serve();
@@ -61,6 +67,8 @@ class Monitor {
   std::vector<Subject*> subjects_;
   bool is_over_ = false;
   bool is_warning_ = false;
+  bool wants_timeline_ = false;
+  Clock::time_point resumed_;
   std::thread thread_;
 };
 

@@ -8,6 +8,20 @@ void Work::set_message(const Request& request, CallLog& call_log) {
   message_ = &request;
   call_log_ = &call_log;
   call_log.count_message(static_cast<int64_t>(request.any_tensor()->size_in_bytes()));
+  posted_at_ = read_ticks();
+}
+
+void Work::note_moving() {
+  matched_at_.store(read_ticks(), std::memory_order_relaxed);
+  is_moving_ = true;
+}
+
+void Work::log_message(int64_t sender) noexcept try {
+  const CallTimes times{0, posted_at_, posted_at_, matched_at_, read_ticks()};
+  call_log_->end_message(
+      {message_->name(), static_cast<int64_t>(message_->any_tensor()->size_in_bytes()),
+       sender >= 0 ? sender : message_->root, message_->tag, times.completed(0)});
+} catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the work must still end.
 }
 
 void Work::report_to(std::shared_ptr<UnreportedFailures> unreported) {
@@ -54,6 +68,7 @@ void Work::finish(std::optional<Error> error, int64_t sender) {
     error = catch_error(last_step_);
     if (error) sender = -1;
   }
+  if (message_ != nullptr && !error) log_message(sender);
   std::unique_lock lock(mutex_);
   error_ = std::move(error);
   sender_ = sender;

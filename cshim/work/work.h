@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 #include "base/executor.h"
-#include "base/waiting.h"
+#include "monitor/ticks.h"
 #include "tensor/cuda.h"
 #include "work/unreported.h"
 
@@ -49,7 +49,7 @@ class Work : public std::enable_shared_from_this<Work> {
   // `call_log` must last as long as the progress source.
   void set_message(const Request& request, CallLog& call_log);
   // Records that the message has been matched, and only its data has yet to move.
-  void note_moving() { is_moving_ = true; }
+  void note_moving();
 
   // For a collective that is already queued on its streams. Call it before sharing the work.
   void set_end_on_gpus(Events end) { end_on_gpus_ = std::move(end); }
@@ -87,6 +87,7 @@ class Work : public std::enable_shared_from_this<Work> {
 
  private:
   void progress_in_background() const;
+  void log_message(int64_t sender) noexcept;
   // The caller holds the lock.
   void record_unreported_failure();
   void note_reported();
@@ -105,6 +106,8 @@ class Work : public std::enable_shared_from_this<Work> {
   Events end_on_gpus_;
   const Request* message_ = nullptr;
   CallLog* call_log_ = nullptr;
+  Ticks posted_at_ = 0;
+  std::atomic<Ticks> matched_at_{0};
   std::atomic<bool> is_moving_{false};
   std::atomic<Clock::time_point> first_awaited_{};
   std::atomic<Clock::time_point> timeout_start_{};

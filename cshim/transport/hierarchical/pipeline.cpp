@@ -145,6 +145,8 @@ void HostPipeline::run(Call& call, size_t count, const Stages& stages) {
       if (index < count && stages.load) stages.load(on_host, piece_at(index, count));
       if (inter_host && index >= lag && !inter_host->await()) on_host.signature = {};
       local_.barrier(on_host);
+      // The leader comes to the second barrier only once it has heard from the other hosts.
+      if (index == 1) call.waiter.note_arrival();
       if (inter_host && index < count) inter_host->start(piece_at(index, count));
       if (index >= lag && stages.unload) stages.unload(on_host, piece_at(index - lag, count));
     }

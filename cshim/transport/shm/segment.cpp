@@ -74,6 +74,7 @@ Bytes Segment::ring_buffer(int64_t sender, int64_t receiver) {
 void Segment::first_round(Call& call) {
   next_header().signature = call.signature;
   round(call.waiter, call.awaits_network ? Oversubscription::kQuota : oversubscription_);
+  if (!call.awaits_network) call.waiter.note_arrival();
   Tally tally(header(0).signature);
   for (int64_t rank = 1; rank < size_; ++rank) tally.add(Tally(header(rank).signature));
   tally.require_agreement();

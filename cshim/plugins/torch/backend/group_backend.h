@@ -276,9 +276,13 @@ class GroupBackend : public c10d::Backend {
     if (job.is_traced && !job.requests.empty()) {
       span = std::make_shared<Span>();
       const char* title = title_of(job.requests[0]);
-      span->start_profiler_event(concat("ddpffi:", title), job.inputs);
-      if (uses_flight_recorder() && !is_point_to_point(job.op))
-        span->on_end(record_entry(title, job));
+      span->prepare_profiler_event(concat("ddpffi:", title), job.inputs, job.requests.size());
+      if (is_point_to_point(job.op)) {
+        span->on_run();
+      } else {
+        for (Request& request : job.requests) request.observer = span;
+        if (uses_flight_recorder()) span->on_end(record_entry(title, job));
+      }
     }
     auto work = perform(job);
     work->nest_results(std::move(job.nested_results));

@@ -1,8 +1,8 @@
 #include "plugins/torch/backend/torch_work.h"
 
-#include <ATen/ThreadLocalState.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/record_function.h>
+#include <c10/util/ThreadLocalDebugInfo.h>
 
 #include "diagnostics/launcher_report.h"
 
@@ -39,21 +39,53 @@ bool Span::is_profiling() {
   return at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE).has_value();
 }
 
-void Span::start_profiler_event(const std::string& title, const TorchTensors& inputs) {
-  const auto event = std::make_shared<at::RecordFunction>(at::RecordScope::USER_SCOPE);
-  if (!event->isActive()) return;
-  event->_setAsync();
-  const std::vector<c10::IValue> values(inputs.begin(), inputs.end());
-  event->before(title, c10::ArrayRef<const c10::IValue>(values.data(), values.size()));
-  on_end(at::wrapPropagateTLSState([event] { event->end(); }));
+struct Span::ProfilerEvent {
+  void stop() {
+    const c10::DebugInfoGuard guard(profiler);
+    record.end();
+  }
+
+  std::string title;
+  std::vector<c10::IValue> inputs;
+  size_t requests_left = 0;
+  bool has_started = false;
+  at::RecordFunction record{at::RecordScope::USER_SCOPE};
+  // The profiler is found through this. Copying the rest of the calling thread's state could take
+  // Python's lock.
+  std::shared_ptr<c10::ThreadLocalDebugInfo> profiler = c10::ThreadLocalDebugInfo::current();
+};
+
+void Span::prepare_profiler_event(std::string title, const TorchTensors& inputs, size_t requests) {
+  if (!is_profiling()) return;
+  event_ = std::make_shared<ProfilerEvent>();
+  event_->title = std::move(title);
+  event_->inputs.assign(inputs.begin(), inputs.end());
+  event_->requests_left = requests;
+  event_->record._setAsync();
+}
+
+void Span::on_run() {
+  const std::lock_guard lock(mutex_);
+  if (!event_ || std::exchange(event_->has_started, true)) return;
+  const c10::DebugInfoGuard guard(event_->profiler);
+  event_->record.before(event_->title, c10::ArrayRef<const c10::IValue>(event_->inputs.data(),
+                                                                        event_->inputs.size()));
+}
+
+void Span::on_stop() noexcept {
+  const std::lock_guard lock(mutex_);
+  if (event_ && --event_->requests_left == 0) event_->stop();
 }
 
 void Span::end() noexcept {
   // Declared before the lock so as to be freed after it, since freeing may take Python's lock.
-  std::vector<std::function<void()>> actions;
+  std::shared_ptr<ProfilerEvent> event;
+  std::function<void()> action;
   const std::lock_guard lock(mutex_);
-  actions.swap(actions_);
-  for (const auto& action : actions) action();
+  event.swap(event_);
+  action.swap(action_);
+  if (event) event->stop();
+  if (action) action();
 }
 
 TorchWork::TorchWork(int rank, Op op, std::shared_ptr<ddpffi::Work> work, TorchTensors results,

@@ -19,18 +19,25 @@ c10d::OpType op_type(Op op);
 [[noreturn]] void raise_in_runtime(const Error& error);
 
 // A call's entries in torch's profiler and flight recorder. end() acts only the first time.
-class Span {
+// The profiler's event lasts from the start of the call's first request to the stop of its last.
+class Span final : public RunObserver {
  public:
   ~Span() { end(); }
 
   static bool is_profiling();
-  void start_profiler_event(const std::string& title, const TorchTensors& inputs);
-  void on_end(std::function<void()> action) { actions_.push_back(std::move(action)); }
+  // Call it on the thread that is being profiled.
+  void prepare_profiler_event(std::string title, const TorchTensors& inputs, size_t requests);
+  void on_run() override;
+  void on_stop() noexcept override;
+  void on_end(std::function<void()> action) { action_ = std::move(action); }
   void end() noexcept;
 
  private:
+  struct ProfilerEvent;
+
   std::mutex mutex_;
-  std::vector<std::function<void()>> actions_;
+  std::shared_ptr<ProfilerEvent> event_;
+  std::function<void()> action_;
 };
 
 class TorchWork final : public c10d::Work {

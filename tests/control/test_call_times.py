@@ -1,0 +1,115 @@
+"""Where the time of calls goes, by `stats()`, the caller's own clock and torch's profiler."""
+
+import threading
+import time
+
+import pytest
+import torch
+from topologies import hosts_or_skip
+
+import ddpffi
+
+PARTS = "seconds_queued", "seconds_waiting", "seconds_moving"
+DELAY = 0.2
+
+
+def times(group, kind):
+    entry = group.stats()["kinds"][kind]
+    return [entry[part] for part in PARTS]
+
+
+def wait_for_the_last_rank(group):
+    """Return the caller's own measure of a late call and of one queued behind it, and stats()."""
+    tensor = torch.ones(1 << 20)
+    group.barrier()
+    time.sleep(DELAY * (group.rank == group.size - 1))
+    start = time.monotonic()
+    first = group.all_reduce(tensor, async_op=True)
+    group.broadcast(torch.ones(1), 0)
+    passed = time.monotonic() - start
+    first.wait()
+    return passed, times(group, "all_reduce"), times(group, "broadcast")
+
+
+def check_late_call(results):
+    for passed, (queued, waiting, moving), behind in results[:-1]:
+        assert waiting > DELAY / 2
+        assert moving > 0
+        assert queued + waiting + moving <= passed
+        assert behind[0] > DELAY / 2
+        assert passed - DELAY / 2 < sum(behind) <= passed
+    _, (_, waiting, moving), _ = results[-1]
+    assert waiting < DELAY / 2
+    assert moving > 0
+
+
+def test_a_late_rank_is_waited_for_and_the_next_call_is_queued(threads, backend):
+    check_late_call(threads(wait_for_the_last_rank, ranks=2, backend=backend))
+
+
+def test_every_rank_of_a_host_waits_for_a_late_rank_of_another(tmp_path):
+    def work(rank):
+        hosts[rank // 2].enter()
+        with ddpffi.ProcessGroup.from_url(f"file://{tmp_path}/store", rank, 3) as group:
+            return wait_for_the_last_rank(group)
+
+    with hosts_or_skip(2) as hosts:
+        check_late_call(ddpffi.spawn(work, nprocs=3))
+
+
+def test_calls_are_counted_by_kind_beyond_the_length_of_the_log(threads):
+    def body(group):
+        for _ in range(600):
+            group.all_reduce(torch.ones(2))
+            group.send(torch.ones(3), 1) if group.rank == 0 else group.recv(torch.ones(3), 0)
+        group.barrier()
+        return {
+            name: (kind["calls"], kind["bytes"]) for name, kind in group.stats()["kinds"].items()
+        }
+
+    for message, kinds in zip(("send", "recv"), threads(body, ranks=2), strict=True):
+        assert kinds == {"all_reduce": (600, 4800), message: (600, 7200), "barrier": (1, 0)}
+
+
+@pytest.mark.parametrize("count", [1, 1 << 20])
+def test_a_receive_waits_until_its_send_is_posted(threads, count):
+    posted = threading.Event()
+
+    def body(group):
+        if group.rank == 0:
+            posted.wait()
+            time.sleep(DELAY)
+            return group.send(torch.ones(count), 1)
+        start = time.monotonic()
+        work = group.irecv(torch.ones(count), 0)
+        posted.set()
+        work.wait()
+        return time.monotonic() - start, times(group, "recv")
+
+    passed, (queued, waiting, moving) = threads(body, ranks=2)[1]
+    assert (queued, moving > 0) == (0, count > 1)
+    assert DELAY <= waiting <= passed - moving
+
+
+@pytest.mark.parametrize("through", ["ddpffi", "torch"])
+def test_the_profiler_agrees_and_counts_no_time_in_the_queue(through):
+    def work(rank):
+        with ddpffi.ProcessGroup.from_env() as group:
+            caller = group if through == "ddpffi" else group.as_torch()
+            with torch.profiler.profile() as profiler:
+                group.barrier()
+                time.sleep(DELAY * rank)
+                if through == "ddpffi":
+                    works = [caller.all_reduce(torch.ones(9), async_op=True) for _ in range(10)]
+                else:
+                    works = [caller.allreduce([torch.ones(9)]) for _ in range(10)]
+                for each in works:
+                    each.wait()
+            events = [event for event in profiler.events() if event.name == "ddpffi:all_reduce"]
+            seconds = [event.time_range.elapsed_us() / 1e6 for event in events]
+            return seconds, times(group, "all_reduce")
+
+    seconds, (queued, waiting, moving) = ddpffi.spawn(work, nprocs=2)[0]
+    assert len(seconds) == 10
+    assert queued > 9 * DELAY / 2
+    assert sum(seconds) == pytest.approx(waiting + moving, abs=DELAY / 4)
