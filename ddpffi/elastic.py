@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import os
-import signal
 import sys
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
@@ -56,7 +55,8 @@ class ElasticJob(Closing):
 
     `state` is whatever else changes from step to step, such as the optimizer. `step` is where a job
     that is being formed starts. No step runs with fewer than `min_size` ranks. With `checkpoint`, a
-    folder, the job saves there every `checkpoint_every` steps and on SIGTERM, and resumes from it.
+    folder, the job saves there every `checkpoint_every` steps and when a signal stops it, and
+    resumes from it.
     `store`, `rank` and `world_size` default to the launcher's; with a `store` and no `rank`, this
     process joins. Other keywords go to `DistributedDataParallel`.
     """
@@ -266,8 +266,8 @@ class ElasticJob(Closing):
         lib.Error_Free(lib.Job_request_stop(self._job.handle))
 
     def _stop_if_asked(self) -> None:
-        if self._stop_signal is not None and self._stop_signal.has_come:
-            self._stop_signal.has_come = False
+        if self._stop_signal is not None and self._stop_signal.pending:
+            stop = self._stop_signal.take_exception()
             self._default.withdraw()
             self.close()
-            raise SystemExit(128 + signal.SIGTERM) from None
+            raise stop from None

@@ -11,7 +11,6 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -30,6 +29,21 @@ def _search_path() -> str:
     with contextlib.suppress(ImportError):
         folders.append(importlib.import_module("ninja").BIN_DIR)
     return os.pathsep.join(filter(None, folders))
+
+
+def is_writable(folder: Path) -> bool:
+    """Return whether files can be made in a folder, which need not exist yet."""
+    nearest = next(each for each in (folder, *folder.parents) if os.path.exists(each))
+    return os.path.isdir(nearest) and os.access(nearest, os.W_OK)
+
+
+def _environment() -> dict[str, str]:
+    environment = {**os.environ, "PATH": _search_path(), "NINJA_STATUS": Progress.NINJA_STATUS}
+    # Meson uses ccache unasked, and ccache fails if it cannot make its folder.
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    if "CCACHE_DIR" not in environment and not is_writable(Path(caches).absolute()):
+        environment["CCACHE_DISABLE"] = "1"
+    return environment
 
 
 def job_count(library: Path | None) -> int:
@@ -82,20 +96,29 @@ def writing_to(folder: Path) -> Iterator[None]:
         raise BuildError(f"ddpffi cannot write to {folder} ({error}): {advice}") from None
 
 
+def _time_of_failure(folder: Path) -> int | None:
+    # Compare it only with itself: a file server's clock may differ from this host's.
+    with contextlib.suppress(OSError):
+        return os.stat(f"{folder}.failed").st_mtime_ns
+    return None
+
+
 class Build:
     """A meson build folder whose lock this process holds."""
 
-    def __init__(self, folder: Path, torch: Torch | None, lock: int, asked_at: float) -> None:
+    def __init__(
+        self, folder: Path, torch: Torch | None, lock: int, old_failure: int | None
+    ) -> None:
         self._folder = folder
         self._torch = torch
         self._lock = lock
-        self._asked_at = asked_at
+        self._old_failure = old_failure
         self._log = Path(f"{folder}.log")
         self._failure = Path(f"{folder}.failed")
 
     def start(self, what: str, place: Path) -> None:
         """Say that a build begins, unless the one that this process waited for has just failed."""
-        if self._failure.exists() and self._failure.stat().st_mtime >= self._asked_at:
+        if _time_of_failure(self._folder) not in (None, self._old_failure):
             raise BuildError(self._failure.read_text(encoding="utf-8"))
         self._what = what
         self._failure.unlink(missing_ok=True)
@@ -121,7 +144,7 @@ class Build:
         with self._log.open("ab") as log, contextlib.closing(Progress()) as progress:
             process = subprocess.Popen(
                 command,
-                env={**os.environ, "PATH": _search_path(), "NINJA_STATUS": Progress.NINJA_STATUS},
+                env=_environment(),
                 stdin=subprocess.DEVNULL,
                 # Through a pipe, so that the tool ends at its next line if this process is killed.
                 stdout=subprocess.PIPE,
@@ -160,12 +183,12 @@ class Build:
 @contextlib.contextmanager
 def locked_build(folder: Path, torch: Torch | None) -> Iterator[Build]:
     """Wait for a build folder. The kernel holds the lock, so a killed build leaves none."""
-    asked_at = time.time()
+    old_failure = _time_of_failure(folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with open(f"{folder}.lock", "wb") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         try:
-            yield Build(folder, torch, lock.fileno(), asked_at)
+            yield Build(folder, torch, lock.fileno(), old_failure)
         finally:
             # A compiler cache's server may have inherited the descriptor.
             fcntl.flock(lock, fcntl.LOCK_UN)

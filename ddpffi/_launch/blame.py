@@ -21,7 +21,7 @@ def _first_failures(reports: Sequence[Report]) -> dict[int, Report]:
             found.pop(report.reporter, None)
         elif (
             report.kind in ("timed_out", "lost_peer", "bystander")
-            and time.time() - report.read_at < _EXPIRY_SECONDS
+            and time.monotonic() - report.read_at < _EXPIRY_SECONDS
             and not (report.reporter in found and found[report.reporter].ranks)
         ):
             found[report.reporter] = report

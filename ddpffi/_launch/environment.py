@@ -1,6 +1,7 @@
 """The variables that tell a rank who it is. Their names and meanings are torchrun's."""
 
 import contextlib
+import functools
 import os
 import socket
 from collections.abc import Collection, Iterator
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 
 from ddpffi._core.calls import check
 from ddpffi._core.native import ffi, lib
+from ddpffi._launch.numa import count_physical_cores
 
 
 def resource_limits() -> tuple[int, int]:
@@ -58,8 +60,6 @@ class Placement:
     def environment(self, rank: int, cpus: Collection[int] | None = None) -> dict[str, str]:
         """Return the variables to set for one of this host's ranks, which may be bound to CPUs."""
         size = max(sum(self.ranks_per_node), self.ranks.stop)
-        threads = max(1, usable_cores() // len(self.ranks))
-        threads = min(threads, len(cpus)) if cpus else threads
         variables = {
             "RANK": rank,
             "WORLD_SIZE": size,
@@ -76,7 +76,20 @@ class Placement:
             "TORCHELASTIC_RESTART_COUNT": self.restart_count,
             "TORCHELASTIC_MAX_RESTARTS": self.max_restarts,
             "TORCHELASTIC_USE_AGENT_STORE": self.launcher_serves_store,
-            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or threads,
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
         }
+        if threads := os.environ.get("OMP_NUM_THREADS") or self._share_of_cores(cpus):
+            variables["OMP_NUM_THREADS"] = threads
         return {name: str(value) for name, value in variables.items()}
+
+    def _share_of_cores(self, cpus: Collection[int] | None) -> int | None:
+        """Return a rank's number of threads, or None if it has the host to itself."""
+        usable = usable_cores()
+        if len(self.ranks) == 1 and not cpus and usable >= len(os.sched_getaffinity(0)):
+            return None
+        share = max(1, min(usable, self._physical_cores) // len(self.ranks))
+        return min(share, count_physical_cores(cpus)) if cpus else share
+
+    @functools.cached_property
+    def _physical_cores(self) -> int:
+        return count_physical_cores(os.sched_getaffinity(0))

@@ -15,26 +15,21 @@ from dataclasses import dataclass
 from ddpffi import errors
 from ddpffi._core.joining import JOIN_VARIABLE
 from ddpffi._launch.blame import find_cause
+from ddpffi._launch.endpoint import LaunchError, is_loopback
 from ddpffi._launch.environment import Placement
 from ddpffi._launch.logs import Logs
-from ddpffi._launch.nodes import Failure, LaunchError, Nodes, Rendezvous, is_loopback
+from ddpffi._launch.nodes import Failure, Nodes, Rendezvous
 from ddpffi._launch.numa import Cpus
 from ddpffi._launch.output import Output, say
 from ddpffi._launch.reports import REPORT_VARIABLE, Report, ReportFile
 from ddpffi._launch.signals import Signals, Stopped
-from ddpffi._launch.supervisor import (
-    CAUSE_SECONDS,
-    GRACE_SECONDS,
-    Supervisor,
-    describe_exit,
-    raise_file_limit,
-)
+from ddpffi._launch.supervisor import CAUSE_SECONDS, Supervisor, describe_exit, raise_file_limit
 from ddpffi._launch.survival import Survival
 from ddpffi._launch.witness import WITNESS_VARIABLE, Witness
+from ddpffi._launch.wording import listing
 
 # Polling also sends this node's heartbeat, so --monitor-interval cannot make it rarer than this.
 _MAX_POLL_SECONDS = 0.5
-_MAX_RANKS_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -93,6 +88,7 @@ class Job:
         max_restarts = self.rendezvous.max_restarts
         attempt = nodes.first_attempt
         failure = None
+        lost_output: list[str] = []
         while True:
             start = nodes.begin_attempt(attempt)
             if failure:
@@ -109,7 +105,11 @@ class Job:
                 max_restarts=max_restarts,
                 late_ranks=start.late_ranks,
             )
-            failure = _Attempt(self, nodes, attempt, placement, signals).run()
+            current = _Attempt(self, nodes, attempt, placement, signals)
+            failure = current.run()
+            lost_output += current.lost_output
+            if failure is None and lost_output:
+                return Failure(f"the ranks succeeded, but output was lost: {lost_output[0]}", 1)
             if failure is None or not failure.restartable or attempt == max_restarts:
                 return failure
             attempt += 1
@@ -137,14 +137,20 @@ class _Attempt:
         # Ranks of one host see each other's exits, and `restart` does not outlive one.
         needs_witness = self._has_peers and self._survives
         self._witness = Witness(is_loopback(job.rendezvous.host)) if needs_witness else None
-        self._supervisor = Supervisor(min(GRACE_SECONDS, job.shutdown_timeout))
+        self._supervisor = Supervisor()
+        self._output = Output(self._send_heartbeat)
+
+    @property
+    def lost_output(self) -> list[str]:
+        """Why output of the ranks could not be written, if any could not."""
+        return self._output.losses
 
     def run(self) -> Failure | None:
         self._signals.supervisor = self._supervisor
         with self._reports, self._witness or contextlib.nullcontext():
             try:
-                with Output() as output, self._streams, self._supervisor:
-                    failure = self._run_ranks(output)
+                with self._output, self._streams, self._supervisor:
+                    failure = self._run_ranks()
                 return failure if self._survives else self._nodes.end_attempt(self._number)
             except Stopped as stopped:
                 if self._has_peers:
@@ -154,21 +160,22 @@ class _Attempt:
                     self._nodes.leave(self._job.shutdown_timeout)
                 raise
 
-    def _run_ranks(self, output: Output) -> Failure | None:
+    def _run_ranks(self) -> Failure | None:
         try:
-            self._start_all(output)
-            failure = self._run_past_failures() if self._survives else self._run_until_failure()
-            if failure and failure.stop_signal:
-                self._supervisor.ask_to_stop(failure.stop_signal, self._job.shutdown_timeout)
-                self._wait_out_grace()
-        except Stopped as stopped:
-            self._supervisor.ask_to_stop(stopped.failure.stop_signal, self._job.shutdown_timeout)
             try:
-                # Before waiting, because saving a checkpoint may need the ranks of every node.
-                self._tell_peers(stopped)
-                self._wait_out_grace()
-            finally:
-                self._supervisor.kill_all()
+                self._start_all()
+                run = self._run_past_failures if self._survives else self._run_until_failure
+                failure = run()
+            except errors.Error:
+                self._nodes.disconnect()
+                self._shut_down(signal.SIGTERM)
+                raise
+            self._shut_down((failure and failure.stop_signal) or signal.SIGTERM)
+        except Stopped as stopped:
+            self._supervisor.ask_to_stop(stopped.failure.stop_signal)
+            # Before waiting, because saving a checkpoint may need the ranks of every node.
+            self._tell_peers(stopped)
+            self._shut_down(stopped.failure.stop_signal)
             raise
         return failure
 
@@ -196,11 +203,20 @@ class _Attempt:
         message = f"the launcher of node {self._nodes.node_rank} {stopped.failure.message}"
         return stopped.failure._replace(message=message)
 
-    def _wait_out_grace(self) -> None:
-        while self._supervisor.is_in_grace():
-            with contextlib.suppress(errors.Error):
-                self._nodes.failure(self._number)  # Sends this node's heartbeat.
+    def _shut_down(self, number: int) -> None:
+        def pause() -> None:
+            self._send_heartbeat()
             time.sleep(self._poll_seconds)
+
+        self._supervisor.ask_to_stop(number)
+        self._supervisor.wait_for_shutdown(self._job.shutdown_timeout, pause, say)
+
+    def _send_heartbeat(self) -> None:
+        try:
+            if self._nodes.is_connected:
+                self._nodes.failure(self._number)
+        except errors.Error:
+            self._nodes.disconnect()
 
     @contextlib.contextmanager
     def _reporting_start_errors(self) -> Iterator[None]:
@@ -212,16 +228,16 @@ class _Attempt:
             message = f"cannot start {self._job.command[0]}: {error.strerror}"
             self._nodes.report(self._number, Failure(message, 126, restartable=False))
 
-    def _start_all(self, output: Output) -> None:
+    def _start_all(self) -> None:
         try:
             with self._reporting_start_errors():
                 for rank in self._placement.ranks:
-                    self._prepare(rank, output)
+                    self._prepare(rank)
                     self._start(rank, bool(self._placement.late_ranks))
                     if self._job.rendezvous.on_failure != "replace":
                         self._streams.close()
         finally:
-            output.start()
+            self._output.start()
 
     def _replace(self, rank: int, count: int, joins: bool) -> None:
         self._settings[rank][0]["TORCHELASTIC_RESTART_COUNT"] = str(count)
@@ -231,7 +247,7 @@ class _Attempt:
     def _local(self, rank: int) -> LocalRank:
         return self._job.local_ranks[self._placement.ranks.index(rank)]
 
-    def _prepare(self, rank: int, output: Output) -> None:
+    def _prepare(self, rank: int) -> None:
         logs, placement, local = self._job.logs, self._placement, self._local(rank)
         environment = {
             **os.environ,
@@ -245,7 +261,7 @@ class _Attempt:
             if folder := logs.rank_folder(placement, rank):
                 folder.mkdir(parents=True)
                 environment["TORCHELASTIC_ERROR_FILE"] = str(folder / "error.json")
-            stdout, stderr = output.open(*(logs.route(placement, rank, fd) for fd in (1, 2)))
+            stdout, stderr = self._output.open(*(logs.route(placement, rank, fd) for fd in (1, 2)))
         except OSError as error:
             raise LaunchError(f"cannot open the output of rank {rank}: {error}") from None
         self._streams.callback(os.close, stdout)
@@ -278,13 +294,12 @@ class _Attempt:
         if not cause.ranks:
             return effect
         ends = list(itertools.accumulate(self._placement.ranks_per_node))
-        names = [
+        names = listing(
             f"rank {rank}" + (f" of node {bisect.bisect(ends, rank)}" if self._has_peers else "")
-            for rank in cause.ranks[:_MAX_RANKS_NAMED]
-        ]
-        names += ["others"] if len(cause.ranks) > _MAX_RANKS_NAMED else []
+            for rank in cause.ranks
+        )
         fault = "did not arrive in time" if cause.kind == "timed_out" else "left or aborted a group"
-        return effect._replace(message=f"{' and '.join(names)} {fault}, so {effect.message}")
+        return effect._replace(message=f"{names} {fault}, so {effect.message}")
 
     def _find_failure(self, failed: dict[int, int], can_wait: bool) -> Failure | None:
         """Return the failure to report, or None while the rank at fault may still end by itself."""
@@ -314,7 +329,7 @@ class _Attempt:
         give_up_at = math.inf
         while nodes.failure(self._number) is None:
             failed |= {rank: code for rank, code in supervisor.collect().items() if code != 0}
-            nodes.share("reports", self._reports.read_new())
+            nodes.share_reports(self._reports.read_new())
             if failed:
                 give_up_at = min(give_up_at, time.monotonic() + CAUSE_SECONDS)
                 may_hear_more = supervisor.running or self._has_peers

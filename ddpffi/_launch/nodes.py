@@ -4,10 +4,8 @@ Node 0 serves a store for the length of the job. A job on one host is the case o
 """
 
 import contextlib
-import ipaddress
 import json
 import os
-import socket
 import time
 import uuid
 from collections.abc import Iterable
@@ -16,20 +14,17 @@ from typing import Any, NamedTuple
 
 from ddpffi import errors
 from ddpffi._core.resource import Closing
+from ddpffi._launch.endpoint import QUIET_WAIT_SECONDS, Endpoint, LaunchError, key_of, serve_store
 from ddpffi._launch.output import say
 from ddpffi._launch.reports import VERSION, Report
-from ddpffi._launch.supervisor import wait_until
+from ddpffi._launch.waiting import Stopwatch, wait_until
 from ddpffi.store import TCPStore
 
 _POLL_SECONDS = 0.05
 _HEARTBEAT_SECONDS = 0.5
-_QUIET_WAIT_SECONDS = 10.0
+_RECONNECT_PAUSE_SECONDS = 1.0
 # Shorter than any heartbeat timeout.
 _SECONDS_TO_SHOW_KEY = 5.0
-
-
-class LaunchError(Exception):
-    """The job cannot start or go on, through no fault of a rank."""
 
 
 class Failure(NamedTuple):
@@ -76,35 +71,6 @@ class Start(NamedTuple):
     restart_count: int
 
 
-def _key(*parts: object) -> str:
-    return "/".join(map(str, ("ddpffi-run", *parts)))
-
-
-def _is_local(host: str) -> bool:
-    with contextlib.suppress(OSError):
-        for family, kind, _, _, address in socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM):
-            with contextlib.suppress(OSError), socket.socket(family, kind) as trial:
-                trial.bind(address)
-                return True
-    return False
-
-
-def is_loopback(host: str) -> bool:
-    """Return whether only this host can reach an address."""
-    with contextlib.suppress(ValueError):
-        return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
-    return False
-
-
-def _why_unreachable(host: str) -> str | None:
-    """Return why the other nodes may not find a node 0 that was given this address."""
-    if is_loopback(host):
-        return f"no other host can reach node 0 at {host}: give it this host's own address"
-    if not _is_local(host):
-        return f"{host} seems to be another host: only node 0 may have --node-rank 0"
-    return None
-
-
 def _name_nodes(nodes: Iterable[int]) -> str:
     return ", ".join(f"node {node}" for node in nodes)
 
@@ -122,42 +88,54 @@ class Nodes(Closing):
         self._attempt = 0
         self._is_busy: bool | None = None
         self._rank_store: TCPStore | None = None
-        self._last_heartbeat = 0.0
+        self._last_heartbeat = -_HEARTBEAT_SECONDS
         self._heartbeats: dict[int, tuple[int, float]] = {}
-        self._store, self._is_server = self._open_store()
+        self._stopwatch = Stopwatch()
+        # What `share` has yet to put into the store.
+        self._unsent: dict[str, str] = {}
+        self._attempt_began = self._next_reconnection = 0.0
+        #: False from `disconnect` until `reconnect` succeeds.
+        self.is_connected = True
+        self._endpoint = Endpoint(rendezvous.host, rendezvous.port, self._name)
+        if rendezvous.node_rank == 0:
+            self._store, self._is_server = self._endpoint.serve(), True
+        else:
+            may_serve = rendezvous.node_rank is None and rendezvous.may_serve
+            self._store, self._is_server = self._endpoint.find(may_serve, rendezvous.join_timeout)
         try:
             self._store.set_timeout(rendezvous.heartbeat_timeout)
             #: The job's name, which is the `run_id` that node 0 was given.
-            self.run_id = self._agree_on_job(run_id)
+            self.run_id, self._server = self._agree_on_job(run_id)
             self.node_rank = self._claim_node_rank()
             self._initial_sizes = self._wait_for_nodes()
             #: A node that comes late starts with the attempt that is running.
-            self.first_attempt = self._store.add(_key("attempt"), 0) if self._is_late else 0
+            self.first_attempt = self._store.add(key_of("attempt"), 0) if self._is_late else 0
         except BaseException:
             self.close()
             raise
 
     def begin_attempt(self, attempt: int) -> Start:
         """Wait until node 0 has laid out an attempt."""
-        job, key = self._rendezvous, _key(attempt, "rendezvous")
+        job, key = self._rendezvous, key_of(attempt, "rendezvous")
         # A job that survives failures restarts with the nodes that it has by then.
         is_laid_out_anew = self._survives and attempt > 0
         if is_laid_out_anew:
             self._store.set(
-                _key(attempt, "ready", self.node_rank), f"{self._name} {job.local_ranks}"
+                key_of(attempt, "ready", self.node_rank), f"{self._name} {job.local_ranks}"
             )
         if self._is_server:
             self._lay_out(attempt, is_laid_out_anew)
         while not self._store.check([key]):
             self._silent_nodes()  # Sends this node's heartbeat.
             time.sleep(_POLL_SECONDS)
-        self._attempt, self._is_busy = attempt, None
+        self._attempt, self._is_busy, self._unsent = attempt, None, {}
+        self._attempt_began = time.monotonic()
         named, port, restart_count, names, sizes = json.loads(self._store.get(key))
         is_late = self._name not in names if is_laid_out_anew else self._is_late
         position = names.index(self._name) if self._name in names else self.node_rank
         late_ranks = None
         if is_late:
-            stop = sum(sizes) + self._store.add(_key(attempt, "late ranks"), job.local_ranks)
+            stop = sum(sizes) + self._store.add(key_of(attempt, "late ranks"), job.local_ranks)
             late_ranks = range(stop - job.local_ranks, stop)
         # Each node may know node 0 by another name.
         host = named or job.host
@@ -169,12 +147,13 @@ class Nodes(Closing):
 
     def _lay_out(self, attempt: int, is_anew: bool) -> None:
         job = self._rendezvous
-        host, port = job.local_addr or job.host, self._store.port
+        named, port = job.local_addr, self._store.port
         # Stock torch.distributed would read the addresses of dead ranks from a used store.
-        if attempt > 0 or host != job.host:
+        if attempt > 0 or named not in (None, job.host):
+            named = named or self._endpoint.address_for_other_ports()
             if self._rank_store:
                 self._rank_store.close()
-            self._rank_store = self._serve_store(host, 0)
+            self._rank_store = serve_store(named or job.host, 0)
             port = self._rank_store.port
         restart_count, names, sizes = attempt, list[str](), list(self._initial_sizes)
         if is_anew:
@@ -183,34 +162,65 @@ class Nodes(Closing):
                 self._release_node_ranks(self._silent_nodes())
                 time.sleep(_POLL_SECONDS)
             for node in present:
-                name, size = self._store.get(_key(attempt, "ready", node)).decode().split()
+                name, size = self._store.get(key_of(attempt, "ready", node)).decode().split()
                 names.append(name)
                 sizes.append(int(size))
-                self._store.set(_key(attempt, "busy", node), "")
+                self._store.set(key_of(attempt, "busy", node), "")
             restart_count = self.count_restart()
-            self._store.set(_key("replacements"), str(restart_count))
-        self._store.set(_key("attempt"), str(attempt))
-        layout = [job.local_addr, port, restart_count, names, sizes]
-        self._store.set(_key(attempt, "rendezvous"), json.dumps(layout))
+            self._store.set(key_of("replacements"), str(restart_count))
+        self._store.set(key_of("attempt"), str(attempt))
+        layout = [named, port, restart_count, names, sizes]
+        self._store.set(key_of(attempt, "rendezvous"), json.dumps(layout))
 
     def share(self, topic: str, items: Iterable[object]) -> None:
-        """Add to one of the attempt's lists, which all nodes read. The items become JSON."""
+        """Add to one of the attempt's lists, which all nodes read. The items become JSON.
+
+        While this launcher is not connected they are kept. They may then be added twice.
+        """
         if lines := "".join(f"{json.dumps(item)}\n" for item in items):
-            self._store.append(_key(self._attempt, topic), lines)
+            self._unsent[topic] = self._unsent.get(topic, "") + lines
+        for unsent in list(self._unsent) if self.is_connected else ():
+            self._store.append(key_of(self._attempt, unsent), self._unsent[unsent])
+            del self._unsent[unsent]
 
     def shared(self, topic: str, start: int = 0) -> list[Any]:
         """Return what all nodes have added to a list, leaving out the first `start` items."""
-        key = _key(self._attempt, topic)
+        key = key_of(self._attempt, topic)
         lines = self._store.get(key).splitlines() if self._store.check([key]) else []
         return [json.loads(line) for line in lines[start:]]
 
+    def share_reports(self, reports: Iterable[Report]) -> None:
+        """Pass on what this node's ranks have reported."""
+        # The nodes' clocks differ, but they all begin an attempt at about the same moment.
+        began = self._attempt_began
+        self.share("reports", (each._replace(read_at=each.read_at - began) for each in reports))
+
     def reports(self, start: int = 0) -> list[Report]:
         """Return what the ranks of all nodes have reported, leaving out the first `start`."""
-        return [Report(*fields) for fields in self.shared("reports", start)]
+        shared = self.shared("reports", start)
+        return [Report(self._attempt_began + seconds, *rest) for seconds, *rest in shared]
+
+    def disconnect(self) -> None:
+        """Record that a call has failed, so that others do not wait for node 0 in vain."""
+        self.is_connected = False
+
+    def reconnect(self) -> bool:
+        """Try to get back into the job, unless that was tried just now. Return if it worked."""
+        if time.monotonic() < self._next_reconnection:
+            return False
+        if store := self._endpoint.reconnect(self._server):
+            self._store.close()
+            self._store = store
+            with contextlib.suppress(errors.Error):
+                self._keep_node_rank()
+                store.set_timeout(self._rendezvous.heartbeat_timeout)
+                self.is_connected = True
+        self._next_reconnection = time.monotonic() + _RECONNECT_PAUSE_SECONDS
+        return self.is_connected
 
     def report(self, attempt: int, failure: Failure) -> None:
         """Tell all nodes of a failure, unless an earlier one is known."""
-        self._store.compare_set(_key(attempt, "failure"), "", json.dumps(failure))
+        self._store.compare_set(key_of(attempt, "failure"), "", json.dumps(failure))
 
     def failure(self, attempt: int) -> Failure | None:
         """Return the attempt's first failure, if any. This also sends a heartbeat."""
@@ -222,13 +232,13 @@ class Nodes(Closing):
                 self._release_node_ranks(silent)
             else:
                 self.report(attempt, Failure(message, 1, restartable=False))
-        key = _key(attempt, "failure")
+        key = key_of(attempt, "failure")
         return Failure(*json.loads(self._store.get(key))) if self._store.check([key]) else None
 
     def end_attempt(self, attempt: int) -> Failure | None:
         """Wait until every node's ranks have ended, and return the first failure, if any."""
-        self._store.set(_key(attempt, "ended", self.node_rank), "")
-        keys = [_key(attempt, "ended", node) for node in self._all_nodes]
+        self._store.set(key_of(attempt, "ended", self.node_rank), "")
+        keys = [key_of(attempt, "ended", node) for node in self._all_nodes]
         while True:
             all_ended = self._store.check(keys)
             failure = self.failure(attempt)
@@ -240,11 +250,11 @@ class Nodes(Closing):
 
     def count_replacement(self) -> int:
         """Count one more replaced rank, and return the job's total."""
-        return self._store.add(_key("replacements"), 1)
+        return self._store.add(key_of("replacements"), 1)
 
     def count_restart(self, count: int = 1) -> int:
         """Count a restart, or a replacement that has joined the job, and return the job's total."""
-        return self._store.add(_key("restarts"), count)
+        return self._store.add(key_of("restarts"), count)
 
     def count_present(self) -> int:
         """Return how many nodes are in the job now."""
@@ -255,20 +265,22 @@ class Nodes(Closing):
         if is_busy != self._is_busy:
             self._is_busy = is_busy
             if is_busy:
-                self._store.set(_key(self._attempt, "busy", self.node_rank), "")
+                self._store.set(key_of(self._attempt, "busy", self.node_rank), "")
             else:
-                self._store.delete_key(_key(self._attempt, "busy", self.node_rank))
+                self._store.delete_key(key_of(self._attempt, "busy", self.node_rank))
 
     def is_any_busy(self) -> bool:
         """Return whether any node has ranks that the job's end must wait for."""
         return any(
-            self._store.check([_key(self._attempt, "busy", node)]) for node in self._all_nodes
+            self._store.check([key_of(self._attempt, "busy", node)]) for node in self._all_nodes
         )
 
     def leave(self, grace: float) -> None:
         """Leave the job. Node 0 keeps its store until the others leave, for `grace` or more."""
+        if not self.is_connected:
+            return
         with contextlib.suppress(errors.Error):
-            self._store.add(_key("left", self.node_rank), 1)
+            self._store.add(key_of("left", self.node_rank), 1)
             if self._survives and not self._is_server:
                 self._release_node_ranks([self.node_rank])
             if self._is_server:
@@ -283,27 +295,8 @@ class Nodes(Closing):
             self._rank_store.close()
         self._store.close()
 
-    @staticmethod
-    def _serve_store(host: str, port: int) -> TCPStore:
-        try:
-            return TCPStore(host, port, is_master=True, wait_for_workers=False)
-        except errors.Error as error:
-            raise LaunchError(f"cannot listen at {host}:{port}: {error}") from None
-
-    def _open_store(self) -> tuple[TCPStore, bool]:
-        job = self._rendezvous
-        if job.node_rank == 0:
-            return self._serve_store(job.host, job.port), True
-        if job.node_rank is None and job.may_serve and _is_local(job.host):
-            # Of several launchers on the endpoint's host, the first to get the port is node 0.
-            with contextlib.suppress(LaunchError):
-                return self._serve_store(job.host, job.port), True
-        try:
-            return TCPStore(job.host, job.port, timeout=job.join_timeout), False
-        except errors.Error as error:
-            raise LaunchError(f"cannot reach node 0 at {job.host}:{job.port}: {error}") from None
-
-    def _agree_on_job(self, run_id: str) -> str:
+    def _agree_on_job(self, run_id: str) -> tuple[str, str]:
+        """Return the job's name, and that of node 0's launcher."""
         job = self._rendezvous
         slurm_job = None if job.run_id else os.environ.get("SLURM_JOB_ID")
         mine = {
@@ -315,69 +308,83 @@ class Nodes(Closing):
             "SLURM_JOB_ID, which names a job that has no --rdzv-id,": slurm_job,
         }
         if self._is_server:
-            self._store.set(_key("settings"), json.dumps(mine | {"name": run_id}))
-        theirs = json.loads(self._store.get(_key("settings")))
+            self._store.set(
+                key_of("settings"), json.dumps(mine | {"name": run_id, "server": self._name})
+            )
+        theirs = json.loads(self._store.get(key_of("settings")))
         for name, value in mine.items():
             if theirs.get(name) != value:
                 raise LaunchError(
                     f"{name} is {value} here, but {theirs.get(name)} in the job at "
                     f"{job.host}:{job.port}"
                 )
-        return str(theirs.get("name", run_id))
+        return theirs["name"], theirs["server"]
 
     def _claim_node_rank(self) -> int:
         job = self._rendezvous
         wanted = 0 if self._is_server else job.node_rank
         for node in self._all_nodes[1:] if wanted is None else [wanted]:
-            if self._store.add(_key("claimed", node), 1) == 1:
-                if node in self._initial_nodes and not self._store.check([_key("ranks", node)]):
-                    self._store.set(_key(0, "busy", node), "")
-                    self._store.set(_key("ranks", node), str(job.local_ranks))
+            if self._claim(node):
+                if node in self._initial_nodes and not self._store.check([key_of("ranks", node)]):
+                    self._store.set(key_of(0, "busy", node), "")
+                    self._store.set(key_of("ranks", node), str(job.local_ranks))
                 else:
-                    self._store.delete_key(_key("left", node))
+                    self._store.delete_key(key_of("left", node))
                     self._is_late = True
                 return node
         taken = "all its nodes" if wanted is None else f"a node {wanted}"
         raise LaunchError(f"the job at {job.host}:{job.port} already has {taken}")
 
+    def _claim(self, node: int) -> bool:
+        holder = self._store.compare_set(key_of("claimed", node), "", self._name)
+        return holder == self._name.encode()
+
+    def _keep_node_rank(self) -> None:
+        """Take this node's number back, in case node 0 has freed it during a silence."""
+        if not self._claim(self.node_rank):
+            raise errors.AbortedError(f"another launcher has become node {self.node_rank}")
+        self._is_busy = None
+
     def _wait_for_nodes(self) -> tuple[int, ...]:
         seconds = self._rendezvous.join_timeout
-        quiet = min(seconds, _QUIET_WAIT_SECONDS)
+        quiet = min(seconds, QUIET_WAIT_SECONDS)
 
         def have_arrived() -> bool:
             return not self._missing("ranks", self._initial_nodes)
 
         is_late = not wait_until(have_arrived, quiet, _POLL_SECONDS)
-        if is_late and self._is_server and (reason := _why_unreachable(self._rendezvous.host)):
+        if is_late and self._is_server and (reason := self._endpoint.why_unreachable()):
             say(f"waiting for the other nodes, but {reason}")
         if not wait_until(have_arrived, seconds - quiet, _POLL_SECONDS):
             late = _name_nodes(self._missing("ranks", self._initial_nodes))
             raise LaunchError(f"{late} did not arrive within {seconds:g} s")
-        return tuple(int(self._store.get(_key("ranks", node))) for node in self._initial_nodes)
+        return tuple(int(self._store.get(key_of("ranks", node))) for node in self._initial_nodes)
 
     def _missing(self, step: str, nodes: Iterable[int]) -> list[int]:
-        return [node for node in nodes if not self._store.check([_key(step, node)])]
+        return [node for node in nodes if not self._store.check([key_of(step, node)])]
 
     def _present(self) -> list[int]:
-        return [node for node in self._all_nodes if self._store.check([_key("claimed", node)])]
+        return [node for node in self._all_nodes if self._store.check([key_of("claimed", node)])]
 
     def _release_node_ranks(self, nodes: Iterable[int]) -> None:
         """Free the numbers of these nodes for launchers that come later."""
         for node in nodes:
             self._heartbeats.pop(node, None)
-            self._store.delete_key(_key(self._attempt, "busy", node))
-            self._store.delete_key(_key("claimed", node))
+            self._store.delete_key(key_of(self._attempt, "busy", node))
+            self._store.delete_key(key_of("claimed", node))
 
     def _silent_nodes(self) -> list[int]:
         # Only node 0 checks heartbeats. The others notice its loss when a store call fails.
-        now = time.monotonic()
+        now = self._stopwatch.read()
         if now - self._last_heartbeat >= _HEARTBEAT_SECONDS:
             self._last_heartbeat = now
             if not self._is_server:
-                self._store.add(_key("beats", self.node_rank), 1)
+                if self._survives:
+                    self._keep_node_rank()
+                self._store.add(key_of("beats", self.node_rank), 1)
             known, self._heartbeats = self._heartbeats, {}
             for node in self._present()[1:] if self._is_server else ():
-                count = self._store.add(_key("beats", node), 0)
+                count = self._store.add(key_of("beats", node), 0)
                 is_new = node not in known or known[node][0] != count
                 self._heartbeats[node] = (count, now) if is_new else known[node]
         limit = self._last_heartbeat - self._rendezvous.heartbeat_timeout

@@ -21,6 +21,15 @@ def _read_cpus(path: Path) -> Cpus:
     return frozenset(cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1))
 
 
+def count_physical_cores(cpus: Iterable[int], sysfs: Path = _SYSFS) -> int:
+    """Return how many cores these CPUs are threads of. Where that is hidden, each counts as one."""
+    cores = set()
+    for cpu in cpus:
+        listing = sysfs / f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
+        cores.add(_read_cpus(listing) if listing.exists() else frozenset([cpu]))
+    return len(cores)
+
+
 class Machine:
     """The CPUs that this process may use, and how they are grouped."""
 

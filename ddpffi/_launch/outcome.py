@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from ddpffi._launch.nodes import Failure
 from ddpffi._launch.reports import Report
-
-_MAX_RANKS_NAMED = 8
+from ddpffi._launch.wording import listing
 
 
 class Ending(NamedTuple):
@@ -72,7 +71,6 @@ def find_vanished(
     )
     if not vanished:
         return None
-    names = [f"rank {rank}" for rank in vanished[:_MAX_RANKS_NAMED]]
-    names += ["others"] if len(vanished) > _MAX_RANKS_NAMED else []
+    names = listing(f"rank {rank}" for rank in vanished)
     message = "may still be running on a lost node, which the job has not gone on without"
-    return Failure(f"{' and '.join(names)} {message}", 1, restartable=False)
+    return Failure(f"{names} {message}", 1, restartable=False)

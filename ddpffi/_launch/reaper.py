@@ -1,7 +1,7 @@
 """A program that kills a job's processes once the job has ended or its launcher has died.
 
-Usage: reaper.py LAUNCHER_PID MARK. Standard input takes the lines "started PID", "exited PID" and
-"end". It imports only the standard library, so that it starts at once.
+Usage: reaper.py LAUNCHER_PID MARK. Standard input takes the lines "started PID", "exited PID ..."
+and "end". It imports only the standard library, so that it starts at once.
 
 A process belongs to the job if it is in a rank's session, has MARK, or descends from one that
 belongs. The mark finds daemons, which have left both session and parent. It is the name of an
@@ -39,11 +39,13 @@ def _read_process(pid: int) -> _Process | None:
     return _Process(pid, int(fields[1]), int(fields[3]), int(fields[19]))
 
 
-class _Job:
-    def __init__(self, mark: str) -> None:
+class JobProcesses:
+    """The living processes of a job, none of which is older than the process `reaper`."""
+
+    def __init__(self, mark: str, reaper: int) -> None:
         self._mark = os.fsencode(mark)
-        myself = _read_process(os.getpid())
-        self._start_time = myself.start_time if myself else 0
+        first = _read_process(reaper)
+        self._start_time = first.start_time if first else 0
         self._ranks: set[int] = set()
         # Process ids get reused, so a known process is identified by its id and its start time.
         self._known: set[tuple[int, int]] = set()
@@ -51,19 +53,19 @@ class _Job:
     def rank_started(self, pid: int) -> None:
         self._ranks.add(pid)
 
-    def rank_exited(self, pid: int) -> None:
-        self._members()  # Records what is left in the rank's session, before its id is reused.
-        self._ranks.discard(pid)
+    def ranks_exited(self, pids: list[int]) -> None:
+        self.members()  # Records what is left in the ranks' sessions, before their ids are reused.
+        self._ranks.difference_update(pids)
 
     def kill(self) -> None:
         deadline = time.monotonic() + _KILL_TIMEOUT_SECONDS
-        while (members := self._members()) and time.monotonic() < deadline:
+        while (members := self.members()) and time.monotonic() < deadline:
             for pid in members:
                 with contextlib.suppress(OSError):
                     os.kill(pid, signal.SIGKILL)
             time.sleep(0.01)
 
-    def _members(self) -> list[int]:
+    def members(self) -> list[int]:
         found = (_read_process(int(name)) for name in os.listdir("/proc") if name.isdigit())
         recent = [each for each in found if each and each.start_time >= self._start_time]
         members = {each for each in recent if self._belongs(each)}
@@ -86,7 +88,7 @@ class _Job:
         return False
 
 
-def _follow(job: _Job, launcher: int) -> None:
+def _follow(job: JobProcesses, launcher: int) -> None:
     # The end of the input is not enough: a fork of the launcher may hold the pipe open.
     unread = b""
     while True:
@@ -99,17 +101,21 @@ def _follow(job: _Job, launcher: int) -> None:
             return
         *lines, unread = (unread + received).split(b"\n")
         for line in lines:
-            event, _, pid = line.partition(b" ")
+            event, *pids = line.split()
             if event == b"end":
                 return
-            (job.rank_started if event == b"started" else job.rank_exited)(int(pid))
+            if event == b"started":
+                job.rank_started(int(pids[0]))
+            else:
+                job.ranks_exited(list(map(int, pids)))
 
 
 def _main(launcher: int, mark: str) -> None:
     # A scheduler may signal every process of the job. The reaper must outlive the rest.
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+    for name in ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2"):
+        number = signal.Signals[name]
         signal.signal(number, signal.SIG_IGN)
-    job = _Job(mark)
+    job = JobProcesses(mark, os.getpid())
     try:
         _follow(job, launcher)
     finally:

@@ -34,6 +34,7 @@ _LINE = re.compile(rf"(\d+) v{VERSION}:({'|'.join(get_args(Kind))}) (\d+)((?: \d
 class Report(NamedTuple):
     """What the rank `reporter` says of itself, or of the `ranks` that it names."""
 
+    #: By this launcher's `time.monotonic()`.
     read_at: float
     reporter: int
     kind: Kind
@@ -64,7 +65,7 @@ class ReportFile(Closing):
             self._offset += len(line) + 1
             if match := _LINE.fullmatch(line.decode(errors="replace")):
                 kind, ranks = cast(Kind, match[2]), list(map(int, match[4].split()))
-                reports.append(Report(time.time(), int(match[1]), kind, int(match[3]), ranks))
+                reports.append(Report(time.monotonic(), int(match[1]), kind, int(match[3]), ranks))
             elif not self._has_warned:
                 self._has_warned = True
                 say(

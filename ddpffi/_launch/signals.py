@@ -12,9 +12,9 @@ from ddpffi._launch.supervisor import Supervisor
 class Stopped(BaseException):
     """The launcher got a signal that ends the job."""
 
-    def __init__(self, number: int, for_ranks: int) -> None:
+    def __init__(self, number: int) -> None:
         message = f"got {signal.Signals(number).name}"
-        self.failure = Failure(message, 128 + number, restartable=False, stop_signal=for_ranks)
+        self.failure = Failure(message, 128 + number, restartable=False, stop_signal=number)
 
 
 class Signals:
@@ -25,9 +25,7 @@ class Signals:
         ending = [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
             ending.append(signal.SIGHUP)
-        # Each signal that ends the job, and the one that the ranks get for it.
-        self._ending: dict[int, int] = dict.fromkeys(ending, signal.SIGTERM)
-        self._ending.update({number: number for number in passed_on})
+        self._ending = {*ending, *passed_on}
         self._received: list[int] = []
         self._deferred: list[int] | None = None
         self._previous: dict[int, Any] = {}
@@ -64,4 +62,4 @@ class Signals:
         # A second Ctrl-C ends the ranks' grace period. Other signals often come twice by accident.
         is_second_interrupt = number == signal.SIGINT and self._received.count(number) == 2
         if len(self._received) == 1 or is_second_interrupt:
-            raise Stopped(number, self._ending[number])
+            raise Stopped(number)

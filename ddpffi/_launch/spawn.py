@@ -2,12 +2,14 @@
 
 import contextlib
 import ctypes
+import functools
 import math
 import multiprocessing
 import multiprocessing.connection
 import operator
 import os
 import pickle
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -17,11 +19,18 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from ddpffi import errors
+from ddpffi._launch.console import Console, RankConsole
 from ddpffi._launch.environment import Placement, reserve_port
 from ddpffi._launch.failure import RankFailure, first_cause
 from ddpffi._launch.pickling import Call, from_bytes, to_bytes
 from ddpffi._launch.reports import REPORT_VARIABLE
-from ddpffi._launch.supervisor import CAUSE_SECONDS, Supervisor, describe_exit
+from ddpffi._launch.supervisor import (
+    CAUSE_SECONDS,
+    SHUTDOWN_SECONDS,
+    SHUTDOWN_VARIABLE,
+    Supervisor,
+    describe_exit,
+)
 from ddpffi._launch.witness import WITNESS_VARIABLE
 from ddpffi.errors import RankFailedError
 
@@ -45,8 +54,8 @@ def spawn(
 
     Each process has the environment that `init_process_group()` and `ProcessGroup.from_env()` read.
     If one fails, the others are stopped and `RankFailedError` is raised. No process outlives this
-    call, or the caller's process. Arguments and results are copies, apart from tensors in `args`
-    that are already in shared memory or on a GPU.
+    call, or the caller's process, but each gets the shutdown timeout to end by itself. Arguments
+    and results are copies, apart from tensors in `args` that are in shared memory or on a GPU.
 
     `start_method` is "spawn" by default, and "fork" for a function that a new interpreter could not
     import: a lambda, a nested function, or one from an interactive session.
@@ -59,11 +68,16 @@ def spawn(
         raise errors.InvalidArgumentError(
             f'start_method must be "spawn" or "fork", but is {start_method!r}'
         )
-    args = tuple(args)
+    args, shutdown_timeout = tuple(args), _shutdown_timeout()
     start_method = start_method or ("spawn" if _is_importable(fn) else "fork")
     threads_are_safe = start_method == "spawn" or _end_openmp_threads()
 
-    with reserve_port() as port, contextlib.ExitStack() as pipes, Supervisor() as supervisor:
+    with (
+        reserve_port() as port,
+        contextlib.ExitStack() as pipes,
+        Console() as console,
+        Supervisor() as supervisor,
+    ):
         # Rank 0 serves the store, so that `fn` may also pick its own address and port.
         # It may then meet the ranks of other calls of spawn, so the job gets no name of its own.
         run_id = os.environ.get("TORCHELASTIC_RUN_ID", "none")
@@ -76,12 +90,33 @@ def spawn(
             reader, writer = multiprocessing.Pipe(duplex=False)
             replies[rank] = _Reply(rank, pipes.enter_context(reader))
             call = Call(fn, (rank, *args))
-            with writer:
+            with writer, contextlib.closing(console.for_rank(rank)) as lent:
                 supervisor.start_function(
-                    rank, _run_rank, environment, writer, call, method=start_method
+                    rank, _run_rank, environment, writer, lent, call, method=start_method
                 )
-        _wait_for_ranks(supervisor, replies)
+        console.start()
+        try:
+            _wait_for_ranks(supervisor, replies, console)
+        except KeyboardInterrupt:
+            supervisor.ask_to_stop(signal.SIGINT)
+            raise
+        finally:
+            supervisor.ask_to_stop(signal.SIGTERM)
+            pause = functools.partial(_read_replies, replies.values(), [])
+            supervisor.wait_for_shutdown(shutdown_timeout, pause, _tell)
     return [reply.result() for reply in replies.values()]
+
+
+def _shutdown_timeout() -> float:
+    text = os.environ.get(SHUTDOWN_VARIABLE, "").strip() or SHUTDOWN_SECONDS
+    with contextlib.suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise errors.InvalidArgumentError(f"{SHUTDOWN_VARIABLE} must be seconds, but is {text!r}")
+
+
+def _tell(message: str) -> None:
+    print(f"ddpffi.spawn: {message}", file=sys.stderr, flush=True)
 
 
 def _is_importable(fn: Callable[..., object]) -> bool:
@@ -99,12 +134,15 @@ def _end_openmp_threads() -> bool:
     return pause is not None and pause(_OMP_PAUSE_SOFT) == 0
 
 
-def _run_rank(environment: dict[str, str], pipe: Connection, call: Callable[[], object]) -> None:
+def _run_rank(
+    environment: dict[str, str], pipe: Connection, console: RankConsole, call: Callable[[], object]
+) -> None:
+    console.take_over()
     os.environ.update(environment)
     os.environ.pop(REPORT_VARIABLE, None)
     os.environ.pop(WITNESS_VARIABLE, None)
     # torch has already read OMP_NUM_THREADS, when it was imported.
-    if (threads := environment["OMP_NUM_THREADS"]).isdigit() and int(threads) > 0:
+    if (threads := environment.get("OMP_NUM_THREADS", "")).isdigit() and int(threads) > 0:
         torch.set_num_threads(int(threads))
 
     kind, body = _make_reply(call)
@@ -124,7 +162,12 @@ def _make_reply(call: Callable[[], object]) -> tuple[bytes, bytes]:
             raise
         result = None
     except BaseException as error:
-        return _RAISED, pickle.dumps(RankFailure.of("raised an exception:", error))
+        event = "raised an exception:"
+        if type(error).__name__ == "BdbQuit":
+            event = (
+                "left its debugger. Only breakpoint() gets input in a rank, not pdb.set_trace():"
+            )
+        return _RAISED, pickle.dumps(RankFailure.of(event, error))
     try:
         return _RETURNED, to_bytes(result)
     except Exception as error:
@@ -171,14 +214,23 @@ class _Reply:
             raise RankFailedError(message, self.rank) from error
 
 
-def _wait_for_ranks(supervisor: Supervisor, replies: dict[int, _Reply]) -> None:
+def _read_replies(replies: Iterable[_Reply], others: list[Connection]) -> None:
+    """Wait briefly for something to read, here or in `others`, and read the replies."""
+    unfinished = [reply for reply in replies if reply.is_open]
+    pipes = [reply.pipe for reply in unfinished]
+    multiprocessing.connection.wait(pipes + others, _POLL_SECONDS if pipes else _POLL_SECONDS / 5)
+    for reply in unfinished:
+        reply.read()
+
+
+def _wait_for_ranks(supervisor: Supervisor, replies: dict[int, _Reply], console: Console) -> None:
     """Return once every rank has returned and exited, or raise for the one that failed first."""
     pending = dict(replies)
     failures: dict[int, RankFailure] = {}
     deadline = math.inf
     while pending and time.monotonic() < deadline:
-        pipes = [reply.pipe for reply in pending.values() if reply.is_open]
-        multiprocessing.connection.wait(pipes, _POLL_SECONDS if pipes else _POLL_SECONDS / 10)
+        _read_replies(pending.values(), console.debuggers)
+        console.serve_debuggers()
         ended = supervisor.collect()
         for rank, reply in list(pending.items()):
             reply.read()

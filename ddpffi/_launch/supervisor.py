@@ -12,18 +12,24 @@ import secrets
 import signal
 import subprocess
 import sys
-import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-GRACE_SECONDS = 5.0
-"""How long a rank has between SIGTERM and SIGKILL, after another has failed."""
+from ddpffi._launch.reaper import JobProcesses
+from ddpffi._launch.waiting import Stopwatch, wait_until
+from ddpffi._launch.wording import listing
+
+SHUTDOWN_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
+SHUTDOWN_SECONDS = 30
+"""How long a job's processes have to end by default, as under torchrun."""
 
 CAUSE_SECONDS = 5.0
 """How long to look for the cause after a rank failed only because it had lost a peer."""
 
-_POLL_SECONDS = 0.005
+_GRACE_SECONDS = 5.0
+# Most children that outlive their rank are about to exit, and deserve no mention.
+_QUIET_SECONDS = 3.0
 _PR_SET_PDEATHSIG = 1
 # Some containers allow a billion open files, and some programs loop over every possible descriptor.
 _MAX_OPEN_FILES = 1 << 20
@@ -72,44 +78,33 @@ def describe_exit(code: int) -> str:
         return f"was killed by signal {-code}"
 
 
-def wait_until(condition: Callable[[], bool], seconds: float, pause: float = _POLL_SECONDS) -> bool:
-    """Return whether `condition` came to hold within `seconds`."""
-    deadline = time.monotonic() + seconds
-    while not condition():
-        if time.monotonic() >= deadline:
-            return False
-        time.sleep(pause)
-    return True
+def _describe_processes(pids: Iterable[int]) -> str:
+    def describe(pid: int) -> str:
+        with contextlib.suppress(OSError):
+            name = Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
+            return f"process {pid} ({name if name.isprintable() else ascii(name)})"
+        return f"process {pid}"
 
-
-def _has_members(group: int) -> bool:
-    """Return whether anything is left of the process group of a rank that has been collected."""
-    # A launcher that is a container's first process inherits orphans, and must reap them.
-    with contextlib.suppress(ChildProcessError):
-        os.waitpid(-group, os.WNOHANG)
-    try:
-        os.killpg(group, 0)
-    except OSError:
-        return False
-    return True
+    return listing(map(describe, pids))
 
 
 class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
     """Starts ranks. When its `with` block ends, so have they and their descendants.
 
+    Ranks that still run then get SIGTERM, and are killed after `grace` seconds. A caller that would
+    lose work by that first calls `ask_to_stop` and `wait_for_shutdown`.
+
     The kernel kills a rank when the thread that started it ends.
     """
 
-    def __init__(self, grace: float = GRACE_SECONDS) -> None:
+    def __init__(self, grace: float = _GRACE_SECONDS) -> None:
         self._grace = grace
-        self._kill_at: float | None = None
+        # Runs from when the ranks were asked to stop.
+        self._shutdown: Stopwatch | None = None
         self._mark = f"DDPFFI_JOB_{secrets.token_hex(8).upper()}"
         # Each rank's process id, and a function that returns its exit code once it has one.
         self._running: dict[int, tuple[int, Callable[[], int | None]]] = {}
         self._ended: dict[int, int] = {}
-        # The process groups that were asked to stop. The grace period lasts until they are empty,
-        # because a wrapper script may end before its program has saved.
-        self._stopping: list[int] = []
         program = Path(__file__).with_name("reaper.py")
         self._reaper = subprocess.Popen(
             [sys.executable, "-I", "-S", program, str(os.getpid()), self._mark],
@@ -118,6 +113,7 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
             bufsize=0,
             start_new_session=True,
         )
+        self._processes = JobProcesses(self._mark, self._reaper.pid)
 
     @property
     def running(self) -> bool:
@@ -187,28 +183,46 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
             with contextlib.suppress(OSError):
                 os.kill(pid, number)
 
-    def ask_to_stop(self, number: int, grace: float) -> None:
-        """Signal the ranks and their children, and start the grace period, unless it has begun."""
-        if self._kill_at is None:
-            self._kill_at = time.monotonic() + grace
-            self._signal_groups(number)
-            self._stopping = [pid for pid, _ in self._running.values()]
+    def ask_to_stop(self, number: int) -> None:
+        """Signal the running ranks and their children, unless that has been done.
 
-    def is_in_grace(self) -> bool:
-        """Return whether a process that was asked to stop still runs, and has time left."""
-        is_alive = bool(self._poll()) or any(map(_has_members, self._stopping))
-        return is_alive and time.monotonic() < (self._kill_at or 0)
+        The children of a rank that has exited get no signal: they may be finishing its work.
+        """
+        if self._shutdown is None:
+            self._shutdown = Stopwatch()
+            self._signal_groups(number)
+
+    def wait_for_shutdown(
+        self, timeout: float, pause: Callable[[], object], tell: Callable[[str], object]
+    ) -> None:
+        """Wait until all the job's processes have ended, or `timeout` after `ask_to_stop`.
+
+        `pause` is called between looks. `tell` is told of processes that take long or are left.
+        """
+        assert self._shutdown is not None
+        has_told = False
+        while left := [pid for pid, _ in self._poll().values()] or self._processes.members():
+            waited = self._shutdown.read()
+            if waited >= timeout:
+                names = _describe_processes(self._processes.members() or left)
+                tell(f"killing {names}, still running after the shutdown timeout of {timeout:g} s")
+                return
+            if waited >= _QUIET_SECONDS and not self._running and not has_told:
+                has_told = True
+                names = _describe_processes(left)
+                tell(f"the ranks have ended; waiting up to {timeout:g} s in all for {names}")
+            pause()
 
     def kill_all(self) -> None:
         """Kill the ranks that still run."""
-        self._kill_at = 0.0
         self._signal_groups(signal.SIGKILL)
-        wait_until(lambda: not self._poll(), GRACE_SECONDS)
+        wait_until(lambda: not self._poll(), _GRACE_SECONDS)
 
     def __exit__(self, *exception: object) -> None:
         try:
-            self.ask_to_stop(signal.SIGTERM, self._grace)
-            wait_until(lambda: not self.is_in_grace(), math.inf)
+            if self._shutdown is None:
+                self.ask_to_stop(signal.SIGTERM)
+                wait_until(lambda: not self._poll(), self._grace)
         finally:
             self.kill_all()
             self._tell_reaper("end")
@@ -217,15 +231,20 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
     def _add(self, rank: int, pid: int, poll: Callable[[], int | None]) -> None:
         self._ended.pop(rank, None)
         self._running[rank] = pid, poll
+        self._processes.rank_started(pid)
         self._tell_reaper(f"started {pid}")
 
-    def _poll(self) -> Collection[int]:
+    def _poll(self) -> Mapping[int, tuple[int, object]]:
         """Record the ranks that have ended, and return the others."""
+        exited = []
         for rank, (pid, poll) in list(self._running.items()):
             if (code := poll()) is not None:
                 self._ended[rank] = code
                 del self._running[rank]
-                self._tell_reaper(f"exited {pid}")
+                exited.append(pid)
+        if exited:
+            self._tell_reaper(f"exited {' '.join(map(str, exited))}")
+            self._processes.ranks_exited(exited)
         return self._running
 
     def _signal_groups(self, number: int) -> None:

@@ -47,21 +47,30 @@ class Survival:
         # Ranks that the job has gone on without.
         self._left_out: set[int] = set()
         self._has_formed = bool(placement.late_ranks)
-        self._has_store = True
+        # Ranks that failed while node 0 was out of reach, and may still be replaced.
+        self._unreplaced: dict[int, Failure] = {}
         self._reports: list[Report] = []
         self._shared_reports_read = self._shared_exits_read = 0
         # This node's, for the case that it has lost the store.
         self._endings: list[Ending] = []
 
+    @property
+    def _has_store(self) -> bool:
+        return self._nodes.is_connected
+
     def run(self, poll_seconds: float) -> Failure | None:
         """Return the attempt's outcome. If it is restartable, all ranks are to start again."""
         while True:
+            if not self._has_store and self._nodes.reconnect():
+                say("reached node 0 again")
             ended = self._supervisor.collect()
             self._testify(ended)
             self._read_reports()
             # If ranks ended together, a success counts as the last.
             for rank, code in sorted(ended.items(), key=lambda item: item[1] == 0):
                 self._note_end(rank, code)
+            while self._unreplaced and self._has_store:
+                self._replace_or_go_on(*self._unreplaced.popitem())
             with self._using_store():
                 if self._has_store:
                     if failure := self._nodes.failure(self._attempt):
@@ -110,8 +119,8 @@ class Survival:
         exits = self._witness.testify()
         # Other launchers repeat this, so that it outlasts this one.
         with self._using_store():
+            self._nodes.share("exits", [exits] if exits else [])
             if self._has_store:
-                self._nodes.share("exits", [exits] if exits else [])
                 for exits in self._nodes.shared("exits", self._shared_exits_read):
                     self._witness.serve(exits)
                     self._shared_exits_read += 1
@@ -121,15 +130,15 @@ class Survival:
         try:
             yield
         except errors.Error as error:
-            self._has_store = False
-            say(f"lost node 0, so no rank can join any more: {error}")
+            self._nodes.disconnect()
+            say(f"lost node 0, so no rank can join until it is back: {error}")
 
     def _read_reports(self) -> None:
         """Act on the new reports of all nodes, or only of this one if the store is lost."""
         reports = self._report_file.read_new()
         with self._using_store():
+            self._nodes.share_reports(reports)
             if self._has_store:
-                self._nodes.share("reports", reports)
                 reports = self._nodes.reports(self._shared_reports_read)
                 self._shared_reports_read += len(reports)
         self._reports += reports
@@ -188,27 +197,31 @@ class Survival:
     def _note_end(self, rank: int, code: int) -> None:
         failure = self._describe_end(rank, code) if code else None
         ending = self._record_end(rank, failure)
-        count = limit = self._job.max_restarts
-        is_replaced = False
         with self._using_store():
-            if self._has_store:
-                self._nodes.share("endings", [ending])
-            if failure and self._job.on_failure == "replace" and self._has_store:
-                if self._has_lost_all_ranks():
-                    return
-                count = self._nodes.count_replacement()
-                is_replaced = count <= limit
-        if failure and is_replaced:
-            say(f"{failure.message}; replacement {count} of {limit}")
-            self._restart(rank, count, self._has_formed)
-            self._running.add(rank)
-            self._replaced.add(rank)
-            if self._has_formed:
-                self._waiting.add(rank)
-        elif failure:
-            is_spent = self._job.on_failure == "replace" and count > limit
-            reason = f", as --max-restarts is {limit}" if is_spent else ""
-            say(f"{failure.message}; going on without it{reason}")
+            self._nodes.share("endings", [ending])
+        if failure:
+            self._replace_or_go_on(rank, failure)
+
+    def _replace_or_go_on(self, rank: int, failure: Failure) -> None:
+        limit, reason = self._job.max_restarts, ""
+        if self._job.on_failure == "replace":
+            with self._using_store():
+                if self._has_store:
+                    if self._has_lost_all_ranks():
+                        return
+                    if (count := self._nodes.count_replacement()) <= limit:
+                        say(f"{failure.message}; replacement {count} of {limit}")
+                        self._restart(rank, count, self._has_formed)
+                        self._running.add(rank)
+                        self._replaced.add(rank)
+                        if self._has_formed:
+                            self._waiting.add(rank)
+                        return
+                    reason = f", as --max-restarts is {limit}"
+            if not self._has_store:
+                self._unreplaced[rank] = failure
+                reason = " until node 0 is back"
+        say(f"{failure.message}; going on without it{reason}")
 
     def _has_lost_all_ranks(self) -> bool:
         if self._has_formed:

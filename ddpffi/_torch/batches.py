@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ddpffi._core.calls import check, new_options, to_int64
 from ddpffi._core.native import ffi, lib
 from ddpffi._torch.attempts import Attempts
+from ddpffi._torch.stop_signal import STOP_SIGNALS
 from ddpffi._torch.training_state import TrainingState
 from ddpffi.errors import InvalidArgumentError, MismatchError, PeerLostError
 
@@ -64,7 +65,8 @@ def _end_on_parents_sigterm(parent: int) -> None:
 
 
 def _start_worker(users: Callable[[int], None] | None, worker: int) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     threading.Thread(target=_end_on_parents_sigterm, args=[os.getppid()], daemon=True).start()
     if users:

@@ -126,18 +126,28 @@ def test_each_rank_resumes_with_its_own_generator(tmp_path):
     assert run(lambda me: body(me, 5), 3) == [nth(0, 5), nth(1, 5), nth(2, 2)]
 
 
-def test_sigterm_saves_that_step_and_only_the_ranks_that_got_it_leave(tmp_path):
+@pytest.mark.parametrize(
+    ("number", "stop"),
+    [
+        (signal.SIGTERM, "SystemExit(143)"),
+        (signal.SIGHUP, "SystemExit(129)"),
+        (signal.SIGINT, "KeyboardInterrupt()"),
+    ],
+)
+def test_a_signal_saves_that_step_and_only_the_ranks_that_got_it_leave(tmp_path, number, stop):
+    default = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
+
     def body(me):
         def after_step(job):
             if job.step == 2 + 3 * me.rank:
-                os.kill(os.getpid(), signal.SIGTERM)
+                os.kill(os.getpid(), number)
 
-        with pytest.raises(SystemExit) as stopped:
+        signal.signal(number, default)
+        with pytest.raises((SystemExit, KeyboardInterrupt)) as stopped:
             train(me, tmp_path, 100, after_step)
-        return stopped.value.code, signal.getsignal(signal.SIGTERM)
+        return repr(stopped.value), signal.getsignal(number) == default
 
-    signal_before = signal.getsignal(signal.SIGTERM)
-    assert run(body, 2) == [(128 + signal.SIGTERM, signal_before)] * 2
+    assert run(body, 2) == [(stop, True)] * 2
     assert run(lambda me: train(me, tmp_path), 1) == [(6, undisturbed())]
 
 

@@ -20,6 +20,7 @@ import pytest
 from installing import ROOT, TORCH, Environment, build_wheel, machine_paths_in, run
 
 from ddpffi._build.library import find_plugin
+from ddpffi._build.meson import _environment
 from ddpffi._build.sources import PLUGIN, SONAME
 from ddpffi._build.torch_install import BuildError, find_cuda_headers, read_torch
 
@@ -319,6 +320,29 @@ def test_a_build_that_cannot_start_says_what_to_do(installed, variables, advice)
     refused = installed.run(*USE, check=False, **variables)
     assert refused.returncode == 1
     assert advice in refused.stderr.splitlines()[-1]
+
+
+def test_a_home_that_cannot_be_written_leaves_a_private_temporary_cache(small, tmp_path):
+    home = {"HOME": "/dev/null/home", "XDG_CACHE_HOME": "", "DDPFFI_CACHE_DIR": ""}
+    library = small.ddpffi("build", TMPDIR=tmp_path, **home).stdout
+    cache = tmp_path / f"ddpffi-cache-{os.geteuid()}"
+    assert plugin_beside(library) == "whole\n"
+    assert library.startswith(str(cache))
+    cache.chmod(0o777)
+    refused = small.ddpffi("build", TMPDIR=tmp_path, check=False, **home)
+    assert f"other users can write to {cache}" in refused.stderr
+
+
+@pytest.mark.skipif(not shutil.which("ccache"), reason="needs ccache")
+def test_ccache_does_not_fail_a_build_for_lack_of_a_home(tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith(("CCACHE_", "XDG_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", "/dev/null/home")
+    (tmp_path / "empty.cpp").touch()
+    subprocess.run(
+        ["ccache", "c++", "-c", "empty.cpp"], cwd=tmp_path, env=_environment(), check=True
+    )
+    assert (tmp_path / "empty.o").exists()
 
 
 NUMPY_RANK = """

@@ -133,9 +133,9 @@ def test_a_file_that_is_not_the_launchers_is_left_alone(program, tmp_path):
     ],
 )
 def test_reports_are_followed_to_their_end(reports, at_fault):
-    expired = Report(time.time() - 100, 0, "lost_peer", 1, [9])
+    expired = Report(time.monotonic() - 100, 0, "lost_peer", 1, [9])
     recent = [
-        Report(time.time(), int(reporter), kind, 1, list(map(int, ranks)))
+        Report(time.monotonic(), int(reporter), kind, 1, list(map(int, ranks)))
         for reporter, kind, *ranks in map(str.split, reports.split(";"))
     ]
     cause = find_cause(0, [expired, *recent])

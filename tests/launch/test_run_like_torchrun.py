@@ -6,11 +6,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from launching import RUN, run, write_script
 from torch.distributed.run import get_args_parser
 
+from ddpffi._launch import gpus
 from ddpffi._launch.job import Job
-from ddpffi._launch.numa import Machine
+from ddpffi._launch.numa import Machine, count_physical_cores
 from ddpffi._tools.cli import main
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
@@ -85,6 +87,31 @@ def test_each_option_of_torchrun_is_taken_or_refused_with_advice(
         assert all("not supported: use " in line for line in lines)
     else:
         assert isinstance(outcomes[0], Job)
+
+
+@pytest.mark.parametrize(
+    "variable",
+    [
+        "TORCHELASTIC_ENABLE_FILE_TIMER",
+        "TORCHELASTIC_HEALTH_CHECK_PORT",
+        "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT",
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE",
+    ],
+)
+def test_a_variable_that_only_torchrun_serves_is_refused(parse, monkeypatch, capsys, variable):
+    monkeypatch.setenv(variable, " 0 ")
+    assert isinstance(parse(), Job)
+    monkeypatch.setenv(variable, "1")
+    assert parse() == 2
+    assert f"{variable} asks for" in capsys.readouterr().err
+
+
+def test_ranks_are_counted_by_any_accelerator_of_torchs(parse, monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("xpu"))
+    monkeypatch.setattr(gpus, "_has_driver", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 5)
+    assert [len(parse("--nproc-per-node", n).local_ranks) for n in ("auto", " XPU")] == [5, 5]
+    assert parse("--nproc-per-node", "npu") == 2
 
 
 def test_a_bad_variable_is_named_unless_an_option_overrides_it(parse, monkeypatch, capsys):
@@ -189,6 +216,7 @@ def test_numa_modes_on_a_machine_with_two_nodes(tmp_path):
         files[f"{folder}/cache/index3/shared_cpu_list"] = ",".join(map(str, cpus(core, core ^ 1)))
     write_files(tmp_path, files)
 
+    assert count_physical_cores([0, 1, 8, 9, 10], tmp_path) == 3
     machine = Machine(tmp_path, range(16), [])
     assert machine.bind("node", 3) == [cpus(0, 1, 2, 3)] * 2 + [cpus(4, 5, 6, 7)]
     assert machine.bind("socket", 2) == [set(range(16))] * 2

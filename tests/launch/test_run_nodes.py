@@ -2,7 +2,11 @@
 
 import contextlib
 import json
+import shutil
 import signal
+import subprocess
+import sys
+import time
 
 import pytest
 from launching import (
@@ -16,14 +20,35 @@ from launching import (
     wait_until,
     write_script,
 )
+from topologies import hosts_or_skip
 
 import ddpffi
+from ddpffi._tools.simulated_hosts import CABLE
 
 SHOW_PLACE = """
     names = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK"]
     print(json.dumps([int(os.environ[name]) for name in names]))
 """
 IDLE = "announce(RANK); time.sleep(600)"
+# Runs until there is a file called end<rank>, and exits with the number in it.
+UNTIL_TOLD = """
+    announce(f"{RANK}-{ATTEMPT}")
+    await_files(f"end{RANK}-{ATTEMPT}")
+    sys.exit(int((HERE / f"end{RANK}-{ATTEMPT}.pid").read_text()))
+"""
+# A launcher that allows a short heartbeat timeout, and whose clocks are behind by its argument.
+HASTY = """
+import runpy, sys, time
+from ddpffi._launch import job, nodes, waiting
+from ddpffi._tools.cli import run
+
+run._MIN_HEARTBEAT_SECONDS, nodes._HEARTBEAT_SECONDS, waiting._LONGEST_STEP_SECONDS = 0, 0.1, 0.3
+job.CAUSE_SECONDS = 0.5
+behind, wall, monotonic = float(sys.argv.pop(1)), time.time, time.monotonic
+time.time, time.monotonic = lambda: wall() - behind, lambda: monotonic() - behind
+runpy.run_module("ddpffi", run_name="__main__")
+"""
+HEARTBEAT_TIMEOUT = 2
 
 
 @pytest.fixture
@@ -31,10 +56,12 @@ def node():
     """A function that starts a launcher of one job with two nodes."""
     with reserved_port() as port, contextlib.ExitStack() as stack:
 
-        def start(number, *words):
+        def start(number, *words, hasty=False, behind=0):
+            launcher = [sys.executable, "-c", HASTY, behind, "run"] if hasty or behind else RUN
             flags = ["--nnodes", 2, "--rdzv-endpoint", f"127.0.0.1:{port}"]
             flags += [] if number is None else ["--node-rank", number]
-            return stack.enter_context(started(*RUN, *flags, *words))
+            flags += ["--heartbeat-timeout", HEARTBEAT_TIMEOUT] * hasty
+            return stack.enter_context(started(*launcher, *flags, *words))
 
         yield start
 
@@ -144,7 +171,7 @@ def test_the_configured_host_is_node_0_and_the_store_is_at_its_local_address(tmp
 @pytest.mark.parametrize(("victim", "message"), [(0, "lost node 0"), (1, "node 1 has been silent")])
 def test_a_killed_launcher_ends_the_job(tmp_path, node, victim, message):
     script = write_script(tmp_path, IDLE)
-    launchers = [node(number, "--heartbeat-timeout", 10, script) for number in (0, 1)]
+    launchers = [node(number, script, hasty=True) for number in (0, 1)]
     pids = announced(tmp_path, 0, 1)
     launchers[victim].send_signal(signal.SIGKILL)
     assert message in finish(launchers[1 - victim], 1)[1]
@@ -168,3 +195,101 @@ def test_a_node_that_never_comes_is_named(node, number, messages):
     limit = [["--join-timeout", 0.2], ["--rdzv-conf", "join_timeout=0.2"]]
     _, error = finish(node(number, *limit[number], "--no-python", "true"), 1)
     assert all(message in error for message in messages)
+
+
+def tell_to_end(folder, name, code):
+    (folder / "code").write_text(str(code))
+    (folder / "code").rename(folder / f"end{name}.pid")
+
+
+def test_a_job_goes_on_after_all_its_launchers_were_suspended(tmp_path, node):
+    script = write_script(tmp_path, UNTIL_TOLD)
+    launchers = [node(number, script, hasty=True) for number in (0, 1)]
+    announced(tmp_path, "0-0", "1-0")
+    for launcher in reversed(launchers):
+        launcher.send_signal(signal.SIGSTOP)
+        time.sleep(0.3)
+    time.sleep(HEARTBEAT_TIMEOUT)
+    for rank, launcher in enumerate(launchers):
+        launcher.send_signal(signal.SIGCONT)
+        time.sleep(0.3)
+        tell_to_end(tmp_path, f"{rank}-0", 0)
+    assert [finish(launcher)[1] for launcher in launchers] == ["", ""]
+
+
+@pytest.mark.parametrize("absent", [0, 1])
+def test_a_launcher_that_was_out_of_reach_is_part_of_the_job_again(tmp_path, node, absent):
+    words = ["--on-failure", "replace", "--max-restarts", 1, write_script(tmp_path, UNTIL_TOLD)]
+    launchers = [node(number, *words, hasty=True) for number in (0, 1)]
+    announced(tmp_path, "0-0", "1-0")
+    launchers[absent].send_signal(signal.SIGSTOP)
+    assert ["lost node 0", "node 1 has been silent"][absent] in launchers[
+        1 - absent
+    ].stderr.readline()
+    launchers[absent].send_signal(signal.SIGCONT)
+    if absent == 0:
+        assert "reached node 0 again" in launchers[1].stderr.readline()
+    tell_to_end(tmp_path, "1-0", 3)
+    announced(tmp_path, "1-1")
+    tell_to_end(tmp_path, "0-0", 0)
+    with pytest.raises(subprocess.TimeoutExpired):
+        launchers[0].wait(0.5)
+    tell_to_end(tmp_path, "1-1", 0)
+    for launcher in launchers:
+        finish(launcher)
+
+
+def test_the_reports_of_a_node_whose_clock_is_behind_count(tmp_path, node):
+    script = write_script(
+        tmp_path,
+        """
+        def report(kind, rank):
+            with open(os.environ["DDPFFI_FAULT_REPORT"].split()[1], "a") as file:
+                file.write(f"{RANK} v2:{kind} {os.getpid()} {rank}\\n")
+
+        if RANK == 1:
+            report("lost_peer", 2)
+            announce(1)
+            time.sleep(600)
+        if RANK == 0:
+            report("lost_peer", 1)
+        await_files(1)
+        time.sleep(0.3)
+        sys.exit(1) if RANK == 0 else time.sleep(600)
+        """,
+    )
+    launchers = node(0, script, hasty=True), node(1, "--nproc-per-node", 2, script, behind=120)
+    assert finish(launchers[0], 1)[1].startswith("ddpffi run: rank 2 of node 1 left")
+
+
+def test_the_endpoint_may_be_a_service_that_forwards_one_port(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import ddpffi
+        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        with ddpffi.TCPStore(*address, timeout=20) as store:
+            store.set(f"{RANK}", sys.argv[1])
+            print(ATTEMPT, store.get("0").decode(), store.get("1").decode(), flush=True)
+            announce(f"{RANK}-{ATTEMPT}")
+            await_files(f"{1 - RANK}-{ATTEMPT}")
+        sys.exit(ATTEMPT == 0)
+        """,
+    )
+    if not shutil.which("nft"):
+        pytest.skip("needs nftables")
+    with hosts_or_skip(2) as hosts, contextlib.ExitStack() as stack:
+        service = "198.51.100.1"
+        rule = f"ip daddr {service} tcp dport 29400 dnat to {hosts[1].address};"
+        table = (
+            f"table ip service {{ chain out {{ type nat hook output priority -100; {rule} }}; }}"
+        )
+        launchers = []
+        for name, host in zip("ab", hosts, strict=True):
+            host.ip(f"route add {service} dev {CABLE}")
+            run(*host.launcher, "nft", table)
+            flags = ["--nnodes", 2, "--rdzv-endpoint", service, "--max-restarts", 1]
+            launchers.append(
+                stack.enter_context(started(*host.launcher, *RUN, *flags, script, name))
+            )
+        assert [finish(launcher)[0] for launcher in launchers] == ["0 b a\n1 b a\n"] * 2

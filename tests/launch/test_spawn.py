@@ -1,5 +1,7 @@
 """`ddpffi.spawn`. Most cases fork, which spares each rank the import of torch."""
 
+import contextlib
+import io
 import multiprocessing
 import os
 import signal
@@ -111,11 +113,66 @@ def test_every_way_to_fail_names_the_rank(ending, message, exit_code):
     assert (caught.value.rank, caught.value.exit_code) == (1, exit_code)
 
 
-def test_children_of_ranks_end_with_the_call():
+def test_children_of_ranks_end_with_the_call(monkeypatch, capsys):
+    monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "0.1")
     pids = ddpffi.spawn(
         lambda rank: subprocess.Popen(["sleep", "600"], start_new_session=bool(rank)).pid, nprocs=2
     )
     assert not any(map(is_alive, pids))
+    error = capsys.readouterr().err
+    assert all(f"process {pid} (sleep)" in error for pid in pids)
+
+
+def test_a_child_finishes_the_save_of_a_rank_that_has_returned(tmp_path):
+    command = ["sh", "-c", "sleep 0.3; echo whole > copy"]
+    ddpffi.spawn(lambda rank: subprocess.Popen(command, cwd=tmp_path).pid)
+    assert (tmp_path / "copy").read_text() == "whole\n"
+
+
+def test_ctrl_c_reaches_the_ranks_as_itself(tmp_path):
+    def work(rank):
+        try:
+            os.kill(os.getppid(), signal.SIGINT)
+            time.sleep(600)
+        except KeyboardInterrupt:
+            (tmp_path / "saved").touch()
+            return bytes(1 << 20)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            ddpffi.spawn(lambda rank: time.sleep(0.2) or work(rank))
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert (tmp_path / "saved").exists()
+
+
+def test_lines_do_not_mix_in_a_stream_that_the_parent_has_replaced():
+    def work(rank):
+        for line in range(200):
+            print(rank, line, "\N{SNOWMAN}" * 3000, end="", flush=True)
+            print()
+
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        ddpffi.spawn(work, nprocs=3)
+    lines = sorted(output.getvalue().splitlines(), key=lambda line: line[0])
+    assert lines == [f"{r} {line} " + "\N{SNOWMAN}" * 3000 for r in range(3) for line in range(200)]
+
+
+def stop_on_rank_1(rank):
+    value = 10 + rank
+    if rank == 1:
+        breakpoint()
+    return value
+
+
+def test_a_breakpoint_takes_its_commands_from_the_parent(monkeypatch, capsys):
+    monkeypatch.delenv("PYTHONBREAKPOINT", raising=False)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("p value * 3\nvalue = 7\ncontinue\n"))
+    assert ddpffi.spawn(stop_on_rank_1, nprocs=2, start_method="fork") == [10, 7]
+    assert "(Pdb, rank 1) 33\n" in capsys.readouterr().out
+    with pytest.raises(ddpffi.RankFailedError, match=r"(?s)rank 1 .* has no more input"):
+        ddpffi.spawn(stop_on_rank_1, nprocs=2, start_method="fork")
 
 
 @pytest.mark.parametrize(
@@ -141,7 +198,8 @@ def test_nothing_outlives_the_parent(tmp_path, method, number):
             ddpffi.spawn(idle, start_method=sys.argv[1])
         """,
     )
-    with started(sys.executable, script, method, number.name) as parent:
+    env = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "0.1"}
+    with started(sys.executable, script, method, number.name, env=env) as parent:
         pids = announced(tmp_path, "grandchild") + children(parent.pid)
         parent.send_signal(number)
         parent.wait(120)

@@ -9,7 +9,7 @@ from ddpffi._launch import numa
 from ddpffi._launch.job import Job, LocalRank
 from ddpffi._launch.logs import Logs
 from ddpffi._launch.nodes import Rendezvous
-from ddpffi._launch.output import say
+from ddpffi._launch.output import fill_closed_streams, say
 from ddpffi._tools.cli import run_options
 from ddpffi._tools.cli.options import UsageError
 from ddpffi._torch.autoload import SWITCH_VARIABLE
@@ -40,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     """Run the job, and return the exit code of its first failure, or 0."""
+    fill_closed_streams()
     run_options.complete(args)
     args.min_nodes, args.nnodes = args.nnodes
     job = Job(

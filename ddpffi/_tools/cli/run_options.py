@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from ddpffi._launch import gpus, numa
 from ddpffi._launch.environment import usable_cores
 from ddpffi._launch.logs import Streams
+from ddpffi._launch.supervisor import SHUTDOWN_SECONDS, SHUTDOWN_VARIABLE
 from ddpffi._tools.cli.options import UsageError, integer, list_of, seconds
 
 _MAX_RANKS_PER_NODE = 1024
@@ -44,15 +45,18 @@ def _endpoint(text: str) -> tuple[str, int | None] | None:
 
 def _rank_count(text: str) -> int:
     word = text.strip().lower()
-    if word not in ("cpu", "gpu", "auto"):
-        try:
-            return integer(1, _MAX_RANKS_PER_NODE)(text)
-        except _Invalid as error:
-            raise _Invalid(f"{error}, nor cpu, gpu or auto") from None
-    gpu_count = 0 if word == "cpu" else gpus.count()
-    if word == "gpu" and gpu_count == 0:
-        raise _Invalid("no GPU is available to torch; use cpu, auto or a number")
-    return gpu_count or usable_cores()
+    if word == "cpu":
+        return usable_cores()
+    if word == "auto":
+        return gpus.count_accelerators() or usable_cores()
+    if not word.isidentifier():
+        return integer(1, _MAX_RANKS_PER_NODE)(text)
+    count = gpus.count() if word == "gpu" else gpus.count_accelerators(word)
+    if count == 0:
+        raise _Invalid(
+            f"{text!r} is not a number, and torch has no such device: use a number, cpu or auto"
+        )
+    return count
 
 
 def _node_counts(text: str) -> tuple[int, int]:
@@ -162,7 +166,8 @@ def _flag(flags: str, summary: str) -> _Option:
 _HIDDEN = argparse.SUPPRESS
 # fmt: off
 _OPTIONS = [
-    _Option("--nproc-per-node", "N", _rank_count, "1", "ranks on this host; also cpu, gpu or auto"),
+    _Option("--nproc-per-node", "N", _rank_count, "1",
+            "ranks on this host; also cpu, gpu, xpu or auto"),
     _flag("-m --module", "PROGRAM is a Python module"),
     _flag("--no-python", "PROGRAM is any executable"),
     _flag("--run-path", "PROGRAM is a Python script, whatever the two above say"),
@@ -194,10 +199,10 @@ _OPTIONS = [
     _Option("--max-restarts", "N", integer(0), "0",
             "how often to restart all ranks, or to replace one"),
     _Option("--monitor-interval", "SECONDS", seconds, "0.1", "time between checks of the ranks"),
-    _Option("--shutdown-timeout", "SECONDS", _seconds_or_zero, "30",
-            "how long the ranks have to exit after the launcher gets a signal"),
+    _Option("--shutdown-timeout", "SECONDS", _seconds_or_zero, str(SHUTDOWN_SECONDS),
+            "how long the job's processes have to exit, once it has ended or is told to"),
     _Option("--signals-to-handle", "NAME,...", list_of(_signal), None,
-            "signals that go to the ranks as they are, and end the job"),
+            "more signals that go to the ranks and end the job"),
 
     _flag("--prefix-output", "start each line of output with its rank"),
     _Option("--log-dir", "FOLDER", str, None, "where the files of --redirects and --tee go"),
@@ -222,8 +227,15 @@ _OPTIONS = [
 ]
 # fmt: on
 _OLDER_VARIABLES = {
-    "shutdown_timeout": ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"],
+    "shutdown_timeout": [SHUTDOWN_VARIABLE],
     "log_line_prefix_template": ["TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"],
+}
+# torchrun's variables that ask for what this launcher lacks.
+_REFUSED_VARIABLES = {
+    "TORCHELASTIC_ENABLE_FILE_TIMER": "a watchdog for torch's timers",
+    "TORCHELASTIC_HEALTH_CHECK_PORT": "a health check server",
+    "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT": "a watch for ranks in uninterruptible sleep",
+    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "a store that rank 0 serves",
 }
 
 
@@ -244,6 +256,11 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 def complete(args: argparse.Namespace) -> None:
     """Give each missing option the value of its `PET_` variable, or else its default."""
+    for name, feature in _REFUSED_VARIABLES.items():
+        if not re.fullmatch(r"0*\.?0*", os.environ.get(name, "").strip()):
+            raise UsageError(
+                f"{name} asks for {feature}, which is not supported: use torchrun, or unset it"
+            )
     for option in _OPTIONS:
         if hasattr(args, option.name):
             continue
