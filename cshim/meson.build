@@ -16,6 +16,7 @@ units = {
     'monitor/ticks.cpp',
     'net/address.cpp',
     'net/channel.cpp',
+    'net/foreign_sockets.cpp',
     'net/host.cpp',
     'net/key.cpp',
     'net/openssl.cpp',
@@ -36,6 +37,7 @@ units = {
     'store/tcp_store.cpp',
   ),
   'control': files(
+    'bootstrap/addresses.cpp',
     'bootstrap/connect.cpp',
     'bootstrap/liveness.cpp',
     'bootstrap/rendezvous.cpp',

@@ -1,4 +1,5 @@
 #include "elastic/job.h"
+#include "base/variables.h"
 
 #include <cstdlib>
 #include <list>
@@ -131,12 +132,7 @@ JobOptions check_job_options(const DdpJobOptions& given) {
   return options;
 }
 
-bool is_asked_to_join() {
-  const char* value = std::getenv("DDPFFI_JOIN");
-  std::string word;
-  std::istringstream(value == nullptr ? "" : value) >> word;
-  return word == "1";
-}
+bool is_asked_to_join() { return variable("DDPFFI_JOIN") == "1"; }
 
 // For a call that may change the group.
 template <class Body>

@@ -46,6 +46,7 @@ DdpError* Store_NewTCP(const char* host, int64_t port, const DdpStoreOptions* op
     server.host = text(host, "host");
     server.port = port;
     server.timeout = timeout_of(options);
+    server.is_worker = given.world_size > 0;
     if (given.is_master != 0) {
       server.tenancy = tcp::Tenancy::kExclusive;
       if (given.bind_address != nullptr) server.bind_address = given.bind_address;

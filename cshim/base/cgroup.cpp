@@ -12,12 +12,16 @@
 #include <sstream>
 #include <string>
 
+#include "base/text.h"
+
 namespace ddpffi {
 namespace {
 
 bool has_controller(const std::string& list, const std::string& controller) {
   return (',' + list + ',').find(',' + controller + ',') != std::string::npos;
 }
+
+std::ifstream numbers_in(const std::string& path) { return in_classic_locale(std::ifstream(path)); }
 
 // mountinfo writes a space or a backslash in a path as a backslash and three octal digits.
 std::string unescape_mount_path(std::string path) {
@@ -70,9 +74,9 @@ std::vector<CpuQuota> cpu_quotas() {
     // Version 2 has both numbers in one file, and version 1 a file for each. No limit is max or -1.
     int64_t time = 0;
     int64_t period = 0;
-    if (!(std::ifstream(folder + "/cpu.max") >> time >> period)) {
-      std::ifstream(folder + "/cpu.cfs_quota_us") >> time;
-      std::ifstream(folder + "/cpu.cfs_period_us") >> period;
+    if (!(numbers_in(folder + "/cpu.max") >> time >> period)) {
+      numbers_in(folder + "/cpu.cfs_quota_us") >> time;
+      numbers_in(folder + "/cpu.cfs_period_us") >> period;
     }
     if (time > 0 && period > 0) {
       quotas.push_back({static_cast<int64_t>(id.second), 1000 * time / period});
@@ -94,7 +98,7 @@ int64_t usable_memory() {
   int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
   for (const auto& [id, folder] : cgroup_folders("memory")) {
     for (const char* file : {"/memory.max", "/memory.limit_in_bytes"}) {
-      if (int64_t limit = 0; std::ifstream(folder + file) >> limit) bytes = std::min(bytes, limit);
+      if (int64_t limit = 0; numbers_in(folder + file) >> limit) bytes = std::min(bytes, limit);
     }
   }
   return bytes;

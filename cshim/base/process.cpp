@@ -89,7 +89,7 @@ std::chrono::system_clock::time_point process_start() {
   constexpr int kFieldsAfterName = 19;
   std::string line;
   std::getline(std::ifstream("/proc/self/stat"), line);
-  std::istringstream fields(line.substr(line.rfind(')') + 1));
+  auto fields = in_classic_locale(std::istringstream(line.substr(line.rfind(')') + 1)));
   for (int field = 0; field < kFieldsAfterName; ++field) fields >> line;
   double ticks = 0;
   if (!(fields >> ticks)) return std::chrono::system_clock::now();

@@ -1,8 +1,20 @@
 #include "base/text.h"
 
 #include <algorithm>
+#include <locale>
 
 namespace ddpffi {
+
+std::string_view trimmed(std::string_view text) {
+  constexpr std::string_view kSpace = " \t\r\n";
+  text.remove_prefix(std::min(text.find_first_not_of(kSpace), text.size()));
+  return text.substr(0, text.find_last_not_of(kSpace) + 1);
+}
+
+std::string lower_case(std::string text) {
+  for (char& letter : text) letter = std::tolower(letter, std::locale::classic());
+  return text;
+}
 
 void Text::add(const Text& more) {
   for (const auto [position, rank] : more.mentions) {

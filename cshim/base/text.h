@@ -18,12 +18,24 @@ inline Ranks renumber(Ranks ranks, const Ranks& numbers) {
   return ranks;
 }
 
+// A stream starts with the runtime's locale, which may group digits or have a decimal comma.
+template <class Stream>
+Stream in_classic_locale(Stream stream) {
+  stream.imbue(std::locale::classic());
+  return stream;
+}
+
 template <class... Parts>
 std::string concat(const Parts&... parts) {
-  std::ostringstream text;
+  auto text = in_classic_locale(std::ostringstream());
   (text << ... << parts);
   return text.str();
 }
+
+// Without the spaces and line ends around it.
+std::string_view trimmed(std::string_view text);
+// Changes only ASCII letters, whatever the locale.
+std::string lower_case(std::string text);
 
 // Text that keeps its ranks as numbers, so that a subgroup's message can be renumbered for its
 // parent.

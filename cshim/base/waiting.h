@@ -25,6 +25,13 @@ Millis seconds_from_environment(const char* name, Millis fallback);
 // "2.5 s"
 std::string describe(Millis duration);
 
+// Milliseconds on the wall clock, rounded up.
+int64_t wall_time(std::chrono::system_clock::time_point time = std::chrono::system_clock::now());
+// The clock of timeouts, which stands still while the process is stopped, as when a scheduler
+// suspends a job. A stop shows as a gap between two readings in the process, so a wait must read it
+// at least every few kPollInterval. Do not compare its times with those of Clock.
+Clock::time_point running_time();
+
 // It starts at the first expired() or next_sleep(), so a call that never waits reads no clock.
 class Deadline {
  public:
@@ -33,7 +40,7 @@ class Deadline {
   Millis timeout() const { return timeout_; }
   bool expired() {
     const Clock::time_point then = end();
-    return Clock::now() >= then;
+    return running_time() >= then;
   }
   // How long to sleep now: until the deadline, but at most kPollInterval.
   Millis next_sleep();

@@ -2,10 +2,13 @@
 
 #include <unistd.h>
 
+#include <map>
+#include <set>
 #include <span>
 
 #include "base/process.h"
 #include "base/wire.h"
+#include "bootstrap/addresses.h"
 #include "bootstrap/rendezvous.h"
 #include "diagnostics/launcher_report.h"
 #include "diagnostics/stall_detector.h"
@@ -63,13 +66,39 @@ Topology exchange_peer_info(Rendezvous& rendezvous, const PeerInfo& mine, int64_
   return Topology(std::move(infos));
 }
 
-Fd listen_for_other_hosts(PeerInfo& mine, const Topology& topology) {
-  std::vector<std::string> hints;
+// Whether two ranks differ in nothing but their hosts' addresses. Either an address has come or
+// gone between their starts, or their machines are clones.
+bool has_doubtful_hosts(const Topology& topology) {
+  std::map<std::string_view, std::string_view> networks;
+  for (int64_t rank = 0; rank < topology.size(); ++rank) {
+    const std::string& network = topology.info(rank).network;
+    if (networks.try_emplace(without_addresses(network), network).first->second != network) {
+      return true;
+    }
+  }
+  return false;
+}
+
+// The `network` of the first rank whose Unix socket exists here, which settles that doubt.
+std::string first_network_in_reach(const Topology& topology, const std::string& own) {
+  std::set<std::string_view> tried;
   for (int64_t rank = 0; rank < topology.size(); ++rank) {
     const PeerInfo& info = topology.info(rank);
-    if (info.network != mine.network) hints.push_back(info.address_hint);
+    if (without_addresses(info.network) != without_addresses(own) || info.socket_name.empty() ||
+        !tried.insert(info.network).second) {
+      continue;
+    }
+    // These errors come from a full backlog, and from another user's socket.
+    if (start_connecting(address_on_this_host(info.socket_name)) || errno == EAGAIN ||
+        errno == EACCES) {
+      return info.network;
+    }
   }
-  mine.address = hints.empty() ? "127.0.0.1" : reachable_address(mine.address_hint, hints);
+  return own;
+}
+
+Fd listen_for_other_hosts(PeerInfo& mine, std::string address) {
+  mine.address = std::move(address);
   Fd listener = listen_at(SocketAddress::literal(mine.address, 0));
   mine.port = SocketAddress::bound_to(listener).port();
   return listener;
@@ -134,13 +163,14 @@ Team connect_ranks(const Store& store, int64_t rank, int64_t size, const std::st
     // For the listeners, the two liveness connections, and the files that identify this host.
     require_spare_descriptors(size > 1 ? 8 : 4, "the rendezvous");
     const std::string job = job_identity();
+    const AddressChoice addresses(rendezvous.route_to_store());
     PeerInfo mine{concat(terms, job.empty() ? "" : ", job ", job, ", protocol ", kProtocolVersion),
                   random_token(),
                   network_identity(),
                   pid_space_identity(),
                   getpid(),
                   geteuid(),
-                  store.local_address().value_or("")};
+                  addresses.offer()};
     mine.launched_rank = launched_rank();
     VoteLog vote_log(mine.secret);
     mine.witness_port = vote_log.launcher_port();
@@ -150,12 +180,16 @@ Team connect_ranks(const Store& store, int64_t rank, int64_t size, const std::st
     // A rank with no Unix socket counts as the only rank of its host.
     if (unix_listener) mine.socket_name = socket_name;
     Topology topology = exchange_peer_info(rendezvous, mine, rank);
+    if (has_doubtful_hosts(topology)) {
+      mine.network = first_network_in_reach(topology, mine.network);
+      topology = exchange_peer_info(rendezvous, mine, rank);
+    }
     std::shared_ptr<Key> key;
     if (topology.hosts_of(all_ranks(size)).size() > 1) {
       key = Key::from_environment();
       mine.has_key = !key->is_off();
       if (mine.has_key) key->prepare();
-      tcp_listener = listen_for_other_hosts(mine, topology);
+      tcp_listener = listen_for_other_hosts(mine, addresses.choose(topology, rank));
       topology = exchange_peer_info(rendezvous, mine, rank);
       key = key_for_links(key, topology);
     }

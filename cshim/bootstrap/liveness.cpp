@@ -7,6 +7,7 @@
 
 #include "base/process.h"
 #include "net/host.h"
+#include "store/wire.h"
 
 namespace ddpffi {
 namespace {
@@ -22,31 +23,44 @@ struct SeenStamps {
 
 std::string ticket_key(int64_t ticket) { return concat("ddpffi/ticket/", ticket); }
 
-int64_t wall_time(std::chrono::system_clock::time_point time = std::chrono::system_clock::now()) {
-  return std::chrono::ceil<Millis>(time.time_since_epoch()).count();
+// A job that shows no sign of having several hosts opens no port, and gets an empty address.
+std::string outside_address(const Route& to_store) {
+  if (chosen_interface().empty()) {
+    const bool is_outside =
+        !to_store.local.empty() && !SocketAddress::literal(to_store.local, 0).is_loopback();
+    return is_outside ? to_store.local : "";
+  }
+  const std::vector<Interface> chosen = outside_interfaces(to_store.local);
+  return chosen.empty() ? "" : chosen[0].address;
 }
 
-// A job on one host has no use for GLOO_SOCKET_IFNAME, and so must not fail for a wrong one.
-std::string outside_address(const Store& store) {
-  try {
-    return announced_address(store.local_address().value_or(""));
-  } catch (const Error& error) {
-    if (error.code() != DDP_ERROR_INVALID_ARGUMENT) throw;
-    return "";
-  }
+// The least offset that the answer allows, so that it is 0 for a clock that agrees with ours.
+int64_t server_clock_offset(const Store& store) {
+  const int64_t asked = wall_time();
+  const std::optional<int64_t> theirs = parse_integer(store.note(wire::kClockNote));
+  const int64_t answered = std::max(asked, wall_time());
+  return theirs && *theirs > 0 ? *theirs - std::clamp(*theirs, asked, answered) : 0;
 }
 
 }  // namespace
 
-void Liveness::arrive() {
+void Liveness::arrive(const Route& to_store) {
+  clock_offset_ = server_clock_offset(store_);
+  first_refusals_ = store_.note(wire::kNoRoomNote);
+  first_notice_ = store_.try_get(kNoticeKey);
+  if (first_notice_) {
+    const auto notice = decode<Notice>(*first_notice_);
+    if (!tokens_.is_foreign(notice.stamp.token) && notice.stamp.size == size_) {
+      earlier_failure_ = notice.error.unpack();
+    }
+  }
   network_ = network_identity();
-  Ticket mine{{tokens_.make(), wall_time(), size_}, rank_};
+  Ticket mine{{tokens_.make(), now(), size_}, rank_};
   if (Fd listener = listen_on_this_host(mine.stamp.token)) {
     listeners_.push_back(std::move(listener));
     mine.network = network_;
   }
-  // A job that shows no sign of having several hosts opens no port.
-  mine.address = outside_address(store_);
+  mine.address = outside_address(to_store);
   if (!mine.address.empty()) {
     listeners_.push_back(listen_at(SocketAddress::literal(mine.address, 0)));
     mine.port = SocketAddress::bound_to(listeners_.back()).port();
@@ -62,16 +76,46 @@ bool Liveness::note_if_new(const Stamp& stamp) const {
   auto by_rank = ProcessWide<std::map<int64_t, SeenStamps>>::lock();
   SeenStamps& mine = (*by_rank)[rank_];
   return !tokens_.is_foreign(stamp.token) && stamp.size == size_ &&
-         stamp.time > std::max(started, mine.last_left) && mine.heard.insert(stamp.token).second;
+         stamp.time > std::max(started, mine.last_left) + clock_offset_ &&
+         mine.heard.insert(stamp.token).second;
 }
 
 void Liveness::poll_failures() {
   if (const auto bytes = store_.try_get(kNoticeKey)) {
-    const auto notice = decode<Notice>(*bytes);
+    auto notice = decode<Notice>(*bytes);
+    if (bytes != first_notice_) notice.stamp.time = INT64_MAX;
     if (note_if_new(notice.stamp)) throw notice.error.unpack();
   }
   connect_to(before_);
   connect_to(after_);
+}
+
+void Liveness::poll_server() {
+  if (store_.note(wire::kNoRoomNote) == first_refusals_) return;
+  const Error error(DDP_ERROR_PEER_LOST,
+                    "the store has refused a client, because the process that serves it has run "
+                    "out of file descriptors (ulimit -n)");
+  post_notice(store_, error, tokens_.make());
+  throw Error(error);
+}
+
+void Liveness::await_arrivals(const Store& store) const {
+  const auto have_all_come = [&] {
+    poll_interrupt();
+    return store.add(kTicketsKey, 0) >= size_;
+  };
+  poll_until(std::chrono::seconds(1), have_all_come, Backoff(Millis(10)));
+}
+
+Fd Liveness::start_connecting_to(const Ticket& ticket) const {
+  if (without_addresses(ticket.network) == without_addresses(network_)) {
+    Fd socket = start_connecting(address_on_this_host(ticket.stamp.token));
+    // With other addresses, it may be on a clone of this machine.
+    if (socket || ticket.network == network_) return socket;
+  }
+  errno = EHOSTUNREACH;
+  if (ticket.address.empty()) return {};
+  return start_connecting(SocketAddress::literal(ticket.address, ticket.port));
 }
 
 void Liveness::connect_to(Neighbour& neighbour) {
@@ -82,11 +126,8 @@ void Liveness::connect_to(Neighbour& neighbour) {
       const auto ticket = decode<Ticket>(*bytes);
       neighbour.stamp = ticket.stamp;
       neighbour.rank = ticket.rank;
-      const bool is_near = ticket.network == network_;
-      if (tokens_.is_foreign(ticket.stamp.token) || (!is_near && ticket.address.empty())) continue;
-      neighbour.socket =
-          start_connecting(is_near ? address_on_this_host(ticket.stamp.token)
-                                   : SocketAddress::literal(ticket.address, ticket.port));
+      if (tokens_.is_foreign(ticket.stamp.token)) continue;
+      neighbour.socket = start_connecting_to(ticket);
       // Another user's socket, or no route.
       if (!neighbour.socket && errno != ECONNREFUSED) continue;
     }
@@ -113,7 +154,7 @@ void Liveness::connect_to(Neighbour& neighbour) {
 void Liveness::post_notice(const Store& store, const Error& error, const std::string& token) const {
   // Mark the notice as seen, so that it cannot end our own next rendezvous.
   note_if_new({token, INT64_MAX, size_});
-  store.set(kNoticeKey, encode(Notice{{token, wall_time(), size_}, PackedError(error)}));
+  store.set(kNoticeKey, encode(Notice{{token, now(), size_}, PackedError(error)}));
 }
 
 void Liveness::leave(const Store& store, bool succeeded) {

@@ -8,6 +8,8 @@
 // A store may hold the tickets and notices of earlier jobs. So a rank believes one only if it has
 // this group's size, was written after this process started and after this rank's last rendezvous,
 // and has not been believed before. It must also be of this job, since another may share the store.
+// Hosts' clocks may differ, so those times are the server's if it tells them, and a notice that
+// comes while the rank is there needs no time.
 #pragma once
 
 #include "base/wire.h"
@@ -22,9 +24,15 @@ class Liveness {
   Liveness(Store store, int64_t rank, int64_t size, JobTokens tokens)
       : store_(std::move(store)), rank_(rank), size_(size), tokens_(std::move(tokens)) {}
 
-  void arrive();
+  void arrive(const Route& to_store);
   // Throws the error of a new notice, or of a neighbour's death.
   void poll_failures();
+  // Throws if the store's server has had no room for a client, which may have been a rank.
+  void poll_server();
+  // Waits a moment for ranks that have yet to come, so that they can read the notice.
+  void await_arrivals(const Store& store) const;
+  // The error of a notice of this job that was there when the rank came. It may be an older one's.
+  const std::optional<Error>& earlier_failure() const { return earlier_failure_; }
   // Makes the peers throw `error`, even those that come later. For this and for leave(),
   // `store` should have a short timeout.
   void post_notice(const Store& store, const Error& error, const std::string& token) const;
@@ -36,7 +44,7 @@ class Liveness {
     auto fields() { return std::tie(token, time, size); }
 
     std::string token;
-    // Milliseconds on the wall clock.
+    // Milliseconds on the wall clock of the store's server, or else of the writer.
     int64_t time = 0;
     int64_t size = 0;
   };
@@ -66,6 +74,9 @@ class Liveness {
     Fd socket{};
   };
 
+  int64_t now() const { return wall_time() + clock_offset_; }
+  // Empty, with errno set, if the ticket's rank cannot be reached.
+  Fd start_connecting_to(const Ticket& ticket) const;
   void connect_to(Neighbour& neighbour);
   // Whether to believe the stamp, by the rule above. True at most once for each stamp.
   bool note_if_new(const Stamp& stamp) const;
@@ -75,6 +86,12 @@ class Liveness {
   const int64_t size_;
   const JobTokens tokens_;
   std::string network_;
+  // How far the server's clock is ahead of this host's.
+  int64_t clock_offset_ = 0;
+  // What the store held when this rank came.
+  std::optional<std::string> first_notice_;
+  std::string first_refusals_;
+  std::optional<Error> earlier_failure_;
   int64_t ticket_ = 0;
   std::vector<Fd> listeners_;
   Neighbour before_{-1};

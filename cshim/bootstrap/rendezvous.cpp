@@ -25,6 +25,22 @@ struct RendezvousAnswer {
 std::string question_key(const std::string& name) { return concat("ddpffi/", name, "/which-job"); }
 std::string job_key(const std::string& name) { return concat("ddpffi/", name, "/job"); }
 
+Error other_job_error(const std::string& ours, const std::string& theirs) {
+  const auto describe_job = [](const std::string& job) {
+    return job.empty() ? "a job with no name" : "the job " + quote(job);
+  };
+  return {DDP_ERROR_MISMATCH,
+          {"this process belongs to ", describe_job(ours), ", but the store is in use by ",
+           describe_job(theirs),
+           ". Give each job its own port or file. If they are meant to be one job, set "
+           "TORCHELASTIC_RUN_ID to the same value for all ranks"}};
+}
+
+// Any other server may be meant for one job after another.
+bool ends_with_this_job(const Store& store) {
+  return is_launchers_own_store(store.port().value_or(0)) || store.is_served_here();
+}
+
 // All ranks together query the store about 10,000 times a second at most.
 Backoff rendezvous_backoff(int64_t rank, int64_t size) {
   const Micros shortest(rank == 0 ? 200 : 100 * size);
@@ -47,9 +63,9 @@ Rendezvous::Rendezvous(const Store& store, int64_t rank, int64_t size, Millis ti
   deadline_.expired();  // Starts its clock.
 }
 
-std::string Rendezvous::round_key(const std::string& leaf) const {
+std::string Rendezvous::key_of_round(int64_t round, const std::string& leaf) const {
   // Jobs that wait for their rank 0 on one store must not overwrite each other's answers.
-  return concat("ddpffi/", name_.empty() ? tokens_.suffix() : name_, '/', round_, '/', leaf);
+  return concat("ddpffi/", name_.empty() ? tokens_.suffix() : name_, '/', round, '/', leaf);
 }
 
 void Rendezvous::publish(const std::string& key, const std::string& value) {
@@ -60,13 +76,27 @@ void Rendezvous::publish(const std::string& key, const std::string& value) {
 void Rendezvous::pause() {
   poll_interrupt();
   liveness_.poll_failures();
+  if (next_look_at_server_.expired()) {
+    next_look_at_server_ = Deadline(next_look_at_server_.timeout());
+    if (!has_rank_0()) require_own_store();
+    liveness_.poll_server();
+  }
   wait_.update([&] { return wait_status(); });
   store_.release_connection();
   backoff_.sleep();
 }
 
+const Route& Rendezvous::route_to_store() {
+  if (!route_) route_ = store_.route();
+  return *route_;
+}
+
 std::vector<std::string> Rendezvous::all_gather(const std::string& mine) {
-  if (++round_ == 1) liveness_.arrive();
+  if (++round_ == 1) {
+    if (rank_ == 0 && size_ > 1 && ends_with_this_job(store_)) store_.claim_for(job_);
+    require_own_store();
+    liveness_.arrive(route_to_store());
+  }
   std::vector<std::string> texts = rank_ == 0 ? collect(mine) : answer(mine);
   wait_.end();
   store_.release_connection();
@@ -102,7 +132,7 @@ std::vector<std::string> Rendezvous::collect(const std::string& mine) {
     throw_if_given_up();
     require_not_displaced(kNameKey, name_);
     reply_to_other_jobs();
-    if (deadline_.expired()) throw timeout_error(kForming, deadline_.timeout(), absent_ranks());
+    if (deadline_.expired()) throw timeout_waiting_for(absent_ranks());
     pause();
   }
   std::string list;
@@ -119,15 +149,18 @@ void Rendezvous::reply_to_other_jobs() {
 
 void Rendezvous::ask_other_job(const std::string& name) {
   if (std::ranges::count(published_, question_key(name)) == 0) publish(question_key(name), "");
-  const std::optional<std::string> theirs = store_.try_get(job_key(name));
-  if (!theirs) return;
-  const auto describe_job = [](const std::string& job) {
-    return job.empty() ? "a job with no name" : "the job " + quote(job);
-  };
-  fail(DDP_ERROR_MISMATCH, "this process belongs to ", describe_job(job_),
-       ", but the store is in use by ", describe_job(*theirs),
-       ". Give each job its own port or file. If they are meant to be one job, set "
-       "TORCHELASTIC_RUN_ID to the same value for all ranks");
+  if (const auto theirs = store_.try_get(job_key(name))) throw other_job_error(job_, *theirs);
+}
+
+void Rendezvous::require_own_store() const {
+  if (size_ == 1) return;
+  if (const auto theirs = store_.claimant(); theirs && theirs != job_) {
+    throw other_job_error(job_, *theirs);
+  }
+}
+
+Error Rendezvous::timeout_waiting_for(const Ranks& late) const {
+  return timeout_error(kForming, deadline_.timeout(), late, no_wait_store_.explain_timeout());
 }
 
 // Only the ranks that every size includes are sure to come, so the others are not waited for.
@@ -172,7 +205,7 @@ std::vector<std::string> Rendezvous::answer(const std::string& mine) {
       if (late.empty() || !has_rank_0()) late.insert(late.begin(), 0);
       // Without rank 0 we cannot publish the cause. Leave our answer, so that nobody blames us.
       if (!has_rank_0()) published_.clear();
-      throw timeout_error(kForming, deadline_.timeout(), late);
+      throw timeout_waiting_for(late);
     }
   }
 }
@@ -214,6 +247,11 @@ void Rendezvous::clean_up(bool succeeded) {
 Error Rendezvous::give_up(const Error& error) {
   const bool interrupted = error.code() == DDP_ERROR_INTERRUPTED;
   Error first = error;
+  // Rank 0 gave up before this rank came, and has now taken the store's server with it.
+  if (error.code() == DDP_ERROR_PEER_LOST && !has_rank_0() && liveness_.earlier_failure() &&
+      catch_error([&] { no_wait_store_.check({kNameKey}); })) {
+    first = *liveness_.earlier_failure();
+  }
   try {
     // Trying again would not help, so even ranks that have yet to come should hear.
     if (error.code() == DDP_ERROR_SYSTEM) {
@@ -227,6 +265,9 @@ Error Rendezvous::give_up(const Error& error) {
       const Store store = no_wait_store_.with_timeout(interrupted ? Millis(0) : kPollInterval);
       const std::string earliest = store.compare_set(failure_key(), "", ours);
       if (earliest != ours && !interrupted) first = decode<PackedError>(earliest).unpack();
+      if (rank_ == 0 && first.code() == DDP_ERROR_PEER_LOST && store_.is_served_here()) {
+        liveness_.await_arrivals(store);
+      }
       if (rank_ == 0) await_readers(first);
     }
     // If another process with rank 0 has overwritten the name, the key is not ours to remove.
@@ -245,7 +286,7 @@ Error Rendezvous::give_up(const Error& error) {
 }
 
 // The store's server may end with rank 0, so rank 0 waits until the others have read the failure. A
-// rank that has read it removes its answer.
+// rank that has read it removes its answers. It may not have given this round's yet.
 void Rendezvous::await_readers(const Error& cause) const {
   const bool interrupted = cause.code() == DDP_ERROR_INTERRUPTED;
   Deadline deadline(interrupted ? 2 * kPollInterval : Millis(2000));
@@ -255,7 +296,8 @@ void Rendezvous::await_readers(const Error& cause) const {
   for (int64_t rank = 1; rank < size_ && !deadline.expired(); ++rank) {
     const bool is_blamed = std::ranges::count(cause.ranks(), rank) > 0;
     const auto is_done = [&] {
-      return (is_blamed && for_the_blamed.expired()) || !store.check({round_key(concat(rank))});
+      return (is_blamed && for_the_blamed.expired()) ||
+             !store.check({key_of_round(1, concat(rank))});
     };
     poll_until(deadline, is_done, Backoff(Millis(2)));
   }

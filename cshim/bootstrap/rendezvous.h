@@ -6,7 +6,8 @@
 // publishes why, which ends the rendezvous for all who have answered under that name.
 //
 // A rank does not answer under the name of another job. That name may be left over, so the rank
-// asks whether its rank 0 is still there, and gives up only if it gets a reply.
+// asks whether its rank 0 is still there, and gives up only if it gets a reply. Later, when that
+// job has formed its group, only its claim on the server turns the rank away: see Store::claim_for.
 #pragma once
 
 #include <string>
@@ -22,6 +23,8 @@ class Rendezvous {
  public:
   Rendezvous(const Store& store, int64_t rank, int64_t size, Millis timeout);
 
+  // It asks the store only once, since that can take a lookup of a name.
+  const Route& route_to_store();
   std::vector<std::string> all_gather(const std::string& mine);
 
   // Call one of these two to end the rendezvous and remove this rank's keys. finish() requires that
@@ -36,12 +39,15 @@ class Rendezvous {
   void throw_if_given_up() const;
   void reply_to_other_jobs();
   void ask_other_job(const std::string& name);
+  void require_own_store() const;
+  Error timeout_waiting_for(const Ranks& late) const;
   void require_one_size(const std::vector<int64_t>& sizes) const;
   void require_not_displaced(const std::string& key, const std::string& mine) const;
   Ranks absent_ranks() const;
   RendezvousWait::Status wait_status() const;
   void await_readers(const Error& cause) const;
-  std::string round_key(const std::string& leaf) const;
+  std::string key_of_round(int64_t round, const std::string& leaf) const;
+  std::string round_key(const std::string& leaf) const { return key_of_round(round_, leaf); }
   std::string failure_key() const { return concat("ddpffi/", name_, "/failure"); }
   void publish(const std::string& key, const std::string& value);
   void pause();
@@ -64,6 +70,8 @@ class Rendezvous {
   int64_t round_ = 0;
   std::vector<std::string> published_;
   Backoff backoff_;
+  Deadline next_look_at_server_{kPollInterval + Millis(size_)};
+  std::optional<Route> route_;
 };
 
 }  // namespace ddpffi

@@ -7,6 +7,7 @@
 
 #include "base/process.h"
 #include "base/scope_exit.h"
+#include "net/user.h"
 #include "store/backend.h"
 
 namespace ddpffi {
@@ -80,13 +81,10 @@ CheckpointFolder::CheckpointFolder(const std::string& path) {
   require(!path.empty(), "the checkpoints' folder has an empty name");
   // The program may change its working folder later.
   path_ = fs::absolute(path);
-  std::error_code error;
-  if (fs::create_directories(path_, error)) sync_folder(path_ + "/..");
-  const int status = error ? error.value() : access(path_.c_str(), W_OK | X_OK) == 0 ? 0 : errno;
-  if (status != 0) {
-    throw system_error(status,
-                       {"cannot keep checkpoints in ", path_, ": ", describe_errno(status)});
-  }
+  const std::string action = "keep checkpoints in " + path_;
+  if (make_private_folders(path_, action)) sync_folder(path_ + "/..");
+  // With the dot, a file that is no folder fails too.
+  if (access((path_ + "/.").c_str(), W_OK | X_OK) != 0) fail_errno(action);
 }
 
 int64_t CheckpointFolder::newest_step() const {
@@ -110,7 +108,7 @@ void CheckpointFolder::save(int64_t step, JobState state, std::vector<OwnEntries
   const std::string path = path_of(step);
   // A rank that the job has left behind may still be writing the same step.
   const std::string partial = path + '.' + random_token() + ".partial";
-  const Fd file(open(partial.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666),
+  const Fd file(open(partial.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600),
                 "write " + path);
   const ScopeExit clean_up([&] { unlink(partial.c_str()); });
   write_safetensors(file, path, state,

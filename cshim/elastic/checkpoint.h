@@ -25,7 +25,7 @@ struct OwnEntries {
 
 class CheckpointFolder {
  public:
-  // Makes the folder if it is missing, and checks that it can be written to.
+  // Makes the folder, for this user alone, if it is missing, and checks that it can be written to.
   explicit CheckpointFolder(const std::string& path);
 
   // Returns -1 if there is no checkpoint.

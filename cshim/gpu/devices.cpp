@@ -3,6 +3,8 @@
 #include <cstdlib>
 #include <map>
 
+#include "base/variables.h"
+
 namespace ddpffi {
 
 int32_t gpu_count() {
@@ -32,9 +34,8 @@ Cuda& require_gpu(const char* user, std::optional<int64_t> device) {
 
 void require_enough_gpus(const Team& team, const std::string& own_choices, WaitContext& waiter) {
   // NCCL lets ranks share a GPU if this variable puts them on different hosts.
-  const char* host = std::getenv("NCCL_HOSTID");
-  const std::vector<std::string> choices =
-      team.all_gather(std::string(host != nullptr ? host : "") + '\0' + own_choices, waiter);
+  const std::string host = untrimmed_variable("NCCL_HOSTID").value_or("");
+  const std::vector<std::string> choices = team.all_gather(host + '\0' + own_choices, waiter);
   std::map<std::string_view, Ranks> rivals;
   for (int64_t rank = 0; rank < std::ssize(choices); ++rank) rivals[choices[rank]].push_back(rank);
   for (const auto& [choice, ranks] : rivals) {

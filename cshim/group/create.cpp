@@ -143,8 +143,7 @@ GroupOptions check_options(const DdpGroupOptions& given, const GroupOptions& def
   options.join_stock = given.join_stock != 0;
   options.skip_nccl = defaults.skip_nccl || given.skip_nccl != 0;
   if (given.backend != nullptr && *given.backend != '\0') {
-    options.backend = given.backend;
-    for (char& letter : options.backend) letter = static_cast<char>(std::tolower(letter & 0xff));
+    options.backend = lower_case(given.backend);
   }
   const std::string& backend = options.backend;
   require(backend == "auto" || backend == "shm" || backend == "gloo" || backend == "nccl",

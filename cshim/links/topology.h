@@ -15,12 +15,22 @@ struct JobPlace {
   int64_t rank = 0;
 };
 
+// The numeric addresses from which the ranks choose: see bootstrap/addresses.h.
+struct AddressOffer {
+  auto fields() { return std::tie(own, store); }
+
+  // The first few of outside_interfaces().
+  std::vector<std::string> own;
+  // Where it has reached a store on another host, from the first of those. Empty if it has not.
+  std::string store;
+};
+
 // What a rank tells the others about itself at the rendezvous.
 struct PeerInfo {
   // Every release starts with `terms` and `secret`, so that different releases refuse each other.
   auto fields() {
-    return std::tie(terms, secret, network, pid_space, pid, user, address_hint, socket_name,
-                    address, port, launched_rank, witness_port, place, has_key);
+    return std::tie(terms, secret, network, pid_space, pid, user, offer, socket_name, address, port,
+                    launched_rank, witness_port, place, has_key);
   }
 
   // What all ranks must agree on, in words: "2 ranks, backend auto".
@@ -32,8 +42,7 @@ struct PeerInfo {
   std::string pid_space;
   int64_t pid = 0;
   int64_t user = 0;
-  // An address that other hosts can probably reach, or nothing.
-  std::string address_hint;
+  AddressOffer offer;
   // Where it listens. `socket_name` is empty if it may not use Unix sockets. `address` and `port`
   // are set only if the job has several hosts.
   std::string socket_name{};

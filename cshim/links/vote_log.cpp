@@ -10,6 +10,7 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "base/variables.h"
 #include "store/backend.h"
 
 namespace ddpffi {
@@ -58,8 +59,7 @@ Fd VoteLog::make_host_file() {
 }
 
 VoteLog::VoteLog(const std::string& secret) : voter_(voter_name(secret)) {
-  const char* value = std::getenv("DDPFFI_WITNESS");
-  const std::string setting = value == nullptr ? "" : value;
+  const std::string setting = variable("DDPFFI_WITNESS").value_or("");
   const size_t space = setting.find(' ');
   if (space == std::string::npos) return;
   launcher_port_ = parse_integer(setting.substr(0, space)).value_or(0);

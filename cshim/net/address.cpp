@@ -2,7 +2,6 @@
 
 #include <netdb.h>
 #include <netinet/in.h>
-#include <strings.h>
 #include <sys/un.h>
 
 #include <algorithm>
@@ -114,7 +113,7 @@ std::string bare_host(const std::string& host) {
 std::vector<SocketAddress> resolve(const std::string& host, int64_t port, const GivesUp& gives_up,
                                    std::string& problem) {
   if (const auto address = SocketAddress::numeric(host, port)) return {*address};
-  if (strcasecmp(host.c_str(), "localhost") == 0) {
+  if (lower_case(host) == "localhost") {
     return {SocketAddress::literal("127.0.0.1", port), SocketAddress::literal("::1", port)};
   }
   // getaddrinfo cannot be interrupted, so it runs on a thread that can be abandoned.
@@ -129,6 +128,10 @@ std::vector<SocketAddress> resolve(const std::string& host, int64_t port, const 
   Lookup lookup = answer.get();
   if (lookup.status != 0) problem = gai_strerror(lookup.status);
   return std::move(lookup.addresses);
+}
+
+int family_of(const std::string& address) {
+  return address.find(':') == std::string::npos ? AF_INET : AF_INET6;
 }
 
 std::string host_and_port(const std::string& host, int64_t port) {

@@ -44,6 +44,12 @@ class SocketAddress {
   socklen_t size_;
 };
 
+// The numeric addresses at the two ends of a connection. Each is empty if it is unknown.
+struct Route {
+  std::string local;
+  std::string remote;
+};
+
 // Returns whether to stop waiting. It is called about ten times a second, and may throw.
 using GivesUp = std::function<bool()>;
 
@@ -53,6 +59,8 @@ std::vector<SocketAddress> resolve(const std::string& host, int64_t port, const 
 
 // "::1" for "[::1]". Refuses what cannot be a host.
 std::string bare_host(const std::string& host);
+// AF_INET or AF_INET6, for a numeric address.
+int family_of(const std::string& address);
 std::string host_and_port(const std::string& host, int64_t port);
 
 }  // namespace ddpffi

@@ -1,5 +1,6 @@
 #include "net/host.h"
 
+#include <arpa/inet.h>
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <netinet/in.h>
@@ -8,18 +9,17 @@
 #include <sys/utsname.h>
 #include <unistd.h>
 
-#include <cstring>
+#include <algorithm>
+#include <array>
 #include <fstream>
+#include <iterator>
+#include <map>
 
 #include "base/error.h"
+#include "base/variables.h"
 
 namespace ddpffi {
 namespace {
-
-struct Interface {
-  std::string name;
-  std::string address;
-};
 
 // IPv4 first. Link-local IPv6 addresses mean nothing to another host without a scope.
 std::vector<Interface> interfaces() {
@@ -32,7 +32,9 @@ std::vector<Interface> interfaces() {
       const socklen_t size = family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
       const std::string address = SocketAddress(entry->ifa_addr, size).host();
       if ((entry->ifa_flags & IFF_UP) != 0 && !address.starts_with("fe80:")) {
-        found.push_back({entry->ifa_name, address});
+        found.push_back({entry->ifa_name, address,
+                         entry->ifa_netmask ? SocketAddress(entry->ifa_netmask, size).host() : "",
+                         (entry->ifa_flags & IFF_RUNNING) != 0});
       }
     }
   }
@@ -45,8 +47,20 @@ ino_t namespace_inode(const char* path) {
   return stat(path, &status) == 0 ? status.st_ino : 0;
 }
 
-bool reaches_other_hosts(const std::string& host) {
-  return !host.empty() && !SocketAddress::literal(host, 0).is_loopback();
+// The interface of the default route with the least metric, or an empty name.
+std::string default_interface(int family) {
+  const bool is_ipv4 = family == AF_INET;
+  std::ifstream table(is_ipv4 ? "/proc/thread-self/net/route" : "/proc/thread-self/net/ipv6_route");
+  std::map<uint64_t, std::string> by_metric;
+  for (std::string line; std::getline(table, line);) {
+    std::istringstream words(line);
+    const std::vector<std::string> row(std::istream_iterator<std::string>(words), {});
+    if (row.size() < 10 || (is_ipv4 ? row[7] != "00000000" : row[1] != "00")) continue;
+    const std::string& name = row[is_ipv4 ? 0 : 9];
+    const uint64_t metric = std::strtoull(row[is_ipv4 ? 6 : 5].c_str(), nullptr, is_ipv4 ? 10 : 16);
+    if (name != "lo") by_metric.try_emplace(metric, name);
+  }
+  return by_metric.empty() ? "" : by_metric.begin()->second;
 }
 
 }  // namespace
@@ -64,16 +78,19 @@ std::string host_name() {
 }
 
 std::string network_identity() {
-  // Machines cloned from one snapshot share a boot id, but not their addresses.
   std::string addresses;
   for (const Interface& interface : interfaces()) addresses += interface.address + ' ';
   return concat(boot_id(), ' ', namespace_inode("/proc/thread-self/ns/net"), ' ',
                 std::hash<std::string>()(addresses));
 }
 
+std::string_view without_addresses(std::string_view identity) {
+  return identity.substr(0, identity.rfind(' '));
+}
+
 std::string pid_space_identity() {
   const ino_t inode = namespace_inode("/proc/self/ns/pid");
-  return inode == 0 ? "" : concat(network_identity(), ' ', inode);
+  return inode == 0 ? "" : concat(boot_id(), ' ', inode);
 }
 
 SocketAddress every_interface(int64_t port) {
@@ -83,41 +100,56 @@ SocketAddress every_interface(int64_t port) {
 }
 
 // Connecting a datagram socket picks a route and sends nothing.
-std::optional<std::string> source_host_toward(const std::vector<SocketAddress>& destinations) {
+Route route_toward(const std::vector<SocketAddress>& destinations) {
   for (const SocketAddress& destination : destinations) {
     const int created = socket(destination.family(), SOCK_DGRAM | SOCK_CLOEXEC, 0);
     if (created < 0) continue;
     const Fd probe(created, "open a socket");
     if (connect(probe.get(), destination.get(), destination.size()) == 0) {
-      return SocketAddress::bound_to(probe).host();
+      return {SocketAddress::bound_to(probe).host(), destination.host()};
     }
   }
-  return std::nullopt;
+  return {};
 }
 
-std::string announced_address(const std::string& own_hint) {
-  if (const char* names = getenv("GLOO_SOCKET_IFNAME"); names != nullptr && *names != '\0') {
-    const std::string name(names, std::strcspn(names, ","));
-    for (const Interface& interface : interfaces()) {
-      if (interface.name == name) return interface.address;
-    }
-    fail(DDP_ERROR_INVALID_ARGUMENT, "GLOO_SOCKET_IFNAME names '", name,
-         "', which is no interface with an address");
+bool Interface::has_in_subnet(const std::string& other_address) const {
+  const int family = family_of(address);
+  std::array<uint8_t, sizeof(in6_addr)> ours{};
+  std::array<uint8_t, sizeof(in6_addr)> theirs{};
+  std::array<uint8_t, sizeof(in6_addr)> mask{};
+  if (inet_pton(family, address.c_str(), ours.data()) != 1 ||
+      inet_pton(family, other_address.c_str(), theirs.data()) != 1 ||
+      inet_pton(family, netmask.c_str(), mask.data()) != 1) {
+    return false;
   }
-  return reaches_other_hosts(own_hint) ? own_hint : "";
+  for (size_t index = 0; index < mask.size(); ++index) {
+    if (((ours[index] ^ theirs[index]) & mask[index]) != 0) return false;
+  }
+  return true;
 }
 
-std::string reachable_address(const std::string& own_hint,
-                              const std::vector<std::string>& peer_hints) {
-  if (std::string announced = announced_address(own_hint); !announced.empty()) return announced;
-  for (const std::string& hint : peer_hints) {
-    if (!reaches_other_hosts(hint)) continue;
-    if (const auto host = source_host_toward({SocketAddress::literal(hint, 9)})) return *host;
-  }
-  for (const Interface& interface : interfaces()) {
-    if (reaches_other_hosts(interface.address)) return interface.address;
-  }
-  fail(DDP_ERROR_SYSTEM, "the ranks are on several hosts, but this one has no network address");
+std::string chosen_interface() {
+  const std::string names = variable("GLOO_SOCKET_IFNAME").value_or("");
+  return std::string(trimmed(std::string_view(names).substr(0, names.find(','))));
+}
+
+std::vector<Interface> outside_interfaces(const std::string& preferred) {
+  const std::string chosen = chosen_interface();
+  std::vector<Interface> found = interfaces();
+  std::erase_if(found, [&](const Interface& each) {
+    return chosen.empty() ? SocketAddress::literal(each.address, 0).is_loopback()
+                          : each.name != chosen;
+  });
+  if (found.size() <= 1) return found;
+  const std::string ipv4_default = default_interface(AF_INET);
+  const std::string ipv6_default = default_interface(AF_INET6);
+  std::ranges::stable_sort(found, {}, [&](const Interface& each) {
+    const bool is_ipv4 = family_of(each.address) == AF_INET;
+    return std::tuple(each.address != preferred, !each.has_carrier,
+                      each.address.starts_with("169.254."),
+                      each.name != (is_ipv4 ? ipv4_default : ipv6_default));
+  });
+  return found;
 }
 
 }  // namespace ddpffi

@@ -12,6 +12,7 @@
 #include "base/error.h"
 #include "base/process.h"
 #include "base/scope_exit.h"
+#include "base/variables.h"
 #include "net/user.h"
 
 namespace ddpffi {
@@ -24,24 +25,17 @@ constexpr const char* kHowToMakeKey = "`openssl rand -hex 32` prints a good one"
 
 // Editors on Windows put a byte order mark first.
 std::string without_margins(std::string_view text) {
-  constexpr std::string_view kSpace = " \t\r\n";
   if (text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);
-  text.remove_prefix(std::min(text.find_first_not_of(kSpace), text.size()));
-  return std::string(text.substr(0, text.find_last_not_of(kSpace) + 1));
-}
-
-std::string setting_of(const std::string& name) {
-  const char* value = std::getenv(name.c_str());
-  return value == nullptr || without_margins(value).empty() ? "" : value;
+  return std::string(trimmed(text));
 }
 
 // Empty if the user has no home folder.
 std::string default_key_path() {
   // The XDG specification says to ignore a relative path.
-  if (const std::string folder = setting_of("XDG_CONFIG_HOME"); folder.starts_with('/')) {
+  if (const auto folder = variable("XDG_CONFIG_HOME").value_or(""); folder.starts_with('/')) {
     return folder + "/ddpffi/key";
   }
-  std::string home = setting_of("HOME");
+  std::string home = variable("HOME").value_or("");
   if (home.empty()) {
     std::array<char, 4096> strings{};
     passwd entry{};
@@ -55,13 +49,13 @@ std::string default_key_path() {
 std::string find_unmet_demand(const std::string& key_variable) {
   const std::string start = "TORCH_TCPSTORE_TLS_";
   for (const char* part : {"CERT", "KEY", "CA"}) {
-    if (setting_of(start + part).empty()) continue;
+    if (!variable(start + part)) continue;
     return concat(start, part, " asks for TLS with certificates, but ddpffi's TCP store takes ",
                   "only a pre-shared key: set ", start, "PSK instead, or use torchrun and ",
                   "torch.distributed's store with the ddpffi backend");
   }
-  const std::string required = setting_of(start + "REQUIRE");
-  if (required.empty() || required == "0" || key_variable.starts_with(start)) return "";
+  const std::string required = variable(start + "REQUIRE").value_or("0");
+  if (required == "0" || key_variable.starts_with(start)) return "";
   return concat(start, "REQUIRE asks for TLS on every connection, but ", start, "PSK is not set");
 }
 
@@ -69,7 +63,9 @@ Key::Settings read_key_settings() {
   Key::Settings settings;
   for (const std::string name :
        {"TORCH_TCPSTORE_TLS_PSK", "TORCH_TCPSTORE_TLS_PSK_FILE", "DDPFFI_KEY", "DDPFFI_KEY_FILE"}) {
-    const std::string value = setting_of(name);
+    // Torch's store uses every byte of its key.
+    const std::string value =
+        (name.ends_with("_PSK") ? untrimmed_variable(name) : variable(name)).value_or("");
     if (value.empty()) continue;
     settings.variable = name;
     if (name.ends_with("_FILE")) {
@@ -91,13 +87,7 @@ Key::Settings read_key_settings() {
 void make_key_file(const std::string& path) {
   const std::string action =
       concat("make the key's file ", path, " (to use another, set DDPFFI_KEY_FILE or DDPFFI_KEY)");
-  std::filesystem::path folder;
-  for (const auto& part : std::filesystem::path(path).parent_path()) {
-    folder /= part;
-    if (access(folder.c_str(), F_OK) != 0 && mkdir(folder.c_str(), 0700) != 0 && errno != EEXIST) {
-      fail_errno(action);
-    }
-  }
+  make_private_folders(std::filesystem::path(path).parent_path(), action);
   std::string draft = path + ".XXXXXX";
   const Fd file(mkostemp(draft.data(), O_CLOEXEC), action);
   const ScopeExit remove_draft([&] { unlink(draft.c_str()); });
@@ -159,13 +149,12 @@ std::unique_ptr<Tls> Key::start_tls(Tls::Role role) {
 std::string Key::secret() {
   const std::lock_guard lock(mutex_);
   if (!secret_.empty()) return secret_;
-  const auto& [variable, value, path, unmet_demand] = settings_;
+  const auto& [source, value, path, unmet_demand] = settings_;
   require(!value.empty() || !path.empty(), "this user has no home folder in which to keep a key: ",
           "set DDPFFI_KEY or DDPFFI_KEY_FILE");
   if (value.empty() && !is_torchs() && access(path.c_str(), F_OK) != 0) make_key_file(path);
   std::string text = value.empty() ? read_key_file(path) : value;
-  const std::string name = "the key in " + (value.empty() ? path : variable);
-  // Torch's store uses every byte of its key.
+  const std::string name = "the key in " + (value.empty() ? path : source);
   if (!is_torchs()) {
     text = without_margins(text);
     require(std::ranges::none_of(text, [](unsigned char byte) { return byte < ' '; }), name,

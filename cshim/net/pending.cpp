@@ -43,7 +43,7 @@ void PendingConnections::examine(int descriptor) {
   channel.receive_once();
   channel.flush();
   stays = !judge_(node.mapped()) && !channel.ending() && channel.unread().size() <= kMaxUnread &&
-          Clock::now() - node.mapped().since < timeout_;
+          running_time() - node.mapped().since < timeout_;
 }
 
 void PendingConnections::examine_all() {

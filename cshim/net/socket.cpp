@@ -7,9 +7,11 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <limits>
 
 #include "base/error.h"
+#include "base/poll.h"
 #include "base/process.h"
 
 namespace ddpffi {
@@ -38,15 +40,21 @@ bool spares_listener(int accept_error) {
   return std::ranges::count(kErrors, accept_error) > 0;
 }
 
-// A host that vanishes sends nothing. Probes notice that on an idle connection, and the user
-// timeout on one with data that it has not acknowledged.
+// A host that vanishes sends nothing, which these probes notice on an idle connection.
+// TCP_USER_TIMEOUT would cover the others too, but it also ends a connection to a live host whose
+// process is stopped, once that has let its buffer fill.
 void tune_tcp(const Fd& socket) {
-  const int timeout_ms = static_cast<int>(host_timeout().count());
+  const auto seconds =
+      static_cast<int>(std::chrono::ceil<std::chrono::seconds>(host_timeout()).count());
+  const int idle = std::max(1, seconds / 3);
+  const int interval = std::max(1, seconds / 6);
   set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
   set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
-  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, std::max(1, timeout_ms / 3000));
-  set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, std::max(1, timeout_ms / 6000));
-  set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, timeout_ms);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, idle);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, interval);
+  set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, 1000 * seconds);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPCNT,
+             std::max(1, (seconds - idle + interval - 1) / interval));
 }
 
 bool is_same_user(const Fd& socket) {
@@ -64,6 +72,11 @@ Millis host_timeout() {
             " must be from 1 to 86400 seconds");
     return timeout;
   });
+}
+
+Millis connect_timeout() {
+  const Millis timeout = host_timeout();
+  return std::max(timeout / 3, std::min(timeout, Millis(3000)));
 }
 
 Fd listen_at(const SocketAddress& address, const std::string& purpose) {
@@ -125,8 +138,13 @@ Fd start_connecting(const SocketAddress& address) {
 }
 
 Fd try_connect(const SocketAddress& address, const GivesUp& gives_up, std::string& problem) {
-  Fd connection = start_connecting(address);
-  int status = connection ? 0 : errno;
+  Fd connection;
+  int status = 0;
+  poll_until(kForever, [&] {
+    connection = start_connecting(address);
+    status = connection ? 0 : errno;
+    return status != EAGAIN || gives_up();
+  });
   while (status == 0 && !await_socket(connection, POLLOUT, kPollInterval)) {
     if (gives_up()) status = ETIMEDOUT;
   }
@@ -140,6 +158,31 @@ Fd try_connect(const SocketAddress& address, const GivesUp& gives_up, std::strin
   if (status == 0) return connection;
   problem = describe_errno(status);
   return {};
+}
+
+bool is_host_silent(const Fd& socket, Clock::time_point opened) {
+  // Many a libc's tcp_info ends before tcpi_snd_wnd, which kernels fill in from 5.4 on.
+  constexpr size_t kPeersWindowIndex = 57;
+  std::array<uint32_t, 128> words{};
+  words[kPeersWindowIndex] = 1;
+  socklen_t size = sizeof words;
+  if (getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, words.data(), &size) != 0) return false;
+  tcp_info info{};
+  std::memcpy(&info, words.data(), sizeof info);
+  if (info.tcpi_state == TCP_SYN_SENT) return running_time() - opened > connect_timeout();
+  // A host with a full buffer is probed ever more seldom, so its silence counts only once a probe
+  // has gone unanswered until the next.
+  const bool owes_answer =
+      info.tcpi_probes > 1 || (info.tcpi_retransmits > 0 && words[kPeersWindowIndex] > 0);
+  return owes_answer &&
+         Millis(std::min(info.tcpi_last_ack_recv, info.tcpi_last_data_recv)) >= host_timeout();
+}
+
+std::string describe_unreachable(const SocketAddress& address, int error_number) {
+  const bool may_be_blocked =
+      error_number == ETIMEDOUT || error_number == EHOSTUNREACH || error_number == ECONNREFUSED;
+  return concat("cannot be reached at ", address.text(), " (", describe_errno(error_number), ')',
+                may_be_blocked ? ": if its host is up, a firewall may block that port" : "");
 }
 
 int socket_error(const Fd& socket) { return socket_option<int>(socket, SO_ERROR); }

@@ -9,7 +9,9 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <filesystem>
 
+#include "base/error.h"
 #include "net/address.h"
 
 namespace ddpffi {
@@ -81,6 +83,18 @@ bool is_own_file(const struct stat& status, const std::string& path) {
   close(created);
   unlink(name.c_str());
   return is_alike;
+}
+
+bool make_private_folders(const std::string& path, const std::string& action) {
+  bool was_missing = false;
+  std::filesystem::path folder;
+  for (const auto& part : std::filesystem::path(path)) {
+    folder /= part;
+    if (access(folder.c_str(), F_OK) == 0) continue;
+    was_missing = true;
+    if (mkdir(folder.c_str(), 0700) != 0 && errno != EEXIST) fail_errno(action);
+  }
+  return was_missing;
 }
 
 }  // namespace ddpffi

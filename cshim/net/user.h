@@ -1,4 +1,4 @@
-// Asks the kernel whether the other end of a connection, or a file, belongs to this process's user.
+// Tells this process's user from others: at the other end of a connection, and in the file system.
 #pragma once
 
 #include <sys/stat.h>
@@ -33,5 +33,8 @@ class SocketOwners {
 
 // Whether the file at `path` has the owner that a file made there by this process would have.
 bool is_own_file(const struct stat& status, const std::string& path);
+// Makes the missing folders of `path` for this user alone, and returns whether any were missing.
+// Throws "cannot <action>: <errno>".
+bool make_private_folders(const std::string& path, const std::string& action);
 
 }  // namespace ddpffi

@@ -24,7 +24,7 @@ class FailureCheck {
 
   const Team& team_;
   const GonePeers gone_ = team_.health().gone();
-  const Clock::time_point now_ = Clock::now();
+  const Clock::time_point now_ = running_time();
   // The progress queries of this pass, by peer.
   std::map<int64_t, int64_t> queries_;
   bool any_can_never_end_ = false;

@@ -89,7 +89,7 @@ Verdict Admission::judge_greeting(PendingConnection& client) {
   } else if (hosts_with_key_.contains(client.host)) {
     return Verdict::kStockKeys;
   } else {
-    if (Clock::now() - client.since > kTimeBeforeReport) {
+    if (running_time() - client.since > kTimeBeforeReport) {
       report(client,
              "it is a stock client, and no process of its host has shown the key. Start it with "
              "ddpffi run, or on a network that you trust set DDPFFI_KEY=none here");
@@ -102,9 +102,9 @@ Verdict Admission::judge_greeting(PendingConnection& client) {
 // A refusal cannot end the job, since anyone can cause one. For the same reason few are reported.
 void Admission::report(const PendingConnection& client, const std::string& reason) {
   constexpr size_t kMaxReports = 32;
-  const std::string text =
-      concat("the store on port ", listening_.port(), " refused a client from ",
-             client.host.empty() ? "this host" : client.host, ": ", reason);
+  refusal_ =
+      concat("a client from ", client.host.empty() ? "this host" : client.host, ": ", reason);
+  const std::string text = concat("the store on port ", listening_.port(), " refused ", *refusal_);
   if (reported_.size() < kMaxReports && reported_.insert(text).second) {
     warn(DDP_WARNING_REFUSED_CLIENT, text);
   }

@@ -27,6 +27,8 @@ class Admission {
   std::optional<PendingConnection> receive(Fd socket);
   // Call this whenever bytes have come, and now and then, until it decides.
   Verdict judge(PendingConnection& client);
+  // The last client that judge() has reported since the last call, as in wire::kRefusalNote.
+  std::optional<std::string> take_refusal() { return std::exchange(refusal_, std::nullopt); }
 
  private:
   Verdict judge_handshake(PendingConnection& client);
@@ -39,6 +41,7 @@ class Admission {
   std::atomic<bool> admits_stock_clients_;
   std::set<std::string> hosts_with_key_;
   std::set<std::string> reported_;
+  std::optional<std::string> refusal_;
 };
 
 }  // namespace ddpffi::tcp

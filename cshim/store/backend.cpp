@@ -2,6 +2,8 @@
 
 #include <charconv>
 
+#include "store/wire.h"
+
 namespace ddpffi {
 
 StoreCall::StoreCall(Millis timeout, const std::atomic<bool>* closed)
@@ -11,13 +13,13 @@ StoreCall::StoreCall(Millis timeout, const std::atomic<bool>* closed)
 
 bool StoreCall::overdue(Clock::time_point asked) {
   const Millis moment = timeout() == Millis(0) ? 2 * kPollInterval : std::chrono::seconds(1);
-  return expired() && Clock::now() - asked >= moment;
+  return expired() && running_time() - asked >= moment;
 }
 
 std::function<bool()> StoreCall::gives_up(Millis longest) {
-  return [this, longest, asked = Clock::now()] {
+  return [this, longest, asked = running_time()] {
     poll_failures();
-    return overdue(asked) || Clock::now() - asked > longest;
+    return overdue(asked) || running_time() - asked > longest;
   };
 }
 
@@ -33,6 +35,26 @@ void StoreCall::pause(Millis longest) {
   poll_failures();
 }
 
+// A compare_set that fails reads in one query, on any server, and does not wait for the key.
+std::string StoreBackend::note(std::string_view key, StoreCall& call) {
+  const std::string missing = "?";
+  const std::string found = compare_set_note(std::string(key), missing, missing, call);
+  return found == missing ? "" : found;
+}
+
+std::string StoreBackend::explain_timeout(StoreCall& call) {
+  const std::string refusal = note(wire::kRefusalNote, call);
+  return refusal.empty() ? "" : ". The store has refused " + refusal;
+}
+
+void StoreBackend::prepare_stock_add(const std::string& key, int64_t amount, StoreCall& call) {
+  const std::optional<Values> values = try_get({key}, call);
+  if (!values) return;
+  counter_plus(key, values->front(), amount);
+  // Of c10d's stores, only the file store takes an empty value for 0.
+  if (values->front().empty()) compare_set(key, "", "0", call);
+}
+
 std::optional<int64_t> parse_integer(std::string_view text) {
   int64_t number = 0;
   const auto [stop, error] = std::from_chars(text.begin(), text.end(), number);
@@ -41,7 +63,9 @@ std::optional<int64_t> parse_integer(std::string_view text) {
 }
 
 int64_t counter_plus(std::string_view key, std::string_view value, int64_t amount) {
-  const std::optional<int64_t> counter = parse_integer(value);
+  std::string_view number = value.empty() ? "0" : trimmed(value);
+  if (number.starts_with('+') && !number.starts_with("+-")) number.remove_prefix(1);
+  const std::optional<int64_t> counter = parse_integer(number);
   if (!counter) {
     fail(DDP_ERROR_INVALID_ARGUMENT, "cannot add to the key ", quote(key), ": it holds ",
          quote(value), ", which is not a 64-bit decimal number");

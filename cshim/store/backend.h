@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/poll.h"
 #include "base/process.h"
+#include "net/address.h"
 
 namespace ddpffi {
 
@@ -30,7 +31,7 @@ class StoreCall {
   Deadline& deadline() { return deadline_; }
   bool expired() { return deadline_.expired(); }
   Millis next_sleep() { return deadline_.next_sleep(); }
-  // Whether to give up on an answer asked for at `asked`. An answer always gets some time even
+  // Whether to give up on an answer asked for at that running_time(). It gets some time even
   // after the deadline, so that a short timeout still finds a key that is there.
   bool overdue(Clock::time_point asked);
 
@@ -42,6 +43,9 @@ class StoreCall {
   void poll_failures() const;
   // Sleeps, a little longer each time up to the `longest` of the first pause, and polls failures.
   void pause(Millis longest = Millis(10));
+
+  // The index of the key that was missing at this call's last look, where the next look starts.
+  size_t last_missing = 0;
 
  private:
   Deadline deadline_;
@@ -71,15 +75,31 @@ class StoreBackend {
   virtual void reconnect(StoreCall& /*call*/) {}
   virtual void admit_stock_clients() {}
   virtual std::optional<int64_t> port() { return std::nullopt; }
-  virtual std::optional<std::string> local_address(StoreCall& /*call*/) { return std::nullopt; }
+  virtual Route route(StoreCall& /*call*/) { return {}; }
+  virtual bool is_served_here() { return false; }
+  // A compare_set on the key of a note (see store/wire.h), with no prefix. Without a server, all
+  // notes are missing.
+  virtual std::string compare_set_note(const std::string& /*key*/, const std::string& expected,
+                                       const std::string& /*desired*/, StoreCall& /*call*/) {
+    return expected;
+  }
+  // Returns the note, which is empty if it is missing.
+  std::string note(std::string_view key, StoreCall& call);
+  // What to add to the message of a timeout: the client that the server has refused last, if any.
+  std::string explain_timeout(StoreCall& call);
 
   std::atomic<Millis> timeout;
   const uint64_t generation = fork_generation();
+
+ protected:
+  // Throws what add() should, since c10d's stores refuse an addition by hanging up, or not at all.
+  void prepare_stock_add(const std::string& key, int64_t amount, StoreCall& call);
 };
 
 // The whole of `text` as a decimal number.
 std::optional<int64_t> parse_integer(std::string_view text);
-// What add() leaves in a key that holds `value`. Refuses a non-number and an overflow.
+// What add() leaves in a key that holds `value`. Refuses a non-number and an overflow. As in c10d,
+// the number may have spaces around it and a plus sign, and an empty value is 0.
 int64_t counter_plus(std::string_view key, std::string_view value, int64_t amount);
 
 }  // namespace ddpffi

@@ -7,11 +7,6 @@
 namespace ddpffi::tcp {
 namespace {
 
-std::string describe_ending(const Channel& channel) {
-  const int reason = channel.ending().value_or(0);
-  return reason == 0 ? "it closed the connection" : describe_errno(reason);
-}
-
 std::string_view first_nonce(const Credentials& credentials) {
   if (credentials.as_stock_client) return wire::kNonceAsStock;
   return credentials.key->is_off() ? wire::kNonceWithoutKey : wire::kNonceWithKey;
@@ -46,8 +41,9 @@ QueryBatch& QueryBatch::ask(wire::Query query) {
   if (query == kCheck || query == kWait) awaited_.push_back(Field::kByte);
   if (query == kPing) awaited_.push_back(Field::kWord);
   if (query == kAdd || query == kNumKeys || query == kDelete) awaited_.push_back(Field::kNumber);
-  if (query == kGet || query == kCompareSet) awaited_.push_back(Field::kSized);
-  if (query == kListKeys) awaited_.push_back(Field::kList);
+  if (query == kGet || query == kCompareSet || query == kFetchAdd)
+    awaited_.push_back(Field::kSized);
+  if (query == kListKeys || query == kGetAllOrNone) awaited_.push_back(Field::kList);
   return number(query);
 }
 
@@ -89,7 +85,7 @@ std::unique_ptr<Connection> Connection::open(const SocketAddress& address, const
     const std::optional<std::string> echo = connection->greet(credentials, call);
     if (echo == first_nonce(credentials)) return connection;
     if (!echo) {
-      problem = describe_ending(connection->channel_);
+      problem = connection->describe_ending();
       if (!uses_tls) return nullptr;
     } else if (*echo == wire::kTlsRequired && !uses_tls && !credentials.key->is_off()) {
       credentials.uses_tls = true;
@@ -117,7 +113,7 @@ std::optional<std::string> Connection::greet(const Credentials& credentials, Sto
 }
 
 Values Connection::exchange(QueryBatch& request, StoreCall& call) {
-  const Clock::time_point asked = Clock::now();
+  const Clock::time_point asked = running_time();
   if (auto answers = try_exchange(request, call, [&] { return call.overdue(asked); })) {
     return std::move(*answers);
   }
@@ -147,8 +143,8 @@ std::optional<Values> Connection::try_exchange(QueryBatch& request, StoreCall& c
       if (sent->awaited_.empty()) return std::move(sent->answers_);
       if (channel_.ending()) unanswered_.clear();
       if (channel_.ending() || sent_on != sockets_replaced_) {
-        throw Error(DDP_ERROR_PEER_LOST,
-                    concat("lost ", server_.text, ": ", describe_ending(channel_)), server_.ranks);
+        throw Error(DDP_ERROR_PEER_LOST, concat("lost ", server_.text, ": ", describe_ending()),
+                    server_.ranks);
       }
     }
     call.poll_failures();
@@ -169,11 +165,27 @@ void Connection::adopt_socket(Connection& fresh) {
   unanswered_.clear();
   channel_ = std::move(fresh.channel_);
   is_trusted_ = fresh.is_trusted_;
+  has_gone_silent_ = false;
+}
+
+Route Connection::route() const {
+  const auto peer = SocketAddress::peer_of(channel_.socket());
+  return {SocketAddress::bound_to(channel_.socket()).host(), peer ? peer->host() : ""};
+}
+
+std::string Connection::describe_ending() const {
+  const int reason = has_gone_silent_ ? ETIMEDOUT : channel_.ending().value_or(0);
+  return reason == 0 ? "it closed the connection" : describe_errno(reason);
 }
 
 void Connection::pump(Millis longest) {
   channel_.flush();
-  await_socket(channel_.socket(), POLLIN | (channel_.is_backed_up() ? POLLOUT : 0), longest);
+  const Fd& socket = channel_.socket();
+  if (!await_socket(socket, POLLIN | (channel_.is_backed_up() ? POLLOUT : 0), longest) &&
+      is_host_silent(socket, running_time())) {
+    has_gone_silent_ = true;
+    shutdown(socket.get(), SHUT_RDWR);
+  }
   if (channel_.ending()) return;
   channel_.receive();
   while (!unanswered_.empty() && read_field(*unanswered_.front())) {

@@ -78,10 +78,11 @@ class Connection {
   // Carries on over the socket of `fresh`, if this one has ended.
   void adopt_socket(Connection& fresh);
 
-  std::string local_host() const { return SocketAddress::bound_to(channel_.socket()).host(); }
+  Route route() const;
 
  private:
   std::optional<std::string> greet(const Credentials& credentials, StoreCall& call);
+  std::string describe_ending() const;
   void pump(Millis longest);
   bool read_field(QueryBatch& request);
 
@@ -91,6 +92,7 @@ class Connection {
   Channel channel_;
   // Whether the server has the key or runs as this user on this host, or no key is in use.
   bool is_trusted_ = false;
+  bool has_gone_silent_ = false;
   uint64_t sockets_replaced_ = 0;
   std::deque<std::shared_ptr<QueryBatch>> unanswered_;
 };

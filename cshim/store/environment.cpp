@@ -13,8 +13,7 @@ namespace {
 struct Url {
   explicit Url(const std::string& url) : quoted(quote(url)) {
     const size_t scheme_end = url.find("://");
-    scheme = url.substr(0, scheme_end);
-    for (char& letter : scheme) letter = static_cast<char>(std::tolower(letter));
+    scheme = lower_case(url.substr(0, scheme_end));
     require(
         scheme_end != std::string::npos && (scheme == "env" || scheme == "tcp" || scheme == "file"),
         "the URL ", quoted, " must be env://, tcp://host:port or file:///path");

@@ -13,7 +13,7 @@ class HashBackend final : public TableBackend {
 
   void sleep(const Keys& keys, StoreCall& call) override {
     std::unique_lock lock(mutex_);
-    changed_.wait_for(lock, call.next_sleep(), [&] { return holds_all(keys); });
+    changed_.wait_for(lock, call.next_sleep(), [&] { return holds_all(keys, call); });
   }
 
   void append(const std::string& key, const std::string& value, StoreCall& /*call*/) override {

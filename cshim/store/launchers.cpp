@@ -4,20 +4,13 @@
 #include <unistd.h>
 
 #include <array>
-#include <cstdlib>
-#include <cstring>
+#include <fstream>
 
+#include "base/variables.h"
 #include "store/backend.h"
 
 namespace ddpffi {
 namespace {
-
-// A blank variable counts as unset, as an empty one does for torch.distributed.
-std::optional<std::string> variable(const char* name) {
-  const char* value = std::getenv(name);
-  if (value == nullptr || value[std::strspn(value, " \t\r\n")] == '\0') return std::nullopt;
-  return value;
-}
 
 std::string source_of(const char* name) { return concat("the environment variable ", name); }
 
@@ -52,15 +45,32 @@ std::array<Naming, 4> namings() {
   return {{{Launcher::kTorchrun, "RANK", "WORLD_SIZE", "LOCAL_RANK"},
            {Launcher::kOpenMpi, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
             "OMPI_COMM_WORLD_LOCAL_RANK"},
-           {Launcher::kPmi, "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"},
+           // With a port in place of a socket, Hydra names the rank so, and gives no size.
+           {Launcher::kPmi, variable("PMI_PORT") && !variable("PMI_RANK") ? "PMI_ID" : "PMI_RANK",
+            "PMI_SIZE", "MPI_LOCALRANKID"},
            {Launcher::kSlurm, "SLURM_PROCID", step_or_job("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"),
             "SLURM_LOCALID"}}};
+}
+
+// Under `srun --pty bash` only task 0 has the terminal, and the other tasks' shells exit at once.
+// The variable alone does not tell: srun --pty can run a program, and a later srun inherits it.
+bool is_typed_into_sruns_shell() {
+  if (!variable("SLURM_PTY_PORT")) return false;
+  const auto task = parse_integer(variable("SLURM_TASK_PID").value_or(""));
+  std::ifstream command(concat("/proc/", task.value_or(0), "/cmdline"));
+  std::string word;
+  if (!std::getline(command, word, '\0') || !word.ends_with("sh")) return false;
+  while (std::getline(command, word, '\0')) {
+    if (!word.starts_with('-')) return false;
+  }
+  return true;
 }
 
 // sbatch and salloc describe the tasks that were asked for, though only srun starts them. Slurm
 // gives their shells no step number, or one of a few that it reserves.
 bool is_started_by_srun() {
   constexpr int64_t kFirstReservedStep = 0xfffffff0;
+  if (is_typed_into_sruns_shell()) return false;
   const auto step = parse_integer(variable("SLURM_STEP_ID").value_or(""));
   return step ? *step >= 0 && *step < kFirstReservedStep
               : variable("SLURM_STEP_NUM_TASKS") || !variable("SLURM_JOB_NAME");
@@ -69,9 +79,10 @@ bool is_started_by_srun() {
 void require_started_by_srun() {
   if (is_started_by_srun() || !variable("SLURM_NTASKS")) return;
   const int64_t tasks = number_variable("SLURM_NTASKS").value;
-  require(tasks <= 1, "this Slurm job has ", tasks,
-          " tasks, but the program was started once, without srun: put srun or ddpffi run "
-          "before the command");
+  require(tasks <= 1, "this Slurm job has ", tasks, " tasks, but the program was started once, ",
+          is_typed_into_sruns_shell() ? "in the shell of srun --pty: put srun --overlap"
+                                      : "without srun: put srun",
+          " or ddpffi run before the command");
 }
 
 // The variable that `field` picks, of the innermost launcher that gave this process a rank.
@@ -266,6 +277,12 @@ TcpOptions server_from_environment(int64_t size, bool join_stock) {
 bool launcher_serves_store_at(int64_t port) {
   const std::optional<std::string> launchers_port = variable("MASTER_PORT");
   return launcher_serves_store() && (!launchers_port || parse_integer(*launchers_port) == port);
+}
+
+bool is_launchers_own_store(int64_t port) {
+  // Someone who points ranks at a store of their own sets only the first of these.
+  return launcher_serves_store() && variable("TORCHELASTIC_RUN_ID") &&
+         parse_integer(variable("MASTER_PORT").value_or("")) == port;
 }
 
 }  // namespace ddpffi

@@ -30,5 +30,7 @@ TcpOptions server_from_environment(int64_t size, bool join_stock);
 
 // Whether the launcher runs a server on `port`, so that no rank does.
 bool launcher_serves_store_at(int64_t port);
+// Whether that server is known to end with this job.
+bool is_launchers_own_store(int64_t port);
 
 }  // namespace ddpffi

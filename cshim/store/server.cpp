@@ -95,6 +95,7 @@ class EventLoop {
 
   bool admit_or_refuse(PendingConnection& pending) {
     const Verdict verdict = admission_.judge(pending);
+    if (auto refusal = admission_.take_refusal()) service_.set_note(wire::kRefusalNote, *refusal);
     if (verdict == Verdict::kUndecided || verdict == Verdict::kRefused) {
       return verdict == Verdict::kRefused;
     }
@@ -116,6 +117,8 @@ class EventLoop {
     reserve_ = Fd();
     try {
       Channel refused(accept_from(listener_));
+      service_.set_note(wire::kNoRoomNote, concat(++refused_for_room_));
+      service_.set_note(wire::kRefusalNote, "a client: " + std::string(exhaustion_->what()));
       refused.outbox() = wire::kNoRoom;
       refused.flush();
       refused = Channel();
@@ -175,6 +178,7 @@ class EventLoop {
   Clock::time_point last_change_;
   // A spare descriptor, closed when none is left so that a client can be accepted and told so.
   Fd reserve_ = make_reserve();
+  int64_t refused_for_room_ = 0;
   std::optional<Error> exhaustion_;
 };
 

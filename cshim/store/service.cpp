@@ -12,7 +12,8 @@ using enum wire::Query;
 // A request's fields, of which the values still lie in the client's inbox.
 struct Service::Arguments {
   Arguments(wire::Query query, wire::Reader& reader) {
-    const bool many = query == kCheck || query == kWait || query == kMultiGet || query == kMultiSet;
+    const bool many = query == kCheck || query == kWait || query == kMultiGet ||
+                      query == kMultiSet || query == kGetAllOrNone;
     const bool keyless = query == kValidate || query == kPing || query == kNumKeys ||
                          query == kCancelWait || query == kListKeys;
     const bool valued = query == kSet || query == kMultiSet || query == kAppend ||
@@ -24,7 +25,7 @@ struct Service::Arguments {
       if (valued) values.push_back(bounded(reader, kMaxValueBytes));
     }
     if (query == kCompareSet) values.push_back(bounded(reader, kMaxValueBytes));
-    if (query == kAdd || query == kBarrier) number = reader.number<int64_t>();
+    if (query == kAdd || query == kFetchAdd || query == kBarrier) number = reader.number<int64_t>();
     if (query == kValidate || query == kPing) word = reader.number<uint32_t>();
   }
 
@@ -48,7 +49,8 @@ bool Service::answer_next(Client& client) {
   }
   wire::Reader reader(client.channel.unread());
   const auto query = reader.number<wire::Query>();
-  require(query <= kBarrier && (client.validated || query == kValidate), "an unexpected query");
+  const bool is_known = query <= kBarrier || query == kFetchAdd || query == kGetAllOrNone;
+  require(is_known && (client.validated || query == kValidate), "an unexpected query");
   const Arguments arguments(query, reader);
   if (!reader.complete()) return false;
   require(client.has_all_keys || std::ranges::none_of(arguments.keys, wire::is_protected_key),
@@ -75,7 +77,17 @@ void Service::answer(wire::Query query, const Arguments& arguments, Client& clie
     case kGet:
     case kMultiGet:
       return client.unanswered.assign(keys.rbegin(), keys.rend());
+    case kGetAllOrNone:
+      if (all_exist(keys)) client.unanswered.assign(keys.rbegin(), keys.rend());
+      return wire::put<uint64_t>(reply, client.unanswered.size());
+    case kFetchAdd:
+      wire::put_sized(reply, value_or(keys[0], "0"));
+      if (!catch_error([&] { add(arguments.keys[0], arguments.number); })) wake_all(keys[0]);
+      return;
     case kCompareSet:
+      if (keys[0].starts_with(wire::kUserMark) && keys[0].find(wire::kNotePrefix) == 1) {
+        return wire::put_sized(reply, compare_set_note(arguments, client));
+      }
       if (value_or(keys[0], "") == values[0]) set(keys[0], values[1]);
       return wire::put_sized(reply, value_or(keys[0], values[0]));
     case kAppend:
@@ -95,10 +107,8 @@ void Service::answer(wire::Query query, const Arguments& arguments, Client& clie
       for (const std::string_view key : seen) wire::put_sized(reply, key);
       return;
     }
-    case kCheck: {
-      const bool ready = std::ranges::all_of(keys, [&](const auto& key) { return exists(key); });
-      return wire::put(reply, ready ? wire::kReady : wire::kNotReady);
-    }
+    case kCheck:
+      return wire::put(reply, all_exist(keys) ? wire::kReady : wire::kNotReady);
     case kWait:
       for (const std::string& key : keys) {
         if (!exists(key)) await(key, client);
@@ -125,6 +135,20 @@ void Service::answer(wire::Query query, const Arguments& arguments, Client& clie
       if (queues_.at(keys[0]).empty()) queues_.erase(keys[0]);
       return;
   }
+}
+
+std::string Service::compare_set_note(const Arguments& arguments, const Client& client) {
+  const std::string key = arguments.keys[0].substr(1);
+  const std::string_view expected = arguments.values[0];
+  if (key == wire::kClockNote) return concat(wall_time());
+  if (key == wire::kJobNote && expected.empty() && client.has_all_keys) {
+    notes_.try_emplace(key, arguments.values[1]);
+  }
+  return notes_.contains(key) ? notes_.at(key) : std::string(expected);
+}
+
+bool Service::all_exist(const std::vector<std::string>& keys) const {
+  return std::ranges::all_of(keys, [&](const std::string& key) { return exists(key); });
 }
 
 std::vector<std::string_view> Service::keys_seen_by(const Client& client) const {

@@ -31,11 +31,16 @@ class Service {
   void cancel_wait(Client& client);
   // The clients whose waits have ended since the last call. Their answers are not flushed yet.
   std::vector<Client*> take_woken() { return std::exchange(woken_, {}); }
+  void set_note(std::string_view key, std::string text) {
+    notes_[std::string(key)] = std::move(text);
+  }
 
  private:
   struct Arguments;
 
   void answer(wire::Query query, const Arguments& arguments, Client& client);
+  std::string compare_set_note(const Arguments& arguments, const Client& client);
+  bool all_exist(const std::vector<std::string>& keys) const;
   bool exists(const std::string& key) const {
     return values_.contains(key) || queues_.contains(key);
   }
@@ -48,6 +53,7 @@ class Service {
   void wake_all(const std::string& key);
 
   std::unordered_map<std::string, std::string> values_;
+  std::unordered_map<std::string, std::string> notes_;
   // Only stock clients use queues. Neither map holds an empty entry.
   std::unordered_map<std::string, std::deque<std::string>> queues_;
   std::unordered_map<std::string, std::list<Client*>> waiters_;

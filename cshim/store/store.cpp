@@ -1,5 +1,7 @@
 #include "store/store.h"
 
+#include "store/wire.h"
+
 namespace ddpffi {
 namespace {
 
@@ -68,7 +70,7 @@ void Store::sleep_for_keys(const Keys& full, StoreCall& call) const {
     (backend_->check(Keys(first, middle), call) ? first : end) = middle;
   }
   fail(DDP_ERROR_TIMEOUT, "timed out after ", describe(call.timeout()),
-       " waiting for the store's key ", quote(*first));
+       " waiting for the store's key ", quote(*first), backend_->explain_timeout(call));
 }
 
 void Store::set(const std::string& key, const std::string& value) const {
@@ -154,9 +156,30 @@ void Store::reconnect() const {
   backend_->reconnect(call);
 }
 
-std::optional<std::string> Store::local_address() const {
+Route Store::route() const {
   StoreCall call = begin_call();
-  return backend_->local_address(call);
+  return backend_->route(call);
+}
+
+std::string Store::note(std::string_view key) const {
+  StoreCall call = begin_call();
+  return backend_->note(key, call);
+}
+
+std::string Store::explain_timeout() const {
+  StoreCall call = begin_call();
+  return backend_->explain_timeout(call);
+}
+
+void Store::claim_for(const std::string& job) const {
+  StoreCall call = begin_call();
+  backend_->compare_set_note(std::string(wire::kJobNote), "", prefix_ + '\0' + job, call);
+}
+
+std::optional<std::string> Store::claimant() const {
+  const std::string claim = note(wire::kJobNote);
+  if (!claim.starts_with(prefix_ + '\0')) return std::nullopt;
+  return claim.substr(prefix_.size() + 1);
 }
 
 }  // namespace ddpffi

@@ -48,9 +48,18 @@ class Store {
   Millis timeout() const { return own_timeout_.value_or(backend_->timeout); }
   void set_timeout(Millis timeout) const { backend_->timeout = timeout; }
   std::optional<int64_t> port() const { return backend_->port(); }
-  // This machine's numeric address on the route to the store's server, if it has a server. Other
-  // hosts can most likely reach us there.
-  std::optional<std::string> local_address() const;
+  // The ends of the connection to the store's server, if it has one.
+  Route route() const;
+  // Whether this process runs that server.
+  bool is_served_here() const { return backend_->is_served_here(); }
+
+  // Reads one of the server's notes: see store/wire.h.
+  std::string note(std::string_view key) const;
+  // What to add to the message of a timeout: the client that the server has refused last, if any.
+  std::string explain_timeout() const;
+  // Marks these keys as that job's for as long as the server lasts. Only its first claim counts.
+  void claim_for(const std::string& job) const;
+  std::optional<std::string> claimant() const;
 
  private:
   StoreCall begin_call() const;

@@ -20,7 +20,7 @@ class TableBackend : public StoreBackend {
   std::optional<Values> try_get(const Keys& keys, StoreCall& call) override {
     std::optional<Values> values;
     transact(Access::kRead, call, [&] {
-      if (!holds_all(keys)) return;
+      if (!holds_all(keys, call)) return;
       values.emplace();
       for (const std::string& key : keys) values->push_back(table_.at(key));
     });
@@ -54,7 +54,7 @@ class TableBackend : public StoreBackend {
 
   bool check(const Keys& keys, StoreCall& call) override {
     bool all_exist = false;
-    transact(Access::kRead, call, [&] { all_exist = holds_all(keys); });
+    transact(Access::kRead, call, [&] { all_exist = holds_all(keys, call); });
     return all_exist;
   }
 
@@ -85,8 +85,12 @@ class TableBackend : public StoreBackend {
   virtual void put(Entries entries) = 0;
   virtual void remove(const std::string& key) = 0;
 
-  bool holds_all(const Keys& keys) const {
-    return std::ranges::all_of(keys, [&](const std::string& key) { return table_.contains(key); });
+  // Starting at the key that was missing keeps a wait linear, however often it looks.
+  bool holds_all(const Keys& keys, StoreCall& call) const {
+    for (size_t left = keys.size(); left > 0; --left, ++call.last_missing) {
+      if (!table_.contains(keys[call.last_missing % keys.size()])) return false;
+    }
+    return true;
   }
 
   std::map<std::string, std::string> table_;

@@ -1,10 +1,9 @@
 #include "store/tcp_store.h"
 
-#include <strings.h>
-
 #include <algorithm>
 
 #include "base/scope_exit.h"
+#include "base/warning.h"
 #include "monitor/rendezvous_wait.h"
 #include "net/host.h"
 #include "store/connection.h"
@@ -17,8 +16,9 @@ using wire::Query;
 
 // Counts the stores that have connected. A stock master waits on it.
 constexpr char kArrivalsKey[] = "init/";
+
 // How long one address may take to accept before the next is tried.
-constexpr Millis kConnectTimeout{5000};
+Millis attempt_timeout() { return std::min(connect_timeout(), Millis(5000)); }
 
 int64_t as_number(const std::string& answer) { return wire::Reader(answer).number<int64_t>(); }
 
@@ -30,7 +30,7 @@ SocketAddress listening_address(const TcpOptions& options, StoreCall& call) {
     // Any other name may mean loopback here, and this machine's real address to other hosts.
     const auto numeric = SocketAddress::numeric(options.host, options.port);
     const bool loopback =
-        numeric ? numeric->is_loopback() : strcasecmp(options.host.c_str(), "localhost") == 0;
+        numeric ? numeric->is_loopback() : lower_case(options.host) == "localhost";
     if (!loopback) return every_interface(options.port);
   }
   const std::string host = bare_host(options.bind_address.value_or(options.host));
@@ -61,11 +61,13 @@ class TcpBackend final : public StoreBackend {
     if (options_.rank_0_serves) server_ = {server_.text + ", which rank 0 serves", {0}};
     server_.is_in_this_process = lease_.has_value();
     connect(call);
-    for (int64_t arrived = count_arrivals(1, call); arrived < options_.awaited_stores;) {
+    identify_server(call);
+    const int64_t own_count = options_.is_worker || is_our_server_ ? 1 : 0;
+    for (int64_t arrived = count_arrivals(own_count, call); arrived < options_.awaited_stores;) {
       if (call.expired()) {
         fail(DDP_ERROR_TIMEOUT, "timed out after ", describe(call.timeout()),
              " waiting for workers: ", arrived, " of ", options_.awaited_stores,
-             " have connected to ", server_.text);
+             " have connected to ", server_.text, explain_timeout(call));
       }
       call.pause();
       arrived = count_arrivals(0, call);
@@ -78,21 +80,29 @@ class TcpBackend final : public StoreBackend {
     main(call)->exchange(request.ping(), call);
   }
 
-  // Asked for a missing key, stock servers answer with an empty value or hang up. So we check
-  // before, and again after in case the key has just been deleted.
+  // Asked for a missing key, stock servers answer with an empty value or hang up, so we check
+  // before. On any server we check after, in case a key has been deleted meanwhile.
   std::optional<Values> try_get(const Keys& keys, StoreCall& call) override {
-    if (!check(keys, call)) return std::nullopt;
     QueryBatch request;
-    for (const std::string& key : keys) request.ask(Query::kGet).key(key);
+    if (is_our_server_) {
+      request.ask(Query::kGetAllOrNone).keys(keys);
+    } else {
+      if (!check(keys, call)) return std::nullopt;
+      for (const std::string& key : keys) request.ask(Query::kGet).key(key);
+    }
     Values answers = main(call)->exchange(request.ask(Query::kCheck).keys(keys), call);
-    if (!is_ready(answers.back())) return std::nullopt;
+    if (answers.size() != keys.size() + 1 || !is_ready(answers.back())) return std::nullopt;
     answers.pop_back();
     return answers;
   }
 
-  // The protocol has no way to refuse an addition but to hang up, so we look first.
   int64_t add(const std::string& key, int64_t amount, StoreCall& call) override {
-    if (const auto values = try_get({key}, call)) counter_plus(key, values->front(), amount);
+    if (is_our_server_) {
+      const std::string held =
+          ask(QueryBatch().ask(Query::kFetchAdd).key(key).number(amount), call);
+      return counter_plus(key, held, amount);
+    }
+    prepare_stock_add(key, amount, call);
     const int64_t total =
         as_number(ask(QueryBatch().ask(Query::kAdd).key(key).number(amount), call));
     // A stock server wraps around if another client's addition came between the look and ours.
@@ -106,8 +116,8 @@ class TcpBackend final : public StoreBackend {
   std::string compare_set(const std::string& key, const std::string& expected,
                           const std::string& desired, StoreCall& call) override {
     // A stock server would wake the key's waiters although it is still missing.
-    if (!expected.empty() && !check({key}, call)) return expected;
-    return ask(QueryBatch().ask(Query::kCompareSet).key(key).sized(expected).sized(desired), call);
+    if (!is_our_server_ && !expected.empty() && !check({key}, call)) return expected;
+    return compare_set_note(key, expected, desired, call);
   }
 
   void append(const std::string& key, const std::string& value, StoreCall& call) override {
@@ -123,8 +133,11 @@ class TcpBackend final : public StoreBackend {
   }
 
   int64_t count(const std::string& prefix, StoreCall& call) override {
-    // Subtracts kArrivalsKey, which is not one of the user's keys.
-    if (prefix.empty()) return as_number(ask(QueryBatch().ask(Query::kNumKeys), call)) - 1;
+    if (prefix.empty()) {
+      // Neither kArrivalsKey nor this note is one of the user's keys.
+      const int64_t bookkeeping = check({std::string(wire::kJobNote)}, call) ? 2 : 1;
+      return as_number(ask(QueryBatch().ask(Query::kNumKeys), call)) - bookkeeping;
+    }
     const std::string start = wire::kUserMark + prefix;
     return std::ranges::count_if(main(call)->exchange(QueryBatch().ask(Query::kListKeys), call),
                                  [&](const std::string& key) { return key.starts_with(start); });
@@ -159,7 +172,9 @@ class TcpBackend final : public StoreBackend {
     const ScopeExit put_off([&] { next_reconnection_ = start + 20 * (Clock::now() - start); });
     std::string problem;
     if (const auto fresh = open(address_, call.timeout() / 4, call, problem)) {
+      is_our_server_ = false;
       ended->adopt_socket(*fresh);
+      identify_server(call);
     }
   }
 
@@ -171,10 +186,17 @@ class TcpBackend final : public StoreBackend {
     return options_.socket_name.empty() ? std::optional(options_.port) : std::nullopt;
   }
 
-  std::optional<std::string> local_address(StoreCall& call) override {
-    if (!lease_ || !lease_->address().is_wildcard()) return main(call)->local_host();
+  Route route(StoreCall& call) override {
+    if (!lease_ || !lease_->address().is_wildcard()) return main(call)->route();
     std::string problem;
-    return source_host_toward(resolve(options_.host, options_.port, call.gives_up(), problem));
+    return route_toward(resolve(options_.host, options_.port, call.gives_up(), problem));
+  }
+
+  bool is_served_here() override { return lease_.has_value(); }
+
+  std::string compare_set_note(const std::string& key, const std::string& expected,
+                               const std::string& desired, StoreCall& call) override {
+    return ask(QueryBatch().ask(Query::kCompareSet).key(key).sized(expected).sized(desired), call);
   }
 
  private:
@@ -209,6 +231,8 @@ class TcpBackend final : public StoreBackend {
     return std::move(main(call)->exchange(request, call).front());
   }
 
+  void identify_server(StoreCall& call) { is_our_server_ = !note(wire::kClockNote, call).empty(); }
+
   int64_t count_arrivals(int64_t amount, StoreCall& call) {
     return as_number(ask(QueryBatch().ask(Query::kAdd).sized(kArrivalsKey).number(amount), call));
   }
@@ -226,6 +250,8 @@ class TcpBackend final : public StoreBackend {
     std::vector<SocketAddress> addresses;
     RendezvousWait wait("connecting", -1, -1);
     Clock::time_point next_lookup;
+    Deadline until_warning(warn_after() == kForever ? kForever : attempt_timeout());
+    until_warning.expired();  // Starts its clock.
     const auto try_addresses = [&] {
       if (Clock::now() >= next_lookup) {
         addresses = candidates(call, problem);
@@ -233,12 +259,20 @@ class TcpBackend final : public StoreBackend {
       }
       for (const SocketAddress& address : addresses) {
         std::string refusal;
-        main_ = open(address, kConnectTimeout, call, refusal);
+        main_ = open(address, attempt_timeout(), call, refusal);
         address_ = address;
         if (main_) return true;
         if (&address == &addresses.front()) problem = refusal;
       }
       call.poll_failures();
+      // A host that is up refuses the connection while the server has yet to start.
+      if (!addresses.empty() && problem != describe_errno(ECONNREFUSED) &&
+          until_warning.expired() && !call.expired()) {
+        until_warning = Deadline(kForever);
+        warn(DDP_WARNING_LONG_WAIT,
+             concat("still trying to reach ", server_.text, " (", problem,
+                    "): if its host is up, a ", "firewall may block ", addresses.front().text()));
+      }
       wait.update([&] {
         return RendezvousWait::Status{server_.text, server_.ranks,
                                       concat(server_.text, ": ", problem)};
@@ -255,7 +289,7 @@ class TcpBackend final : public StoreBackend {
   std::unique_ptr<Connection> take_spare(StoreCall& call) {
     if (const std::lock_guard lock(connections_mutex_); spare_) return std::move(spare_);
     std::string problem;
-    auto opened = open(address_, kConnectTimeout, call, problem);
+    auto opened = open(address_, attempt_timeout(), call, problem);
     // A new server may have taken the port since. If so, the main connection is dead.
     if (opened) ask(QueryBatch().ping(), call);
     return opened;
@@ -267,6 +301,7 @@ class TcpBackend final : public StoreBackend {
   ServerName server_;
   SocketAddress address_ = SocketAddress::abstract("");
   std::atomic<Clock::time_point> next_reconnection_{};
+  std::atomic<bool> is_our_server_{false};
   std::mutex connections_mutex_;
   std::shared_ptr<Connection> main_;
   std::unique_ptr<Connection> spare_;

@@ -18,6 +18,8 @@ struct TcpOptions {
   bool releases_connection = false;
   // For a group with stock ranks. A client then shows no key, and a server asks for none.
   bool join_stock = false;
+  // Whether a stock master is to count this store among its workers. Ours counts every store.
+  bool is_worker = true;
 
   // Set to run the server in this process. The fields after it apply only then.
   std::optional<tcp::Tenancy> tenancy;

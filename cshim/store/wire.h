@@ -28,6 +28,12 @@ enum class Query : uint8_t {
   kQueueLength,
   kListKeys,
   kBarrier,
+  // Only our server knows the rest. This has the fields of kAdd, and is answered with what the key
+  // held before, or "0". It adds nothing where kAdd would hang up.
+  kFetchAdd = 0x80,
+  // This has the fields of kMultiGet, and is answered with a count and the values. The count is 0
+  // if any key is missing.
+  kGetAllOrNone,
 };
 
 inline constexpr uint32_t kMagic = 0x3C85F7CE;
@@ -54,6 +60,18 @@ inline constexpr std::string_view kTlsUnavailable{"\x15\x03\x03\x00\x02\x02\x46"
 
 // Starts each of the user's keys, which keeps them apart from the store's own.
 inline constexpr char kUserMark = '/';
+
+// Notes are facts about the server, which kCompareSet reads. Our server keeps them apart from the
+// other keys, and on a stock server they are missing. These keys lack the kUserMark.
+inline constexpr std::string_view kNotePrefix = "ddpffi-store/";
+// Milliseconds on the server's wall clock.
+inline constexpr std::string_view kClockNote = "ddpffi-store/clock";
+// "a client from 10.0.0.2: it has another key", for the last that it has refused.
+inline constexpr std::string_view kRefusalNote = "ddpffi-store/refusal";
+// How many clients it has refused for lack of descriptors.
+inline constexpr std::string_view kNoRoomNote = "ddpffi-store/no-room";
+// The job that the server is part of. A client sets this one, so a stock server can have it too.
+inline constexpr std::string_view kJobNote = "ddpffi-store/job";
 
 // A launcher believes these keys, so they are used only on a server that has shown who it is.
 inline bool is_launchers_key(std::string_view key) { return key.starts_with("/ddpffi-run/"); }

@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "base/variables.h"
 #include "tensor/kernel_loops.h"
 
 namespace ddpffi {
@@ -15,8 +16,7 @@ struct VectorLevel {
 
 VectorLevel detect_level() {
 #ifdef __x86_64__
-  const char* variable = getenv("DDPFFI_VECTOR_LEVEL");
-  const std::string_view limit = variable != nullptr ? variable : "";
+  const std::string limit = lower_case(variable("DDPFFI_VECTOR_LEVEL").value_or(""));
   if (limit != "baseline" && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c")) {
     if (limit != "avx2" && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {

@@ -55,7 +55,7 @@ void Work::drop() {
 
 void Work::start_timeout() {
   Clock::time_point never;
-  timeout_start_.compare_exchange_strong(never, Clock::now());
+  timeout_start_.compare_exchange_strong(never, running_time());
 }
 
 std::optional<Clock::time_point> Work::timeout_start() const {

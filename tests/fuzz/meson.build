@@ -1,6 +1,6 @@
 # The tests build and run these. Without libFuzzer they can only replay inputs.
 has_libfuzzer = '-fsanitize=fuzzer-no-link' in get_option('cpp_args')
-foreach target : ['control_messages', 'store_file', 'store_protocol']
+foreach target : ['checkpoint_file', 'control_messages', 'store_file', 'store_protocol']
   executable(
     target,
     [target + '.cpp', has_libfuzzer ? [] : 'replay.cpp'],

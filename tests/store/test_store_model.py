@@ -20,7 +20,7 @@ PREFIXES = ["", "", "p/", "p/q/"]
 keys = st.sampled_from(["", "a", "/", "-/a", "init/", "refcount/", "p/a", "q/a", "é\n"])
 amounts = st.sampled_from([0, 1, -1, 7, 2**63 - 1, -(2**63)])
 values = st.one_of(
-    st.sampled_from([b"", b"\0", b"5", b"-3", b"5x", b" 5", b"9" * 19]),
+    st.sampled_from([b"", b"\0", b"5", b"-3", b"5x", b" 5", b"+5\n", b"+-5", b"9" * 19]),
     st.just(70_000).map(bytes),
     st.binary(max_size=4),
 )
@@ -87,8 +87,8 @@ class StoreMachine(RuleBasedStateMachine):
     @rule(view=views, key=keys, amount=amounts)
     def add(self, view, key, amount):
         full = PREFIXES[view] + key
-        held = self.model.get(full, b"0")
-        is_counter = re.fullmatch(rb"-?[0-9]+", held) and int(held) in INT64
+        held = self.model.get(full) or b"0"
+        is_counter = re.fullmatch(rb"[ \t\r\n]*[-+]?[0-9]+[ \t\r\n]*", held) and int(held) in INT64
         if is_counter and int(held) + amount in INT64:
             assert self.stores[view].add(key, amount) == int(held) + amount
             self.model[full] = b"%d" % (int(held) + amount)

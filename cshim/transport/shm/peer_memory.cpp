@@ -6,15 +6,14 @@
 #include <algorithm>
 
 #include "base/process.h"
+#include "base/variables.h"
 #include "net/host.h"
 
 namespace ddpffi {
 namespace {
 
 bool is_wanted() {
-  if (const char* setting = getenv("DDPFFI_READ_PEER_MEMORY")) {
-    return std::string_view(setting) != "0";
-  }
+  if (const auto setting = variable("DDPFFI_READ_PEER_MEMORY")) return setting != "0";
 #ifdef __x86_64__
   // AMD's cores pass lines to each other faster than the kernel pins pages.
   return !__builtin_cpu_is("amd");

@@ -4,6 +4,7 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include "net/foreign_sockets.h"
 #include "net/host.h"
 #include "store/backend.h"
 
@@ -52,7 +53,7 @@ class FromC10d final : public StoreBackend {
   }
 
   int64_t add(const std::string& key, int64_t amount, StoreCall& call) override {
-    if (const auto values = try_get({key}, call)) counter_plus(key, values->front(), amount);
+    prepare_stock_add(key, amount, call);
     return translating_errors([&] { return store_->add(key, amount); });
   }
 
@@ -80,19 +81,41 @@ class FromC10d final : public StoreBackend {
     return translating_errors([&] { return store_->getNumKeys(); });
   }
 
-  // c10d does not expose its socket, so this resolves the server's name.
-  std::optional<std::string> local_address(StoreCall& call) override {
-    c10::intrusive_ptr<c10d::Store> root = store_;
-    if (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(root.get())) {
-      root = prefixed->getUnderlyingNonPrefixStore();
-    }
-    const auto* tcp = dynamic_cast<c10d::TCPStore*>(root.get());
-    if (tcp == nullptr) return std::nullopt;
+  Route route(StoreCall& call) override {
+    const c10d::TCPStore* tcp = tcp_store();
+    if (tcp == nullptr) return {};
     std::string problem;
-    return source_host_toward(resolve(tcp->getHost(), tcp->getPort(), call.gives_up(), problem));
+    const auto addresses = resolve(tcp->getHost(), tcp->getPort(), call.gives_up(), problem);
+    const std::optional<Route> in_use = find_connection_to(addresses);
+    return in_use ? *in_use : route_toward(addresses);
+  }
+
+  std::optional<int64_t> port() override {
+    const c10d::TCPStore* tcp = tcp_store();
+    return tcp == nullptr ? std::nullopt : std::optional<int64_t>(tcp->getPort());
+  }
+
+  bool is_served_here() override {
+    const std::optional<int64_t> number = port();
+    return number && listens_on(*number);
+  }
+
+  std::string compare_set_note(const std::string& key, const std::string& expected,
+                               const std::string& desired, StoreCall& /*call*/) override {
+    c10d::TCPStore* tcp = tcp_store();
+    if (tcp == nullptr) return expected;
+    return translating_errors(
+        [&] { return to_text(tcp->compareSet(key, to_bytes(expected), to_bytes(desired))); });
   }
 
  private:
+  // Null if the store is of another kind. `store_` keeps it alive.
+  c10d::TCPStore* tcp_store() const {
+    auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store_.get());
+    return dynamic_cast<c10d::TCPStore*>(
+        prefixed != nullptr ? prefixed->getUnderlyingNonPrefixStore().get() : store_.get());
+  }
+
   const c10::intrusive_ptr<c10d::Store> store_;
   const std::string absent_ = random_token();
 };
