@@ -108,6 +108,13 @@ std::string try_newcomers(Group& parent, std::shared_ptr<Group>& grown, const St
   const std::optional<Error> error =
       catch_error([&] { form_as_invited(grown, store, invitation, parent.options(), prepare); });
   if (error && error->code() == DDP_ERROR_INTERRUPTED) throw Error(*error);
+  // A newcomer that hangs cannot act on a refusal, so its launcher must end it.
+  for (const int64_t rank :
+       error && error->code() == DDP_ERROR_TIMEOUT ? error->ranks() : Ranks()) {
+    if (!grown || rank < invitation.member_count || rank >= grown->size()) continue;
+    const PeerInfo& info = grown->team().peer_table().info(rank);
+    report_end_reason(EndReason::kDropped, info.launched_rank, info.pid);
+  }
   barrier(parent, "admitting newcomers", default_patience(parent.options()));
   return std::ranges::max(all_gather_messages(parent, std::string(error ? error->what() : "")));
 }

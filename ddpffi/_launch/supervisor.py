@@ -177,6 +177,12 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
             with contextlib.suppress(OSError):
                 os.killpg(self._running[rank][0], signal.SIGKILL)
 
+    def is_part_of(self, rank: int, pid: int) -> bool:
+        """Return whether a process is the one that runs as `rank` now, or one of its children."""
+        with contextlib.suppress(OSError, KeyError):
+            return os.getsid(pid) == self._running[rank][0]
+        return False
+
     def signal_ranks(self, number: int) -> None:
         """Send a signal to the ranks, and not to their children, which may not expect it."""
         for pid, _ in list(self._running.values()):

@@ -46,6 +46,8 @@ class Survival:
         self._recovering: set[int] = set()
         # Ranks that the job has gone on without.
         self._left_out: set[int] = set()
+        # The process ids of newcomers that hung. Each member reports them.
+        self._refused: set[int] = set()
         self._has_formed = bool(placement.late_ranks)
         # Ranks that failed while node 0 was out of reach, and may still be replaced.
         self._unreplaced: dict[int, Failure] = {}
@@ -167,6 +169,12 @@ class Survival:
         if report.kind == "silent" and (
             rank in self._recovering or report.reporter in self._left_out
         ):
+            return
+        is_newcomer = rank in self._waiting and self._supervisor.is_part_of(rank, report.pid)
+        if is_newcomer and report.kind == "dropped" and report.pid not in self._refused:
+            self._refused.add(report.pid)
+            say(f"rank {rank} hung while it was joining, so it is stopped")
+            self._supervisor.abandon(rank)
             return
         if self._members.get(rank, report.pid) != report.pid:
             return  # The report is about an earlier process with this rank.

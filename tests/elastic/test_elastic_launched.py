@@ -270,3 +270,32 @@ def test_all_nodes_restart_when_all_ranks_are_lost(tmp_path):
         ]
         outputs = [sorted(finish(node)[0].splitlines()) for node in nodes]
     assert outputs == [["0 3 1"], ["1 3 1", "2 3 1"]]
+
+
+@pytest.mark.slow
+def test_a_newcomer_that_hangs_while_it_joins_is_ended_and_replaced(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import ddpffi, torch
+
+        class Hanging:
+            def state_dict(self):
+                return {"value": 1}
+
+            def load_state_dict(self, state):
+                if ATTEMPT == 1:
+                    os.kill(os.getpid(), signal.SIGSTOP)
+
+        with ddpffi.ElasticJob(torch.nn.Linear(1, 1), Hanging(), timeout=3) as job:
+            while job.step < 2 or job.size < 2 or not (HERE / "back.pid").exists():
+                with job.attempt():
+                    if RANK == 1 and ATTEMPT == 0:
+                        os._exit(3)
+                    ATTEMPT == 2 and announce("back")
+                    time.sleep(0.05)
+        """,
+    )
+    words = ["--nproc-per-node", 2, "--on-failure", "replace", "--max-restarts", 2]
+    _, error = run(*RUN, *words, script)
+    assert error.count("rank 1 hung while it was joining") == 1
