@@ -199,8 +199,8 @@ class ProcessGroup(Resource):
     def stats(self) -> dict[str, Any]:
         """Return what this rank has done in the group. It never waits for the others.
 
-        The keys are "calls", "messages", "bytes", "seconds_waited", and "history", which lists the
-        last 32 collectives.
+        The keys are "calls", "messages", "bytes", "seconds_waited", "history", which lists the
+        last 32 collectives, and "kinds", which says where the time of each kind of call went.
         """
         handle = result("DdpBytes*", lib.PG_stats, self._handle)
         return dict(json.loads(take_bytes([handle], bytes)[0]))

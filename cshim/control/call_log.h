@@ -137,6 +137,8 @@ class CallLog {
     const int64_t number = calls() + 1;
     Slot& slot = slot_of(number);
     slot.write(call);
+    current_name_ = call.name;
+    current_bytes_ = call.bytes;
     slot.called.store(called, std::memory_order_relaxed);
     slot.started.store(read_ticks(), std::memory_order_relaxed);
     for (auto* stage : {&slot.missed, &slot.arrived, &slot.ended}) {
@@ -152,8 +154,7 @@ class CallLog {
       // If the transport could not tell when the peers arrived, all the time counts as moving.
       if (slot.arrived == 0) slot.missed.store(0, std::memory_order_relaxed);
       slot.ended.store(read_ticks(), std::memory_order_relaxed);
-      const CallRecord call = slot.read();
-      totals_.add(call.name, call.bytes, slot.times().completed(0));
+      totals_.add(current_name_, current_bytes_, slot.times().completed(0));
     }
     state_.store(kBetweenCalls, std::memory_order_relaxed);
     if (waiting_since_.load(std::memory_order_relaxed) != Clock::time_point()) end_wait();
@@ -253,6 +254,9 @@ class CallLog {
   std::atomic<int64_t> message_bytes_{0};
   std::vector<Slot> slots_ = std::vector<Slot>(kKept);
   CallTotals totals_;
+  // Only the thread that runs the current call uses these two.
+  const char* current_name_ = "";
+  int64_t current_bytes_ = 0;
 
   mutable std::mutex mutex_;
   int64_t missing_in_call_ = 0;

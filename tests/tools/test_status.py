@@ -3,6 +3,7 @@
 import array
 import contextlib
 import ctypes
+import itertools
 import json
 import os
 import re
@@ -20,6 +21,7 @@ from topologies import hosts_or_skip
 import ddpffi
 from ddpffi._tools.status.jobs import jobs_of
 from ddpffi._tools.status.pages import read_pages
+from ddpffi._tools.status.timeline import collect_calls, trace_of
 from ddpffi._tools.status.verdict import verdict_on
 
 STATUS = [sys.executable, "-m", "ddpffi", "status"]
@@ -152,6 +154,66 @@ def test_one_hosts_pages_tell_of_a_slow_and_then_stopped_rank_on_another(tmp_pat
         job.signal(2, signal.SIGSTOP)
         _, text = await_on_host_0("waiting", silent=True)
     assert text == "waiting for rank 2, which is not answering"
+
+
+def test_a_job_in_which_no_rank_makes_a_call_is_stalled():
+    def body(rank):
+        os.environ["DDPFFI_WARN_AFTER"] = "0.5"
+        with rank.form() as group:
+            group.barrier()
+            rank.hear()
+
+    with Job(body, 2) as job:
+        text = await_verdict(job, "stalled", [0, 1])["verdict"]["text"]
+    assert re.fullmatch(r"no rank makes progress: none has made a call for \d+ s", text)
+
+
+def test_ranks_that_are_slow_by_turns_are_told_from_a_straggler(backend):
+    def body(rank):
+        group = rank.form()
+        for step in itertools.count():
+            time.sleep(0.05 * (step % 2 == group.rank))
+            group.all_reduce(floats(8))
+
+    with Job(body, 2, backend) as job:
+        text = await_verdict(job, "uneven", [])["verdict"]["text"]
+    assert re.fullmatch(r"the ranks are slow by turns: each waits about [3-6]\d% of its .*", text)
+
+
+def slices_by_rank(trace):
+    names = {
+        e["pid"]: e["args"]["name"] for e in trace["traceEvents"] if e["name"] == "process_name"
+    }
+    slices = [event for event in trace["traceEvents"] if event["ph"] == "X"]
+    return {name: [each for each in slices if each["pid"] == pid] for pid, name in names.items()}
+
+
+def test_a_timeline_has_the_calls_of_all_hosts_on_one_clock(tmp_path):
+    def body(rank):
+        hosts[rank.rank].enter()
+        group = ddpffi.ProcessGroup.from_url(f"file://{tmp_path}/store", rank.rank, 2)
+        time.sleep(0.3 * rank.rank)
+        group.all_reduce(floats(8))
+        group.send(floats(1), 1, tag=7) if rank.rank == 0 else group.recv(floats(1), 0, tag=7)
+        rank.hear() if rank.rank == 1 else group.barrier()
+
+    with hosts_or_skip(2) as hosts, Job(body, 2) as job:
+        await_verdict(job, "waiting", [1])
+        # Simulated hosts share /proc, so the command itself would see the pages of both.
+        found = slices_by_rank(trace_of(collect_calls(frozenset([job.processes[0].pid]))))
+        run(*STATUS, "--timeline", tmp_path / "trace.json")
+    assert "recv" in (tmp_path / "trace.json").read_text()
+    first, second = (
+        {each["args"].get("call"): each for each in found[f"[rank {r}]"]} for r in (0, 1)
+    )
+    reduction = "all_reduce #1 (float32 [8])"
+    assert first.keys() - {None} == {reduction, "barrier #2", "send (rank 1, tag 7)"}
+    assert second.keys() - {None} == {reduction, "recv (rank 0, tag 7)"}
+    assert first["barrier #2"]["name"] == "barrier (unfinished)"
+    early, late, wait = first[reduction], second[reduction], found["[rank 0]"][1]
+    assert wait["name"] == "waiting for peers"
+    assert 200_000 < wait["dur"] <= early["dur"]
+    assert late["ts"] == pytest.approx(wait["ts"] + wait["dur"], abs=100_000)
 
 
 def test_the_page_goes_with_the_group_and_is_its_users_alone():

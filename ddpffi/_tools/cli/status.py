@@ -9,15 +9,18 @@ import sys
 import sysconfig
 import time
 from dataclasses import asdict
+from pathlib import Path
 
-from ddpffi._tools.cli.options import seconds
+from ddpffi._tools.cli.options import output_path, seconds
 from ddpffi._tools.status.jobs import jobs_of
 from ddpffi._tools.status.pages import read_pages
-from ddpffi._tools.status.table import describe
+from ddpffi._tools.status.table import describe, spans
+from ddpffi._tools.status.timeline import collect_calls, trace_of
 from ddpffi._tools.status.verdict import verdict_on
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _STACK_SECONDS = 20
+_NO_JOB = "you have no ddpffi job on this host"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,10 +41,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="add the Python stacks of the ranks that are waited for; needs py-spy",
     )
+    parser.add_argument(
+        "--timeline",
+        type=output_path,
+        metavar="FILE",
+        help="write the ranks' recent calls to a trace that Perfetto opens, and print no table",
+    )
 
 
 def main(args: argparse.Namespace) -> int:
     """Print the jobs, once or again and again."""
+    if args.timeline:
+        if args.watch or args.json or args.stacks:
+            args.refuse("--timeline takes no other option")
+        return _write_timeline(args.timeline)
     py_spy = None
     if args.stacks:
         folders = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
@@ -61,6 +74,23 @@ def main(args: argparse.Namespace) -> int:
         return 0
 
 
+def _write_timeline(path: Path) -> int:
+    jobs = collect_calls()
+    if not any(job.ranks for job in jobs):
+        print("no rank of yours on this host has answered" if jobs else _NO_JOB, file=sys.stderr)
+        return 1
+    try:
+        path.write_text(json.dumps(trace_of(jobs)), encoding="utf-8")
+    except OSError as error:
+        print(f"cannot write {path}: {error.strerror}", file=sys.stderr)
+        return 1
+    for index, job in enumerate(jobs, 1):
+        absent = f"; no answer from ranks {spans(job.absent)}" if job.absent else ""
+        print(f"job {index}: {len(job.ranks)} of {job.size} ranks{absent}")
+    print(f"wrote {path}; open it in Perfetto (ui.perfetto.dev)")
+    return 0
+
+
 def _snapshot(as_json: bool, py_spy: str | None) -> str:
     judged = [(job, verdict_on(job)) for job in jobs_of(read_pages())]
     for job, verdict in judged:
@@ -70,7 +100,7 @@ def _snapshot(as_json: bool, py_spy: str | None) -> str:
     if as_json:
         return json.dumps({"jobs": [asdict(job) | {"verdict": asdict(v)} for job, v in judged]})
     tables = [describe(job, verdict) for job, verdict in judged]
-    return "\n\n".join(tables) or "you have no ddpffi job on this host"
+    return "\n\n".join(tables) or _NO_JOB
 
 
 def _stack_of(pid: int, py_spy: str) -> str:

@@ -1,5 +1,6 @@
 """Pages put together into jobs and ranks. The fields are those of `ddpffi status --json`."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterable
@@ -9,6 +10,8 @@ from typing import Any, TypeAlias
 from ddpffi._tools.status.pages import Page
 
 _Entries: TypeAlias = list[dict[str, Any]]
+
+_MIN_STALL_SECONDS = 5
 
 
 @dataclass
@@ -31,6 +34,10 @@ class Rank:
     calls: int | None = None
     bytes: int | None = None
     waiting_share: float | None = None
+    # The part of that share which went to ranks that came late, and not to moving data.
+    held_up_share: float | None = None
+    # How long the rank has made no call, if that is unusually long for it.
+    stalled_seconds: float | None = None
     failure: str | None = None
     stack: str | None = None
 
@@ -73,6 +80,9 @@ def _local_rank(page: Page, entries: _Entries) -> Rank:
         shares = [group["permille_waiting"] for group in groups]
         if any(share is not None for share in shares):
             rank.waiting_share = min(1, sum(filter(None, shares)) / 1000)
+            held_up = sum(group.get("permille_held_up", 0) for group in groups)
+            rank.held_up_share = min(rank.waiting_share, held_up / 1000)
+        rank.stalled_seconds = _stalled_seconds(groups)
     if waits := [entry["wait"] for entry in entries if entry["wait"]]:
         wait = min(
             waits, key=lambda wait: (not wait["deadlock"], not wait["blocks"], wait["since"])
@@ -87,6 +97,18 @@ def _local_rank(page: Page, entries: _Entries) -> Rank:
     return rank
 
 
+def _stalled_seconds(groups: _Entries) -> float | None:
+    # The page of an older release does not say.
+    last = max(groups, key=lambda group: group.get("last_used", math.inf))
+    if "last_used" not in last:
+        return None
+    pause: float = time.monotonic() - last["last_used"]
+    # A group that is seldom used has long pauses even while the rank is busy with the others.
+    usual = min((group["longest_pause"] for group in groups if group["longest_pause"]), default=0)
+    limit = min(max(_MIN_STALL_SECONDS, 2 * usual), last["warn_after"])
+    return round(pause, 3) if pause >= limit else None
+
+
 def _other_ranks(local: list[Rank], entries: _Entries) -> list[Rank]:
     others = {number: Rank(number) for rank in local for number in rank.waits_for + rank.ends_at}
     remote = [peer for entry in entries for peer in entry.get("far_peers", ())]
@@ -97,5 +119,6 @@ def _other_ranks(local: list[Rank], entries: _Entries) -> list[Rank]:
             rank.call, rank.waits_for = peer["call"], peer["waits_for"]
             rank.calls, rank.bytes = peer["calls"], peer["bytes"]
             rank.waiting_share = min(1, peer["permille_waiting"] / 1000)
+            rank.held_up_share = min(1, peer.get("permille_held_up", 0) / 1000)
     seen = {rank.rank for rank in local}
     return [rank for number, rank in others.items() if number not in seen]

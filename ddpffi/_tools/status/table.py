@@ -38,7 +38,7 @@ def _cells(rank: Rank) -> dict[str, str]:
         "GROUPS": len(rank.groups) or None,
         "CALL": rank.call,
         "FOR": None if rank.seconds is None else _duration(rank.seconds),
-        "WAITS-FOR": _spans(rank.waits_for) or None,
+        "WAITS-FOR": spans(rank.waits_for) or None,
         "CALLS": rank.calls,
         "BYTES": None if rank.bytes is None else _size(rank.bytes),
         "WAITING": None if rank.waiting_share is None else f"{rank.waiting_share:.0%}",
@@ -55,8 +55,8 @@ def _size(count: int) -> str:
     return f"{count / 1024**power:.1f} {' KMGTP'[power]}iB" if power else f"{count} B"
 
 
-def _spans(ranks: Sequence[int]) -> str:
+def spans(ranks: Sequence[int]) -> str:
     """Return "1,3-5"."""
     runs = itertools.groupby(enumerate(sorted(ranks)), lambda pair: pair[1] - pair[0])
-    spans = [[rank for _, rank in run] for _, run in runs]
-    return ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
+    found = [[rank for _, rank in run] for _, run in runs]
+    return ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in found)

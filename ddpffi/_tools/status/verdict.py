@@ -15,7 +15,11 @@ _MAX_NAMED = 16
 
 @dataclass(frozen=True)
 class Verdict:
-    """`kind` is "deadlock", "waiting", "failed", "stopped", "straggler" or "fine"."""
+    """What ails a job.
+
+    `kind` is "deadlock", "waiting", "failed", "stopped", "stalled", "straggler", "uneven"
+    or "fine".
+    """
 
     kind: str
     ranks: list[int]
@@ -24,7 +28,15 @@ class Verdict:
 
 def verdict_on(job: Job) -> Verdict:
     """Return the most serious verdict that applies."""
-    for judge in (_deadlock, _long_wait, _stopped, _straggler, _failure):
+    for judge in (
+        _deadlock,
+        _long_wait,
+        _stopped,
+        _stall,
+        _straggler,
+        _uneven,
+        _failure,
+    ):
         if verdict := judge(job):
             return verdict
     return Verdict("fine", [], "no rank holds the others up")
@@ -72,6 +84,17 @@ def _failure(job: Job) -> Verdict | None:
     return Verdict("failed", [], f"a group has failed: {causes[0]}") if causes else None
 
 
+def _stall(job: Job) -> Verdict | None:
+    pauses = {rank.rank: rank.stalled_seconds for rank in job.ranks if rank.pid is not None}
+    if None in pauses or None in pauses.values():
+        return None
+    place = "" if len(pauses) == job.size else " on this host"
+    seconds = min(filter(None, pauses.values()))
+    text = f"no rank{place} makes progress: none has made a call for {seconds:.0f} s"
+    # A failure is the likely cause.
+    return _failure(job) or Verdict("stalled", [rank for rank in pauses if rank is not None], text)
+
+
 def _stopped(job: Job) -> Verdict | None:
     ranks = [rank.rank for rank in job.ranks if rank.state == "stopped" and rank.rank is not None]
     if not ranks:
@@ -94,3 +117,14 @@ def _straggler(job: Job) -> Verdict | None:
     role, pronoun = ("is the straggler", "it") if len(slow) == 1 else ("are the stragglers", "them")
     text = f"{_name(slow)} {role}: the others wait {lag:.0%} of their time for {pronoun}"
     return Verdict("straggler", slow, text)
+
+
+def _uneven(job: Job) -> Verdict | None:
+    """If every rank waits much for ranks that are late, no one rank is the cause."""
+    shares = [rank.held_up_share for rank in job.ranks if rank.held_up_share is not None]
+    if len(shares) < 2 or min(shares) < _MIN_LAG:
+        return None
+    text = (
+        f"the ranks are slow by turns: each waits about {fmean(shares):.0%} of its time for another"
+    )
+    return Verdict("uneven", [], text)
