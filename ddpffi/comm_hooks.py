@@ -1,8 +1,8 @@
 """Gradient buckets, and the built-in communication hooks.
 
 Given to `register_comm_hook` as they are, these hooks run natively, on the model's own group. A
-hook of yours may also call them, with a process group or None as the state. Called
-that way they return a torch future, and so need torch.
+hook of yours may also call them, except the int8 and int4 ones, with a process group or None as
+the state. Called that way they return a torch future, and so need torch.
 """
 
 from collections.abc import Callable, Mapping
@@ -13,6 +13,7 @@ from ddpffi._core.default_group import member_of
 from ddpffi._core.native import ffi, lib
 from ddpffi._core.tensors import TensorLike, array_from, describe, tensor_from
 from ddpffi._core.torch_import import import_torch_if_installed
+from ddpffi.errors import UnsupportedError
 from ddpffi.process_group import ProcessGroup
 from ddpffi.reduce_op import ReduceOp
 
@@ -129,3 +130,20 @@ def noop_hook(_: object, bucket: GradBucket) -> _Future:
     future: _Future = torch.futures.Future()
     future.set_result(bucket.buffer())
     return future
+
+
+def _only_native(name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{name} keeps its rounding errors in the reducer, so it cannot be called: pass it as it "
+        "is to register_comm_hook of ddpffi.DistributedDataParallel"
+    )
+
+
+def int8_compress_hook(process_group: ProcessGroup | None, bucket: GradBucket) -> _Future:
+    """Average the gradients, sending 8 bits of each between hosts, with error feedback."""
+    raise _only_native("int8_compress_hook")
+
+
+def int4_compress_hook(process_group: ProcessGroup | None, bucket: GradBucket) -> _Future:
+    """Average the gradients, sending 4 bits of each between hosts, with error feedback."""
+    raise _only_native("int4_compress_hook")

@@ -10,10 +10,15 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as stock
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
 import ddpffi
+from ddpffi import comm_hooks
 from ddpffi._tools.bench.plan import Case, Plan
 from ddpffi._tools.bench.workload import Allocator, Buffers, Call
+
+# A value is rounded twice, and the error of the step before is added each time.
+_TOLERANCES = {comm_hooks.int8_compress_hook: 2.5 / 127, comm_hooks.int4_compress_hook: 2.5 / 7}
 
 
 class Contender(NamedTuple):
@@ -63,12 +68,14 @@ class _Weights(torch.nn.Module):
 
 
 def _ddp_step(
-    wrap: Callable[[torch.nn.Module], Any], case: Case, data: torch.Tensor
+    wrap: Callable[[torch.nn.Module], Any], hook: Any, case: Case, data: torch.Tensor
 ) -> Call | None:
-    if case.dtype not in ("float32", "float64"):
+    if case.collective != "ddp_step" or case.dtype not in ("float32", "float64"):
         return None
     gradients = data.chunk(8)
     model = wrap(_Weights(gradients))
+    if hook:
+        model.register_comm_hook(model.process_group, hook)
 
     def step() -> None:
         model.zero_grad()
@@ -77,18 +84,19 @@ def _ddp_step(
     def deliver() -> None:
         data.copy_(torch.cat([each.grad for each in model.parameters()]).mul(case.ranks).round())
 
-    return Call(step, (), deliver)
+    return Call(step, (), deliver, _TOLERANCES.get(hook, 0))
 
 
 def _ours(group: Any, variant: str) -> Contender:
+    hook = getattr(comm_hooks, f"{variant}_compress_hook", None)
+
     def prepare(case: Case, buffers: Buffers) -> Call | None:
         if (both := _as_arrays(case, buffers) if variant == "numpy" else buffers[:]) is None:
             return None
         source = both[1]
-        if case.collective == "ddp_step":
-            return _ddp_step(
-                partial(ddpffi.DistributedDataParallel, process_group=group), case, source
-            )
+        if case.collective == "ddp_step" or hook:
+            wrap = partial(ddpffi.DistributedDataParallel, process_group=group)
+            return _ddp_step(wrap, hook, case, source)
         return {
             "all_reduce": Call(group.all_reduce, (source,)),
             "broadcast": Call(group.broadcast, (source, 0)),
@@ -105,7 +113,7 @@ def _ours(group: Any, variant: str) -> Contender:
     )
 
 
-def _stock(group: Any) -> Contender:
+def _stock(group: Any, hook: Any) -> Contender:
     # Newer releases of torch have renamed these two, and warn at each use of the old names.
     all_gather = getattr(stock, "all_gather_single", stock.all_gather_into_tensor)
     reduce_scatter = getattr(stock, "reduce_scatter_single", stock.reduce_scatter_tensor)
@@ -114,13 +122,13 @@ def _stock(group: Any) -> Contender:
     start: Any = partial(stock.all_reduce, group=group, async_op=True)
 
     def prepare(case: Case, buffers: Buffers) -> Call | None:
-        if case.collective == "ddp_step":
+        if case.collective == "ddp_step" or hook:
             wrap = partial(
                 torch.nn.parallel.DistributedDataParallel,
                 process_group=group,
                 gradient_as_bucket_view=True,
             )
-            return _ddp_step(wrap, case, buffers.source)
+            return _ddp_step(wrap, hook, case, buffers.source)
         return {
             "all_reduce": Call(stock.all_reduce, (buffers.source, stock.ReduceOp.SUM, group)),
             "broadcast": Call(stock.broadcast, (buffers.source, 0, group)),
@@ -199,7 +207,9 @@ def open_contenders(
                 cleanup.callback(stock.destroy_process_group)
             if name == "torch-ddpffi":
                 importlib.import_module("ddpffi.torch_backend")
-            contenders[name] = _stock(stock.new_group(backend=name.removeprefix("torch-")))
+            torch_group = stock.new_group(backend=name.split("-")[1])
+            hook = fp16_compress_hook if name.endswith("-fp16") else None
+            contenders[name] = _stock(torch_group, hook)
         else:
             backend, _, variant = name.partition("-")
             group = ddpffi.ProcessGroup(

@@ -1,7 +1,9 @@
 """Starting a benchmark's ranks: on this host, under MPI, or on simulated hosts."""
 
 import importlib.util
+import itertools
 import os
+import shlex
 import re
 import shutil
 import subprocess
@@ -15,7 +17,7 @@ from ddpffi._core.calls import result
 from ddpffi._core.native import lib
 from ddpffi._launch.environment import usable_cores
 from ddpffi._tools.bench.plan import Plan
-from ddpffi._tools.simulated_hosts import CABLE, Host, simulated_hosts
+from ddpffi._tools.simulated_hosts import CABLE, Host
 
 _RANK_PROGRAM = ["-m", "ddpffi._tools.bench.rank"]
 
@@ -27,22 +29,24 @@ class Mpi(NamedTuple):
     name: str
     version: str
 
-    def command(self, ranks: int) -> list[str]:
+    def command(self, ranks: int, uses_tcp: bool) -> list[str]:
         """Return the command that starts the ranks unbound. They bind themselves to time MPI."""
         oversubscribed = str(int(ranks > usable_cores()))
         command = [self.mpirun, "-n", str(ranks)]
-        # Shared memory only, and spinning only while each rank has a core.
+        # Either shared memory or TCP, and spinning only while each rank has a core.
         if self.name == "intel_mpi":
             chosen = {
                 "I_MPI_PIN": "0",
-                "I_MPI_FABRICS": "shm",
+                "I_MPI_FABRICS": "ofi" if uses_tcp else "shm",
+                "FI_PROVIDER": "tcp",
                 "I_MPI_THREAD_YIELD": oversubscribed,
             }
             flag, prefix = "-genv", ""
         else:
             command += ["--oversubscribe", "--bind-to", "none"]
             command += ["--allow-run-as-root"] if os.geteuid() == 0 else []
-            chosen = {"pml": "ob1", "btl": "^tcp", "mpi_yield_when_idle": oversubscribed}
+            transports = "tcp,self" if uses_tcp else "^tcp"
+            chosen = {"pml": "ob1", "btl": transports, "mpi_yield_when_idle": oversubscribed}
             flag, prefix = "--mca", "OMPI_MCA_"
         for name, value in chosen.items():
             if prefix + name not in os.environ:
@@ -70,24 +74,48 @@ def is_launched() -> bool:
     return bool(result("int64_t", lib.ddpffi_world_size) > 1)
 
 
-def run_arguments(plan: Plan, folder: Path, mpi: Mpi | None) -> list[str]:
+def run_arguments(plan: Plan, folder: Path, mpi: Mpi | None, uses_tcp: bool) -> list[str]:
     """Return the arguments of `ddpffi run` that start the ranks on this host."""
     if mpi and "mpi" in plan.backends:
-        start = ["--no-python", *mpi.command(plan.ranks), sys.executable]
+        loopback = ["--mca", "btl_tcp_if_include", "lo"] if mpi.name == "open_mpi" else []
+        start = ["--no-python", *mpi.command(plan.ranks, uses_tcp), *loopback, sys.executable]
     else:
         start = ["--nproc-per-node", str(plan.ranks)]
     return [*start, *_RANK_PROGRAM, str(folder)]
 
 
-def run_on_simulated_hosts(plan: Plan, folder: Path, count: int, rate: float, delay: float) -> int:
-    """Run an equal share of the ranks on each of `count` hosts, and return their exit status."""
+def _run_under_open_mpi(plan: Plan, folder: Path, mpi: Mpi, hosts: list[Host]) -> int:
+    # Open MPI starts its daemons with this in place of ssh, and tells hosts apart by their names.
+    entries = "".join(
+        f"{host.address}) set -- {shlex.join(host.launcher)};;\n" for host in hosts
+    )
+    shell = folder / "remote-shell"
+    shell.write_text(
+        f'#!/bin/sh\nhost=$1; shift; words=$*\ncase $host in\n{entries}esac\n'
+        'exec "$@" unshare --uts sh -c "hostname host-${host##*.}; $words"\n'
+    )
+    shell.chmod(0o700)
+    slots = ",".join(f"{host.address}:{plan.ranks // len(hosts)}" for host in hosts)
+    command = [*hosts[0].launcher, *mpi.command(plan.ranks, True), "--host", slots]
+    command += ["--mca", "plm_ssh_agent", shell.name, "--mca", "plm_ssh_no_tree_spawn", "1"]
+    variables = _variables(hosts) | {"PATH": f"{folder}:{os.environ.get('PATH', '')}"}
+    return subprocess.call([*command, sys.executable, *_RANK_PROGRAM, str(folder)], env=variables)
+
+
+def _variables(hosts: list[Host]) -> dict[str, str]:
+    return os.environ | {"GLOO_SOCKET_IFNAME": CABLE, "MASTER_ADDR": hosts[0].address}
+
+
+def run_on_hosts(plan: Plan, folder: Path, mpi: Mpi | None, hosts: list[Host]) -> int:
+    """Run an equal share of the ranks on each simulated host, and return their exit status."""
+    if mpi and "mpi" in plan.backends:
+        return _run_under_open_mpi(plan, folder, mpi, hosts)
 
     def launch(number: int, host: Host) -> int:
-        flags = f"--nnodes {count} --node-rank {number} --master-addr {hosts[0].address}"
-        flags += f" --nproc-per-node {plan.ranks // count}"
+        flags = f"--nnodes {len(hosts)} --node-rank {number} --master-addr {hosts[0].address}"
+        flags += f" --nproc-per-node {plan.ranks // len(hosts)}"
         command = [*host.launcher, sys.executable, "-m", "ddpffi", "run", *flags.split()]
-        variables = os.environ | {"GLOO_SOCKET_IFNAME": CABLE}
-        return subprocess.call([*command, *_RANK_PROGRAM, str(folder)], env=variables)
+        return subprocess.call([*command, *_RANK_PROGRAM, str(folder)], env=_variables(hosts))
 
-    with simulated_hosts(count, rate, delay) as hosts, ThreadPoolExecutor(count) as threads:
-        return max(threads.map(launch, range(count), hosts), key=abs)
+    with ThreadPoolExecutor(len(hosts)) as threads:
+        return max(threads.map(launch, itertools.count(), hosts), key=abs)

@@ -26,9 +26,12 @@ BACKENDS = {
     "shm": "ddpffi over shared memory",
     "shm-numpy": "the same, on NumPy arrays",
     "shm-empty": "the same, on tensors from pg.empty",
+    "auto-int8": "a DDP step on auto, with int8_compress_hook",
+    "auto-int4": "a DDP step on auto, with int4_compress_hook",
     "gloo": "ddpffi over Gloo",
     "gloo-unchecked": "the same, with check=False",
     "torch-gloo": "stock torch.distributed on Gloo",
+    "torch-gloo-fp16": "a DDP step on the same, with torch's fp16_compress_hook",
     "torch-ddpffi": "stock torch.distributed on our backend for it",
     "mpi": "Open MPI or Intel MPI through mpi4py, on NumPy arrays",
     "deepspeed": "DeepSpeed's all-reduce over shared memory, which it compiles at first use",
@@ -95,6 +98,8 @@ class Result:
     correct: bool
     microseconds: float
     round_microseconds: list[float]
+    # The processor time of all ranks' processes together.
+    cpu_microseconds: float
     algorithm_gb_per_s: float
     bus_gb_per_s: float
     speedup_over_mpi: float | None
@@ -109,7 +114,11 @@ class Result:
 
 
 def summarize(
-    case: Case, times: dict[str, list[float]], wrong: set[str], wire_bytes: dict[str, float]
+    case: Case,
+    times: dict[str, list[float]],
+    cpu_times: dict[str, list[float]],
+    wrong: set[str],
+    wire_bytes: dict[str, float],
 ) -> list[Result]:
     """Return the results of a case, from each backend's microseconds a call in each round."""
     medians = {backend: statistics.median(rounds) for backend, rounds in times.items()}
@@ -127,6 +136,7 @@ def summarize(
             correct=backend not in wrong,
             microseconds=median,
             round_microseconds=times[backend],
+            cpu_microseconds=statistics.median(cpu_times[backend]),
             algorithm_gb_per_s=case.size / median / 1000,
             bus_gb_per_s=case.size / median / 1000 * case.bus_factor,
             speedup_over_mpi=speedup(backend, "mpi"),

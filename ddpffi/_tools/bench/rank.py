@@ -24,6 +24,7 @@ from ddpffi._tools.bench import report
 from ddpffi._tools.bench.contenders import Contender, open_contenders
 from ddpffi._tools.bench.plan import Case, Plan, Result, summarize
 from ddpffi._tools.bench.workload import Call, Workload
+from ddpffi.reduce_op import ReduceOp
 
 
 def _thread_within_core(cpu: int) -> tuple[bool, int]:
@@ -61,50 +62,53 @@ class _Timer:
             return {
                 name
                 for name, call in calls.items()
-                if self._highest(not workload.is_correct(buffers[contenders[name].allocator], call))
+                if not self._reduce(workload.is_correct(buffers[contenders[name].allocator], call), ReduceOp.MIN)
             }
 
         wrong = find_wrong()
         repeats = {name: self._calibrate(name, call) for name, call in calls.items()}
         times: dict[str, list[float]] = {name: [] for name in calls}
+        cpu_times: dict[str, list[float]] = {name: [] for name in calls}
         sent = dict.fromkeys(calls if self._control.local_size < case.ranks else (), 0.0)
         order = list(calls)
         for _ in range(self._plan.rounds):
             for name in order:
                 before = _bytes_sent_by_this_host() if sent else 0
-                seconds = self._time(name, calls[name], repeats[name])
+                seconds, cpu_seconds = self._time(name, calls[name], repeats[name])
                 if sent:
                     sent[name] += (_bytes_sent_by_this_host() - before) / (repeats[name] + 1)
                 times[name].append(seconds / repeats[name] * 1e6)
+                cpu_times[name].append(cpu_seconds / repeats[name] * 1e6)
             order = order[1:] + order[:1]
         wire_bytes = {name: total / self._plan.rounds for name, total in sent.items()}
-        return summarize(case, times, wrong | find_wrong(), wire_bytes)
+        return summarize(case, times, cpu_times, wrong | find_wrong(), wire_bytes)
 
     def _calibrate(self, name: str, call: Call) -> int:
         """Return how many calls fill a round."""
         wanted, repeats = self._plan.round_seconds, 1
         # Take the quicker of two timings: one slow outlier would make the rounds far too short.
-        while (seconds := min(self._time(name, call, repeats) for _ in range(2))) < wanted / 8:
+        while (seconds := min(self._time(name, call, repeats)[0] for _ in range(2))) < wanted / 8:
             repeats *= 4
         return max(1, round(repeats * wanted / seconds))
 
-    def _time(self, name: str, call: Call, repeats: int) -> float:
-        """Return the seconds that the slowest rank took."""
+    def _time(self, name: str, call: Call, repeats: int) -> tuple[float, float]:
+        """Return the seconds that the slowest rank took, and the processor seconds of all."""
         # mpirun would bind its ranks, unless they outnumber the cores. Helper threads stay free.
         is_bound = self._plan.bind or (name == "mpi" and self._plan.ranks <= len(self._cores))
         own_core = self._cores[self._control.rank % len(self._cores)]
         os.sched_setaffinity(0, [own_core] if is_bound else self._cores)
-        function, arguments, _ = call
+        function, arguments = call.function, call.arguments
         # Untimed: it wakes the library's threads, warms the caches and lines up the ranks.
         function(*arguments)
-        start = time.perf_counter()
+        cpu_start, start = time.process_time(), time.perf_counter()
         for _ in itertools.repeat(None, repeats):
             function(*arguments)
-        return self._highest(time.perf_counter() - start)
+        seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
+        return self._reduce(seconds, ReduceOp.MAX), self._reduce(cpu_seconds, ReduceOp.SUM)
 
-    def _highest(self, value: float) -> float:
+    def _reduce(self, value: float, op: ReduceOp) -> float:
         values = torch.tensor([value], dtype=torch.float64)
-        self._control.all_reduce(values, ddpffi.ReduceOp.MAX)
+        self._control.all_reduce(values, op)
         return float(values)
 
 
@@ -140,10 +144,10 @@ def run_rank(plan: Plan, control: ddpffi.ProcessGroup) -> list[Result]:
 
 def _main(folder: Path) -> None:
     plan = Plan(**json.loads((folder / "plan.json").read_text()))
-    # Under mpirun, RANK is that of the launcher which started mpirun itself.
-    rank = int(os.environ["RANK"])
     if "mpi" in plan.backends:
         rank = importlib.import_module("mpi4py.MPI").COMM_WORLD.rank
+    else:
+        rank = int(os.environ["RANK"])
     with ddpffi.ProcessGroup.from_url((folder / "store").as_uri(), rank, plan.ranks) as control:
         results = run_rank(plan, control)
     if rank == 0:

@@ -10,7 +10,7 @@ import ddpffi
 from ddpffi._launch.environment import usable_cores
 from ddpffi._tools.bench.plan import BACKENDS, Case, Result
 
-_ROW = "{:>10}  {:<15}{:>12}{:>8}{:>12}{:>12}{:>9}{:>15}{:>12}  {}"
+_ROW = "{:>10}  {:<16}{:>13}{:>8}{:>13}{:>12}{:>12}{:>9}{:>15}{:>12}  {}"
 
 
 def describe_machine() -> dict[str, object]:
@@ -44,7 +44,7 @@ def _title(each: Case | Result) -> str:
 
 def heading(case: Case) -> str:
     """Return the top of the table that a case belongs in."""
-    columns = ["size", "backend", "time (us)", "spread", "algbw GB/s", "busbw GB/s"]
+    columns = ["size", "backend", "time (us)", "spread", "CPU (us)", "algbw GB/s", "busbw GB/s"]
     return f"\n{_title(case)}\n" + _ROW.format(
         *columns, "vs mpi", "vs torch-gloo", "wire bytes", "check"
     )
@@ -58,6 +58,7 @@ def rows(case: Case, results: list[Result]) -> str:
             each.backend,
             f"{each.microseconds:,.2f}",
             f"{each.spread:.0%}",
+            f"{each.cpu_microseconds:,.1f}",
             f"{each.algorithm_gb_per_s:.3f}",
             f"{each.bus_gb_per_s:.3f}",
             *(

@@ -20,6 +20,8 @@ class Call(NamedTuple):
     arguments: tuple[object, ...]
     # Puts the result in the output, if the call itself does not. It is not timed.
     deliver: Callable[[], object] = int
+    # How far a compressed result may be from the exact one, as a part of the largest value.
+    tolerance: float = 0
 
 
 class Buffers(NamedTuple):
@@ -63,6 +65,9 @@ class Workload:
         call.function(*call.arguments)
         call.deliver()
         correct = torch.equal(buffers.output, self._expected)
+        if call.tolerance:
+            error = (buffers.output - self._expected).abs().max()
+            correct = bool(error <= call.tolerance * self._expected.max())
         if self._case.collective in SUMS_IN_PLACE:
             # Any other value would overflow when summed in place again and again.
             buffers.source.zero_()

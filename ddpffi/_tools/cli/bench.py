@@ -26,14 +26,16 @@ from ddpffi._tools.cli.options import (
     seconds,
     some_of,
 )
-from ddpffi._tools.simulated_hosts import MAX_HOSTS
+from ddpffi._tools.simulated_hosts import MAX_HOSTS, simulated_hosts
 
 _MAX_SIZE = 4 << 30
 _MAX_RANKS = 120  # The sum of the test data must fit in an int8.
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 # Inputs and outputs in three kinds of memory, and the copies that results are checked against.
 _BUFFERS_PER_RANK = 9
-_ONE_HOST_ONLY = ("shm", "shm-numpy", "shm-empty", "mpi", "deepspeed")
+_ONE_HOST_ONLY = ("shm", "shm-numpy", "shm-empty", "deepspeed")
+# DeepSpeed takes a minute to compile, and the others serve one kind of call.
+_ONLY_IF_ASKED = ("deepspeed", "auto-int8", "auto-int4", "torch-gloo-fp16")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,6 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rounds", "N", integer(1), "9", "times to measure each backend; the median is shown")
     add("--round-seconds", "SECONDS", seconds, "0.03", "the length of one measurement")
     add("--threads", "N", integer(1, 1024), "1", "torch's threads in each rank")
+    parser.add_argument("--tcp", action="store_true", help="make MPI use TCP on one host too")
     parser.add_argument("--bind", action="store_true", help="keep each rank on one core")
     parser.add_argument("--json", type=output_path, metavar="FILE", help="write the results")
     parser.add_argument("--plot", type=output_path, metavar="FILE", help="draw a PNG, SVG or PDF")
@@ -73,11 +76,13 @@ def main(args: argparse.Namespace) -> int:
 def _measure(args: argparse.Namespace, job: "ddpffi.ProcessGroup | None") -> int:
     on_one_host = job.local_size == job.size if job else args.hosts == 1
     mpi = None if job else launching.find_mpi()
+    if mpi and args.hosts > 1 and mpi.name != "open_mpi":
+        mpi = None
     unusable = {*(() if on_one_host else _ONE_HOST_ONLY), *(() if mpi else ["mpi"])}
     unusable |= set() if importlib.util.find_spec("numpy") else {"shm-numpy"}
     unusable |= set() if importlib.util.find_spec("deepspeed") else {"deepspeed"}
-    # On one host, "auto" is "shm". DeepSpeed takes a minute to compile.
-    left_out = unusable | {"deepspeed"} | ({"auto"} if on_one_host else set())
+    # On one host, "auto" is "shm".
+    left_out = unusable | {*_ONLY_IF_ASKED} | ({"auto"} if on_one_host else set())
     backends = args.backends or [name for name in BACKENDS if name not in left_out]
     if problem := _find_problem(args, unusable.intersection(backends), job):
         raise UsageError(problem)
@@ -112,14 +117,15 @@ def _launch(args: argparse.Namespace, plan: Plan, folder: Path, mpi: launching.M
     if args.hosts == 1:
         parser = argparse.ArgumentParser()
         run.add_arguments(parser)
-        return run.main(parser.parse_args(launching.run_arguments(plan, folder, mpi)))
-    return launching.run_on_simulated_hosts(plan, folder, args.hosts, args.link or 0, args.delay)
+        return run.main(parser.parse_args(launching.run_arguments(plan, folder, mpi, args.tcp)))
+    with simulated_hosts(args.hosts, args.link or 0, args.delay) as hosts:
+        return launching.run_on_hosts(plan, folder, mpi, hosts)
 
 
 def _write(args: argparse.Namespace, machine: dict[str, object], results: list[Result]) -> int:
     if args.json:
         settings = {
-            name: vars(args)[name] for name in ("rounds", "round_seconds", "threads", "bind")
+            name: vars(args)[name] for name in ("rounds", "round_seconds", "threads", "bind", "tcp")
         }
         document = {"machine": machine, "settings": settings, "results": list(map(vars, results))}
         args.json.write_text(json.dumps(document, indent=1) + "\n")
@@ -161,6 +167,8 @@ def _find_problem(
 ) -> str | None:
     if job and (args.hosts > 1 or "mpi" in unusable):
         return "--hosts and the mpi backend start ranks of their own: run this without a launcher"
+    if "mpi" in unusable and args.hosts > 1:
+        return "on simulated hosts the mpi backend needs Open MPI, which the bench extra installs"
     if unusable and (args.hosts > 1 or (job and job.local_size < job.size)):
         return f"the {min(unusable)} backend is for one host"
     if "deepspeed" in unusable:
