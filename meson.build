@@ -37,6 +37,12 @@ elif torch_dir == ''
 endif
 with_torch = torch_dir != ''
 
+system_gloo = meson.get_compiler('cpp').find_library(
+  'gloo',
+  has_headers: 'gloo/transport/tcp/device.h',
+  required: get_option('gloo').require(with_core),
+)
+
 abi_header = files('cshim/include/ddpffi.h')
 abi_include = include_directories('cshim/include')
 # Nothing is ever changed in the ABI or removed from it, so this stays.

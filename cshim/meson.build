@@ -5,6 +5,7 @@ units = {
     'base/error.cpp',
     'base/executor.cpp',
     'base/fd.cpp',
+    'base/plugin.cpp',
     'base/process.cpp',
     'base/text.cpp',
     'base/torch_plugin.cpp',
@@ -52,6 +53,7 @@ units = {
     'diagnostics/stall_detector.cpp',
     'diagnostics/status_entry.cpp',
     'diagnostics/wait_chain.cpp',
+    'links/link_poller.cpp',
     'links/mesh.cpp',
     'links/topology.cpp',
     'links/vote_log.cpp',
@@ -59,7 +61,11 @@ units = {
   'transports': files(
     'transport/hierarchical/hierarchical.cpp',
     'transport/hierarchical/pipeline.cpp',
+    'transport/network/choice.cpp',
+    'transport/network/exchange.cpp',
+    'transport/network/gloo.cpp',
     'transport/network/network.cpp',
+    'transport/network/quantized.cpp',
     'transport/shm/engine.cpp',
     'transport/shm/fifo.cpp',
     'transport/shm/futex_event.cpp',
@@ -85,6 +91,7 @@ units = {
     'group/open_groups.cpp',
     'p2p/engine.cpp',
     'p2p/failure_check.cpp',
+    'p2p/gloo_stream.cpp',
     'tensor/dtype.cpp',
     'tensor/layout.cpp',
     'tensor/owned.cpp',
@@ -228,6 +235,22 @@ else
   on_core = declare_dependency(link_args: get_option('core'), dependencies: threads_and_dl)
 endif
 
+plugin_link_args = ['-Wl,--version-script=' + meson.current_source_dir() / 'plugins/exports.map', never_unload]
+gloo_plugin = []
+if system_gloo.found()
+  gloo_plugin = shared_library(
+    'ddpffi-gloo',
+    'plugins/gloo/plugin.cpp',
+    include_directories: includes,
+    cpp_args: compile_args,
+    dependencies: [on_core, system_gloo],
+    gnu_symbol_visibility: 'hidden',
+    link_args: plugin_link_args,
+    install_rpath: '$ORIGIN',
+    install: not with_python,
+  )
+endif
+
 if with_torch
   subdir('plugins/torch')
   # It is declared here so that it lies beside the library in the build folder too.
@@ -235,7 +258,7 @@ if with_torch
     'ddpffi-torch',
     dependencies: [on_core, torch],
     link_whole: torch_parts,
-    link_args: ['-Wl,--version-script=' + meson.current_source_dir() / 'plugins/exports.map', never_unload],
+    link_args: plugin_link_args,
     build_rpath: torch_rpath,
     install_rpath: torch_rpath,
     install: not with_python,

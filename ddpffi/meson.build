@@ -18,7 +18,7 @@ python.extension_module(
   include_directories: [abi_include, '_core'],
   # link_with would write a build folder into the module. _core/native.py opens the library.
   link_args: fs.relative_to(libddpffi.full_path(), meson.project_build_root()),
-  link_depends: libddpffi,
+  link_depends: [libddpffi, gloo_plugin],
   limited_api: '3.10',
   subdir: 'ddpffi',
   install: true,
@@ -37,6 +37,9 @@ built_files = {
 }
 # A wheel cannot hold a symbolic link, so -lddpffi finds a linker script.
 one_line_files = {'libddpffi.so': 'INPUT(libddpffi.so.@0@)'.format(soversion)}
+if system_gloo.found()
+  built_files += {'libddpffi-gloo.so': gloo_plugin}
+endif
 if with_torch
   built_files += {'libddpffi-torch.so': torch_plugin}
   one_line_files += {'libddpffi-torch.tag': plugin_tag}

@@ -178,7 +178,8 @@ DdpError* DDP_has_gradient(DdpReducer* reducer, const char* name, int32_t* has_g
 DdpError* DDP_register_builtin_comm_hook(DdpReducer* reducer, int32_t hook) {
   return guard([&] {
     const auto found = lookup(reducer);
-    require(hook >= DDP_HOOK_ALLREDUCE && hook <= DDP_HOOK_NOOP, "unknown built-in hook ", hook);
+    require(hook >= DDP_HOOK_ALLREDUCE && hook <= DDP_HOOK_INT4_COMPRESS, "unknown built-in hook ",
+            hook);
     found->set_hook(static_cast<DdpBuiltinHook>(hook));
   });
 }

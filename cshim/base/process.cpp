@@ -62,6 +62,10 @@ std::thread start_library_thread(const char* name, std::function<void()> body) {
 
 bool on_library_thread() { return is_library_thread; }
 
+AsLibraryThread::AsLibraryThread() : was_library_thread_(std::exchange(is_library_thread, true)) {}
+
+AsLibraryThread::~AsLibraryThread() { is_library_thread = was_library_thread_; }
+
 void finish_thread(std::thread& thread) {
   if (thread.get_id() == std::this_thread::get_id()) {
     thread.detach();

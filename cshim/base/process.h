@@ -21,6 +21,17 @@ uint64_t fork_generation();
 // Starts a thread that blocks all signals, so that the runtime's handlers run on its own threads.
 std::thread start_library_thread(const char* name, std::function<void()> body);
 bool on_library_thread();
+// While this lasts, the thread counts as one of the library's, which never call into the runtime.
+class AsLibraryThread {
+ public:
+  AsLibraryThread();
+  AsLibraryThread(const AsLibraryThread&) = delete;
+  AsLibraryThread& operator=(const AsLibraryThread&) = delete;
+  ~AsLibraryThread();
+
+ private:
+  bool was_library_thread_;
+};
 // Joins `thread`, or detaches it if it is the calling one.
 void finish_thread(std::thread& thread);
 

@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 
+#include "base/gloo_engine.h"
 #include "base/text.h"
 
 namespace c10 {
@@ -16,7 +17,6 @@ namespace ddpffi {
 enum class Access : uint8_t;
 struct Call;
 class Cuda;
-class Gloo;
 class GradientListener;
 class Group;
 struct GroupOptions;
@@ -76,9 +76,7 @@ struct TorchPlugin {
   void (*attach_group)(const std::string& group_name, const std::shared_ptr<Group>& ours);
   std::shared_ptr<Store> (*store_of_group)(const std::string& group_name);
 
-  // Every rank of `team` calls. The waiter's scope says whether that is a step of the whole
-  // group's, or concerns a pair alone.
-  std::unique_ptr<Gloo> (*connect_gloo)(const Team& team, WaitContext& waiter);
+  GlooEngine gloo;
 
   // For join_stock: a transport that sends exactly what a stock torch.distributed rank would.
   std::unique_ptr<Transport> (*make_c10d_transport)(const Team& team, WaitContext& waiter,

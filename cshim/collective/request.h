@@ -43,6 +43,8 @@ struct Request {
   double premul_factor = 0;
   // What DDP_AVG divides by. 0 means the number of tensors summed.
   int64_t divisor = 0;
+  // Lets an all-reduce that averages float32 lose precision between hosts.
+  std::optional<Quantization> quantization;
   // For send and recv, the other rank.
   int64_t root = 0;
   int64_t root_tensor = 0;

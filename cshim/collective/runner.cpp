@@ -120,7 +120,11 @@ class Runner {
     if (tensor.sparse) return torch_plugin().all_reduce_sparse(transport_, call_, request_);
     if (request_.outputs.size() > 1) return all_reduce_replicas();
     const Dense dense(tensor, Dense::kValues);
-    transport_.all_reduce(call_, dense.bytes(), reduction());
+    if (request_.quantization) {
+      transport_.all_reduce_quantized(call_, dense.bytes(), reduction(), *request_.quantization);
+    } else {
+      transport_.all_reduce(call_, dense.bytes(), reduction());
+    }
     dense.write_back();
   }
 

@@ -203,7 +203,7 @@ void PeerTable::on_link_end(int64_t mesh_rank, const std::string& end_reason) {
 }
 
 void PeerTable::on_tick() {
-  note_change();
+  note_tick();
   if (listening_) listener_.on_tick();
 }
 
@@ -221,7 +221,13 @@ Message PeerTable::take_message(int64_t peer, Topic topic) {
   return message;
 }
 
+bool PeerTable::poll_until(const std::function<bool()>& is_done) {
+  return mesh_ && mesh_->poll_until(id_, is_done);
+}
+
 void PeerTable::await_change(uint64_t& seen, Millis longest) {
+  std::optional<Mesh::Sleeper> sleeper;
+  if (mesh_) sleeper.emplace(*mesh_);
   std::unique_lock lock(mutex_);
   changed_.wait_for(lock, longest, [&] { return changes_ != seen; });
   seen = changes_;
@@ -234,6 +240,22 @@ void PeerTable::note_change() {
   changed_.notify_all();
 }
 
+void PeerTable::note_tick() {
+  for (const std::lock_guard lock(mutex_); const auto& notify : tick_listeners_) notify();
+  note_change();
+}
+
+PeerTable::TickListener::TickListener(PeerTable& table, std::function<void()> notify)
+    : table_(table) {
+  const std::lock_guard lock(table.mutex_);
+  place_ = table.tick_listeners_.insert(table.tick_listeners_.end(), std::move(notify));
+}
+
+PeerTable::TickListener::~TickListener() {
+  const std::lock_guard lock(table_.mutex_);
+  table_.tick_listeners_.erase(place_);
+}
+
 void PeerTable::require_everyone() const {
   health_.throw_if_failed();
   const GonePeers gone = health_.gone();
@@ -242,7 +264,7 @@ void PeerTable::require_everyone() const {
   }
 }
 
-std::map<int64_t, uint64_t> PeerTable::announce_end_of_call(const Ranks& peers) {
+std::map<int64_t, uint64_t> PeerTable::announce_next_step(const Ranks& peers) {
   const std::string answer = encode(ProgressReply{0, steps() + 1});
   std::map<int64_t, uint64_t> marks;
   for (const int64_t peer : peers) {
@@ -372,7 +394,7 @@ void PeerTable::announce_departure(Departure how, const Error& cause, bool absta
 void PeerTable::announce_trouble() {
   if (listening_) listener_.on_trouble();
   if (mesh_) mesh_->wake();
-  note_change();
+  note_tick();
 }
 
 }  // namespace ddpffi

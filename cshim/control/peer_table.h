@@ -7,6 +7,7 @@
 
 #include <condition_variable>
 #include <deque>
+#include <list>
 #include <set>
 #include <unordered_map>
 
@@ -21,12 +22,26 @@ namespace ddpffi {
 class PeerTable final : private Mesh::User {
  public:
   struct Listener {
-    // Runs on the mesh's thread. Returns whether it took the message, which is otherwise queued.
+    // Runs on the thread that reads the links. Returns whether it took the message, which is
+    // otherwise queued.
     std::function<bool(int64_t peer, const Message&)> on_message;
     // Runs on the mesh's thread several times a second, and after every departure or failure.
     std::function<void()> on_tick;
     // Runs on the thread that saw a departure or a failure. Must be quick.
     std::function<void()> on_trouble;
+  };
+
+  // While this lasts, `notify` runs at each tick, departure and failure. It must be quick.
+  class TickListener {
+   public:
+    TickListener(PeerTable& table, std::function<void()> notify);
+    TickListener(const TickListener&) = delete;
+    TickListener& operator=(const TickListener&) = delete;
+    ~TickListener();
+
+   private:
+    PeerTable& table_;
+    std::list<std::function<void()>>::iterator place_;
   };
 
   // Called while the table is constructed, before any message can arrive.
@@ -80,8 +95,12 @@ class PeerTable final : private Mesh::User {
   // See Mesh. Here the peers are numbered as in this group.
   void reach(int64_t peer) { mesh_->reach(members_[peer]); }
   uint64_t send(int64_t peer, Topic topic, std::string_view body, int attachment = -1) {
-    return mesh_->send(members_[peer], id_, topic, body, attachment);
+    return mesh_->send(members_[peer], id_, topic, {body}, Mesh::kNow, attachment);
   }
+  uint64_t send(int64_t peer, Topic topic, Mesh::Parts body, Mesh::Flush when) {
+    return mesh_->send(members_[peer], id_, topic, body, when, -1);
+  }
+  bool poll_until(const std::function<bool()>& is_done);
   bool has_sent(int64_t peer, uint64_t mark) { return mesh_->has_sent(members_[peer], mark); }
   Ranks unlinked_neighbours();
   // Sends through the leaders, unless there is a link to the peer already.
@@ -108,9 +127,10 @@ class PeerTable final : private Mesh::User {
     call_log_.end_call();
   }
   int64_t steps() const { return steps_.load(std::memory_order_relaxed); }
-  // Tells those of `peers` that are linked to this rank that it has ended the call, so that they do
-  // not take its exit for a failure of the call. Returns each message's mark for has_sent.
-  std::map<int64_t, uint64_t> announce_end_of_call(const Ranks& peers);
+  // Tells those of `peers` that are linked to this rank that it is taking its next step. If that is
+  // a call's end, they will not take its exit for a failure of the call. Returns each message's
+  // mark for has_sent.
+  std::map<int64_t, uint64_t> announce_next_step(const Ranks& peers);
 
   // Sends a progress query to one peer, or to all. Returns the number of the query.
   int64_t ask(std::optional<int64_t> peer = std::nullopt);
@@ -162,6 +182,7 @@ class PeerTable final : private Mesh::User {
   void announce_departure(Departure how, const Error& cause, bool abstains = false);
   void announce_trouble();
   void note_change();
+  void note_tick();
 
   const std::shared_ptr<Mesh> mesh_;
   const uint64_t id_;
@@ -188,6 +209,7 @@ class PeerTable final : private Mesh::User {
   std::mutex mutex_;
   std::condition_variable changed_;
   uint64_t changes_ = 1;
+  std::list<std::function<void()>> tick_listeners_;
   std::map<std::pair<int64_t, Topic>, std::deque<Message>> queues_;
   std::map<int64_t, ProgressReply> answers_;
   std::set<int64_t> abstainers_;

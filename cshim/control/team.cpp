@@ -17,6 +17,7 @@ Team::Team(std::shared_ptr<PeerTable> peer_table, Ranks members)
     const auto [host, is_new] =
         host_led_by.try_emplace(peer_table_->leader_of(members_[rank]), std::ssize(hosts_));
     (is_new ? hosts_.emplace_back() : hosts_[host->second]).push_back(rank);
+    if (is_new) leaders_.push_back(rank);
     host_of_.push_back(host->second);
   }
   for (const Ranks& host : hosts_) host_order_.insert(host_order_.end(), host.begin(), host.end());
@@ -54,6 +55,11 @@ Message Team::receive_any(Topic topic, WaitContext& waiter) const {
 }
 
 std::string Team::combine(std::string mine, const Merge& merge, WaitContext& waiter) const {
+  // Through its leader, a pair would take two trips.
+  if (size() == 2) {
+    combine_among(host_order_, mine, merge, waiter);
+    return mine;
+  }
   const Ranks& host = own_host();
   if (rank_ != host[0]) {
     send(host[0], Topic::kCall, mine, waiter);
@@ -63,22 +69,22 @@ std::string Team::combine(std::string mine, const Merge& merge, WaitContext& wai
   for (const Message& theirs : receive(followers, Topic::kCall, waiter, WaitContext::kWholeTeam)) {
     merge(mine, theirs.body);
   }
-  combine_among_leaders(mine, merge, waiter);
+  combine_among(leaders_, mine, merge, waiter);
   for (const int64_t follower : followers) send(follower, Topic::kCall, mine, waiter);
   return mine;
 }
 
-// Recursive doubling. If the number of leaders is not a power of two, each extra leader first gives
-// its value to the leader before it, and gets the result from that one at the end.
-void Team::combine_among_leaders(std::string& value, const Merge& merge,
-                                 WaitContext& waiter) const {
-  const auto send_to = [&](int64_t host) { send(hosts_[host][0], Topic::kCall, value, waiter); };
-  const auto receive_from = [&](int64_t host) {
-    return std::move(receive({hosts_[host][0]}, Topic::kCall, waiter)[0].body);
+// Recursive doubling. If the number of ranks is not a power of two, each extra rank first gives its
+// value to the rank before it, and gets the result from that one at the end.
+void Team::combine_among(const Ranks& ranks, std::string& value, const Merge& merge,
+                         WaitContext& waiter) const {
+  const auto send_to = [&](int64_t index) { send(ranks[index], Topic::kCall, value, waiter); };
+  const auto receive_from = [&](int64_t index) {
+    return std::move(receive({ranks[index]}, Topic::kCall, waiter)[0].body);
   };
-  const auto participants = static_cast<int64_t>(std::bit_floor(hosts_.size()));
-  const int64_t pairs = std::ssize(hosts_) - participants;
-  const int64_t own = host_of(rank_);
+  const auto participants = static_cast<int64_t>(std::bit_floor(ranks.size()));
+  const int64_t pairs = std::ssize(ranks) - participants;
+  const int64_t own = std::ranges::find(ranks, rank_) - ranks.begin();
   const bool is_paired = own < 2 * pairs;
   if (is_paired && own % 2 == 1) {
     send_to(own - 1);

@@ -20,6 +20,7 @@ class Team : public RankSet {
   // The ranks of each host, of which the first is its leader.
   const std::vector<Ranks>& hosts() const { return hosts_; }
   int64_t host_of(int64_t rank) const { return host_of_[rank]; }
+  const Ranks& leaders() const { return leaders_; }
   const Ranks& own_host() const { return hosts_[host_of(rank_)]; }
   // All ranks: first those of the first host, then those of the second, and so on.
   const Ranks& host_order() const { return host_order_; }
@@ -49,9 +50,11 @@ class Team : public RankSet {
 
  private:
   Team(std::shared_ptr<PeerTable> peer_table, Ranks members);
-  void combine_among_leaders(std::string& value, const Merge& merge, WaitContext& waiter) const;
+  void combine_among(const Ranks& ranks, std::string& value, const Merge& merge,
+                     WaitContext& waiter) const;
 
   std::vector<Ranks> hosts_;
+  Ranks leaders_;
   Ranks host_of_;
   Ranks host_order_;
 };

@@ -47,6 +47,7 @@ bool WaitContext::extends_deadline(Deadline& patience) {
 }
 
 void WaitContext::await(const RankSet& team, Need need, const Missing& missing) {
+  if (team.peer_table().poll_until([&] { return missing().empty(); })) return;
   for (uint64_t seen = 0; !missing().empty(); team.peer_table().await_change(seen, next_sleep())) {
     check(team, need, missing);
   }
@@ -63,11 +64,10 @@ bool WaitContext::is_hopeless(const GonePeers& gone, const RankSet& team, Need n
   PeerTable& peer_table = group_.peer_table();
   const bool is_collective = scope_ == kCollective;
   const auto has_ended_call = [&](int64_t rank) {
-    return is_collective ? gone.at(rank).steps > peer_table.steps()
-                         : peer_table.has_message(rank, Topic::kDelivered);
+    return is_collective && gone.at(rank).steps > peer_table.steps();
   };
   const Ranks needed =
-      need != kMissing && is_collective ? team.in_group(team.others()) : waited_for;
+      need == kWholeTeam && is_collective ? team.in_group(team.others()) : waited_for;
   for (const int64_t rank : needed) {
     if (gone.contains(rank) && (need != kData || !has_ended_call(rank))) return true;
   }

@@ -18,7 +18,7 @@ class WaitContext {
     kMissing,
     // Any member of the team, since none can finish the call before this wait is over.
     kWholeTeam,
-    // Any member that has not announced the end of its call. For data in transit on a network.
+    // As kMissing, unless they have announced the end of their call. For data in transit on Gloo.
     kData,
     // Nobody's: another wait is responsible for noticing departures.
     kNobody,
@@ -39,7 +39,7 @@ class WaitContext {
   // Also throws if a needed rank has gone, or if time is up. `missing` gives the ranks of `team`
   // that are still waited for, and none once the wait is over.
   void check(const RankSet& team, Need need, const Missing& missing);
-  // Sleeps, checking whenever the peer table changes, until `missing` gives no ranks.
+  // Waits, checking whenever the peer table changes, until `missing` gives no ranks.
   void await(const RankSet& team, Need need, const Missing& missing);
   // Waits until a message has left this process. `peer` is numbered as in the group, and `mark` is
   // what PeerTable::send returned.

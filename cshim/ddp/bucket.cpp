@@ -157,6 +157,16 @@ std::vector<ModelTensor::GradientVersion> Bucket::snapshot() {
   return versions;
 }
 
+void Bucket::keep_errors(const std::function<bool(const Slot&)>& was_used) {
+  if (feedback_->last.empty()) return;
+  for (const Slot& slot : slots_) {
+    if (was_used(slot)) continue;
+    std::copy_n(feedback_->last.begin() + slot.offset, slot.count,
+                feedback_->next.begin() + slot.offset);
+  }
+  feedback_->last.swap(feedback_->next);
+}
+
 void Bucket::write_gradient(size_t index, const Tensor& flat) {
   Slot& slot = slots_[index];
   ModelTensor& parameter = *slot.parameter;

@@ -55,6 +55,13 @@ class Bucket {
   // Makes a slot of `flat`, which came from gather() or scratch(), its parameter's gradient.
   void write_gradient(size_t slot, const Tensor& flat);
 
+  // For the hooks that quantize. An all-reduce whose result is not used leaves no trace in it,
+  // since its errors count only after keep_errors().
+  const std::shared_ptr<ErrorFeedback>& feedback() const { return feedback_; }
+  // The slots for which `was_used` is false keep their earlier errors.
+  void keep_errors(const std::function<bool(const Slot&)>& was_used);
+  void forget_errors() { feedback_ = std::make_shared<ErrorFeedback>(); }
+
  private:
   void add_slot(size_t parameter_index, int64_t count);
   size_t element_size() const { return dtype_size(dtype_); }
@@ -74,6 +81,7 @@ class Bucket {
   // Each of these has an owner only while it is allocated.
   Tensor storage_;
   Tensor scratch_;
+  std::shared_ptr<ErrorFeedback> feedback_ = std::make_shared<ErrorFeedback>();
 };
 
 }  // namespace ddpffi

@@ -11,12 +11,20 @@ Tensor empty_of_dtype(Tensor form, Dtype dtype) {
 }  // namespace
 
 // Half types accumulate in float32, so unlike torch's hooks these need not divide first.
-Averaging::Averaging(DdpBuiltinHook hook, Tensor flat, int64_t divisor)
+Averaging::Averaging(DdpBuiltinHook hook, const Group& group, const Bucket& bucket, Tensor flat,
+                     int64_t divisor)
     : flat_(std::move(flat)), sent_(flat_), divisor_(divisor) {
-  if (hook != DDP_HOOK_ALLREDUCE && (flat_.dtype == DDP_FLOAT32 || flat_.dtype == DDP_FLOAT64)) {
-    sent_ = empty_of_dtype(flat_, hook == DDP_HOOK_FP16_COMPRESS ? DDP_FLOAT16 : DDP_BFLOAT16);
-    copy_values(sent_, flat_);
+  Dtype dtype = flat_.dtype;
+  const bool is_wide = dtype == DDP_FLOAT32 || dtype == DDP_FLOAT64;
+  if (is_wide && hook == DDP_HOOK_FP16_COMPRESS) dtype = DDP_FLOAT16;
+  if (is_wide && hook == DDP_HOOK_BF16_COMPRESS) dtype = DDP_BFLOAT16;
+  if (quantized_bits(hook) > 0 && !is_complex(dtype) && group.team().hosts().size() > 1) {
+    dtype = DDP_FLOAT32;
+    quantization_ = {quantized_bits(hook), bucket.feedback()};
   }
+  if (dtype == flat_.dtype) return;
+  sent_ = empty_of_dtype(flat_, dtype);
+  copy_values(sent_, flat_);
 }
 
 Request Averaging::request() const {
@@ -24,6 +32,7 @@ Request Averaging::request() const {
   request.outputs.push_back(sent_);
   request.reduce_op = DDP_AVG;
   request.divisor = divisor_;
+  request.quantization = quantization_;
   request.label = "DDP's averaging of gradients";
   return request;
 }

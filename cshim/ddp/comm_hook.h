@@ -5,10 +5,17 @@
 
 namespace ddpffi {
 
+// 8 or 4 for a hook that quantizes, and otherwise 0.
+inline int quantized_bits(DdpBuiltinHook hook) {
+  return hook == DDP_HOOK_INT8_COMPRESS ? 8 : hook == DDP_HOOK_INT4_COMPRESS ? 4 : 0;
+}
+
 // One all-reduce of a flat tensor by a built-in hook.
 class Averaging {
  public:
-  Averaging(DdpBuiltinHook hook, Tensor flat, int64_t divisor);
+  // `flat` holds the gradients of `bucket`.
+  Averaging(DdpBuiltinHook hook, const Group& group, const Bucket& bucket, Tensor flat,
+            int64_t divisor);
 
   // The ranks must have compared their models before either of these.
   void run(Group& group);
@@ -25,6 +32,7 @@ class Averaging {
   // What is sent: the flat tensor, or its compressed copy.
   Tensor sent_;
   int64_t divisor_;
+  std::optional<Quantization> quantization_;
   std::shared_ptr<Work> work_;
 };
 

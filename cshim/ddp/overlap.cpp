@@ -77,8 +77,8 @@ void Overlap::launch(bool with_gradients) {
   if (!with_gradients) fill_with_zeros(bucket.scratch());
   auto versions = with_gradients ? bucket.snapshot() : Versions();
   scale_values(bucket.scratch(), factor_);
-  Launch started{Averaging(hook_, bucket.scratch(), group_->size()), std::move(versions),
-                 with_gradients ? arrival_counts(bucket) : std::vector<int>()};
+  Launch started{Averaging(hook_, *group_, bucket, bucket.scratch(), group_->size()),
+                 std::move(versions), with_gradients ? arrival_counts(bucket) : std::vector<int>()};
   // Reserve first, so that recording the launch cannot throw once it has started.
   launches_.reserve(planned());
   started.averaging.start(*group_);

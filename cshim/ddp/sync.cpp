@@ -49,7 +49,8 @@ struct Synchronizer::Report {
   // A parameter whose gradient arrived and has gone again, or -1.
   int32_t lost_gradient;
   uint32_t launched = 0;
-  uint32_t hook;
+  // A DdpBuiltinHook, or -1 for the runtime's.
+  int32_t hook;
   bool out_of_inputs;
   bool divide_by_active;
   bool saw_arrivals;
@@ -218,7 +219,7 @@ Synchronizer::Report Synchronizer::make_report(Agreement& agreement, bool divide
       .weight = state_.weight,
       .arithmetic_hash = static_cast<uint32_t>(arithmetic_hash()),
       .lost_gradient = -1,
-      .hook = static_cast<uint32_t>(state_.runtime_hook ? DDP_HOOK_NOOP + 1 : state_.builtin_hook),
+      .hook = state_.runtime_hook ? -1 : state_.builtin_hook,
       .out_of_inputs = out_of_inputs,
       .divide_by_active = divide_by_active,
       .saw_arrivals = state_.arrivals.any(),
@@ -230,6 +231,10 @@ Synchronizer::Report Synchronizer::make_report(Agreement& agreement, bool divide
            parameter->name,
            ", so the model has replaced or removed it: tell DDP_rebind, or else each rank trains "
            "alone");
+    }
+    if (averages() && quantized_bits(state_.builtin_hook) > 0 && parameter->form().gpu) {
+      fail(DDP_ERROR_UNSUPPORTED, "the int8 and int4 hooks are for CPU memory, but the parameter ",
+           parameter->name, " is on a GPU");
     }
     if (parameter->is_new) report.has_new_parameters = true;
     const uint8_t state = parameter->prepare_gradient(out_of_inputs);
@@ -426,12 +431,28 @@ void Synchronizer::reduce_buckets(Agreement& agreement) {
       if (agreement.is_dense(bucket->slots()[slot])) bucket->write_gradient(slot, flat);
     }
   }
+  update_feedback(used, agreement);
   state_.arrivals.learn(parameters);
   // Weights that have just changed may do so again, and buckets sent early would then be sent
   // twice.
   if (!averages() || !agreement.has_same_weights) used.clear();
   if (overlap_)
     overlap_->plan(used, state_.builtin_hook, agreement.factor, agreement.nccl_calls_alike);
+}
+
+// A step with a NaN or an infinity is likely to be skipped, and its other gradients may be huge.
+void Synchronizer::update_feedback(const std::vector<Bucket*>& used, const Agreement& agreement) {
+  const auto is_spoiled = [](Bucket* bucket) { return bucket->feedback()->is_spoiled.load(); };
+  if (averages() && quantized_bits(state_.builtin_hook) > 0 &&
+      std::ranges::none_of(used, is_spoiled)) {
+    for (Bucket* bucket : used) {
+      bucket->keep_errors([&](const Bucket::Slot& slot) { return agreement.is_dense(slot); });
+    }
+    return;
+  }
+  for (const auto& bucket : buckets_) {
+    if (!bucket->feedback()->last.empty()) bucket->forget_errors();
+  }
 }
 
 // The runtime's hook runs here and not during backward, so that it is called once for each bucket,
@@ -441,7 +462,7 @@ void Synchronizer::run_hook(Bucket& bucket, const Tensor& flat, Agreement& agree
   const auto hook = state_.runtime_hook;
   if (!hook) {
     if (!averages()) return;
-    Averaging averaging(state_.builtin_hook, flat, agreement.divisor);
+    Averaging averaging(state_.builtin_hook, *group_, bucket, flat, agreement.divisor);
     if (!bucket.gpu()) return averaging.run(*group_);
     averaging.start(overlap_->group());
     agreement.on_gpu.push_back(averaging.finish());

@@ -80,6 +80,7 @@ class Synchronizer {
   Agreement agree(Role role, bool divide_by_active);
   bool update_layout(const Agreement& agreement);
   void reduce_buckets(Agreement& agreement);
+  void update_feedback(const std::vector<Bucket*>& used, const Agreement& agreement);
   void run_hook(Bucket& bucket, const Tensor& flat, Agreement& agreement, bool is_last);
   void wait_for_gpus(const Works& works);
   void reduce_sparse(const Agreement& agreement);

@@ -192,7 +192,7 @@ void Succession::carry_out(const Consensus::Output& output) {
       const auto rank = table ? rank_of(*table, id) : std::nullopt;
       if (!rank) continue;
       table->mesh().send(table->global_ranks()[*rank], table->lineage(), Topic::kMembership,
-                         message, -1);
+                         {message}, Mesh::kNow, -1);
       break;
     }
   }

@@ -10,6 +10,7 @@
 #include "group/open_groups.h"
 #include "monitor/monitor.h"
 #include "transport/hierarchical/hierarchical.h"
+#include "transport/network/choice.h"
 #include "transport/network/network.h"
 #include "transport/shm/engine.h"
 
@@ -37,11 +38,11 @@ std::unique_ptr<Transport> choose_transport(const Team& team, const GroupOptions
       if (hosts > 1) why_not = team.peer_table().topology().why_apart(team.global_ranks());
       fail(DDP_ERROR_UNSUPPORTED, "the shm backend cannot be used: ", why_not);
     }
-    // Also on ranks that are not leaders, whose large messages would need it later.
-    load_torch_plugin("Gloo, which links ranks that share no memory,");
-    if (hosts > 1 && hosts < team.size()) {
-      if (auto hierarchical = create_hierarchical_transport(team, waiter)) return hierarchical;
-    }
+  }
+  // Also on ranks that are not leaders, whose large messages would need it later.
+  require_same_gloo(team, waiter);
+  if (options.backend != "gloo" && hosts > 1 && hosts < team.size()) {
+    if (auto hierarchical = create_hierarchical_transport(team, waiter)) return hierarchical;
   }
   return std::make_unique<NetworkTransport>(team, waiter, options.check);
 }
@@ -154,7 +155,8 @@ GroupOptions check_options(const DdpGroupOptions& given, const GroupOptions& def
   require(given.device_type >= 0 && given.device_type <= DDP_DEVICE_CUDA, "unknown device type ",
           given.device_type);
   if (given.device_type == DDP_DEVICE_CUDA) options.cuda_device = given.device_id;
-  if (backend == "gloo" || options.join_stock) load_torch_plugin("the gloo backend");
+  if (options.join_stock) load_torch_plugin("joining stock ranks");
+  if (backend == "gloo" && !options.join_stock) gloo_engine("the gloo backend");
   load_plugin_if_torch_is_loaded();
   if (backend == "nccl") require_gpu("the nccl backend");
   if (options.cuda_device) require_gpu("a group that is bound to a GPU", options.cuda_device);

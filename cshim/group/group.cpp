@@ -276,14 +276,12 @@ std::shared_ptr<Work> Group::start_collective(Request request) {
 Executor::Schedule Group::schedule_for(const Request& request) const {
   // Below this size, waking a thread costs more than overlapping the call would gain.
   constexpr size_t kMinImmediateSize = 2 << 20;
-  // Above this size, the call takes so long that running it on a waiting thread saves nothing.
-  constexpr size_t kMaxSizeForWaiter = 16 << 20;
   if (request.gpu) return Executor::kOwnThread;
   size_t size = 0;
   for (const Tensors* list : {&request.outputs, &request.inputs}) {
     for (const Tensor& tensor : *list) size += tensor.size_in_bytes();
   }
-  if (!is_on_shm_ || size > kMaxSizeForWaiter) return Executor::kOwnThread;
+  if (size >= transport_->max_size_for_waiter()) return Executor::kOwnThread;
   return size < kMinImmediateSize ? Executor::kDelayed : Executor::kImmediate;
 }
 

@@ -148,7 +148,6 @@ class Group final : public std::enable_shared_from_this<Group>, private Work::Pr
 
   const std::unique_ptr<Transport> transport_;
   const GroupOptions options_;
-  const bool is_on_shm_ = std::string_view(transport_->name()) == "shm";
   const Team& team_ = transport_->team();
   PeerTable& peer_table_ = team_.peer_table();
   GpuBackend gpu_{team_, options_.uses_nccl(), options_.cuda_device};

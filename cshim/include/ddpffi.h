@@ -733,7 +733,12 @@ enum DdpBuiltinHook {
   DDP_HOOK_ALLREDUCE = 0,
   DDP_HOOK_FP16_COMPRESS = 1,
   DDP_HOOK_BF16_COMPRESS = 2,
-  DDP_HOOK_NOOP = 3
+  DDP_HOOK_NOOP = 3,
+  /* These two send 8 or 4 bits of each gradient between hosts, and add the rounding errors to the
+   * next sync's gradients. Within a host they average exactly. They are for CPU memory. Since
+   * version 3. */
+  DDP_HOOK_INT8_COMPRESS = 4,
+  DDP_HOOK_INT4_COMPRESS = 5
 };
 /* Chooses how buckets are reduced, in place of any earlier hook. All ranks choose alike. */
 DdpError* DDP_register_builtin_comm_hook(DdpReducer* reducer, int32_t hook);

@@ -23,13 +23,16 @@ struct Frame {
 };
 
 // `attachment` is a descriptor, or -1.
-inline void put_frame(Channel& link, uint64_t id, Topic topic, std::string_view body,
-                      int attachment) {
-  require(body.size() <= UINT32_MAX, "a message between ranks cannot hold 4 GiB");
-  const FrameHeader header{id, static_cast<uint32_t>(body.size()), static_cast<uint16_t>(topic),
+inline void put_frame(Channel& link, uint64_t id, Topic topic,
+                      std::initializer_list<std::string_view> body, int attachment) {
+  size_t size = 0;
+  for (const std::string_view part : body) size += part.size();
+  require(size <= UINT32_MAX, "a message between ranks cannot hold 4 GiB");
+  const FrameHeader header{id, static_cast<uint32_t>(size), static_cast<uint16_t>(topic),
                            attachment >= 0};
   if (attachment >= 0) link.attach(attachment);
-  link.outbox().append(reinterpret_cast<const char*>(&header), sizeof header).append(body);
+  link.outbox().append(reinterpret_cast<const char*>(&header), sizeof header);
+  for (const std::string_view part : body) link.outbox().append(part);
 }
 
 // Returns nothing until a whole frame has arrived.

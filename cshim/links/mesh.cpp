@@ -146,12 +146,13 @@ void Mesh::relink(int64_t peer) {
   wake();
 }
 
-uint64_t Mesh::send(int64_t rank, uint64_t id, Topic topic, std::string_view body, int attachment) {
+uint64_t Mesh::send(int64_t rank, uint64_t id, Topic topic, Parts body, Flush when,
+                    int attachment) {
   const std::lock_guard lock(mutex_);
   Peer& peer = want(rank, Millis(0));
   if (peer.end_reason) return 0;
   put_frame(peer.link, id, topic, body, attachment);
-  if (!peer.link_is_backed_up) flush(rank, peer);
+  if (!peer.link_is_backed_up && when == kNow) flush(rank, peer);
   return peer.link.unsent() == 0 ? 0
                                  : peer.earlier_bytes + peer.link.flushed() + peer.link.unsent();
 }
@@ -177,12 +178,16 @@ void Mesh::epoll_control(int operation, const Fd& descriptor, Source source, int
                          bool writing) {
   epoll_event event{writing ? EPOLLIN | EPOLLOUT : EPOLLIN,
                     {.u64 = static_cast<uint64_t>(number) << 8 | static_cast<uint8_t>(source)}};
-  if (epoll_ctl(epoll_.get(), operation, descriptor.get(), &event) != 0) fail_errno("poll a link");
+  const Fd& epoll = source == Source::kLink ? link_poller_.epoll() : epoll_;
+  if (epoll_ctl(epoll.get(), operation, descriptor.get(), &event) != 0) fail_errno("poll a link");
 }
 
 // Closing a descriptor does not remove it from epoll while a forked child has a copy.
 void Mesh::epoll_remove(const Fd& descriptor) {
-  if (descriptor) epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, descriptor.get(), nullptr);
+  for (const Fd* epoll : {&epoll_, &link_poller_.epoll()}) {
+    if (!descriptor || epoll_ctl(epoll->get(), EPOLL_CTL_DEL, descriptor.get(), nullptr) == 0)
+      return;
+  }
 }
 
 void Mesh::serve() {
@@ -190,30 +195,68 @@ void Mesh::serve() {
     try {
       poll_once();
     } catch (...) {
-      tell_users([error = current_error()](User& user) {
-        user.on_mesh_error(error);
-        // Pending sends and receives fail only in on_tick, which a lasting error would never reach.
-        user.on_tick();
-      });
+      report_error();
       std::this_thread::sleep_for(kPollInterval);
     }
   }
   close_links();
 }
 
+void Mesh::report_error() {
+  tell_users([error = current_error()](User& user) {
+    user.on_mesh_error(error);
+    // Pending sends and receives fail only in on_tick, which a lasting error would never reach.
+    user.on_tick();
+  });
+}
+
+bool Mesh::poll_until(uint64_t id, const std::function<bool()>& is_done) {
+  // About the round trip of a local network, and the time that a peer takes to wake.
+  constexpr Micros kLongestSpin{300};
+  const auto read = [&] {
+    const std::unique_lock lock(users_mutex_, std::try_to_lock);
+    // While the caller is attached, no user's method can end the mesh's thread and wait for it.
+    if (lock && users_.contains(id)) {
+      const AsLibraryThread no_runtime;
+      link_poller_.borrow();
+      const bool was_tick_due = next_tick_ == Clock::time_point();
+      try {
+        read_ready_links();
+      } catch (...) {
+        report_error();
+      }
+      if (!was_tick_due && next_tick_ == Clock::time_point()) wake();
+    }
+  };
+  const bool has_ended =
+      is_done() || spinning_.spin(kLongestSpin, [&] { return read(), is_done(); });
+  if (!has_ended || sleepers_ > 0) stop_polling();
+  return has_ended;
+}
+
+void Mesh::read_ready_links() {
+  std::array<epoll_event, 64> events;  // Filled by the poller.
+  for (const epoll_event& event : link_poller_.poll(events)) {
+    read_link(static_cast<int64_t>(event.data.u64 >> 8), false);
+  }
+}
+
 void Mesh::poll_once() {
+  std::unique_lock lock(users_mutex_);
   dial_those_due();
   std::array<epoll_event, 64> events;  // Filled by epoll_wait.
   const auto until_tick = std::chrono::ceil<Millis>(next_tick_ - Clock::now());
+  lock.unlock();
   const int count = epoll_wait(epoll_.get(), events.data(), events.size(),
                                static_cast<int>(std::max(until_tick, Millis(0)).count()));
+  lock.lock();
   for (int i = 0; i < count; ++i) {
     const auto rank = static_cast<int64_t>(events[i].data.u64 >> 8);
     const auto source = static_cast<Source>(events[i].data.u64 & 0xff);
-    const bool may_be_stranger =
-        source == Source::kListener || source == Source::kPendingConnection;
-    if (!may_be_stranger && (source != Source::kLink || events[i].events != EPOLLIN))
+    if (source == Source::kWakeup || source == Source::kConnectRequest ||
+        source == Source::kProcess) {
       next_tick_ = {};
+    }
     eventfd_t wakeups = 0;
     switch (source) {
       case Source::kWakeup:
@@ -229,9 +272,15 @@ void Mesh::poll_once() {
       case Source::kConnectRequest:
         read_connect_request(rank);
         break;
+      case Source::kLinksTimer:
+        link_poller_.on_timer();
+        break;
+      case Source::kLinks:
       case Source::kLink:
+        read_ready_links();
+        break;
       case Source::kProcess:
-        read_link(rank, source == Source::kProcess);
+        read_link(rank, true);
         break;
     }
   }
@@ -422,9 +471,9 @@ void Mesh::read_link(int64_t rank, bool process_ended) {
   }
   if (const std::lock_guard lock(mutex_); peer.link_is_backed_up || was_shaking_hands) {
     flush(rank, peer);
+    // Senders wait for a tick to learn that their messages have left.
+    next_tick_ = {};
   }
-  // Senders wait for a tick to learn that their messages have left.
-  if (was_shaking_hands) next_tick_ = {};
   while (std::optional<Frame> frame = take_frame(link)) {
     auto& [id, message] = *frame;
     const std::lock_guard lock(users_mutex_);
@@ -458,6 +507,7 @@ void Mesh::end_link(int64_t rank, int error_number) {
   ended.earlier_bytes = peer.earlier_bytes + peer.link.flushed() + peer.link.unsent();
   peer = std::move(ended);
   lock.unlock();
+  next_tick_ = {};
   tell_users([&](User& user) { user.on_link_end(rank, end_reason); });
 }
 
@@ -474,9 +524,10 @@ void Mesh::tell_users(const std::function<void(User&)>& tell) {
 // peer that misses one reports that this rank died.
 void Mesh::close_links() {
   Deadline deadline(2 * kPollInterval);
+  const std::lock_guard users_lock(users_mutex_);
   const std::lock_guard lock(mutex_);
   for (auto& [rank, peer] : peers_) {
-    poll_until(deadline, [&link = peer.link] {
+    ddpffi::poll_until(deadline, [&link = peer.link] {
       if (link.is_shaking_hands()) link.receive();
       link.flush();
       return !link.socket() || link.unsent() == 0;

@@ -17,7 +17,8 @@
 #include <thread>
 
 #include "base/error.h"
-#include "base/waiting.h"
+#include "base/spinning.h"
+#include "links/link_poller.h"
 #include "links/message.h"
 #include "links/topology.h"
 #include "links/vote_log.h"
@@ -28,7 +29,13 @@ namespace ddpffi {
 
 class Mesh : public std::enable_shared_from_this<Mesh> {
  public:
-  // A group that uses the mesh. Its methods run on the mesh's thread, and may call send().
+  // The parts of a message's body.
+  using Parts = std::initializer_list<std::string_view>;
+  // With kWithNext, the caller must soon send another message to the same peer.
+  enum Flush : uint8_t { kNow, kWithNext };
+
+  // A group that uses the mesh. Its methods run one at a time, on the mesh's thread or in
+  // poll_until(), and may call send().
   class User {
    public:
     virtual void on_message(int64_t peer, Message message) = 0;
@@ -40,6 +47,21 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
 
    protected:
     ~User() = default;
+  };
+
+  // While this lasts, the mesh's thread reads the links whenever no other thread is polling them.
+  class Sleeper {
+   public:
+    explicit Sleeper(Mesh& mesh) : mesh_(mesh) {
+      ++mesh.sleepers_;
+      mesh.stop_polling();
+    }
+    Sleeper(const Sleeper&) = delete;
+    Sleeper& operator=(const Sleeper&) = delete;
+    ~Sleeper() { --mesh_.sleepers_; }
+
+   private:
+    Mesh& mesh_;
   };
 
   // Either listener may be empty. With a null `key`, TCP links have no TLS.
@@ -76,16 +98,24 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
 
   // Never blocks, and a dead peer is no error. Returns a mark for has_sent, or 0 if there is
   // nothing left to wait for.
-  uint64_t send(int64_t peer, uint64_t id, Topic topic, std::string_view body, int attachment);
+  uint64_t send(int64_t peer, uint64_t id, Topic topic, Parts body, Flush when, int attachment);
   // Whether that message has left this process, so that the process may exit.
   bool has_sent(int64_t peer, uint64_t mark);
   void wake();
+
+  // Reads the links on the calling thread until `is_done`, if that is likely to be soon. Returns
+  // whether it is done. `id` is the caller's. Hold no lock that a user's method takes.
+  bool poll_until(uint64_t id, const std::function<bool()>& is_done);
+  // Call this before relying on the mesh's thread to read the links at once.
+  void stop_polling() { link_poller_.give_back(); }
 
  private:
   enum class Source : uint8_t {
     kWakeup,
     kListener,
     kPendingConnection,
+    kLinks,
+    kLinksTimer,
     kLink,
     kConnectRequest,
     kProcess
@@ -121,9 +151,12 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
                      bool writing);
   void epoll_remove(const Fd& descriptor);
 
-  // These run on the mesh's thread.
   void serve();
   void poll_once();
+
+  // These need `users_mutex_` held.
+  void report_error();
+  void read_ready_links();
   void dial_those_due();
   void dial(int64_t rank, Peer& peer);
   void start_link(int64_t rank, int64_t link_number);
@@ -144,19 +177,22 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
   VoteLog vote_log_;
   const Fd epoll_;
   const Fd wakeup_;
+  LinkPoller link_poller_{epoll_, static_cast<uint8_t>(Source::kLinks),
+                          static_cast<uint8_t>(Source::kLinksTimer)};
+  Spinning spinning_;
+  std::atomic<int> sleepers_{0};
   std::atomic<bool> stopping_{false};
   std::thread thread_;
 
-  // Only the mesh's thread uses these.
+  // Held while the links are read, and during calls to users, which may detach. It guards the rest
+  // down to `mutex_`.
+  std::recursive_mutex users_mutex_;
   Fd unix_listener_;
   Fd tcp_listener_;
   int64_t unlinked_locals_ = 0;
   PendingConnections pending_;
   Clock::time_point next_examination_;
   Clock::time_point next_tick_;
-
-  // Held during calls to users, which may detach.
-  std::recursive_mutex users_mutex_;
   std::map<uint64_t, User*> users_;
   std::map<uint64_t, Mailbox> mailboxes_;
 

@@ -1,4 +1,4 @@
-// What ranks tell each other over links. Tensors travel over a Transport instead.
+// What ranks tell each other over links. Large data travels over a Transport instead.
 #pragma once
 
 #include <cstdint>
@@ -17,7 +17,7 @@ enum class Topic : uint8_t {
   kAck,         // A message has been received or refused.
   kPiece,       // Part of a large message, in a shm FIFO.
   kEarlyPiece,  // The same, sent before the receive is known to be posted.
-  kDelivered,   // A large message has arrived over the network.
+  kPart,        // A collective's data for one peer, if it is too small for Gloo.
   kStallQuery,  // What the receiver is doing, and whom it waits for.
   kStallReply,
   kProgressQuery,  // How many steps the receiver has taken. Holds the query's number.

@@ -4,16 +4,20 @@
 
 #include "base/process.h"
 #include "p2p/failure_check.h"
+#include "p2p/gloo_stream.h"
 #include "p2p/match_queue.h"
 #include "p2p/packets.h"
 #include "p2p/send_queue.h"
 #include "tensor/layout.h"
+#include "transport/network/exchange.h"
 #include "transport/shm/copier.h"
 
 namespace ddpffi {
 namespace {
 
 constexpr size_t kMaxEagerSize = 16 << 10;
+// On a link, messages of up to kMaxOnLink are eager too, until this many bytes await their acks.
+constexpr size_t kMaxEagerOnLinks = 8 << 20;
 // This makes the data of a piece start at a cache line.
 constexpr size_t kPiecePadding = kAlignment - Fifo::kHeaderSize;
 // Small enough that the receiver copies one piece while the sender writes the next.
@@ -55,13 +59,15 @@ class P2pEngine final : public P2p {
   void post(std::shared_ptr<const Request> request, std::shared_ptr<Work> work,
             bool is_awaited) override {
     const int64_t peer = request->root;
-    const bool is_large = request->any_tensor()->size_in_bytes() > kMaxEagerSize;
+    const size_t size = request->any_tensor()->size_in_bytes();
+    const bool is_remote = may_be_remote(*request);
     if (!request->is_from_c10d) work->start_timeout();
     Posted posted{std::move(request), std::move(work)};
     try {
       const Locked lock(*this);
       team_.health().throw_if_failed();
       ++unfinished_;
+      if (is_awaited && is_remote) awaited_[posted.work.get()].takes_stream = true;
       if (posted.request->op == Op::kSend) {
         post_send(std::move(posted));
       } else {
@@ -72,7 +78,8 @@ class P2pEngine final : public P2p {
     }
     if (!is_awaited) {
       progress_once();
-      schedule_progress(is_large ? Executor::kImmediate : Executor::kDelayed);
+      schedule_progress(size > kMaxEagerSize ? Executor::kImmediate : Executor::kDelayed);
+      if (is_remote && size > kMaxOnLink) peer_table_.mesh().stop_polling();
     }
     if (!team_.health().troubled()) return;
     const GonePeers gone = team_.health().gone();
@@ -107,7 +114,7 @@ class P2pEngine final : public P2p {
       has_unmatched_receives = true;
       --transfers;
     });
-    // A transfer between hosts is in none of the lists, and so is always counted.
+    // A receive on Gloo is in none of the lists, and so is always counted.
     for_each_posted([&](const Posted& posted, int64_t /*peer*/) {
       if (posted.work && !counts(posted)) --transfers;
     });
@@ -145,11 +152,11 @@ class P2pEngine final : public P2p {
     progress_thread_.stop();
     // Wait for any thread that is matching. Nothing is left to match, so no thread is added later.
     std::unique_lock<std::mutex>{mutex_}.unlock();
-    for (auto& [stream, thread] : network_threads_) thread.stop();
+    for (auto& [stream, thread] : gloo_threads_) thread.stop();
   }
 
-  void progress(Work& work, bool /*may_block*/) override {
-    if (fifo_ == nullptr) return;
+  void progress(Work& work, bool may_block) override {
+    if (may_be_remote(*work.message())) return progress_on_links(work, may_block);
     ++waiters_;
     // Leave a long message to the progress thread, so that this thread can be interrupted.
     Deadline deadline(kPollInterval / 10);
@@ -162,7 +169,10 @@ class P2pEngine final : public P2p {
     schedule_progress(work.has_ended() ? Executor::kDelayed : Executor::kImmediate);
   }
 
-  void progress_in_background() override { schedule_progress(Executor::kImmediate); }
+  void progress_in_background() override {
+    schedule_progress(Executor::kImmediate);
+    peer_table_.mesh().stop_polling();
+  }
 
   bool on_message(int64_t peer, const Message& message) override {
     const Topic topic = message.topic;
@@ -179,12 +189,7 @@ class P2pEngine final : public P2p {
     const auto failure = team_.health().failure();
     if (!failure) return;
     const Locked lock(*this);
-    for_each_posted([&](Posted& posted, int64_t /*peer*/) { finish(std::move(posted), failure); });
-    sends_.clear();
-    receives_.clear();
-    outgoing_.clear();
-    incoming_.clear();
-    pending_acks_.clear();
+    fail_all(*failure);
   }
 
  private:
@@ -199,6 +204,19 @@ class P2pEngine final : public P2p {
     int64_t progress_query = 0;
     // How many bytes of a send went as early pieces.
     size_t early_size = 0;
+    // How many bytes of a send count toward kMaxEagerOnLinks.
+    size_t eager_size = 0;
+    std::shared_ptr<GlooStream> on_gloo{};
+    // See FailureCheck::add_moving.
+    std::optional<Clock::time_point> moving_since{};
+  };
+  // A thread that waits for a message of another host, and so keeps its tensor alive.
+  struct Waiter {
+    // It will wait for the message's stream itself, if that is posted at once.
+    bool takes_stream = false;
+    bool is_polling = false;
+    std::atomic<bool> has_stream{false};
+    Posted streaming{};
   };
   // A large message on its way through the FIFO.
   struct Stream {
@@ -248,21 +266,27 @@ class P2pEngine final : public P2p {
   void post_send(Posted send) {
     const Tensor& tensor = send.tensor();
     const int64_t peer = send.request->root;
+    const size_t size = tensor.size_in_bytes();
+    if (size > kMaxEagerSize && size <= kMaxOnLink && !send_queue_.is_local(peer) &&
+        eager_on_links_ + size <= kMaxEagerOnLinks) {
+      eager_on_links_ += send.eager_size = size;
+    }
     const RtsHeader rts{.send_id = ++last_send_id_,
                         .tag = send.request->tag,
                         .count = tensor.count,
                         .value_count = send.request->value_count.value_or(-1),
                         .dtype = tensor.dtype,
-                        .dimensions = static_cast<int16_t>(tensor.shape.size())};
+                        .dimensions = static_cast<int16_t>(tensor.shape.size()),
+                        .is_eager = size <= kMaxEagerSize || send.eager_size > 0};
     const size_t shape_size = tensor.shape.size() * sizeof(int64_t);
-    const size_t payload = tensor.size_in_bytes() <= kMaxEagerSize ? tensor.size_in_bytes() : 0;
+    const size_t payload = rts.is_eager ? size : 0;
     send_queue_.send(peer, rts, shape_size + payload, [&](std::byte* body) {
       std::copy_n(reinterpret_cast<const std::byte*>(tensor.shape.data()), shape_size, body);
       if (payload > 0) pack(tensor, body + shape_size);
     });
     if (payload == 0 && send_queue_.is_local(peer) && !send_queue_.holds_packets() &&
         is_dense(tensor)) {
-      const Bytes early(tensor.data, std::min(tensor.size_in_bytes(), kMaxEarlySize));
+      const Bytes early(tensor.data, std::min(size, kMaxEarlySize));
       while (const size_t sent =
                  send_piece(peer, Topic::kEarlyPiece, early.subspan(send.early_size))) {
         send.early_size += sent;
@@ -322,7 +346,7 @@ class P2pEngine final : public P2p {
       const Error error = describe_mismatch(sender, rts, packet, team_.rank(), *posted.request);
       return acknowledge(sender, rts.send_id, std::move(posted), error);
     }
-    if (tensor.size_in_bytes() > kMaxEagerSize) {
+    if (!rts.is_eager) {
       const bool keeps_early =
           was_posted_first && send_queue_.is_local(sender) && incoming_[sender].empty();
       if (keeps_early) keeps_early_pieces_[sender] = true;
@@ -356,18 +380,54 @@ class P2pEngine final : public P2p {
             {posted, send_id, std::move(dense), moved});
         return;
       }
-      Executor& thread =
-          network_threads_.try_emplace({peer, posted.request->op}, "ddpffi-p2p").first->second;
-      thread.add([this, peer, sending, posted]() mutable {
-        auto error = catch_error([&] { transfer_over_network(peer, *posted.request); });
-        if (error) error = peer_table_.fail(*error);
-        const Locked lock(*this);
-        finish(std::move(posted), error, sending ? -1 : peer);
-      });
+      start_on_gloo(peer, send_id, posted);
     } catch (...) {
       const Error error = peer_table_.fail(current_error());
       finish(std::move(posted), error);
     }
+  }
+
+  // A send needs no thread once Gloo has it, since the receiver's ack ends it.
+  void start_on_gloo(int64_t peer, int64_t send_id, Posted posted) {
+    posted.on_gloo = std::make_shared<GlooStream>(transport_, posted.request, peer, send_id);
+    const bool is_posted = posted.on_gloo->post_if_quick();
+    const auto waiter = awaited_.find(posted.work.get());
+    const bool is_send = posted.request->op == Op::kSend;
+    if (is_posted && waiter != awaited_.end() && waiter->second.takes_stream) {
+      waiter->second.streaming = posted;
+      waiter->second.has_stream = true;
+    } else if (!is_posted || !is_send) {
+      leave_to_background(posted);
+    }
+    if (is_send) sends_.emplace(send_id, std::move(posted));
+  }
+
+  void leave_to_background(const Posted& posted) {
+    const bool is_send = posted.request->op == Op::kSend;
+    auto job = [this, is_send, posted = posted]() mutable {
+      auto error =
+          catch_error([&] { is_send ? posted.on_gloo->post() : posted.on_gloo->receive(); });
+      if (error) error = peer_table_.fail(*error);
+      const Locked lock(*this);
+      is_send ? release(std::move(posted)) : end_receive(std::move(posted), error);
+    };
+    const auto error = catch_error([&] {
+      team_.health().throw_if_failed();
+      const std::pair key(posted.on_gloo->peer(), posted.request->op);
+      gloo_threads_.try_emplace(key, "ddpffi-p2p").first->second.add(std::move(job));
+    });
+    if (!error) return;
+    const Error failure = peer_table_.fail(*error);
+    posted.on_gloo->stop();
+    if (!is_send) finish(posted, failure);
+  }
+
+  void end_receive(Posted receive, const std::optional<Error>& error) {
+    if (error) return finish(std::move(receive), error);
+    const std::shared_ptr<GlooStream> stream = std::move(receive.on_gloo);
+    acknowledge(stream->peer(), stream->send_id(), std::move(receive));
+    // No tick would end a receive that began to wait for its ack after the group had failed.
+    if (team_.health().failure()) fail_all(*team_.health().failure());
   }
 
   void take_piece(int64_t sender, std::string_view piece) {
@@ -439,7 +499,29 @@ class P2pEngine final : public P2p {
     --unfinished_;
     posted.work->finish(error ? std::optional(error->during(posted.request->name())) : error,
                         error ? -1 : sender);
-    if (posted.tensor().owner) ended_.push_back(std::move(posted));
+    eager_on_links_ -= posted.eager_size;
+    const auto waiter = awaited_.find(posted.work.get());
+    release(std::move(posted));
+    // A thread that finds its work ended does not begin to poll.
+    if (waiter != awaited_.end() && !waiter->second.is_polling) awaited_.erase(waiter);
+  }
+
+  void release(Posted posted) {
+    if (posted.tensor().owner && !awaited_.contains(posted.work.get())) {
+      ended_.push_back(std::move(posted));
+    }
+  }
+
+  void fail_all(const Error& failure) {
+    for_each_posted([&](Posted& posted, int64_t /*peer*/) {
+      if (posted.on_gloo) posted.on_gloo->stop();
+      finish(std::move(posted), failure);
+    });
+    sends_.clear();
+    receives_.clear();
+    outgoing_.clear();
+    incoming_.clear();
+    pending_acks_.clear();
   }
 
   void for_each_posted(const std::function<void(Posted&, int64_t peer)>& visit) {
@@ -459,19 +541,38 @@ class P2pEngine final : public P2p {
 
   bool idle() const { return unfinished_ == 0; }
 
-  void transfer_over_network(int64_t peer, const Request& request) {
-    WaitContext waiter(team_, request.name(), request.timeout, WaitContext::kTransfer);
-    if (request.op == Op::kSend) {
-      const Dense dense(request.inputs[0], Dense::kValues);
-      transport_.send(waiter, peer, dense.bytes());
-      // Wait for the receiver, or this process could exit with bytes still in a socket's buffer.
-      team_.receive({peer}, Topic::kDelivered, waiter);
-    } else {
-      const Dense dense(request.outputs[0], Dense::kAnything);
-      transport_.receive(waiter, peer, dense.bytes());
-      team_.send(peer, Topic::kDelivered, {}, waiter);
-      dense.write_back();
+  bool may_be_remote(const Request& request) const {
+    if (request.root != DDP_ANY_SOURCE) return !send_queue_.is_local(request.root);
+    return fifo_ == nullptr || team_.hosts().size() > 1;
+  }
+
+  void progress_on_links(Work& work, bool may_block) {
+    std::unique_lock lock(mutex_);
+    Waiter& waiter = awaited_[&work];
+    // A second thread that waits for the same work only sleeps.
+    if (std::exchange(waiter.is_polling, true)) return;
+    waiter.takes_stream = may_block;
+    lock.unlock();
+    const auto has_news = [&] { return progress_once(), work.has_ended() || waiter.has_stream; };
+    while (peer_table_.poll_until(has_news) && waiter.has_stream.exchange(false)) {
+      if (!wait_for_stream(std::exchange(waiter.streaming, {}))) break;
     }
+    if (work.message()->root == DDP_ANY_SOURCE) schedule_progress(Executor::kImmediate);
+    const Locked again(*this);
+    const auto entry = awaited_.extract(&work);
+    if (waiter.has_stream && waiter.streaming.request->op == Op::kRecv) {
+      leave_to_background(waiter.streaming);
+    }
+  }
+
+  // Returns false if the stream takes so long that this thread must be able to be interrupted.
+  bool wait_for_stream(Posted posted) {
+    bool has_ended = false;
+    const auto error = catch_error([&] { has_ended = posted.on_gloo->wait_briefly(); });
+    if (posted.request->op == Op::kSend) return has_ended;
+    const Locked lock(*this);
+    has_ended || error ? end_receive(std::move(posted), error) : leave_to_background(posted);
+    return has_ended;
   }
 
   bool progress_once() {
@@ -518,6 +619,7 @@ class P2pEngine final : public P2p {
     if (team_.health().failure()) return std::nullopt;
     advance();
     for_each_posted([&](Posted& posted, int64_t peer) {
+      if (posted.on_gloo) return check.add_moving(*posted.request, peer, posted.moving_since);
       if (posted.work) check.add(*posted.request, *posted.work, peer, posted.progress_query);
     });
     return check.result();
@@ -552,8 +654,10 @@ class P2pEngine final : public P2p {
   // By sender: whether to keep the early pieces that follow its last RTS.
   std::vector<bool> keeps_early_pieces_ = std::vector<bool>(team_.size());
   std::map<int64_t, std::deque<PendingAck>> pending_acks_;
-  // For large messages between hosts: a thread for each peer and direction.
-  std::map<std::pair<int64_t, Op>, Executor> network_threads_;
+  size_t eager_on_links_ = 0;
+  std::map<const Work*, Waiter> awaited_;
+  // For the streams on Gloo that no waiter serves: a thread for each peer and direction.
+  std::map<std::pair<int64_t, Op>, Executor> gloo_threads_;
   // The messages that have ended since the lock was taken. See Locked.
   std::vector<Posted> ended_;
 

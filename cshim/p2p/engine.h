@@ -7,8 +7,8 @@
 // already posted, the receiver keeps these early pieces, which saves a round trip. Otherwise it
 // drops them, and they are sent again.
 //
-// The mesh's thread reads the packets from other hosts. The shm FIFO is polled by any thread that
-// waits for a message, and by a progress thread while messages are pending and nobody waits.
+// A thread that waits for a message polls the links or the shm FIFO itself. Otherwise the mesh's
+// thread reads the links, and a progress thread polls the FIFO while messages are pending.
 #pragma once
 
 #include "p2p/interface.h"

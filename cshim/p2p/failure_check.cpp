@@ -16,11 +16,24 @@ bool FailureCheck::can_never_end(int64_t peer, int64_t& query) {
 
 void FailureCheck::add(const Request& request, const Work& work, int64_t peer, int64_t& query) {
   any_can_never_end_ = any_can_never_end_ || (!gone_.empty() && can_never_end(peer, query));
-  const auto start = work.timeout_start();
-  if (!start || *start + request.timeout > now_ + kPollInterval) return;
+  if (const auto start = work.timeout_start())
+    add_deadline(request, peer, *start + request.timeout);
+}
+
+// The receiver is given time to fail first, since it can tell a stalled connection from a late
+// peer.
+void FailureCheck::add_moving(const Request& request, int64_t peer,
+                              std::optional<Clock::time_point>& since) {
+  any_can_never_end_ = any_can_never_end_ || gone_.contains(peer);
+  since = since.value_or(now_);
+  add_deadline(request, peer, *since + request.timeout + 3 * kPollInterval);
+}
+
+void FailureCheck::add_deadline(const Request& request, int64_t peer, Clock::time_point deadline) {
+  if (deadline > now_ + kPollInterval) return;
   late_.insert(peer);
-  if (*start + request.timeout >= first_deadline_) return;
-  first_deadline_ = *start + request.timeout;
+  if (deadline >= first_deadline_) return;
+  first_deadline_ = deadline;
   first_due_ = &request;
 }
 

@@ -16,11 +16,14 @@ class FailureCheck {
 
   // `query` is 0 at first, and must be kept with the message from one pass to the next.
   void add(const Request& request, const Work& work, int64_t peer, int64_t& query);
+  // For a send that Gloo is moving. `since` is empty at first, and must be kept likewise.
+  void add_moving(const Request& request, int64_t peer, std::optional<Clock::time_point>& since);
   // The error with which the group must fail, if any.
   std::optional<Error> result() const;
 
  private:
   bool can_never_end(int64_t peer, int64_t& query);
+  void add_deadline(const Request& request, int64_t peer, Clock::time_point deadline);
 
   const Team& team_;
   const GonePeers gone_ = team_.health().gone();

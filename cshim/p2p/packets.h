@@ -18,6 +18,7 @@ struct RtsHeader {
   int64_t value_count = -1;
   Dtype dtype{};
   int16_t dimensions = 0;
+  bool is_eager = false;
   bool is_refusal = false;
 };
 

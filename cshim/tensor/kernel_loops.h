@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include "tensor/kernel_types.h"
+#include "tensor/quantize_loops.h"
 
 #ifdef __SSE2__
 #include <immintrin.h>
@@ -400,7 +401,8 @@ constexpr VectorKernels kThisBuild{find_float_kernel,
                                    copy_ahead<false>,
                                    copy_ahead<true>,
                                    copy_and_refill<false>,
-                                   copy_and_refill<true>};
+                                   copy_and_refill<true>,
+ Quantizer<8>::kKernels, Quantizer<4>::kKernels};
 
 }  // namespace
 }  // namespace ddpffi

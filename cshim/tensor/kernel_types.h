@@ -42,6 +42,24 @@ using CopyKernel = void (*)(std::byte* to, const std::byte* from, size_t bytes);
 // `from` is null, it only dirties each cache line of `staging`.
 using SwapKernel = void (*)(std::byte* to, std::byte* staging, const std::byte* from, size_t bytes);
 
+// Quantized values lie in blocks, each of which is a float32 scale and then this many codes.
+inline constexpr size_t kQuantizedBlock = 64;
+
+constexpr size_t quantized_size(size_t count, int bits) {
+  return (count + kQuantizedBlock - 1) / kQuantizedBlock *
+         (sizeof(float) + kQuantizedBlock * bits / 8);
+}
+
+struct QuantizeKernels {
+  // Quantizes `values` plus `last_errors`, and writes what that has lost to `errors`. NaN and
+  // infinity are kept as they are, with no error.
+  void (*encode)(std::byte* to, std::span<const float> values, const float* last_errors,
+                 float* errors);
+  void (*add)(std::span<float> sums, const std::byte* from);
+  // Returns whether all values are finite.
+  bool (*decode)(std::span<float> values, const std::byte* from, float divisor);
+};
+
 // The kernels that are built once for each instruction set.
 struct VectorKernels {
   ReduceKernel (*find_float_kernel)(Dtype dtype, DdpReduceOp op);
@@ -53,6 +71,8 @@ struct VectorKernels {
   CopyKernel stream;
   SwapKernel swap;
   SwapKernel swap_and_stream;
+  QuantizeKernels int8;
+  QuantizeKernels int4;
 };
 
 #ifdef __x86_64__

@@ -48,7 +48,7 @@ void Transport::reduce_scatter(Call& call, Bytes output, BytesList inputs,
   do {
     const Bytes mine = slice(output, offset, step);
     std::vector<Bytes> parts =
-        equal_parts(received_.at_least(mine.size() * inputs.size()), team_.size());
+        equal_parts(scratch_.at_least(mine.size() * inputs.size()), team_.size());
     std::ranges::transform(inputs, sent.begin(),
                            [&](Bytes all) { return slice(all, offset, step); });
     parts[team_.rank()] = sent[team_.rank()];
@@ -72,8 +72,8 @@ void Transport::reduce(Call& call, Bytes data, int64_t root, const Reduction& re
   gather(call, team_.rank() == root ? BytesList(shares) : BytesList(), mine.bytes(), root);
 }
 
-void Transport::send(WaitContext& /*waiter*/, int64_t peer, Bytes /*data*/) {
-  fail(DDP_ERROR_INTERNAL, "there is no stream to ", name_rank(peer));
+GlooPeer Transport::gloo_to(int64_t peer, WaitContext* /*waiter*/) {
+  fail(DDP_ERROR_INTERNAL, "Gloo does not reach ", name_rank(peer));
 }
 
 }  // namespace ddpffi

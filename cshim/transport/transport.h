@@ -8,6 +8,37 @@
 namespace ddpffi {
 
 class Fifo;
+class Gloo;
+
+// A connection of Gloo's, and a peer's number in it.
+struct GlooPeer {
+  Gloo* gloo = nullptr;
+  int64_t peer = 0;
+};
+
+// The rounding errors of an all-reduce, which the next one adds to its data.
+struct ErrorFeedback {
+  // A rank that quantizes calls this at the start of each all-reduce.
+  void start(size_t count) {
+    is_spoiled = false;
+    last.resize(count);
+    next.resize(count);
+  }
+
+  // The errors of the last call, and of this one. They are empty on ranks that do not quantize.
+  std::vector<float> last;
+  std::vector<float> next;
+  // Whether this call's result has a NaN or an infinity.
+  std::atomic<bool> is_spoiled{false};
+};
+
+// How float32 values are sent between hosts.
+struct Quantization {
+  // 4 or 8.
+  int bits;
+  // It is shared, since work may outlive a reducer whose group has failed.
+  std::shared_ptr<ErrorFeedback> feedback;
+};
 
 // One collective, which may take several operations of the transport.
 struct Call {
@@ -46,6 +77,12 @@ class Transport {
   virtual void reduce_scatter(Call& call, Bytes output, BytesList inputs,
                               const Reduction& reduction);
   virtual void all_reduce(Call& call, Bytes data, const Reduction& reduction);
+  // An all-reduce that sums or averages float32, and may quantize what it sends between hosts. All
+  // ranks get the same bits.
+  virtual void all_reduce_quantized(Call& call, Bytes data, const Reduction& reduction,
+                                    const Quantization& /*quantization*/) {
+    all_reduce(call, data, reduction);
+  }
   // Writes on the root only.
   virtual void reduce(Call& call, Bytes data, int64_t root, const Reduction& reduction);
   // Every rank passes bytes of any length, and gets those of all ranks.
@@ -59,6 +96,9 @@ class Transport {
     return nullptr;
   }
 
+  // A thread that waits for an asynchronous collective of fewer bytes than this runs it, if
+  // peers_are_ready().
+  virtual size_t max_size_for_waiter() const { return 0; }
   // Tells the peers that this rank is about to begin the next collective, and waits briefly for
   // them to say the same. False also if they cannot be asked. Any thread may call it between
   // collectives.
@@ -66,19 +106,19 @@ class Transport {
 
   // For messages to the ranks that share memory with this one, if any do.
   virtual Fifo* fifo() { return nullptr; }
-  // For large messages to the others: a stream each way between two ranks, with equal sizes at both
-  // ends. Each stream is used by one thread at a time.
-  virtual void send(WaitContext& waiter, int64_t peer, Bytes data);
-  virtual void receive(WaitContext& waiter, int64_t peer, Bytes data) {
-    Transport::send(waiter, peer, data);
-  }
+  // For large messages to the others. Both ends must ask with a `waiter` before the first, which
+  // may connect them. Without one, the result is empty until then.
+  virtual GlooPeer gloo_to(int64_t peer, WaitContext* waiter);
 
   // Any thread calls this when the group's health has changed, to make waits check it now.
-  virtual void on_trouble() = 0;
+  virtual void on_trouble() {}
+
+  // Memory for one operation, which is kept for the next.
+  Scratch& scratch() { return scratch_; }
 
  private:
   const Team team_;
-  Scratch received_;
+  Scratch scratch_;
 };
 
 }  // namespace ddpffi

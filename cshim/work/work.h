@@ -48,6 +48,8 @@ class Work : public std::enable_shared_from_this<Work> {
   // Call it before a send or receive starts. `request` must be what `borrowed` holds, and
   // `call_log` must last as long as the progress source.
   void set_message(const Request& request, CallLog& call_log);
+  // Null unless this is a send or receive.
+  const Request* message() const { return message_; }
   // Records that the message has been matched, and only its data has yet to move.
   void note_moving();
 

@@ -68,7 +68,7 @@ def standalone_library(torch: Torch, *, asked: bool = False) -> Path:
     if IN_CHECKOUT or (plugin.parent == PACKAGE and has_neighbour):
         return plugin.with_name(SONAME)
     # One cached plug-in serves every environment with this torch, so each gets its own neighbour.
-    files = [PACKAGE / SONAME, PACKAGE / CORE, plugin]
+    files = [PACKAGE / SONAME, PACKAGE / CORE, plugin, *PACKAGE.glob("libddpffi-gloo.so")]
     name = digest([(file, file.stat().st_mtime_ns) for file in files], torch.folder)
 
     def link(draft: Path) -> None:

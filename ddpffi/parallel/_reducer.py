@@ -32,6 +32,8 @@ _BUILTIN_HOOKS = {
     "allreduce_hook": lib.DDP_HOOK_ALLREDUCE,
     "fp16_compress_hook": lib.DDP_HOOK_FP16_COMPRESS,
     "bf16_compress_hook": lib.DDP_HOOK_BF16_COMPRESS,
+    "int8_compress_hook": lib.DDP_HOOK_INT8_COMPRESS,
+    "int4_compress_hook": lib.DDP_HOOK_INT4_COMPRESS,
     "noop_hook": lib.DDP_HOOK_NOOP,
 }
 # Torch's hooks with these names need a stock group, so they are replaced by ours.

@@ -1,6 +1,8 @@
-// The shm engine by itself.
+// The transports by themselves.
 #include "bootstrap/connect.h"
 #include "scenarios.h"
+#include "transport/hierarchical/hierarchical.h"
+#include "transport/network/network.h"
 #include "transport/shm/engine.h"
 #include "transport/shm/segment.h"
 
@@ -34,7 +36,10 @@ class Rank {
         team_(connect_ranks(*seat.store, rank_, size_, "", kTestTimeout)) {
     WaitContext waiter(team_, "meeting", kTestTimeout);
     Text why_not;
-    engine_ = create_shm_transport(team_, waiter, why_not);
+    const auto hosts = std::ssize(team_.hosts());
+    engine_ = hosts == 1      ? create_shm_transport(team_, waiter, why_not)
+              : hosts < size_ ? create_hierarchical_transport(team_, waiter)
+                              : std::make_unique<NetworkTransport>(team_, waiter, true);
     require(engine_ != nullptr, why_not);
     team_.peer_table().listen(
         {[](int64_t, const Message&) { return false; }, [] {}, [this] { engine_->on_trouble(); }});
@@ -127,6 +132,7 @@ class Rank {
     WaitContext waiter(team_, "a collective", kTestTimeout);
     Call call{waiter, kSignature};
     body(call);
+    engine_->finish(call);
   }
 
   void reductions(size_t count) {

@@ -9,8 +9,9 @@ executable(
   'threaded_ranks',
   ['engine_scenarios.cpp', 'group_scenarios.cpp', 'one_mapping.cpp', 'threaded_ranks.cpp'],
   'training_scenarios.cpp',
+  system_gloo.found() ? files('../../cshim/plugins/gloo/plugin.cpp') : [],
   link_args: '-Wl,--wrap=mmap64,--wrap=munmap,--wrap=sched_getaffinity,--wrap=pthread_mutex_clocklock',
-  dependencies: threads_and_dl,
+  dependencies: [threads_and_dl, system_gloo],
   link_whole: core_parts,
   kwargs: settings,
 )

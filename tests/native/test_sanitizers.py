@@ -7,7 +7,8 @@ import shutil
 import subprocess
 
 import pytest
-from building import ROOT, build
+from building import ROOT, build, needs_system_gloo
+from topologies import hosts_or_skip
 
 SANITIZERS = {"address": "address,undefined", "thread": "thread"}
 # Each sanitizer compiles the whole library, and CI has time for one.
@@ -32,10 +33,10 @@ def program(sanitizer, source=ROOT):
     return programs(sanitizer, source)[0]
 
 
-def run(program, scenario, ranks, cores, reads_peers=0):
+def run(program, scenario, ranks, cores, reads_peers=0, hosts=()):
     environment = {**os.environ, "TSAN_OPTIONS": "halt_on_error=1"}
     environment["DDPFFI_READ_PEER_MEMORY"] = str(reads_peers)
-    command = [program, scenario, str(ranks), str(cores)]
+    command = [program, scenario, str(ranks), str(cores), *(host.path for host in hosts)]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
 
 
@@ -55,6 +56,24 @@ def test_the_engine_is_clean(sanitizer, scenario, ranks, cores, reads_peers):
 @pytest.mark.parametrize("sanitizer", EACH_SANITIZER)
 def test_groups_and_stores_are_clean(sanitizer, scenario, ranks, cores):
     done = run(program(sanitizer), scenario, ranks, cores)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "passed\n", "")
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    with hosts_or_skip(3) as made:
+        yield made
+
+
+@needs_system_gloo
+@pytest.mark.parametrize("topology", [(0, 1), (0, 1, 2), (0, 1, 0)], ids=str)
+@pytest.mark.parametrize(
+    "scenario", ["collectives", "mismatch", "abort", "sequencer", "messages", "failure", "training"]
+)
+@pytest.mark.parametrize("sanitizer", EACH_SANITIZER)
+def test_the_paths_between_hosts_are_clean(sanitizer, scenario, topology, hosts):
+    places = [hosts[number] for number in topology]
+    done = run(program(sanitizer), scenario, len(places), 2, hosts=places)
     assert (done.returncode, done.stdout, done.stderr) == (0, "passed\n", "")
 
 

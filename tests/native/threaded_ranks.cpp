@@ -1,5 +1,6 @@
 // Runs the library without torch, with ranks as threads, for the sanitizers.
-// Usage: threaded_ranks SCENARIO RANKS CORES
+// Usage: threaded_ranks SCENARIO RANKS CORES [NETWORK_NAMESPACE for each rank]
+#include <fcntl.h>
 #include <sched.h>
 
 #include <cstdio>
@@ -7,6 +8,10 @@
 
 #include "scenarios.h"
 #include "store/tcp_store.h"
+#include "transport/network/choice.h"
+
+// The Gloo plug-in is linked in, if the system has libgloo.
+extern "C" [[gnu::weak]] const void* ddpffi_start_plugin();
 
 namespace {
 int pretended_cores = 0;
@@ -29,7 +34,9 @@ extern "C" int __wrap_pthread_mutex_clocklock(pthread_mutex_t* mutex, clockid_t 
 // NOLINTNEXTLINE(bugprone-exception-escape): a rank that throws ends the process with its message
 int main(int count, char** arguments) {
   using namespace ddpffi;
-  if (count != 4) return 2;
+  if (count < 4) return 2;
+  if (ddpffi_start_plugin != nullptr)
+    chosen_gloo = static_cast<const GlooEngine*>(ddpffi_start_plugin());
   Scenarios scenarios = engine_scenarios();
   scenarios.merge(group_scenarios());
   scenarios.merge(training_scenarios());
@@ -42,11 +49,18 @@ int main(int count, char** arguments) {
   const std::shared_ptr<Store> server = open_tcp_store(options);
   options.tenancy.reset();
   options.port = server->port().value_or(0);
+  const std::shared_ptr<Store> in_memory = open_hash_store(kTestTimeout);
   std::barrier everyone(size);
   std::vector<std::jthread> threads(size);
   for (int64_t rank = 0; rank < size; ++rank) {
-    threads[rank] = std::jthread(
-        [&, rank] { scenarios.at(arguments[1])({rank, size, open_tcp_store(options), everyone}); });
+    threads[rank] = std::jthread([&, rank] {
+      const std::shared_ptr<Store> store = open_tcp_store(options);
+      if (4 + rank < count) {
+        const Fd host(open(arguments[4 + rank], O_RDONLY | O_CLOEXEC), "open a namespace");
+        if (setns(host.get(), CLONE_NEWNET) != 0) fail_errno("enter a namespace");
+      }
+      scenarios.at(arguments[1])({rank, size, count > 4 ? in_memory : store, everyone});
+    });
   }
   threads.clear();
   std::puts("passed");

@@ -1,4 +1,6 @@
 // The reducer on plain memory, which needs no torch.
+#include <cmath>
+
 #include "ddp/reducer.h"
 #include "group/create.h"
 #include "scenarios.h"
@@ -19,7 +21,7 @@ struct Trained {
 };
 
 // Rank r's gradient is 2r, so the mean is one less than the size, in every float type.
-void step(Reducer& reducer, const Group& group, std::vector<Trained>& model) {
+void step(Reducer& reducer, const Group& group, std::vector<Trained>& model, float tolerance = 0) {
   for (Trained& each : model) {
     std::ranges::fill(each.gradient, static_cast<float>(2 * group.rank()));
     if (group.rank() > 0 || each.name == "alone") reducer.mark_ready(each.name);
@@ -27,7 +29,8 @@ void step(Reducer& reducer, const Group& group, std::vector<Trained>& model) {
   reducer.sync();
   for (const Trained& each : model) {
     const auto mean = static_cast<float>(group.size() - 1);
-    expect(each.gradient == std::vector(each.value.size(), mean), "a sync", each.value.size());
+    const auto is_near = [&](float value) { return std::abs(value - mean) <= tolerance; };
+    expect(std::ranges::all_of(each.gradient, is_near), "a sync", each.value.size());
   }
 }
 
@@ -45,6 +48,11 @@ void training(const Seat& seat) {
   const auto reducer =
       Reducer::create(group, parameters, {}, {.on_divergence = DDP_DIVERGENCE_RAISE});
   for (Trained& each : model) reducer->set_gradient(each.name, Trained::describe(each.gradient));
+  // Equal values have the top code, so only the scale is rounded.
+  for (const auto hook : {DDP_HOOK_INT8_COMPRESS, DDP_HOOK_INT4_COMPRESS}) {
+    reducer->set_hook(hook);
+    for (int turn = 0; turn < 2; ++turn) step(*reducer, *group, model, 1e-4);
+  }
   for (const auto hook : {DDP_HOOK_FP16_COMPRESS, DDP_HOOK_BF16_COMPRESS, DDP_HOOK_ALLREDUCE}) {
     reducer->set_hook(hook);
     step(*reducer, *group, model);

@@ -5,7 +5,13 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parents[2]
+
+needs_system_gloo = pytest.mark.skipif(
+    not Path("/usr/include/gloo").is_dir(), reason="needs Debian's libgloo-dev"
+)
 
 
 def build_tool(*command):

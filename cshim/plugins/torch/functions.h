@@ -29,7 +29,7 @@ void attach_backend(const std::string& group_name, const Ranks& global_ranks,
 void attach_group(const std::string& group_name, const std::shared_ptr<Group>& ours);
 std::shared_ptr<Store> store_of_group(const std::string& group_name);
 
-std::unique_ptr<Gloo> connect_gloo(const Team& team, WaitContext& waiter);
+std::unique_ptr<GlooContext> connect_gloo(const GlooSetup& setup);
 std::unique_ptr<Transport> make_c10d_transport(const Team& team, WaitContext& waiter,
                                                const Store& store);
 std::unique_ptr<P2p> make_c10d_p2p(Transport& transport);

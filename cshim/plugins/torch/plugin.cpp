@@ -40,7 +40,7 @@ constexpr TorchPlugin kTable{
     .attach_backend = attach_backend,
     .attach_group = attach_group,
     .store_of_group = store_of_group,
-    .connect_gloo = connect_gloo,
+    .gloo = {[] { return std::string("torch's Gloo"); }, connect_gloo},
     .make_c10d_transport = make_c10d_transport,
     .make_c10d_p2p = make_c10d_p2p,
     .require_c10d_support = require_c10d_support,
@@ -48,7 +48,7 @@ constexpr TorchPlugin kTable{
 
 }  // namespace
 
-extern "C" [[gnu::visibility("default")]] const TorchPlugin* ddpffi_start_plugin() {
+extern "C" [[gnu::visibility("default")]] const void* ddpffi_start_plugin() {
   // Another release may load without complaint and then corrupt the heap, because virtual tables
   // change between releases.
   if (loaded_torch_release() != TORCH_VERSION) {

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "transport/hierarchical/pipeline.h"
+#include "transport/network/quantized.h"
 #include "transport/pieces.h"
 #include "transport/shm/engine.h"
 
@@ -226,6 +227,23 @@ class HierarchicalTransport final : public Transport {
                   {load, exchange, unload});
   }
 
+  void all_reduce_quantized(Call& call, Bytes data, const Reduction& reduction,
+                            const Quantization& quantization) override {
+    if (pipeline_.network()) quantization.feedback->start(data.size() / sizeof(float));
+    const auto load = [&](Call& on_host, const Piece& piece) {
+      reduce_on_host(on_host, piece.slot.data(), std::array{piece.of(data)}, reduction);
+    };
+    const auto exchange = [&](Call& inter_host, const Piece& piece) {
+      const Bytes part = piece.of(data);
+      exchange_quantized(*piece.network, inter_host, piece.slot.first(part.size()), reduction,
+                         quantization, (part.data() - data.data()) / sizeof(float));
+    };
+    const auto unload = [&](Call&, const Piece& piece) {
+      copy_bytes(piece.of(data), piece.slot.data());
+    };
+    pipeline_.run(call, Piece::count_for(data.size()), {load, exchange, unload});
+  }
+
   void reduce(Call& call, Bytes data, int64_t root, const Reduction& reduction) override {
     const TwoStepReduction steps(reduction);
     if (!steps.is_exact()) return Transport::reduce(call, data, root, reduction);
@@ -265,27 +283,23 @@ class HierarchicalTransport final : public Transport {
                   {load, exchange, unload});
   }
 
-  void finish(Call& call) override {
-    if (pipeline_.network()) pipeline_.network()->finish(call);
-  }
+  void finish(Call& call) override { pipeline_.finish(call); }
 
-  void send(WaitContext& waiter, int64_t peer, Bytes data) override {
-    pair_with(peer, waiter)
-        .exchange(waiter, Gloo::kMessages, {}, {{peer > team().rank() ? 1 : 0, data}});
-  }
-
-  void receive(WaitContext& waiter, int64_t peer, Bytes data) override {
-    pair_with(peer, waiter)
-        .exchange(waiter, Gloo::kMessages, {{peer > team().rank() ? 1 : 0, data}}, {});
-  }
-
-  void on_trouble() override {
-    local_->on_trouble();
-    if (pipeline_.network()) pipeline_.network()->on_trouble();
-    for (const std::lock_guard lock(pairs_mutex_); const auto& [peer, pair] : pairs_) {
-      if (pair.gloo) pair.gloo->wake();
+  GlooPeer gloo_to(int64_t peer, WaitContext* waiter) override {
+    std::unique_lock lock(pairs_mutex_);
+    Pair& pair = pairs_[peer];
+    if (!pair.gloo && waiter != nullptr) {
+      lock.unlock();
+      const std::lock_guard connecting(pair.connecting);
+      const auto [low, high] = std::minmax({team().rank(), peer});
+      auto gloo = pair.gloo ? nullptr : Gloo::connect(team().part({low, high}), *waiter);
+      lock.lock();
+      if (gloo) pair.gloo = std::move(gloo);
     }
+    return {pair.gloo.get(), peer > team().rank() ? 1 : 0};
   }
+
+  void on_trouble() override { local_->on_trouble(); }
 
  private:
   // Gloo's connection to a rank of another host, which is made for their first large message.
@@ -336,20 +350,6 @@ class HierarchicalTransport final : public Transport {
     const Team& host = local_->team();
     local_->reduce_scatter(call, share_of({partial, joined.size()}, host.rank(), host.size()),
                            shares_of(joined, host.size()), on_host);
-  }
-
-  Gloo& pair_with(int64_t peer, WaitContext& waiter) {
-    std::unique_lock lock(pairs_mutex_);
-    Pair& pair = pairs_[peer];
-    lock.unlock();
-    const std::lock_guard connecting(pair.connecting);
-    if (!pair.gloo) {
-      const auto [low, high] = std::minmax({team().rank(), peer});
-      std::unique_ptr<Gloo> gloo = Gloo::connect(team().part({low, high}), waiter);
-      lock.lock();
-      pair.gloo = std::move(gloo);
-    }
-    return *pair.gloo;
   }
 
   const std::unique_ptr<Transport> local_;

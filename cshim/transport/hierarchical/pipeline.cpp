@@ -94,9 +94,7 @@ HostPipeline::HostPipeline(const Team& team, WaitContext& waiter, Transport& loc
                            std::shared_ptr<SharedMemory> staging)
     : team_(team), local_(local), staging_(std::move(staging)) {
   if (local.team().rank() != 0) return;
-  Ranks leaders;
-  for (const Ranks& ranks : team.hosts()) leaders.push_back(ranks[0]);
-  network_[0] = std::make_unique<NetworkTransport>(team.part(leaders), waiter, true);
+  network_[0] = std::make_unique<NetworkTransport>(team.part(team.leaders()), waiter, true);
   network_[1] = network_[0]->second_channel();
 }
 

@@ -40,6 +40,11 @@ class HostPipeline {
                std::shared_ptr<SharedMemory> staging);
 
   void run(Call& call, size_t piece_count, const Stages& stages);
+  void finish(Call& call) {
+    for (const auto& channel : network_) {
+      if (channel) channel->finish(call);
+    }
+  }
   // Null except on leaders.
   NetworkTransport* network() const { return network_[0].get(); }
 

@@ -1,61 +1,87 @@
 #include "transport/network/network.h"
 
 #include "base/hash.h"
+#include "transport/network/quantized.h"
 #include "transport/pieces.h"
 
 namespace ddpffi {
+namespace {
+
+// The size of the pieces in which a rank exchanges large data with each of its `peers`. A piece is
+// summed or passed on while the next ones travel.
+size_t network_piece_size(int64_t peers) {
+  return std::clamp(align_up((4 << 20) / peers), 2 * kMaxOnLink, size_t{1} << 20);
+}
+
+}  // namespace
 
 // The limit shrinks with the ranks on a host, since a leader sends all payloads to each of them.
 bool NetworkTransport::fits_inline(size_t total) const {
   constexpr size_t kMaxInlineBytes = 128 << 10;
-  return channel_ == Gloo::kFirstCollective &&
+  return route_.channel == Gloo::kFirstCollective &&
          total <= kMaxInlineBytes / std::ranges::max(team().hosts(), {}, &Ranks::size).size();
 }
 
 // Returns all ranks' payloads in host order, which are `total` bytes together.
 std::string NetworkTransport::gather_inline(Call& call, Bytes payload, size_t total) {
   const Signature signature = check_ ? call.signature : Signature{Hash().add(total).value(), 0};
-  std::string all = agree(team(), call.waiter, signature,
-                          {reinterpret_cast<const char*>(payload.data()), payload.size()});
-  if (all.size() != total) throw Disagreement();
-  call.agreed = true;
-  return all;
+  try {
+    std::string all = agree(team(), call.waiter, signature,
+                            {reinterpret_cast<const char*>(payload.data()), payload.size()});
+    if (all.size() != total) throw Disagreement();
+    call.agreed = true;
+    exchanges_ahead_ = 0;
+    return all;
+  } catch (const Disagreement&) {
+    ++route_.epoch;
+    throw;
+  }
 }
 
-void NetworkTransport::exchange(Call& call, PeerBuffers receives, PeerBuffers sends) {
-  if (check_ && !call.agreed) barrier(call);
-  used_gloo_ = true;
-  const auto is_empty = [](const PeerBuffer& buffer) { return buffer.data.empty(); };
-  std::erase_if(receives, is_empty);
-  std::erase_if(sends, is_empty);
-  if (!receives.empty() || !sends.empty()) gloo_->exchange(call.waiter, channel_, receives, sends);
+void NetworkTransport::start(Exchange& exchange, Call& call) {
+  // A send on a link does not wait for its receiver, which would keep the messages of a rank that
+  // runs ahead without limit.
+  constexpr int kMaxExchangesAhead = 32;
+  const bool must_meet =
+      (check_ && !call.agreed) || (fits_inline(0) && ++exchanges_ahead_ > kMaxExchangesAhead);
+  exchange.start(must_meet ? std::function<void()>([&] { barrier(call); }) : nullptr);
 }
 
 // If we exit, peers may learn of that before Gloo's last bytes arrive, so say that the call ended.
 void NetworkTransport::finish(Call& call) {
-  if (!std::exchange(used_gloo_, false)) return;
+  if (!std::exchange(route_.has_sent_on_gloo, false)) return;
   for (const auto& [peer, mark] :
-       team().peer_table().announce_end_of_call(team().in_group(team().others()))) {
+       team().peer_table().announce_next_step(team().in_group(team().others()))) {
     call.waiter.await_sent(peer, mark);
   }
 }
 
-void NetworkTransport::all_to_all(Call& call, BytesList outputs, BytesList inputs) {
-  const int64_t rank = team().rank();
-  const int64_t size = team().size();
-  PeerBuffers receives;
-  PeerBuffers sends;
-  // Each rank starts with a different peer, so that they do not all use one link at once.
-  for (int64_t step = 1; step < size; ++step) {
-    receives.push_back({(rank + size - step) % size, outputs[(rank + size - step) % size]});
-    sends.push_back({(rank + step) % size, inputs[(rank + step) % size]});
-  }
-  exchange(call, std::move(receives), std::move(sends));
-  copy_bytes(outputs[rank], inputs[rank].data());
+// Asking the peers takes a message to each, which only a few ranks repay.
+size_t NetworkTransport::max_size_for_waiter() const { return team().size() <= 4 ? 1 << 20 : 0; }
+
+bool NetworkTransport::peers_are_ready() {
+  PeerTable& table = team().peer_table();
+  table.announce_next_step(team().others());
+  return table.poll_until([&] {
+    return std::ranges::all_of(team().others(), [&](int64_t peer) {
+      return table.answer_of(peer, 0) > table.steps() || table.has_message(peer, Topic::kCall);
+    });
+  });
 }
 
-// The root sends each piece once, a share to each peer, and the peers swap their shares while the
-// next piece comes.
+void NetworkTransport::all_to_all(Call& call, BytesList outputs, BytesList inputs) {
+  Exchange exchange(route_, call.waiter);
+  for (int64_t step = 1; step < team().size(); ++step) {
+    exchange.send(peer_after(step), inputs[peer_after(step)]);
+    exchange.receive(peer_before(step), outputs[peer_before(step)]);
+  }
+  start(exchange, call);
+  copy_bytes(outputs[team().rank()], inputs[team().rank()].data());
+  exchange.wait_all();
+}
+
+// The root sends each byte once, a share to each peer, and each peer passes its share on to the
+// others.
 void NetworkTransport::broadcast(Call& call, Bytes data, int64_t root) {
   const int64_t rank = team().rank();
   if (fits_inline(data.size())) {
@@ -64,28 +90,83 @@ void NetworkTransport::broadcast(Call& call, Bytes data, int64_t root) {
     return;
   }
   const int64_t peers = team().size() - 1;
-  const size_t step = peers <= 1 ? data.size() : peers * (size_t{512} << 10);
-  const auto share = [&](Bytes piece, int64_t of) {
-    return share_of(piece, of - (of > root), peers);
+  const size_t step = peers <= 1 ? data.size() : peers * network_piece_size(peers);
+  const auto piece = [&](size_t offset, int64_t of) {
+    return share_of(slice(data, offset, step), of - (of > root ? 1 : 0), peers);
   };
-  Bytes last;
-  for (size_t offset = 0; offset < data.size() + step; offset += step) {
-    const Bytes next = slice(data, offset, step);
-    PeerBuffers receives;
-    PeerBuffers sends;
+  Exchange exchange(route_, call.waiter);
+  std::vector<Exchange::Id> own_pieces;
+  for (size_t offset = 0; offset < data.size(); offset += step) {
     for (const int64_t peer : team().others()) {
       if (rank == root) {
-        sends.push_back({peer, share(next, peer)});
+        exchange.send(peer, piece(offset, peer));
       } else if (peer == root) {
-        receives.push_back({root, share(next, rank)});
+        own_pieces.push_back(exchange.receive(root, piece(offset, rank)));
       } else {
-        sends.push_back({peer, share(last, rank)});
-        receives.push_back({peer, share(last, peer)});
+        exchange.receive(peer, piece(offset, peer), Exchange::kPassedOn);
       }
     }
-    exchange(call, std::move(receives), std::move(sends));
-    last = next;
   }
+  start(exchange, call);
+  for (size_t index = 0; index < own_pieces.size(); ++index) {
+    exchange.wait(own_pieces[index]);
+    for (int64_t steps = 1; steps <= peers; ++steps) {
+      if (peer_after(steps) == root) continue;
+      exchange.send(peer_after(steps), piece(index * step, rank), Exchange::kPassedOn);
+    }
+  }
+  exchange.wait_all();
+}
+
+// A reduce-scatter that sums each piece while the next ones travel. If there are `results`, it also
+// sends each sum to all peers, and receives theirs there. A result may be the same memory as an
+// input, since a peer has received all of a piece before it sends that piece's sum.
+void NetworkTransport::reduce_in_pieces(Call& call, Bytes output, BytesList inputs,
+                                        const Reduction& reduction, BytesList results) {
+  // Enough to keep a link of 1 Gbit busy for a round trip of 100 ms.
+  constexpr size_t kMaxInTransit = 16 << 20;
+  const int64_t rank = team().rank();
+  const int64_t peers = team().size() - 1;
+  const size_t step = network_piece_size(std::max<int64_t>(peers, 1));
+  const size_t rounds = divide_up(largest(inputs), step);
+  const size_t window = std::max<size_t>(2, kMaxInTransit / (step * team().size()));
+  const auto piece = [&](Bytes whole, size_t round) { return slice(whole, round * step, step); };
+  const size_t per_peer = align_up(std::min(output.size(), window * step));
+  const Bytes received = scratch().at_least(per_peer * peers);
+
+  Exchange exchange(route_, call.waiter);
+  // By round and peer.
+  std::vector<Exchange::Id> receives(rounds * team().size());
+  std::vector<Exchange::Id> sends(receives.size());
+  const auto post = [&](size_t round) {
+    for (int64_t steps = 1; steps <= peers && round < rounds; ++steps) {
+      const int64_t from = peer_before(steps);
+      const int64_t to = peer_after(steps);
+      const Bytes place = slice(received, (steps - 1) * per_peer + round % window * step,
+                                piece(output, round).size());
+      receives[round * team().size() + from] = exchange.receive(from, place);
+      sends[round * team().size() + to] = exchange.send(to, piece(inputs[to], round));
+      if (!results.empty()) exchange.receive(to, piece(results[to], round), Exchange::kPassedOn);
+    }
+  };
+  for (size_t round = 0; round < window; ++round) post(round);
+  start(exchange, call);
+
+  std::vector<const std::byte*> sources(team().size());
+  for (size_t round = 0; round < rounds; ++round) {
+    const Bytes sum = piece(output, round);
+    sources[rank] = piece(inputs[rank], round).data();
+    for (const int64_t peer : team().others()) {
+      sources[peer] = exchange.read(receives[round * team().size() + peer]);
+      if (inputs[peer].data() == output.data()) exchange.wait(sends[round * team().size() + peer]);
+    }
+    find_kernel(reduction.dtype, reduction.op)(sum.data(), sources, sum.size(), reduction);
+    post(round + window);
+    for (int64_t steps = 1; steps <= peers && !results.empty(); ++steps) {
+      exchange.send(peer_after(steps), sum, Exchange::kPassedOn);
+    }
+  }
+  exchange.wait_all();
 }
 
 void NetworkTransport::all_gather(Call& call, BytesList outputs, Bytes input) {
@@ -112,11 +193,18 @@ void NetworkTransport::reduce_inline(Call& call, Bytes output, Bytes input, size
 void NetworkTransport::all_reduce(Call& call, Bytes data, const Reduction& reduction) {
   if (fits_inline(data.size() * team().size()))
     return reduce_inline(call, data, data, 0, reduction);
-  // For a pair, swapping everything costs no more bytes than swapping halves twice.
-  if (team().size() == 2) {
-    return Transport::reduce_scatter(call, data, std::vector<Bytes>(2, data), reduction);
+  // For a pair, swapping everything saves a trip and sends no more bytes, but doubles the summing.
+  if (team().size() == 2 && data.size() <= network_piece_size(1)) {
+    return reduce_in_pieces(call, data, std::array{data, data}, reduction);
   }
-  Transport::all_reduce(call, data, reduction);
+  const std::vector<Bytes> shares = shares_of(data, team().size());
+  reduce_in_pieces(call, shares[team().rank()], shares, reduction, shares);
+}
+
+void NetworkTransport::all_reduce_quantized(Call& call, Bytes data, const Reduction& reduction,
+                                            const Quantization& quantization) {
+  quantization.feedback->start(data.size() / sizeof(float));
+  exchange_quantized(*this, call, data, reduction, quantization, 0);
 }
 
 void NetworkTransport::reduce(Call& call, Bytes data, int64_t root, const Reduction& reduction) {
@@ -128,8 +216,8 @@ void NetworkTransport::reduce(Call& call, Bytes data, int64_t root, const Reduct
 void NetworkTransport::reduce_scatter(Call& call, Bytes output, BytesList inputs,
                                       const Reduction& reduction) {
   // Inline, every part goes to every rank, which is faster only while latency dominates.
-  if (!fits_inline(4 * total_size(inputs) * inputs.size())) {
-    return Transport::reduce_scatter(call, output, inputs, reduction);
+  if (!fits_inline(16 * total_size(inputs) * inputs.size())) {
+    return reduce_in_pieces(call, output, inputs, reduction);
   }
   const Scratch concatenated(total_size(inputs));
   for (std::byte* next = concatenated.bytes().data(); const Bytes& part : inputs) {

@@ -1,8 +1,9 @@
 // Collectives between ranks that share no memory. Small payloads travel inline in the messages that
-// compare the calls, and the rest go straight from rank to rank over Gloo.
+// compare the calls, and the rest go straight from rank to rank.
 #pragma once
 
-#include "transport/network/gloo.h"
+#include "transport/network/exchange.h"
+#include "transport/transport.h"
 
 namespace ddpffi {
 
@@ -12,10 +13,10 @@ class NetworkTransport final : public Transport {
   NetworkTransport(const Team& team, WaitContext& waiter, bool check)
       : NetworkTransport(team, Gloo::connect(team, waiter), check, Gloo::kFirstCollective) {}
   NetworkTransport(const Team& team, std::shared_ptr<Gloo> gloo, bool check, Gloo::Channel channel)
-      : Transport(team), gloo_(std::move(gloo)), check_(check), channel_(channel) {}
+      : Transport(team), route_{std::move(gloo), channel}, check_(check) {}
   // For operations of an agreed call that run beside those of this transport.
   std::unique_ptr<NetworkTransport> second_channel() const {
-    return std::make_unique<NetworkTransport>(team(), gloo_, false, Gloo::kSecondCollective);
+    return std::make_unique<NetworkTransport>(team(), route_.gloo, false, Gloo::kSecondCollective);
   }
 
   const char* name() const override { return "gloo"; }
@@ -29,15 +30,15 @@ class NetworkTransport final : public Transport {
                       const Reduction& reduction) override;
   void all_reduce(Call& call, Bytes data, const Reduction& reduction) override;
   void reduce(Call& call, Bytes data, int64_t root, const Reduction& reduction) override;
+  void all_reduce_quantized(Call& call, Bytes data, const Reduction& reduction,
+                            const Quantization& quantization) override;
   void finish(Call& call) override;
 
-  void send(WaitContext& waiter, int64_t peer, Bytes data) override {
-    gloo_->exchange(waiter, Gloo::kMessages, {}, {{peer, data}});
+  size_t max_size_for_waiter() const override;
+  bool peers_are_ready() override;
+  GlooPeer gloo_to(int64_t peer, WaitContext* /*waiter*/) override {
+    return {route_.gloo.get(), peer};
   }
-  void receive(WaitContext& waiter, int64_t peer, Bytes data) override {
-    gloo_->exchange(waiter, Gloo::kMessages, {{peer, data}}, {});
-  }
-  void on_trouble() override { gloo_->wake(); }
 
   // Whether `total` bytes, of all ranks together, are few enough to be sent inline.
   bool fits_inline(size_t total) const;
@@ -46,12 +47,17 @@ class NetworkTransport final : public Transport {
   std::string gather_inline(Call& call, Bytes payload, size_t total);
   void reduce_inline(Call& call, Bytes output, Bytes input, size_t offset,
                      const Reduction& reduction);
-  void exchange(Call& call, PeerBuffers receives, PeerBuffers sends);
+  void reduce_in_pieces(Call& call, Bytes output, BytesList inputs, const Reduction& reduction,
+                        BytesList results = {});
+  void start(Exchange& exchange, Call& call);
+  // The peers in an order that differs on each rank, so that they do not all use one link at once.
+  int64_t peer_after(int64_t steps) const { return (team().rank() + steps) % team().size(); }
+  int64_t peer_before(int64_t steps) const { return peer_after(team().size() - steps); }
 
-  const std::shared_ptr<Gloo> gloo_;
+  Exchange::Route route_;
   const bool check_;
-  const Gloo::Channel channel_;
-  bool used_gloo_ = false;
+  // The exchanges since the ranks last waited for each other.
+  int exchanges_ahead_ = 0;
 };
 
 }  // namespace ddpffi

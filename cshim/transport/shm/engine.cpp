@@ -43,6 +43,8 @@ class ShmEngine final : public Transport {
         sources_(size_) {}
 
   const char* name() const override { return "shm"; }
+  // Above this size, the call takes so long that running it on a waiting thread saves nothing.
+  size_t max_size_for_waiter() const override { return 16 << 20; }
   bool peers_are_ready() override { return segment_->peers_are_ready(); }
   Fifo* fifo() override { return size_ > 1 ? &fifo_ : nullptr; }
 

@@ -3,8 +3,8 @@
 import importlib.util
 import itertools
 import os
-import shlex
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -86,12 +86,10 @@ def run_arguments(plan: Plan, folder: Path, mpi: Mpi | None, uses_tcp: bool) -> 
 
 def _run_under_open_mpi(plan: Plan, folder: Path, mpi: Mpi, hosts: list[Host]) -> int:
     # Open MPI starts its daemons with this in place of ssh, and tells hosts apart by their names.
-    entries = "".join(
-        f"{host.address}) set -- {shlex.join(host.launcher)};;\n" for host in hosts
-    )
+    entries = "".join(f"{host.address}) set -- {shlex.join(host.launcher)};;\n" for host in hosts)
     shell = folder / "remote-shell"
     shell.write_text(
-        f'#!/bin/sh\nhost=$1; shift; words=$*\ncase $host in\n{entries}esac\n'
+        f"#!/bin/sh\nhost=$1; shift; words=$*\ncase $host in\n{entries}esac\n"
         'exec "$@" unshare --uts sh -c "hostname host-${host##*.}; $words"\n'
     )
     shell.chmod(0o700)

@@ -62,7 +62,9 @@ class _Timer:
             return {
                 name
                 for name, call in calls.items()
-                if not self._reduce(workload.is_correct(buffers[contenders[name].allocator], call), ReduceOp.MIN)
+                if not self._reduce(
+                    workload.is_correct(buffers[contenders[name].allocator], call), ReduceOp.MIN
+                )
             }
 
         wrong = find_wrong()

@@ -6,15 +6,16 @@
 
 #include "base/process.h"
 #include "p2p/interface.h"
-#include "plugins/torch/gloo/gloo_link.h"
+#include "plugins/torch/gloo/context.h"
 #include "tensor/layout.h"
+#include "transport/network/gloo.h"
 
 namespace ddpffi {
 
 // Gloo's transfers cannot be polled and have no callbacks, so each gets a thread that waits for it.
 class C10dP2p final : public P2p {
  public:
-  explicit C10dP2p(GlooLink& gloo) : gloo_(gloo) {}
+  C10dP2p(Gloo& gloo, TorchGlooContext& context) : gloo_(gloo), context_(context) {}
 
   void post(std::shared_ptr<const Request> request, std::shared_ptr<Work> work,
             bool /*is_awaited*/) override {
@@ -26,7 +27,7 @@ class C10dP2p final : public P2p {
     c10::intrusive_ptr<c10d::Work> transfer;
     try {
       const NoSigpipe no_sigpipe;
-      transfer = gloo_.post(sending, request->root, request->tag, dense.bytes());
+      transfer = context_.post_work(sending, request->root, static_cast<int32_t>(request->tag), dense.bytes());
     } catch (...) {
       throw gloo_.explain(current_error());
     }
@@ -99,7 +100,8 @@ class C10dP2p final : public P2p {
     pending.ended = true;
   }
 
-  GlooLink& gloo_;
+  Gloo& gloo_;
+  TorchGlooContext& context_;
   PeerTable& peer_table_ = gloo_.team().peer_table();
   std::recursive_mutex mutex_;
   std::list<Pending> pending_;

@@ -1,9 +1,10 @@
 // Makes collectives on Gloo exactly as stock torch.distributed does, so calls are not compared.
+#include "base/poll.h"
 #include "plugins/torch/functions.h"
-#include "plugins/torch/gloo/setup_store.h"
 #include "plugins/torch/interop/c10d_p2p.h"
 #include "plugins/torch/interop/gloo_threads.h"
 #include "plugins/torch/tensor/dtype.h"
+#include "store/store.h"
 
 namespace ddpffi {
 namespace {
@@ -77,8 +78,8 @@ class Joined {
 };
 
 // The interfaces that a stock rank would use. Gloo connects on each, so all ranks need as many.
-GlooLink::Devices c10d_devices() {
-  GlooLink::Devices devices;
+TorchGlooContext::Devices c10d_devices() {
+  TorchGlooContext::Devices devices;
   const char* variable = getenv("GLOO_SOCKET_IFNAME");
   std::istringstream names(variable != nullptr ? variable : "");
   for (std::string name; std::getline(names, name, ',');) {
@@ -108,17 +109,68 @@ bool c10d_reduces(Dtype dtype, int32_t op) {
   }
 }
 
+// Uses the keys of stock torch.distributed's default group. Stock puts them under one more prefix
+// when it made the store itself, which we cannot know, so this writes and reads both.
+class C10dSetupStore final : public GlooStore {
+ public:
+  C10dSetupStore(Team team, Millis timeout, const Store& store)
+      : team_(std::move(team)),
+        timeout_(timeout),
+        stores_{store.with_prefix("default_pg/0//cpu/"), store.with_prefix("0//cpu/")} {
+    store.admit_stock_clients();
+  }
+
+  void set(const std::string& key, const std::string& value) override {
+    for (const Store& store : stores_) store.set(key, value);
+  }
+  std::string get(const std::string& key) override {
+    WaitContext waiter(team_, "connecting the backend", timeout_);
+    std::optional<std::string>& value = found_[key];
+    const auto is_found = [&] {
+      for (const Store& store : stores_) value = value ? value : store.try_get(key);
+      if (!value) waiter.check(team_, WaitContext::kNobody, [&] { return team_.others(); });
+      return value.has_value();
+    };
+    poll_until(kForever, is_found, Backoff(Millis(5)));
+    return value.value_or("");
+  }
+
+ private:
+  const Team team_;
+  const Millis timeout_;
+  std::vector<Store> stores_;
+  std::map<std::string, std::optional<std::string>> found_;
+};
+
+Gloo::Connect connect_as_stock(const Team& team, const WaitContext& waiter, const Store& store) {
+  const Millis timeout = Gloo::setup_timeout(waiter);
+  const GlooSetup setup{static_cast<int>(team.rank()), static_cast<int>(team.size()), "",
+                        std::make_shared<C10dSetupStore>(team, timeout, store), timeout};
+  return [setup] { return std::make_unique<TorchGlooContext>(setup, c10d_devices(), 2); };
+}
+
+// One of Gloo's own collectives. With no links there are no ticks, so its wait ends by itself.
+class StockCollective final : public GlooTransfer {
+ public:
+  explicit StockCollective(WaitContext& waiter) : waiter_(waiter) {}
+
+  bool wait(Millis /*timeout*/) override { return done.wait_for(waiter_.next_sleep()); }
+  void wake() override { done.wake(); }
+
+  Future<> done;
+
+ private:
+  WaitContext& waiter_;
+};
+
 class C10dTransport final : public Transport {
  public:
   C10dTransport(const Team& team, WaitContext& waiter, const Store& store)
-      : Transport(team),
-        link_(team, waiter, c10::make_intrusive<C10dSetupStore>(team, waiter, store), c10d_devices,
-              2) {}
+      : Transport(team), gloo_(team, waiter, connect_as_stock(team, waiter, store)) {}
 
   const char* name() const override { return "gloo"; }
   bool compares_calls() const override { return false; }
-  void on_trouble() override { link_.wake(); }
-  GlooLink& link() { return link_; }
+  std::unique_ptr<P2p> make_p2p() { return std::make_unique<C10dP2p>(gloo_, context_); }
 
   void barrier(Call& call) override {
     run(call, [](auto& gloo) { return gloo.barrier(untimed<c10d::BarrierOptions>()); });
@@ -214,21 +266,26 @@ class C10dTransport final : public Transport {
   void run(Call& call, const Start& start) {
     // Gloo's threads inherit this thread's state, and must not call into a Python mode.
     const c10::impl::ExcludeDispatchKeyGuard no_modes(c10::python_ks);
-    const c10::intrusive_ptr<c10d::Work> work = start(link_.backend());
+    const c10::intrusive_ptr<c10d::Work> work = start(context_.backend());
     const auto future = work->getFuture();
-    Future<> done;
-    future->addCallback([set = done.package([] {})](c10::ivalue::Future&) mutable { set(); });
-    const auto drain = [&] {
-      wait_until_done_or_stranded(done);
-      if (!done.is_ready()) link_.leak();
-    };
-    link_.await(done, call.waiter, WaitContext::kNobody, [&] { return team().others(); }, drain);
+    StockCollective collective(call.waiter);
+    future->addCallback(
+        [set = collective.done.package([] {})](c10::ivalue::Future&) mutable { set(); });
+    try {
+      gloo_.wait(collective, call.waiter, WaitContext::kNobody, team().others());
+    } catch (...) {
+      // Gloo's threads may still use the caller's memory.
+      wait_until_done_or_stranded(collective.done);
+      if (!collective.done.is_ready()) context_.leak();
+      throw;
+    }
     if (future->hasError()) {
-      throw link_.explain(Error(DDP_ERROR_INTERNAL, future->tryRetrieveErrorMessage()));
+      throw gloo_.explain(Error(DDP_ERROR_INTERNAL, future->tryRetrieveErrorMessage()));
     }
   }
 
-  GlooLink link_;
+  Gloo gloo_;
+  TorchGlooContext& context_ = static_cast<TorchGlooContext&>(gloo_.context());
 };
 
 }  // namespace
@@ -262,7 +319,7 @@ std::unique_ptr<Transport> make_c10d_transport(const Team& team, WaitContext& wa
 }
 
 std::unique_ptr<P2p> make_c10d_p2p(Transport& transport) {
-  return std::make_unique<C10dP2p>(static_cast<C10dTransport&>(transport).link());
+  return static_cast<C10dTransport&>(transport).make_p2p();
 }
 
 }  // namespace ddpffi

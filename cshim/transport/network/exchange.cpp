@@ -1,0 +1,99 @@
+#include "transport/network/exchange.h"
+
+#include "control/agreement.h"
+
+namespace ddpffi {
+
+// A link's messages have one order, so only one series of collectives can use the links.
+bool Exchange::fits_on_link(const Transfer& transfer) const {
+  return route_.channel == Gloo::kFirstCollective && transfer.data.size() <= kMaxOnLink;
+}
+
+Exchange::Id Exchange::add(Transfer added) {
+  Transfer& transfer = transfers_.emplace_back(std::move(added));
+  if (!transfer.has_ended && !transfer.is_send && !fits_on_link(transfer)) post_on_gloo(transfer);
+  if (!transfer.has_ended && transfer.is_send && has_started_) post_send(transfer, Mesh::kNow);
+  return transfers_.size() - 1;
+}
+
+void Exchange::post_on_gloo(Transfer& transfer) {
+  const auto channel = static_cast<Gloo::Channel>(route_.channel + uint8_t{transfer.stage});
+  transfer.on_gloo =
+      route_.gloo->post(transfer.is_send, transfer.peer, channel, route_.epoch, transfer.data);
+  if (transfer.is_send) route_.has_sent_on_gloo = true;
+}
+
+// The epoch goes after the data, so that the data stays aligned.
+void Exchange::post_send(Transfer& transfer, Mesh::Flush flush) {
+  if (!fits_on_link(transfer)) return post_on_gloo(transfer);
+  const std::string_view data(reinterpret_cast<char*>(transfer.data.data()), transfer.data.size());
+  transfer.mark = team().peer_table().send(team().in_group(transfer.peer), Topic::kPart,
+                                           {data, encode(route_.epoch)}, flush);
+}
+
+void Exchange::start(const std::function<void()>& compare) {
+  has_started_ = true;
+  const auto post_sends = [&](bool on_links, Mesh::Flush flush) {
+    for (Transfer& each : transfers_) {
+      if (each.is_send && !each.has_ended && fits_on_link(each) == on_links) post_send(each, flush);
+    }
+  };
+  // In a pair, the comparison's first message goes to the same peer, so one write can carry both.
+  post_sends(true, compare && team().size() == 2 ? Mesh::kWithNext : Mesh::kNow);
+  try {
+    if (compare) compare();
+  } catch (const Disagreement&) {
+    throw;
+  } catch (...) {
+    throw route_.gloo->fail(current_error());
+  }
+  post_sends(false, Mesh::kNow);
+}
+
+void Exchange::receive_from_link(Transfer& transfer) {
+  const std::string epoch = encode(route_.epoch);
+  do {
+    transfer.message = std::move(team().receive({transfer.peer}, Topic::kPart, waiter_)[0].body);
+  } while (!transfer.message.ends_with(epoch));
+  const size_t size = transfer.message.size() - epoch.size();
+  if (size == transfer.data.size()) return;
+  const int64_t sender = team().in_group(transfer.peer);
+  throw Error(DDP_ERROR_MISMATCH,
+              {name_rank(sender), " sent ", size, " bytes where ", transfer.data.size(),
+               " were expected, so the ranks' calls do not match"},
+              {sender});
+}
+
+const std::byte* Exchange::read(Id id) {
+  Transfer& transfer = transfers_[id];
+  try {
+    if (transfer.on_gloo) {
+      route_.gloo->wait(*transfer.on_gloo, waiter_, WaitContext::kData, {transfer.peer});
+      transfer.on_gloo.reset();
+    } else if (!transfer.has_ended && transfer.is_send) {
+      waiter_.await_sent(team().in_group(transfer.peer), transfer.mark);
+    } else if (!transfer.has_ended) {
+      receive_from_link(transfer);
+    }
+  } catch (...) {
+    throw route_.gloo->fail(current_error());
+  }
+  transfer.has_ended = true;
+  return transfer.message.empty() ? transfer.data.data()
+                                  : reinterpret_cast<std::byte*>(transfer.message.data());
+}
+
+void Exchange::wait(Id id) { copy_bytes(transfers_[id].data, read(id)); }
+
+void Exchange::wait_all() {
+  // From the last to the first on Gloo, since each wait that finds its transfer ended costs no
+  // sleep.
+  for (Id id = transfers_.size(); id-- > 0;) {
+    if (transfers_[id].on_gloo) wait(id);
+  }
+  for (Id id = 0; id < transfers_.size(); ++id) {
+    if (!transfers_[id].has_ended) wait(id);
+  }
+}
+
+}  // namespace ddpffi

@@ -1,0 +1,74 @@
+// The sends and receives of one operation of a collective. Small buffers travel on the links, and
+// the others on Gloo.
+//
+// Receives and small sends start before the ranks have compared their calls, which saves a trip.
+// Nothing is written until the calls are known to agree. If they do not, the next exchange has
+// another epoch, so that it matches nothing of this one's.
+#pragma once
+
+#include <deque>
+
+#include "transport/network/gloo.h"
+
+namespace ddpffi {
+
+// Up to this size, Gloo's threads and its round trip cost more than a link's copies do.
+inline constexpr size_t kMaxOnLink = 128 << 10;
+
+class Exchange {
+ public:
+  using Id = size_t;
+  // What a rank passes on is matched apart from what it sends first, so the two may interleave.
+  enum Stage : uint8_t { kFirst, kPassedOn };
+
+  // What lasts from one exchange to the next.
+  struct Route {
+    std::shared_ptr<Gloo> gloo;
+    Gloo::Channel channel;
+    uint64_t epoch = 0;
+    // Gloo may still be sending bytes of the present call.
+    bool has_sent_on_gloo = false;
+  };
+
+  Exchange(Route& route, WaitContext& waiter) : route_(route), waiter_(waiter) {}
+
+  // Both ends give a buffer the same size, which may be 0. They post a pair's buffers of one stage
+  // in the same order, and wait for the small ones in the order in which those were sent.
+  Id receive(int64_t peer, Bytes data, Stage stage = kFirst) { return add({false, peer, stage, data}); }
+  Id send(int64_t peer, Bytes data, Stage stage = kFirst) { return add({true, peer, stage, data}); }
+  // Call this once, before any wait. `compare` compares the ranks' calls, and may be null.
+  void start(const std::function<void()>& compare);
+
+  void wait(Id id);
+  void wait_all();
+  // Waits for a receive and returns its bytes, which may lie elsewhere than in its buffer. They
+  // last until the exchange ends.
+  const std::byte* read(Id id);
+
+ private:
+  struct Transfer {
+    bool is_send;
+    int64_t peer;
+    Stage stage;
+    Bytes data;
+    bool has_ended = data.empty();
+    std::unique_ptr<GlooTransfer> on_gloo{};
+    // For a buffer on a link: the mark of a send, or the message of a receive.
+    uint64_t mark = 0;
+    std::string message{};
+  };
+
+  const Team& team() const { return route_.gloo->team(); }
+  Id add(Transfer transfer);
+  bool fits_on_link(const Transfer& transfer) const;
+  void post_on_gloo(Transfer& transfer);
+  void post_send(Transfer& transfer, Mesh::Flush flush);
+  void receive_from_link(Transfer& transfer);
+
+  Route& route_;
+  WaitContext& waiter_;
+  std::deque<Transfer> transfers_;
+  bool has_started_ = false;
+};
+
+}  // namespace ddpffi
