@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "abi/handles.h"
-#include "base/torch_plugin.h"
+#include "loader/torch_plugin.h"
 
 namespace ddpffi::abi {
 

@@ -7,8 +7,8 @@
 #include <string>
 
 #include "base/small_vector.h"
-#include "base/torch_plugin.h"
 #include "ddpffi.h"
+#include "loader/torch_plugin.h"
 #include "tensor/dtype.h"
 
 namespace ddpffi {

@@ -6,9 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from building import needs_system_gloo
 from launching import RUN, run
 
 LIBRARY, CORE, PLUGIN = "libddpffi.so.1", "libddpffi-core.so", "libddpffi-torch.so"
+GLOO = "libddpffi-gloo.so"
 # Rank 0 runs the first program, and rank 1 the second.
 ONE_EACH = ["sh", "-c", 'if [ "$RANK" = 0 ]; then exec "$0" "$2"; else exec "$1" "$2"; fi']
 
@@ -50,13 +52,17 @@ def two_ranks(*command, **options):
     return run(*RUN, "--nproc-per-node", 2, "--no-python", *command, **options)
 
 
+def peaks_in(output):
+    """Return the two ranks' peak memory, in bytes."""
+    first, second = (line.split() for line in output.splitlines() if line.startswith("VmHWM:"))
+    return int(first[1]) * 1024, int(second[1]) * 1024
+
+
 def test_a_rank_on_one_host_is_small_and_loads_no_torch(built, tmp_path):
     output, _ = two_ranks(ship(built, tmp_path, LIBRARY, CORE, PLUGIN), "auto")
     assert output.count("shm: 5 5 5 5\n") == 2
     assert [name for name in (PLUGIN, "libtorch", "libc10") if name in output] == []
-    peaks = [int(line.split()[1]) for line in output.splitlines() if line.startswith("VmHWM:")]
-    assert len(peaks) == 2
-    assert max(peaks) * 1024 < 15e6
+    assert max(peaks_in(output)) < 15e6
 
 
 def test_gloo_loads_the_plugin_that_lies_beside_the_library(built, tmp_path):
@@ -65,12 +71,44 @@ def test_gloo_loads_the_plugin_that_lies_beside_the_library(built, tmp_path):
     assert str(tmp_path / PLUGIN) in output
 
 
+@needs_system_gloo
+@pytest.mark.parametrize(("plugins", "setting"), [([GLOO], ""), ([GLOO, PLUGIN], " System\r\n")])
+def test_a_rank_on_the_systems_gloo_is_small(built, tmp_path, monkeypatch, plugins, setting):
+    monkeypatch.setenv("DDPFFI_GLOO", setting)
+    output, _ = two_ranks(ship(built, tmp_path, LIBRARY, CORE, *plugins), "gloo")
+    assert output.count("gloo: 5 5 5 5\n") == 2
+    assert "libgloo.so" in output
+    assert "libtorch" not in output
+    assert max(peaks_in(output)) < 30 << 20
+
+
+@needs_system_gloo
+def test_ranks_with_different_gloos_refuse_each_other(built, tmp_path):
+    light = ship(built, tmp_path / "light", LIBRARY, CORE, GLOO)
+    whole = ship(built, tmp_path / "whole", LIBRARY, CORE, GLOO, PLUGIN)
+    _, error = two_ranks(*ONE_EACH, light, whole, "gloo", code=1)
+    assert "rank 0 loaded the system's Gloo" in error
+    assert "rank 1 loaded torch's Gloo" in error
+    assert "DDPFFI_GLOO=system" in error
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [("debian", "must be torch or system"), ("torch", "needs the torch plug-in")],
+)
+def test_a_gloo_that_cannot_be_had_is_refused(built, tmp_path, monkeypatch, setting, message):
+    monkeypatch.setenv("DDPFFI_GLOO", setting)
+    program = ship(built, tmp_path, LIBRARY, CORE)
+    assert message in run(*RUN, "--no-python", program, "gloo", code=1)[1]
+
+
 def test_a_missing_plugin_is_named_only_by_a_call_that_needs_it(built, tmp_path):
     without = ship(built, tmp_path / "without", LIBRARY, CORE)
     whole = ship(built, tmp_path / "whole", LIBRARY, CORE, PLUGIN)
     assert two_ranks(*ONE_EACH, without, whole, "auto")[0].count("shm: 5 5 5 5\n") == 2
     _, error = run(*RUN, "--no-python", without, "gloo", code=1)
-    assert f"needs the torch plug-in, but there is no {without.with_name(PLUGIN)}: " in error
+    assert f"needs Gloo, but there is no {without.with_name(GLOO)}: " in error
+    assert "libgloo-dev" in error
     assert "`ddpffi config --library`" in error
 
 

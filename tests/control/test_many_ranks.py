@@ -4,10 +4,16 @@ import runpy
 from types import SimpleNamespace
 
 import pytest
-from building import ROOT
+from building import ROOT, needs_system_gloo
 from topologies import hosts_or_skip
 
 scale = SimpleNamespace(**runpy.run_path(str(ROOT / "tools/scale.py")))
+pytestmark = needs_system_gloo
+
+
+@pytest.fixture(autouse=True)
+def without_torch(monkeypatch):
+    monkeypatch.setenv("DDPFFI_GLOO", "system")
 
 
 @pytest.fixture(scope="module")

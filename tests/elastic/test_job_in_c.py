@@ -9,7 +9,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from building import needs_system_gloo
 from launching import run, started
+from topologies import hosts_or_skip
 from waiting import wait_until
 
 pytestmark = pytest.mark.timeout(120)
@@ -81,12 +83,13 @@ class Jobs:
             for rank, own in enumerate(own_options)
         ]
 
-    def add(self, **options):
+    def add(self, host=None, **options):
         """Start a process of the last job. With no size, it is a newcomer."""
         words = [f"{name}={value}" for name, value in (self._options | options).items()]
         log = self._folder / f"{next(self._numbers)}.log"
+        command = [*(host.launcher if host else []), self._program, *words]
         with log.open("w") as file:
-            process = self._cleanup.enter_context(started(self._program, *words, stdout=file))
+            process = self._cleanup.enter_context(started(*command, stdout=file))
         return Rank(process, log)
 
 
@@ -226,3 +229,15 @@ def test_a_job_whose_ranks_were_all_killed_resumes_from_its_last_checkpoint(jobs
     for rank in jobs.form({}, {}, {}, **options):
         rank.ends_at(STEPS)
         assert rank.said("began")[0] == [6, 3]
+
+
+@needs_system_gloo
+@pytest.mark.parametrize("topology", [(0, 1, 2), (0, 0, 1, 2)], ids=str)
+def test_a_job_on_several_hosts_outlives_a_kill_without_torch(jobs, monkeypatch, topology):
+    monkeypatch.setenv("DDPFFI_GLOO", "system")
+    with hosts_or_skip(3) as hosts:
+        places = [{"host": hosts[number]} for number in topology]
+        *survivors, lost = jobs.form(*places[:-1], places[-1] | {"die_before_sync": 5})
+        lost.exits_with(KILLED)
+        for rank in survivors:
+            rank.ends_at(STEPS)

@@ -9,7 +9,7 @@ from building import ROOT
 
 # From the top down.
 LAYERS = """plugins abi ddp elastic group p2p work gpu collective transport bootstrap diagnostics
-control links store net monitor tensor base include""".split()  # noqa: SIM905
+control links store net monitor tensor loader base include""".split()  # noqa: SIM905
 CSHIM = ROOT / "cshim"
 SOURCES = {
     str(path.relative_to(CSHIM)): path.read_text()

@@ -4,8 +4,8 @@
 #include <gloo/transport/tcp/device.h>
 #include <gloo/transport/unbound_buffer.h>
 
-#include "base/gloo_engine.h"
 #include "base/text.h"
+#include "loader/gloo_engine.h"
 
 namespace ddpffi {
 namespace {

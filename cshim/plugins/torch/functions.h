@@ -1,7 +1,7 @@
-// The functions of the plug-in's table. base/torch_plugin.h says what each does.
+// The functions of the plug-in's table. loader/torch_plugin.h says what each does.
 #pragma once
 
-#include "base/torch_plugin.h"
+#include "loader/torch_plugin.h"
 
 namespace ddpffi {
 

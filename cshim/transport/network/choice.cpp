@@ -2,9 +2,10 @@
 
 #include <unistd.h>
 
-#include "base/plugin.h"
-#include "base/torch_plugin.h"
+#include "base/variables.h"
 #include "control/agreement.h"
+#include "loader/plugin.h"
+#include "loader/torch_plugin.h"
 
 namespace ddpffi {
 namespace {
@@ -27,7 +28,7 @@ const GlooEngine& load_system_gloo(const char* user) {
 }
 
 const GlooEngine& choose_gloo(const char* user) {
-  std::string wanted = getenv("DDPFFI_GLOO") ? getenv("DDPFFI_GLOO") : "";
+  const std::string wanted = lower_case(variable("DDPFFI_GLOO").value_or(""));
   require(wanted.empty() || wanted == "torch" || wanted == "system",
           "DDPFFI_GLOO must be torch or system, but is ", quote(wanted));
   if (wanted == "torch" || (wanted.empty() && (find_torch_plugin() || is_torch_loaded()))) {

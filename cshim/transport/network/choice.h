@@ -1,8 +1,8 @@
 // Chooses between torch's Gloo and the system's.
 #pragma once
 
-#include "base/gloo_engine.h"
 #include "control/team.h"
+#include "loader/gloo_engine.h"
 
 namespace ddpffi {
 

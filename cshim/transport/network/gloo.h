@@ -2,8 +2,8 @@
 // lost ranks. Only its sends and receives are used, since its collectives cannot be cancelled.
 #pragma once
 
-#include "base/gloo_engine.h"
 #include "control/team.h"
+#include "loader/gloo_engine.h"
 #include "tensor/bytes.h"
 
 namespace ddpffi {

@@ -3,8 +3,8 @@
 // by which the peer can know this rank on Gloo's connections.
 #pragma once
 
-#include "base/gloo_engine.h"
 #include "control/team.h"
+#include "loader/gloo_engine.h"
 
 namespace ddpffi {
 

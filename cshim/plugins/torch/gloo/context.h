@@ -3,7 +3,7 @@
 
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
-#include "base/gloo_engine.h"
+#include "loader/gloo_engine.h"
 #include "tensor/bytes.h"
 
 namespace ddpffi {

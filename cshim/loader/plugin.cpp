@@ -1,4 +1,4 @@
-#include "base/plugin.h"
+#include "loader/plugin.h"
 
 #include <dlfcn.h>
 

@@ -1,10 +1,10 @@
-#include "base/torch_plugin.h"
+#include "loader/torch_plugin.h"
 
 #include <unistd.h>
 
 #include "base/error.h"
-#include "base/plugin.h"
 #include "base/process.h"
+#include "loader/plugin.h"
 
 namespace ddpffi {
 namespace {

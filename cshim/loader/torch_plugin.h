@@ -5,8 +5,8 @@
 #include <functional>
 #include <memory>
 
-#include "base/gloo_engine.h"
 #include "base/text.h"
+#include "loader/gloo_engine.h"
 
 namespace c10 {
 struct TensorImpl;
