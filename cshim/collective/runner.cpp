@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "tensor/layout.h"
+#include "tensor/overlap.h"
 
 namespace ddpffi {
 namespace {
@@ -50,10 +51,16 @@ class Runner {
       const Dense::Start start = is_overwritten ? Dense::kCopyOfValues : Dense::kValues;
       inputs.push_back(dense_inputs.emplace_back(input, start).bytes());
     }
+    // This rank's own part of an all-gather needs no second copy on its way to a strided output.
+    const Tensor* own = request_.op == Op::kAllGather ? &request_.outputs[rank_] : nullptr;
+    if (own != nullptr && is_dense(*own)) own = nullptr;
     for (const Tensor& output : request_.outputs) {
-      outputs.push_back(dense_outputs.emplace_back(output, Dense::kAnything).bytes());
+      outputs.push_back(&output == own
+                            ? inputs[0]
+                            : dense_outputs.emplace_back(output, Dense::kAnything).bytes());
     }
     call_transport(outputs, inputs);
+    if (own != nullptr) unpack(*own, inputs[0].data());
     for (const Dense& output : dense_outputs) output.write_back();
   }
 

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "tensor/layout.h"
+#include "tensor/overlap.h"
 
 namespace ddpffi {
 namespace {

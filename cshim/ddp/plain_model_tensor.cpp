@@ -6,6 +6,7 @@
 #include "base/hash.h"
 #include "tensor/floats.h"
 #include "tensor/layout.h"
+#include "tensor/overlap.h"
 
 namespace ddpffi {
 namespace {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "tensor/layout.h"
+#include "tensor/overlap.h"
 
 namespace ddpffi {
 namespace {

@@ -27,7 +27,11 @@ void close_open_groups(int status, void* /*unused*/) {
 std::shared_ptr<Group> register_open_group(std::shared_ptr<Group> group) {
   [[maybe_unused]] static const int registered = on_exit(close_open_groups, nullptr);
   auto groups = ProcessWide<OpenGroups>::lock();
-  std::erase_if(groups->all, [](const auto& weak) { return weak.expired(); });
+  // Pruning only when the list would grow keeps the cost of many groups linear.
+  if (groups->all.size() == groups->all.capacity()) {
+    std::erase_if(groups->all, [](const auto& weak) { return weak.expired(); });
+    groups->all.reserve(2 * groups->all.size());
+  }
   groups->all.push_back(group);
   return group;
 }

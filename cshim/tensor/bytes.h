@@ -25,21 +25,26 @@ inline std::vector<Bytes> equal_parts(Bytes whole, int64_t count) {
 }
 
 // Uninitialised memory, aligned for any element.
+//
+// Large blocks come from a small pool that all threads share. Fresh pages would cost a fault each,
+// and malloc would keep a block for every thread that has ever called.
 class Scratch {
  public:
   Scratch() = default;
-  explicit Scratch(size_t size) : memory_(new std::byte[size]), size_(size) {}
+  explicit Scratch(size_t size);
 
   Bytes bytes() const { return {memory_.get(), size_}; }
-  // Returns `size` bytes, and grows if need be. Earlier contents are not kept.
-  Bytes at_least(size_t size) {
-    if (size > size_) *this = Scratch(size);
-    return bytes().first(size);
-  }
   explicit operator bool() const { return memory_ != nullptr; }
 
  private:
-  std::unique_ptr<std::byte[]> memory_;
+  struct Release {
+    void operator()(std::byte* memory) const;
+
+    // 0 unless the block is for the pool.
+    size_t capacity;
+  };
+
+  std::unique_ptr<std::byte, Release> memory_;
   size_t size_ = 0;
 };
 

@@ -12,10 +12,6 @@ void unpack(const Tensor& tensor, const std::byte* dense);
 
 // Whether the tensor's memory already is its values, densely and aligned.
 bool is_dense(const Tensor& tensor);
-// Whether the ranges from first to last byte intersect.
-bool may_overlap(const Tensor& a, const Tensor& b);
-// Whether two elements, of one tensor or of two, share a byte. Exact.
-bool elements_overlap(std::span<const Tensor> tensors);
 
 // A tensor's values as dense bytes: its own memory if that will do, else a copy.
 class Dense {

@@ -10,6 +10,7 @@
 #include "tensor/floats.h"
 #include "tensor/kernels.h"
 #include "tensor/layout.h"
+#include "tensor/overlap.h"
 
 namespace ddpffi {
 namespace {

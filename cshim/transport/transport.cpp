@@ -47,8 +47,8 @@ void Transport::reduce_scatter(Call& call, Bytes output, BytesList inputs,
   size_t offset = 0;
   do {
     const Bytes mine = slice(output, offset, step);
-    std::vector<Bytes> parts =
-        equal_parts(scratch_.at_least(mine.size() * inputs.size()), team_.size());
+    const Scratch received(mine.size() * inputs.size());
+    std::vector<Bytes> parts = equal_parts(received.bytes(), team_.size());
     std::ranges::transform(inputs, sent.begin(),
                            [&](Bytes all) { return slice(all, offset, step); });
     parts[team_.rank()] = sent[team_.rank()];

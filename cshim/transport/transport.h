@@ -113,12 +113,8 @@ class Transport {
   // Any thread calls this when the group's health has changed, to make waits check it now.
   virtual void on_trouble() {}
 
-  // Memory for one operation, which is kept for the next.
-  Scratch& scratch() { return scratch_; }
-
  private:
   const Team team_;
-  Scratch scratch_;
 };
 
 }  // namespace ddpffi

@@ -34,7 +34,9 @@ Group: TypeAlias = "ProcessGroup | torch.distributed.ProcessGroup | int | None"
 @dataclass(slots=True)
 class _World:
     group: ProcessGroup | None = None
+    #: Closed ones are removed once the list is `prune_at` long, which keeps the cost linear.
     subgroups: list[ProcessGroup] = field(default_factory=list)
+    prune_at: int = 0
     #: Gives torch.distributed its views of the groups, if they were made before torch was imported.
     make_views: Callable[[], None] | None = None
     # `_connect_to_torch` replaces these two.
@@ -302,11 +304,14 @@ def destroy_process_group(group: Group = None) -> None:
             world.group = world.make_views = None
             for subgroup in world.subgroups:
                 closing.callback(subgroup.close)
-        world.subgroups = [each for each in world.subgroups if world.group and each is not found]
+            world.subgroups = []
 
 
 def _keep(subgroup: ProcessGroup | None) -> ProcessGroup | None:
     if subgroup is not None:
+        if len(world.subgroups) >= world.prune_at:
+            world.subgroups = [each for each in world.subgroups if not each.closed]
+            world.prune_at = 2 * len(world.subgroups) + 16
         world.subgroups.append(subgroup)
         # Compiled code needs the view, and cannot make it.
         if world.default()._view is not None:

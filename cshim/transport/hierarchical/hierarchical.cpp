@@ -333,8 +333,10 @@ class HierarchicalTransport final : public Transport {
                       const Reduction& reduction) {
     const TwoStepReduction steps(reduction);
     Bytes joined = inputs[0];
+    Scratch copy;
     if (inputs.size() > 1 || steps.scale > 1) {
-      joined = joined_.at_least(total_size(inputs) * steps.scale);
+      copy = Scratch(total_size(inputs) * steps.scale);
+      joined = copy.bytes();
       for (std::byte* next = joined.data(); const Bytes& input : inputs) {
         steps.widen(next, input);
         next += input.size() * steps.scale;
@@ -354,7 +356,6 @@ class HierarchicalTransport final : public Transport {
 
   const std::unique_ptr<Transport> local_;
   HostPipeline pipeline_;
-  Scratch joined_;
   std::mutex pairs_mutex_;
   std::map<int64_t, Pair> pairs_;
 };

@@ -132,7 +132,7 @@ void NetworkTransport::reduce_in_pieces(Call& call, Bytes output, BytesList inpu
   const size_t window = std::max<size_t>(2, kMaxInTransit / (step * team().size()));
   const auto piece = [&](Bytes whole, size_t round) { return slice(whole, round * step, step); };
   const size_t per_peer = align_up(std::min(output.size(), window * step));
-  const Bytes received = scratch().at_least(per_peer * peers);
+  const Scratch received(per_peer * peers);
 
   Exchange exchange(route_, call.waiter);
   // By round and peer.
@@ -142,7 +142,7 @@ void NetworkTransport::reduce_in_pieces(Call& call, Bytes output, BytesList inpu
     for (int64_t steps = 1; steps <= peers && round < rounds; ++steps) {
       const int64_t from = peer_before(steps);
       const int64_t to = peer_after(steps);
-      const Bytes place = slice(received, (steps - 1) * per_peer + round % window * step,
+      const Bytes place = slice(received.bytes(), (steps - 1) * per_peer + round % window * step,
                                 piece(output, round).size());
       receives[round * team().size() + from] = exchange.receive(from, place);
       sends[round * team().size() + to] = exchange.send(to, piece(inputs[to], round));

@@ -25,8 +25,8 @@ void exchange_quantized(Transport& transport, Call& call, Bytes data, const Redu
   const auto encoded_size = [&](int64_t of) {
     return quantized_size(values(of).size(), quantization.bits);
   };
-  std::vector<Bytes> places =
-      equal_parts(transport.scratch().at_least(2 * size * encoded_size(0)), 2 * size);
+  const Scratch scratch(2 * size * encoded_size(0));
+  std::vector<Bytes> places = equal_parts(scratch.bytes(), 2 * size);
   const std::span<Bytes> encoded = std::span(places).first(size);
   const std::span<Bytes> received = std::span(places).last(size);
   for (const int64_t peer : transport.team().others()) {

@@ -24,7 +24,13 @@ struct Block {
   size_t position;
 
   Bytes of(Bytes message) const { return slice(message, offset, size); }
+  Block part(size_t start, size_t longest) const {
+    return {offset + start, std::min(longest, size - start), position + start};
+  }
 };
+
+// The buffers through which a pipeline stages: one for all peers, or one for each.
+enum Staging : uint8_t { kCommon, kPairs };
 
 class ShmEngine final : public Transport {
  public:
@@ -37,7 +43,7 @@ class ShmEngine final : public Transport {
         peers_(this->team().others()),
         rank_(team.rank()),
         size_(team.size()),
-        chunk_(segment_->oversubscribed() ? Segment::kBufferSize / 2 : kChunk),
+        chunk_(segment_->oversubscribed() ? 4 * kChunk : kChunk),
         slice_(std::min(segment_->pair_buffer_size(),
                         std::max<size_t>(2 * chunk_ / size_ / kAlignment * kAlignment, 16 << 10))),
         sources_(size_) {}
@@ -73,7 +79,7 @@ class ShmEngine final : public Transport {
       if (size_ > 2) return copier.deliver(block.of(data), common_recv_buffer(root));
       copier.swap(block.of(data), common_recv_buffer(root));
     };
-    pipeline(call, data.size(), step, fill, drain, [&](Block last, Block next) {
+    pipeline(call, data.size(), common_staging(), step, fill, drain, [&](Block last, Block next) {
       drain(last);
       fill(next);
     });
@@ -87,7 +93,7 @@ class ShmEngine final : public Transport {
 
     const Copier copier((total_size(outputs) + input.size()) * size_);
     pipeline(
-        call, largest(outputs), chunk_,
+        call, largest(outputs), kCommon, chunk_,
         [&](Block block) {
           stage_for_many(segment_->next_buffer() + block.position, block.of(input));
         },
@@ -119,7 +125,7 @@ class ShmEngine final : public Transport {
     }
     const ReduceKernel kernel = find_kernel(reduction.dtype, reduction.op);
     pipeline(
-        call, largest(inputs), slice_,
+        call, largest(inputs), kPairs, slice_,
         [&](Block block) {
           for (const int64_t peer : peers_) {
             copier.refill(segment_->send_buffer(peer) + block.position, block.of(inputs[peer]));
@@ -166,7 +172,7 @@ class ShmEngine final : public Transport {
 
  private:
   struct Allocation {
-    uint64_t number;
+    uint32_t number;
     std::weak_ptr<SharedMemory> memory;
   };
 
@@ -185,43 +191,59 @@ class ShmEngine final : public Transport {
     segment_->round(call.waiter);
   }
 
+  // How much the next round of a call moves: `step`, or on a contended host all that fits.
+  size_t next_step(Staging staging, size_t step) {
+    if (!segment_->is_contended()) return step;
+    return staging == kCommon ? segment_->buffer_size() : segment_->pair_buffer_size();
+  }
+
+  void reserve(Staging staging, size_t size) {
+    staging == kCommon ? segment_->reserve_buffers(size) : segment_->reserve_pair_buffers(size);
+  }
+
   // Moves `step` bytes a round, until the largest `size` of any rank is through. `fill(block)`
   // stages for the next round, and `drain(block)` reads the last one. `swap(last, next)` does both.
   template <class Fill, class Drain, class Swap>
-  bool pipeline(Call& call, size_t size, size_t step, const Fill& fill, const Drain& drain,
-                const Swap& swap) {
+  bool pipeline(Call& call, size_t size, Staging staging, size_t step, const Fill& fill,
+                const Drain& drain, const Swap& swap) {
     std::memcpy(segment_->next_header().payload.data(), &size, sizeof size);
-    fill(Block{0, step, 0});
+    Block last{0, step, 0};
+    reserve(staging, std::min(step, size));
+    fill(last);
     if (!first_staged_round(call)) return false;
     for (const int64_t peer : peers_) {
       size_t theirs = 0;
       std::memcpy(&theirs, segment_->header(peer).payload.data(), sizeof theirs);
       size = std::max(size, theirs);
     }
-    size_t start = 0;
-    for (size_t index = 1; start + step < size; ++index, start += step) {
-      swap(Block{start, step, 0}, Block{start + step, step, 0});
+    for (size_t index = 1; last.offset + last.size < size; ++index) {
+      const size_t start = last.offset + last.size;
+      const Block next{start, std::min(next_step(staging, step), align_up(size - start)), 0};
+      reserve(staging, next.size);
+      swap(last, next);
       later_round(call, index);
+      last = next;
     }
-    drain(Block{start, step, 0});
+    drain(last);
     return true;
   }
 
   // Alternates `drain` and `fill` on small blocks, so that fetching new input overlaps with
   // fetching the peers' cache lines.
   template <class Fill, class Drain>
-  bool pipeline(Call& call, size_t size, size_t step, const Fill& fill, const Drain& drain) {
+  bool pipeline(Call& call, size_t size, Staging staging, size_t step, const Fill& fill,
+                const Drain& drain) {
     constexpr size_t kBlock = 8 << 10;
-    return pipeline(call, size, step, fill, drain, [&](Block last, Block next) {
-      for (size_t position = 0; position < step; position += kBlock) {
-        const size_t length = std::min(kBlock, step - position);
-        drain(Block{last.offset + position, length, position});
-        fill(Block{next.offset + position, length, position});
+    return pipeline(call, size, staging, step, fill, drain, [&](Block last, Block next) {
+      for (size_t position = 0; position < std::max(last.size, next.size); position += kBlock) {
+        if (position < last.size) drain(last.part(position, kBlock));
+        if (position < next.size) fill(next.part(position, kBlock));
       }
     });
   }
 
   // These hold what every peer reads. With one peer, they are that pair's buffers.
+  Staging common_staging() const { return size_ == 2 ? kPairs : kCommon; }
   std::byte* common_send_buffer() {
     return size_ == 2 ? segment_->send_buffer(1 - rank_) : segment_->next_buffer();
   }
@@ -297,7 +319,8 @@ class ShmEngine final : public Transport {
       }
       copier.deliver(last.of(outputs[rank_]), last.of(input_for(rank_)).data());
     };
-    return pipeline(call, longest, slice_, fill, [&](Block last) { swap(last, Block{}); }, swap);
+    return pipeline(
+        call, longest, kPairs, slice_, fill, [&](Block last) { swap(last, Block{}); }, swap);
   }
 
   PairKernel pair_kernel_for(const Reduction& reduction) const {
@@ -328,7 +351,7 @@ class ShmEngine final : public Transport {
   bool reduce_whole(Call& call, Bytes data, bool keeps_result, const Reduction& reduction) {
     const ReduceKernel kernel = find_kernel(reduction.dtype, reduction.op);
     return pipeline(
-        call, data.size(), chunk_,
+        call, data.size(), common_staging(), chunk_,
         [&](Block block) { stage(common_send_buffer() + block.position, block.of(data)); },
         [&](Block block) {
           if (!keeps_result) return;
@@ -356,7 +379,7 @@ class ShmEngine final : public Transport {
       const Bytes result = block.of(output);
       find_kernel(reduction.dtype, reduction.op)(result.data(), sources_, result.size(), reduction);
     };
-    return pipeline(call, sent.size(), chunk_, fill, drain, [&](Block last, Block next) {
+    return pipeline(call, sent.size(), kPairs, chunk_, fill, drain, [&](Block last, Block next) {
       const size_t both = std::min(last.of(output).size(), next.of(sent).size());
       set_sources(last);
       find_pair_kernel(reduction)(
@@ -372,11 +395,14 @@ class ShmEngine final : public Transport {
   // result of its own share of the piece before. Its work does not grow with the number of ranks.
   bool reduce_in_slices(Call& call, Bytes data, bool keeps_result, const Reduction& reduction) {
     const ReduceKernel kernel = find_kernel(reduction.dtype, reduction.op);
-    const size_t step = slice_ * size_;
     const Copier copier(data.size() * size_);
     Bytes previous;
-    for (size_t index = 0; index <= divide_up(data.size(), step); ++index) {
-      const Bytes piece = slice(data, index * step, step);
+    Bytes rest = data;
+    for (size_t index = 0; index == 0 || !previous.empty(); ++index) {
+      const Bytes piece = slice(rest, 0, (index == 0 ? slice_ : next_step(kPairs, slice_)) * size_);
+      rest = rest.subspan(piece.size());
+      reserve(kPairs, share_of(piece, 0, size_).size());
+      reserve(kCommon, share_of(piece, 0, size_).size());
       for (const int64_t peer : peers_) {
         copier.refill(segment_->send_buffer(peer), share_of(piece, peer, size_));
       }
@@ -404,7 +430,7 @@ class ShmEngine final : public Transport {
   }
 
   // Each rank reduces its share of all the tensors, and writes the result into all of them.
-  bool reduce_in_place(Call& call, Bytes data, uint64_t number, const SharedMemory& memory,
+  bool reduce_in_place(Call& call, Bytes data, uint32_t number, const SharedMemory& memory,
                        const Reduction& reduction) try {
     const size_t own_offset = data.data() - memory.part(rank_);
     segment_->next_header().direct = number;
@@ -464,7 +490,7 @@ class ShmEngine final : public Transport {
   std::vector<const std::byte*> sources_;
   // By the address of this rank's part.
   std::map<const std::byte*, Allocation, std::greater<>> allocations_;
-  uint64_t allocation_count_ = 0;
+  uint32_t allocation_count_ = 0;
 };
 
 }  // namespace

@@ -8,6 +8,11 @@
 
 namespace ddpffi {
 
+Spinning& FutexEvent::spinning_of_this_thread() {
+  thread_local Spinning spinning;
+  return spinning;
+}
+
 void FutexEvent::sleep(uint32_t epoch, Millis longest) {
   const timespec timeout{longest.count() / 1000, longest.count() % 1000 * 1'000'000};
   syscall(SYS_futex, &epoch_, FUTEX_WAIT, epoch, &timeout, nullptr, 0);

@@ -1,11 +1,10 @@
 // How ranks wait for each other's stores to shared memory: spin, then yield, then sleep.
 #pragma once
 
-#include <sched.h>
-
 #include <atomic>
 
 #include "base/scope_exit.h"
+#include "base/spinning.h"
 #include "control/wait_context.h"
 
 namespace ddpffi {
@@ -32,13 +31,8 @@ class FutexEvent {
     }
     // Under a quota there may be no one to yield to, and the time comes out of the peers' share.
     const auto yield_for = oversubscription == Oversubscription::kQuota ? kWakeUpTime : kYieldFor;
-    const Clock::time_point start = Clock::now();
-    if (waiter != nullptr) waiter->note_wait(start);
-    for (auto now = start; now < start + yield_for; now = Clock::now()) {
-      if (is_ready()) return true;
-      sched_yield();
-    }
-    return false;
+    if (waiter != nullptr) waiter->note_wait(Clock::now());
+    return spinning_of_this_thread().spin(yield_for, is_ready);
   }
 
   // The loads of `is_ready` must be sequentially consistent too, so that either the waiter sees the
@@ -66,6 +60,7 @@ class FutexEvent {
   // After a wait this long, the time to wake from a sleep no longer matters.
   static constexpr std::chrono::microseconds kYieldFor{2000};
 
+  static Spinning& spinning_of_this_thread();
   static void relax() {
 #if defined(__x86_64__)
     __builtin_ia32_pause();

@@ -42,7 +42,8 @@ std::unique_ptr<Segment> Segment::create(const Team& team, WaitContext& waiter, 
     why_not = {"it serves at most ", kMaxRanks, " ranks"};
     return nullptr;
   }
-  const size_t part_size = sizeof(Control) + 3 * kBufferSize + ring_size(team.size()) * team.size();
+  const size_t part_size =
+      sizeof(Control) + 3 * buffer_size_for(team.size()) + ring_size(team.size()) * team.size();
   const size_t in_use = offsetof(Control, rings) + team.size() * sizeof(Ring);
   auto memory = SharedMemory::share(team, waiter, part_size, in_use, why_not);
   if (!memory) return nullptr;
@@ -55,11 +56,22 @@ Segment::Segment(Team team, std::shared_ptr<SharedMemory> memory, Oversubscripti
       rank_(team_.rank()),
       size_(team_.size()),
       oversubscription_(oversubscription),
-      pair_buffer_size_(kBufferSize / size_ / kLinePair * kLinePair) {}
+      buffer_size_(buffer_size_for(size_)),
+      pair_buffer_size_(buffer_size_ / size_ / kLinePair * kLinePair) {}
 
-void Segment::commit() {
-  SharedMemory::commit({buffer(rank_, 0), 3 * kBufferSize});
-  is_committed_ = true;
+void Segment::reserve(size_t& reserved, size_t size, size_t offset, size_t capacity,
+                      int64_t count) {
+  size = std::min(std::bit_ceil(size), capacity);
+  std::byte* first = memory_->part(rank_) + sizeof(Control) + offset;
+  for (int64_t index = 0; index < count; ++index) {
+    // A rank has no pair buffer with itself.
+    if (offset == 0 || index != rank_) SharedMemory::commit({first + index * capacity, size});
+  }
+  reserved = size;
+}
+
+size_t Segment::buffer_size_for(int64_t ranks) {
+  return std::clamp<size_t>(std::bit_floor<size_t>((32 << 20) / ranks), 1 << 20, 8 << 20);
 }
 
 size_t Segment::ring_size(int64_t ranks) {
@@ -68,11 +80,12 @@ size_t Segment::ring_size(int64_t ranks) {
 
 Bytes Segment::ring_buffer(int64_t sender, int64_t receiver) {
   const size_t size = ring_size(size_);
-  return {memory_->part(sender) + sizeof(Control) + 3 * kBufferSize + receiver * size, size};
+  return {memory_->part(sender) + sizeof(Control) + 3 * buffer_size_ + receiver * size, size};
 }
 
 void Segment::first_round(Call& call) {
   next_header().signature = call.signature;
+  next_header().is_contended = 0;
   round(call.waiter, call.awaits_network ? Oversubscription::kQuota : oversubscription_);
   if (!call.awaits_network) call.waiter.note_arrival();
   Tally tally(header(0).signature);
@@ -88,6 +101,28 @@ bool Segment::peers_are_ready() {
   };
   return FutexEvent::spin_wait(oversubscription_,
                                [&] { return std::ranges::all_of(team_.others(), is_ready); });
+}
+
+bool Segment::is_contended() {
+  for (int64_t rank = 0; rank < size_; ++rank) {
+    if (header(rank).is_contended != 0) return true;
+  }
+  return false;
+}
+
+// All ranks have about as much to do in such a round, so a long wait means that one had lost its
+// core. Once can be chance.
+void Segment::round(WaitContext& waiter) {
+  constexpr std::chrono::microseconds kTimeSlice{1500};
+  constexpr Millis kOften{50};
+  constexpr Millis kRemembered{500};
+  const Clock::time_point start = Clock::now();
+  const bool is_contended = start < contended_until_;
+  next_header().is_contended = is_contended ? 1 : 0;
+  round(waiter, is_contended && !oversubscribed() ? Oversubscription::kQuota : oversubscription_);
+  const Clock::time_point end = Clock::now();
+  if (end - start < kTimeSlice) return;
+  if (start - std::exchange(last_delay_, end) < kOften) contended_until_ = end + kRemembered;
 }
 
 void Segment::round(WaitContext& waiter, Oversubscription oversubscription) {

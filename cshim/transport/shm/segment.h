@@ -19,7 +19,6 @@ namespace ddpffi {
 class Segment {
  public:
   static constexpr int64_t kMaxRanks = 256;
-  static constexpr size_t kBufferSize = 1 << 20;
   // Two cache lines, because processors fetch them in pairs.
   static constexpr size_t kLinePair = 128;
 
@@ -27,7 +26,9 @@ class Segment {
   struct SlotHeader {
     Signature signature;
     // Nonzero if the rank lets the peers access its memory directly, instead of staging it.
-    uint64_t direct;
+    uint32_t direct;
+    // Nonzero if the rank asks for large rounds: see is_contended().
+    uint32_t is_contended;
     std::array<std::byte, 32> payload;
   };
 
@@ -45,15 +46,31 @@ class Segment {
   bool oversubscribed() const { return oversubscription_ != Oversubscription::kNone; }
   Oversubscription oversubscription() const { return oversubscription_; }
 
+  // Whether, as of the last round, other programs often take some rank's core in the middle of a
+  // call. Each round may then cost a time slice. The same on all ranks.
+  bool is_contended();
+
+  size_t buffer_size() const { return buffer_size_; }
+  // Call these before filling that many bytes of each such buffer. They take memory only then.
+  void reserve_buffers(size_t size) {
+    if (size > reserved_) [[unlikely]]
+      reserve(reserved_, size, 0, buffer_size_, 2);
+  }
+  void reserve_pair_buffers(size_t size) {
+    if (size > pairs_reserved_) [[unlikely]]
+      reserve(pairs_reserved_, size, 2 * buffer_size_, pair_buffer_size_, size_);
+  }
+
   // What this rank fills for the next round.
   SlotHeader& next_header() { return slot(rank_, round_ + 1).header; }
-  std::byte* next_buffer() { return committed().buffer(rank_, round_ + 1); }
+  std::byte* next_buffer() { return buffer(rank_, round_ + 1); }
   // This is the same memory as recv_buffer(peer), so read each part before overwriting it.
-  std::byte* send_buffer(int64_t peer) { return committed().pair_buffer(rank_, peer, round_ + 1); }
+  std::byte* send_buffer(int64_t peer) { return pair_buffer(rank_, peer, round_ + 1); }
   size_t pair_buffer_size() const { return pair_buffer_size_; }
   // A collective's first round, which also compares the signatures.
   void first_round(Call& call);
-  void round(WaitContext& waiter) { round(waiter, oversubscription_); }
+  // A round of a call that all ranks are in.
+  void round(WaitContext& waiter);
   // See Transport.
   bool peers_are_ready();
   // What a rank filled for the round that was last run.
@@ -89,26 +106,21 @@ class Segment {
     std::array<Ring, kMaxRanks> rings;
   };
 
+  static size_t buffer_size_for(int64_t ranks);
   static size_t ring_size(int64_t ranks);
   void round(WaitContext& waiter, Oversubscription oversubscription);
 
-  // Many subgroups are never used, so the buffers take memory only at their first use.
-  Segment& committed() {
-    if (!is_committed_) [[unlikely]]
-      commit();
-    return *this;
-  }
-  void commit();
+  void reserve(size_t& reserved, size_t size, size_t offset, size_t capacity, int64_t count);
 
   Control& control(int64_t rank) { return *reinterpret_cast<Control*>(memory_->part(rank)); }
   Slot& slot(int64_t rank, uint64_t round) { return control(rank).slots[round % 2]; }
   std::byte* buffer(int64_t rank, uint64_t round) {
-    return memory_->part(rank) + sizeof(Control) + round % 2 * kBufferSize;
+    return memory_->part(rank) + sizeof(Control) + round % 2 * buffer_size_;
   }
   std::byte* pair_buffer(int64_t sender, int64_t receiver, uint64_t round) {
     const auto [owner, other] =
         round % 2 == 0 ? std::pair(sender, receiver) : std::pair(receiver, sender);
-    return memory_->part(owner) + sizeof(Control) + 2 * kBufferSize + other * pair_buffer_size_;
+    return memory_->part(owner) + sizeof(Control) + 2 * buffer_size_ + other * pair_buffer_size_;
   }
 
   const Team team_;
@@ -116,8 +128,14 @@ class Segment {
   const int64_t rank_;
   const int64_t size_;
   const Oversubscription oversubscription_;
+  const size_t buffer_size_;
   const size_t pair_buffer_size_;
-  bool is_committed_ = false;
+  // The first page of a buffer is backed when it is touched.
+  size_t reserved_ = 4 << 10;
+  size_t pairs_reserved_ = reserved_;
+  // When a round last took as long as a time slice, and until when large rounds are asked for.
+  Clock::time_point last_delay_;
+  Clock::time_point contended_until_;
   uint64_t round_ = 0;
 };
 

@@ -70,7 +70,8 @@ class _Weights(torch.nn.Module):
 def _ddp_step(
     wrap: Callable[[torch.nn.Module], Any], hook: Any, case: Case, data: torch.Tensor
 ) -> Call | None:
-    if case.collective != "ddp_step" or case.dtype not in ("float32", "float64"):
+    is_float = case.dtype in ("float32", "float64")
+    if case.collective != "ddp_step" or not is_float or case.layout != "contiguous":
         return None
     gradients = data.chunk(8)
     model = wrap(_Weights(gradients))
@@ -143,6 +144,28 @@ def _stock(group: Any, hook: Any) -> Contender:
     return Contender(_torch_empty, prepare)
 
 
+def _through_copies(contender: Contender, takes_transposed: Sequence[str] = ()) -> Contender:
+    """Copy to and from contiguous buffers, as a program must for a library that needs them."""
+
+    def prepare(case: Case, buffers: Buffers) -> Call | None:
+        is_taken = case.layout == "transposed" and case.collective in takes_transposed
+        if case.layout == "contiguous" or is_taken:
+            return contender.prepare(case, buffers)
+        source = buffers.source.contiguous()
+        output = source if buffers.output is buffers.source else buffers.output.contiguous()
+        if (inner := contender.prepare(case, Buffers(output, source))) is None:
+            return None
+
+        def call() -> None:
+            source.copy_(buffers.source)
+            inner.function(*inner.arguments)
+            buffers.output.copy_(output)
+
+        return Call(call, ())
+
+    return Contender(contender.allocator, prepare)
+
+
 def _mpi(ranks: int) -> Contender:
     mpi = importlib.import_module("mpi4py.MPI")
     world = mpi.COMM_WORLD
@@ -193,9 +216,9 @@ def open_contenders(
     contenders = {}
     for name in plan.backends:
         if name == "mpi":
-            contenders[name] = _mpi(plan.ranks)
+            contenders[name] = _through_copies(_mpi(plan.ranks))
         elif name == "deepspeed":
-            contenders[name] = _deepspeed(rank, plan.ranks, store)
+            contenders[name] = _through_copies(_deepspeed(rank, plan.ranks, store))
         elif name.startswith("torch-"):
             if not stock.is_initialized():
                 stock.init_process_group(
@@ -210,6 +233,10 @@ def open_contenders(
             torch_group = stock.new_group(backend=name.split("-")[1])
             hook = fp16_compress_hook if name.endswith("-fp16") else None
             contenders[name] = _stock(torch_group, hook)
+            if name != "torch-ddpffi":
+                # Gloo reads these tensors' memory in its own order, which all ranks share here.
+                in_place = ("all_reduce", "all_reduce_async", "broadcast")
+                contenders[name] = _through_copies(contenders[name], in_place)
         else:
             backend, _, variant = name.partition("-")
             group = ddpffi.ProcessGroup(

@@ -1,5 +1,6 @@
 """Starting a benchmark's ranks: on this host, under MPI, or on simulated hosts."""
 
+import contextlib
 import importlib.util
 import itertools
 import os
@@ -9,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -67,6 +69,18 @@ def find_mpi() -> Mpi | None:
         if version := re.search(pattern, answer.stdout):
             return Mpi(mpirun, name, version[1])
     return None
+
+
+@contextlib.contextmanager
+def busy_programs(per_core: int) -> Iterator[None]:
+    """Keep every core busy with this many other processes."""
+    # A process whose parent has gone ends by itself.
+    loop = f"import os\nwhile os.getppid() == {os.getpid()}: sum(range(10000))"
+    with contextlib.ExitStack() as cleanup:
+        for _ in range(per_core * usable_cores()):
+            process = cleanup.enter_context(subprocess.Popen([sys.executable, "-I", "-c", loop]))
+            cleanup.callback(process.kill)
+        yield
 
 
 def is_launched() -> bool:

@@ -11,6 +11,7 @@ COLLECTIVES = (
 )
 # The collectives that overwrite each rank's input with the sum of all inputs.
 SUMS_IN_PLACE = ("all_reduce", "all_reduce_async", "ddp_step")
+LAYOUTS = ("contiguous", "transposed", "strided")
 DTYPE_BYTES = {
     "float32": 4,
     "float64": 8,
@@ -45,6 +46,7 @@ class Case(NamedTuple):
     dtype: str
     ranks: int
     elements: int
+    layout: str = LAYOUTS[0]
 
     @property
     def size(self) -> int:
@@ -73,6 +75,7 @@ class Plan:
     round_seconds: float
     threads: int
     bind: bool
+    layout: str
 
     def sweeps(self) -> Iterator[list[Case]]:
         """Yield the cases of each collective and dtype. Sizes round up to whole, equal parts."""
@@ -83,7 +86,10 @@ class Plan:
             parts = 1 if collective in (*SUMS_IN_PLACE, "broadcast", "ping_pong") else self.ranks
             for dtype in self.dtypes:
                 counts = {-(-size // (DTYPE_BYTES[dtype] * parts)) * parts for size in self.sizes}
-                yield [Case(collective, dtype, self.ranks, count) for count in sorted(counts)]
+                yield [
+                    Case(collective, dtype, self.ranks, count, self.layout)
+                    for count in sorted(counts)
+                ]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The data of a case, and what a correct call makes of it."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -53,20 +54,32 @@ class Workload:
 
     def allocate(self, allocator: Allocator) -> Buffers:
         """Return buffers for the case."""
-        source = allocator(len(self._input), self._dtype)
+        source = self._in_layout(allocator, len(self._input))
         if self._case.collective in (*SUMS_IN_PLACE, "broadcast", "barrier", "ping_pong"):
             return Buffers(source, source)
-        return Buffers(allocator(len(self._expected), self._dtype), source)
+        return Buffers(self._in_layout(allocator, len(self._expected)), source)
+
+    def _in_layout(self, allocator: Allocator, count: int) -> torch.Tensor:
+        case = self._case
+        if case.layout == "strided":
+            return allocator(2 * count, self._dtype)[::2]
+        if case.layout == "transposed":
+            # About square, with whole rows for each rank.
+            part = math.gcd(case.elements, case.elements // case.ranks)
+            columns = math.gcd(part, 1 << part.bit_length() // 2)
+            return allocator(count, self._dtype).view(columns, -1).t()
+        return allocator(count, self._dtype)
 
     def is_correct(self, buffers: Buffers, call: Call) -> bool:
         """Make the call once and check it. The buffers are left fit for any number of calls."""
         buffers.output.fill_(127)
-        buffers.source.copy_(self._input)
+        buffers.source.copy_(self._input.view(buffers.source.shape))
         call.function(*call.arguments)
         call.deliver()
-        correct = torch.equal(buffers.output, self._expected)
+        output = buffers.output.flatten()
+        correct = torch.equal(output, self._expected)
         if call.tolerance:
-            error = (buffers.output - self._expected).abs().max()
+            error = (output - self._expected).abs().max()
             correct = bool(error <= call.tolerance * self._expected.max())
         if self._case.collective in SUMS_IN_PLACE:
             # Any other value would overflow when summed in place again and again.

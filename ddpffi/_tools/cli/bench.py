@@ -15,7 +15,7 @@ from typing import Any
 import ddpffi
 from ddpffi._launch.environment import resource_limits
 from ddpffi._tools.bench import launching, report
-from ddpffi._tools.bench.plan import BACKENDS, COLLECTIVES, DTYPE_BYTES, Plan, Result
+from ddpffi._tools.bench.plan import BACKENDS, COLLECTIVES, DTYPE_BYTES, LAYOUTS, Plan, Result
 from ddpffi._tools.cli import run
 from ddpffi._tools.cli.options import (
     UsageError,
@@ -51,6 +51,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_names("--dtypes", DTYPE_BYTES, "float32")
     add_names("--backends", BACKENDS, None, " (default: those installed)")
     add("--sizes", "LIST", _sizes, "4,1K,64K,1M,16M,64M", "bytes; 1K..1M doubles from 1K to 1M")
+    parser.add_argument(
+        "--layout",
+        type=lambda text: text.strip().lower(),
+        choices=LAYOUTS,
+        default=LAYOUTS[0],
+        help="how the tensors lie in memory (default: %(default)s)",
+    )
+    add("--busy", "N", integer(0, 16), "0", "busy programs to run beside the ranks, for each core")
     add("--ranks", "LIST", list_of(integer(1, _MAX_RANKS)), "2", "rank counts")
     add("--hosts", "N", integer(1, MAX_HOSTS), "1", "simulated hosts to run on; needs root")
     add("--link", "RATE", _rate, None, "the speed of the hosts' links, as in 1gbit")
@@ -67,10 +75,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     """Run the sweep. Return 1 if any result was wrong."""
     if not launching.is_launched():
-        return _measure(args, None)
+        with launching.busy_programs(args.busy):
+            return _measure(args, None)
     with ddpffi.ProcessGroup.from_env() as job:
         args.ranks = [job.size]
-        return _measure(args, job)
+        with launching.busy_programs(args.busy if job.local_rank == 0 else 0):
+            return _measure(args, job)
 
 
 def _measure(args: argparse.Namespace, job: "ddpffi.ProcessGroup | None") -> int:
@@ -125,7 +135,8 @@ def _launch(args: argparse.Namespace, plan: Plan, folder: Path, mpi: launching.M
 def _write(args: argparse.Namespace, machine: dict[str, object], results: list[Result]) -> int:
     if args.json:
         settings = {
-            name: vars(args)[name] for name in ("rounds", "round_seconds", "threads", "bind", "tcp")
+            name: vars(args)[name]
+            for name in ("rounds", "round_seconds", "threads", "bind", "tcp", "layout", "busy")
         }
         document = {"machine": machine, "settings": settings, "results": list(map(vars, results))}
         args.json.write_text(json.dumps(document, indent=1) + "\n")
