@@ -30,4 +30,4 @@ def test_eight_hosts_of_eight_ranks_need_few_descriptors_and_bytes(program):
 
 
 def test_more_ranks_can_form_a_group_than_the_stores_server_has_descriptors(program):
-    assert scale.measure(program, 10, 8, file_limit=76).descriptors < 76
+    assert scale.measure(program, 15, 8, file_limit=116).descriptors < 116

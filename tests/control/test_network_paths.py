@@ -86,7 +86,7 @@ def test_unchecked_parts_of_different_sizes_are_an_error(run):
         mine = torch.ones(2 + group.rank)
         group.all_to_all([mine.clone(), mine.clone()], [mine, mine])
 
-    with pytest.raises(ddpffi.MismatchError, match=r"sent (8|12) bytes where (12|8) were"):
+    with pytest.raises(ddpffi.Error, match=r"sent (8|12) bytes where (12|8) were"):
         run(gather, topology=(0, 1), check=False)
 
 

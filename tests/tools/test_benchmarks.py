@@ -96,6 +96,40 @@ def test_simulated_hosts_have_the_link_that_was_asked_for(tmp_path):
     assert large["microseconds"] > 80_000
 
 
+def test_it_refuses_to_call_ddpffi_gloo():
+    words = [*BENCH, *BRIEFLY, "--backends", "torch-gloo", "--ranks", 1, "--sizes", 4]
+    _, error = run(*words, env={"DDPFFI_REPLACE_GLOO": "1"}, code=1)
+    assert "torch-gloo would be ddpffi" in error
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["Transposed", "strided"])
+def test_layouts_on_a_busy_machine_in_an_oddly_named_folder(tmp_path, layout):
+    (folder := tmp_path / "caf\xe9 100%?").mkdir()
+    output, _ = run(
+        *[*BENCH, *BRIEFLY, "--layout", layout, "--busy", 1, "--sizes", "4,64K", "--rounds", 1],
+        *["--collectives", "all", "--backends", "shm,torch-gloo"],
+        env={"TMPDIR": str(folder)},
+    )
+    # A barrier has one size, and a DDP step no layout.
+    assert output.count(" ok\n") == 2 * (2 * len(COLLECTIVES) - 3)
+
+
+@pytest.mark.slow
+def test_compression_and_mpi_on_simulated_hosts(tmp_path):
+    with hosts_or_skip(1):
+        if (mpi := find_mpi()) is None or mpi.name != "open_mpi":
+            pytest.skip("needs Open MPI")
+    run(
+        *[*BENCH, *BRIEFLY, "--hosts", 2, "--sizes", "1M", "--collectives", "all_reduce,ddp_step"],
+        *["--backends", "mpi,auto-int8,auto-int4,torch-gloo-fp16", "--json", tmp_path / "out.json"],
+    )
+    results = json.loads((tmp_path / "out.json").read_text())["results"]
+    shares = {row["backend"]: row["wire_bytes"] / row["bytes"] for row in results}
+    expected = {"mpi": 1, "auto-int8": 0.27, "auto-int4": 0.14, "torch-gloo-fp16": 0.5}
+    assert shares == pytest.approx(expected, rel=0.15)
+
+
 def test_it_runs_as_the_ranks_of_a_launcher(tmp_path):
     output, _ = run(
         *[*RUN, "--nproc-per-node", 3, "-m", "ddpffi", "bench", *BRIEFLY, "--sizes", "1K"],
@@ -124,6 +158,7 @@ def test_the_check_catches_a_call_that_does_nothing(collective):
         ("--backends shm,ucx", "'ucx' is not in"),
         ("--hosts 2 --ranks 3", "multiples of --hosts"),
         ("--hosts 2 --backends shm", "for one host"),
+        ("--layout diagonal", "invalid choice"),
         ("--link 1gbit", "add --hosts"),
         ("--hosts 2 --link fast", "not a rate"),
         ("--json absent/out.json", "cannot write"),

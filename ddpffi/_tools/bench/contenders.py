@@ -230,10 +230,14 @@ def open_contenders(
                 cleanup.callback(stock.destroy_process_group)
             if name == "torch-ddpffi":
                 importlib.import_module("ddpffi.torch_backend")
-            torch_group = stock.new_group(backend=name.split("-")[1])
+            torch_group: Any = stock.new_group(backend=name.split("-")[1])
             hook = fp16_compress_hook if name.endswith("-fp16") else None
             contenders[name] = _stock(torch_group, hook)
             if name != "torch-ddpffi":
+                if torch_group._get_backend(torch.device("cpu")).name() != "gloo":
+                    raise ddpffi.UnsupportedError(
+                        f"{name} would be ddpffi, which has replaced Gloo: unset DDPFFI_REPLACE_GLOO"
+                    )
                 # Gloo reads these tensors' memory in its own order, which all ranks share here.
                 in_place = ("all_reduce", "all_reduce_async", "broadcast")
                 contenders[name] = _through_copies(contenders[name], in_place)

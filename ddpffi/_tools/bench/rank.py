@@ -150,7 +150,10 @@ def _main(folder: Path) -> None:
         rank = importlib.import_module("mpi4py.MPI").COMM_WORLD.rank
     else:
         rank = int(os.environ["RANK"])
-    with ddpffi.ProcessGroup.from_url((folder / "store").as_uri(), rank, plan.ranks) as control:
+    with (
+        ddpffi.FileStore(folder / "store", plan.ranks) as store,
+        ddpffi.ProcessGroup(store, rank, plan.ranks) as control,
+    ):
         results = run_rank(plan, control)
     if rank == 0:
         (folder / "results.json").write_text(json.dumps([asdict(each) for each in results]))
