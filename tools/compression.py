@@ -43,6 +43,7 @@ class Transformer(nn.Module):
 
 def mnist() -> Task:
     """The MNIST example's network and digits."""
+    sys.path.insert(0, str(MNIST))
     digits = runpy.run_path(str(MNIST / "digits.py"))
     images, labels = digits["load_bundled"]()[0].tensors
     model = runpy.run_path(str(MNIST / "network.py"))["make_network"]()

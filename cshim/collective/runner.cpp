@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/hash.h"
 #include "tensor/layout.h"
 #include "tensor/overlap.h"
 
@@ -20,6 +21,7 @@ class Runner {
   }
 
   void run() {
+    if (run_in_memory_order()) return;
     switch (request_.op) {
       case Op::kBarrier:
         return transport_.barrier(call_);
@@ -38,6 +40,32 @@ class Runner {
   }
 
  private:
+  // If all ranks' tensors are permuted alike, as channels-last ones are, a call that treats every
+  // element alike needs no copies. The strides go into the signature, so that ranks whose layouts
+  // differ try again with copies.
+  bool run_in_memory_order() {
+    // Below this size, copying costs less than that second attempt would.
+    constexpr size_t kSmallest = 64 << 10;
+    const Op op = request_.op;
+    if (op != Op::kAllReduce && op != Op::kBroadcast && op != Op::kReduce) return false;
+    const Tensor& tensor = request_.outputs[0];
+    if (tensor.strides.empty() || tensor.size_in_bytes() < kSmallest || !is_permuted(tensor) ||
+        request_.outputs.size() > 1 || request_.quantization || call_.agreed || call_.is_retry ||
+        !transport_.compares_calls()) {
+      return false;
+    }
+    Hash hash = Hash().add(call_.signature.hash);
+    for (size_t axis = 0; axis < tensor.shape.size(); ++axis) {
+      if (tensor.shape[axis] > 1) hash.add(tensor.shape[axis]).add(tensor.strides[axis]);
+    }
+    call_.signature.hash = hash.value();
+    const Bytes memory(tensor.data, tensor.size_in_bytes());
+    if (op == Op::kAllReduce) transport_.all_reduce(call_, memory, reduction());
+    if (op == Op::kBroadcast) transport_.broadcast(call_, memory, request_.root);
+    if (op == Op::kReduce) transport_.reduce(call_, memory, request_.root, reduction());
+    return true;
+  }
+
   // Copies any input that an output would overwrite, since a transport allows no such overlap.
   void run_out_of_place() {
     SmallVector<Dense, 4> dense_inputs;

@@ -118,6 +118,7 @@ std::optional<Error> Group::run_compared(Call& call, const CallContext* context,
   } catch (const Disagreement&) {
     call.signature.hash = plain_hash;
     call.agreed = was_agreed;
+    call.is_retry = true;
     if (auto mismatch = find_mismatch(call, context, make_claim())) return mismatch;
     body();
   }

@@ -175,6 +175,13 @@ void apply_signs(const Tensor& tensor, std::byte* first, Axis row) {
   }
 }
 
+// Whether a kernel can read the elements where they are.
+bool holds_its_values(const Tensor& tensor) {
+  const size_t alignment = dtype_size(tensor.dtype) / (is_complex(tensor.dtype) ? 2 : 1);
+  return !tensor.conjugated && !tensor.negated &&
+         (reinterpret_cast<uintptr_t>(tensor.data) & (alignment - 1)) == 0;
+}
+
 }  // namespace
 
 void pack(const Tensor& tensor, std::byte* dense) {
@@ -191,10 +198,17 @@ void unpack(const Tensor& tensor, const std::byte* dense) {
   for_each_row(tensor, [&](std::byte* first, Axis row) { apply_signs(tensor, first, row); });
 }
 
-bool is_dense(const Tensor& tensor) {
-  const size_t alignment = dtype_size(tensor.dtype) / (is_complex(tensor.dtype) ? 2 : 1);
-  return tensor.strides.empty() && !tensor.conjugated && !tensor.negated &&
-         (reinterpret_cast<uintptr_t>(tensor.data) & (alignment - 1)) == 0;
+bool is_dense(const Tensor& tensor) { return tensor.strides.empty() && holds_its_values(tensor); }
+
+bool is_permuted(const Tensor& tensor) {
+  Axes axes = axes_of(tensor);
+  std::ranges::sort(axes, {}, &Axis::stride);
+  auto span = static_cast<int64_t>(dtype_size(tensor.dtype));
+  for (const Axis& axis : axes) {
+    if (axis.stride != span) return false;
+    span *= axis.extent;
+  }
+  return holds_its_values(tensor);
 }
 
 Dense::Dense(const Tensor& tensor, Start start) : tensor_(&tensor) {

@@ -12,6 +12,8 @@ void unpack(const Tensor& tensor, const std::byte* dense);
 
 // Whether the tensor's memory already is its values, densely and aligned.
 bool is_dense(const Tensor& tensor);
+// The same, but its dimensions may lie in any order.
+bool is_permuted(const Tensor& tensor);
 
 // A tensor's values as dense bytes: its own memory if that will do, else a copy.
 class Dense {

@@ -46,6 +46,8 @@ struct Call {
   Signature signature;
   // The ranks are known to agree, so a comparison that costs anything can be skipped.
   bool agreed = false;
+  // An earlier attempt was too strict: the ranks' calls agreed, but their signatures did not.
+  bool is_retry = false;
   // The caller gave one tensor rather than a list, for which stock ranks send other traffic.
   bool single_tensor = false;
   // Some rank is waiting on a network, whose threads need the cores that spinning would take.

@@ -236,7 +236,7 @@ def open_contenders(
             if name != "torch-ddpffi":
                 if torch_group._get_backend(torch.device("cpu")).name() != "gloo":
                     raise ddpffi.UnsupportedError(
-                        f"{name} would be ddpffi, which has replaced Gloo: unset DDPFFI_REPLACE_GLOO"
+                        f"{name} would be ddpffi here: unset DDPFFI_REPLACE_GLOO"
                     )
                 # Gloo reads these tensors' memory in its own order, which all ranks share here.
                 in_place = ("all_reduce", "all_reduce_async", "broadcast")
