@@ -69,7 +69,7 @@ class P2pEngine final : public P2p {
       ++unfinished_;
       if (is_awaited && is_remote) awaited_[posted.work.get()].takes_stream = true;
       if (posted.request->op == Op::kSend) {
-        post_send(std::move(posted));
+        post_send(std::move(posted), is_awaited);
       } else {
         post_receive(std::move(posted));
       }
@@ -263,7 +263,7 @@ class P2pEngine final : public P2p {
 
   // These methods are called with the lock held.
 
-  void post_send(Posted send) {
+  void post_send(Posted send, bool is_awaited) {
     const Tensor& tensor = send.tensor();
     const int64_t peer = send.request->root;
     const size_t size = tensor.size_in_bytes();
@@ -271,24 +271,27 @@ class P2pEngine final : public P2p {
         eager_on_links_ + size <= kMaxEagerOnLinks) {
       eager_on_links_ += send.eager_size = size;
     }
+    // In two pieces, the two copies overlap. But the sender may have to send them again.
+    const bool is_halved = is_awaited && size > kMaxEagerSize / 2 && send_queue_.is_local(peer);
     const RtsHeader rts{.send_id = ++last_send_id_,
                         .tag = send.request->tag,
                         .count = tensor.count,
                         .value_count = send.request->value_count.value_or(-1),
                         .dtype = tensor.dtype,
                         .dimensions = static_cast<int16_t>(tensor.shape.size()),
-                        .is_eager = size <= kMaxEagerSize || send.eager_size > 0};
+                        .is_eager = (size <= kMaxEagerSize && !is_halved) || send.eager_size > 0};
     const size_t shape_size = tensor.shape.size() * sizeof(int64_t);
     const size_t payload = rts.is_eager ? size : 0;
     send_queue_.send(peer, rts, shape_size + payload, [&](std::byte* body) {
       std::copy_n(reinterpret_cast<const std::byte*>(tensor.shape.data()), shape_size, body);
       if (payload > 0) pack(tensor, body + shape_size);
     });
-    if (payload == 0 && send_queue_.is_local(peer) && !send_queue_.holds_packets() &&
+    if (!rts.is_eager && send_queue_.is_local(peer) && !send_queue_.holds_packets() &&
         is_dense(tensor)) {
       const Bytes early(tensor.data, std::min(size, kMaxEarlySize));
+      const size_t half = align_up(size / 2);
       while (const size_t sent =
-                 send_piece(peer, Topic::kEarlyPiece, early.subspan(send.early_size))) {
+                 send_piece(peer, Topic::kEarlyPiece, slice(early, send.early_size, half))) {
         send.early_size += sent;
       }
     }
