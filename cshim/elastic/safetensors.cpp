@@ -96,8 +96,9 @@ class HeaderReader {
     }
     const std::string_view digits = take(4);
     int code = -1;
-    std::from_chars(digits.begin(), digits.end(), code, 16);
-    require(letter == 'u' && code >= 0 && code < 128, "its header has an unknown escape");
+    const char* end = std::from_chars(digits.begin(), digits.end(), code, 16).ptr;
+    require(letter == 'u' && end == digits.end() && code >= 0 && code < 128,
+            "its header has an unknown escape");
     return static_cast<char>(code);
   }
 
@@ -181,6 +182,7 @@ SafetensorsFile::SafetensorsFile(std::string path)
 
 void SafetensorsFile::parse_header(std::string_view header, int64_t data_start, int64_t file_size) {
   HeaderReader in(header);
+  std::vector<Ranks> ranges;
   in.object([&](const std::string& name) {
     if (name == kMetadataKey) {
       return in.object([&](const std::string& key) { metadata_[key] = in.string(); });
@@ -188,10 +190,11 @@ void SafetensorsFile::parse_header(std::string_view header, int64_t data_start, 
     EntryForm form{name, DDP_UINT8, {}};
     Ranks range;
     in.object([&](const std::string& key) {
-      if (key != "dtype") {
+      if (key == "shape" || key == "data_offsets") {
         (key == "shape" ? form.shape : range) = in.numbers();
         return;
       }
+      require(key == "dtype", "its header has the unknown key ", quote(key));
       const std::string dtype = in.string();
       const auto* stored = std::ranges::find(kStoredDtypes, dtype, &NamedDtype::second);
       require(stored != kStoredDtypes.end(), "it has the unknown dtype ", quote(dtype));
@@ -200,13 +203,19 @@ void SafetensorsFile::parse_header(std::string_view header, int64_t data_start, 
     require(range.size() == 2 && std::cmp_equal(range[1] - range[0], form.tensor().size_in_bytes()),
             "the size of ", quote(name), " does not match its shape");
     require(range[1] <= file_size - data_start, "it is cut short");
-    offsets_[name] = data_start + range[0];
+    require(offsets_.emplace(name, data_start + range[0]).second, "it has ", quote(name), " twice");
+    ranges.push_back(std::move(range));
     entries_.push_back(std::move(form));
   });
+  std::ranges::sort(ranges);
+  for (int64_t end = 0; const Ranks& range : ranges) {
+    require(std::exchange(end, range[1]) == range[0], "its tensors overlap, or have gaps");
+  }
   for (EntryForm& form : entries_) {
     const auto real = metadata_.find(kDtypePrefix + form.name);
     if (real == metadata_.end()) continue;
     const auto dtype = static_cast<Dtype>(parse_integer(real->second).value_or(0));
+    require_valid_dtype(dtype);
     require(form.dtype == DDP_UINT8 && !form.shape.empty() &&
                 std::cmp_equal(form.shape.back(), dtype_size(dtype)),
             "the dtype of ", quote(form.name), " does not match its shape");

@@ -4,10 +4,10 @@
 #include <netinet/tcp.h>
 
 #include <algorithm>
+#include <charconv>
 #include <cstdlib>
 #include <filesystem>
 
-#include "base/error.h"
 #include "net/socket.h"
 
 namespace ddpffi {
@@ -85,14 +85,38 @@ void GlooPorts::throw_if_blocked() {
         before.try_emplace(each.peer.text(), running_time()).first->second;
     first_seen_[each.peer.text()] = since;
     if (running_time() - since < connect_timeout()) continue;
-    for (const auto& [rank, value] : peers_values_) {
-      if (!occurs_in(value, each.peer)) continue;
-      throw Error(DDP_ERROR_PEER_LOST,
-                  {"Gloo on ", rank < 0 ? Text("another rank") : name_rank(rank), ' ',
-                   describe_unreachable(each.peer, ETIMEDOUT)},
-                  rank < 0 ? Ranks() : Ranks{rank});
+    if (const auto error = blame(each.peer, ETIMEDOUT)) throw Error(*error);
+  }
+}
+
+// Gloo writes "[address]:port", and some of its releases swap the two bytes of the port.
+std::optional<Error> GlooPorts::explain(std::string_view gloo_message) {
+  const size_t end = gloo_message.rfind("]:");
+  const size_t start = gloo_message.rfind('[', end);
+  if (end == std::string_view::npos || start == std::string_view::npos) return std::nullopt;
+  const std::string host(gloo_message.substr(start + 1, end - start - 1));
+  uint16_t written = 0;
+  std::from_chars(gloo_message.begin() + end + 2, gloo_message.end(), written);
+  const std::lock_guard lock(mutex_);
+  for (const int cause : {ECONNREFUSED, EHOSTUNREACH, ENETUNREACH, ETIMEDOUT}) {
+    if (gloo_message.find(describe_errno(cause)) == std::string_view::npos) continue;
+    for (const uint16_t port : {written, __builtin_bswap16(written)}) {
+      const std::optional<SocketAddress> address = SocketAddress::numeric(host, port);
+      if (auto error = address ? blame(*address, cause) : std::nullopt) return error;
     }
   }
+  return std::nullopt;
+}
+
+std::optional<Error> GlooPorts::blame(const SocketAddress& address, int error_number) const {
+  for (const auto& [rank, value] : peers_values_) {
+    if (!occurs_in(value, address)) continue;
+    return Error(DDP_ERROR_PEER_LOST,
+                 {"Gloo on ", rank < 0 ? Text("another rank") : name_rank(rank), ' ',
+                  describe_unreachable(address, error_number)},
+                 rank < 0 ? Ranks() : Ranks{rank});
+  }
+  return std::nullopt;
 }
 
 // Gloo aborts the process if its listener is closed or shut down. One that is bound to an interface

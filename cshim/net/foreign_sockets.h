@@ -3,6 +3,7 @@
 
 #include <map>
 
+#include "base/error.h"
 #include "base/waiting.h"
 #include "net/address.h"
 
@@ -25,11 +26,16 @@ class GlooPorts {
   // Call this again and again while Gloo connects, since Gloo itself waits for many minutes. Throws
   // DDP_ERROR_PEER_LOST once a peer's port has not answered for connect_timeout().
   void throw_if_blocked();
+  // The same error for a firewall that answers, if Gloo's message is about a peer's port.
+  std::optional<Error> explain(std::string_view gloo_message);
   // Call this once Gloo has all its connections. Gloo goes on listening, with no limit on the
   // connections that strangers make, so this has the kernel refuse them.
   void close_own();
 
  private:
+  // Nothing if the address is not a peer's. It needs `mutex_` held.
+  std::optional<Error> blame(const SocketAddress& address, int error_number) const;
+
   std::mutex mutex_;
   std::string own_values_;
   std::multimap<int64_t, std::string> peers_values_;

@@ -162,11 +162,15 @@ def is_mpi_available() -> bool:
 
 def get_node_local_rank(fallback_rank: int | None = None) -> int:
     """Return this rank's number on its host: the launcher's, the group's, or `fallback_rank`."""
-    if (local_rank := result("int64_t", lib.ddpffi_local_rank)) >= 0:
-        return int(local_rank)
-    if world.initialized:
-        with contextlib.suppress(UnsupportedError):
-            return world.default().local_rank
+    local_rank = int(result("int64_t", lib.ddpffi_local_rank))
+    if world.initialized and not os.environ.get("LOCAL_RANK", "").strip():
+        # The processes that one task of srun or mpirun starts all inherit that task's number.
+        is_inherited = result("int64_t", lib.ddpffi_world_size) < world.default().size
+        if local_rank < 0 or is_inherited:
+            with contextlib.suppress(UnsupportedError):
+                return world.default().local_rank
+    if local_rank >= 0:
+        return local_rank
     if fallback_rank is None:
         raise InvalidArgumentError("LOCAL_RANK is not set, and there is no fallback_rank")
     return fallback_rank

@@ -49,6 +49,8 @@ class Rendezvous:
     node_rank: int | None
     local_ranks: int
     run_id: str | None
+    # The name of the ranks' script, module or executable, without its folder.
+    program: str
     max_restarts: int
     join_timeout: float
     heartbeat_timeout: float
@@ -306,6 +308,9 @@ class Nodes(Closing):
             "--max-restarts": job.max_restarts,
             "--on-failure": job.on_failure,
             "SLURM_JOB_ID, which names a job that has no --rdzv-id,": slurm_job,
+            "the program, which names a job that has no --rdzv-id,": (
+                None if job.run_id or slurm_job else job.program
+            ),
         }
         if self._is_server:
             self._store.set(
@@ -357,7 +362,10 @@ class Nodes(Closing):
             say(f"waiting for the other nodes, but {reason}")
         if not wait_until(have_arrived, seconds - quiet, _POLL_SECONDS):
             late = _name_nodes(self._missing("ranks", self._initial_nodes))
-            raise LaunchError(f"{late} did not arrive within {seconds:g} s")
+            # A comparison that fails reads the server's note of the last client that it refused.
+            refusal = self._store.compare_set("ddpffi-store/refusal", "?", "?").decode()
+            cause = "" if refusal == "?" else f". The store has refused {refusal}"
+            raise LaunchError(f"{late} did not arrive within {seconds:g} s{cause}")
         return tuple(int(self._store.get(key_of("ranks", node))) for node in self._initial_nodes)
 
     def _missing(self, step: str, nodes: Iterable[int]) -> list[int]:

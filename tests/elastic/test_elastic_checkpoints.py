@@ -76,6 +76,17 @@ def test_a_job_resumes_on_any_number_of_ranks_of_which_one_has_the_file(tmp_path
     assert run(lambda me: train(me, folders[me.rank], 100), size) == [(5, undisturbed())] * size
 
 
+def test_checkpoints_and_their_new_folders_are_private_whatever_the_umask(tmp_path):
+    tmp_path.chmod(0o755)
+    before = os.umask(0)
+    try:
+        path = save_one(tmp_path / "runs/first")
+    finally:
+        os.umask(before)
+    modes = [each.stat().st_mode & 0o777 for each in (path, *path.parents[:3])]
+    assert modes == [0o600, 0o700, 0o700, 0o755]
+
+
 def test_version_1_keeps_opening(tmp_path):
     folder = shutil.copytree(VERSION_1, tmp_path / "run")
     assert run(lambda me: train(me, folder), 2) == [(5, undisturbed())] * 2

@@ -1,6 +1,7 @@
 """Where the key comes from, which keys are refused, and what hosts with different keys are told."""
 
 import os
+import re
 import select
 import socket
 import stat
@@ -10,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from connecting import KEY, OTHER_KEY, PROMPT, STOCK_GREETING, connect, dial, on, serve
 from fault_support import Job, error_of, total_of_ranks
-from launching import run
+from launching import RUN, finish, run, started
 from topologies import run_on_hosts
 from waiting import in_thread, wait_until
 
@@ -102,6 +103,24 @@ def test_both_ends_of_a_store_say_that_the_keys_differ(hosts, key_file, monkeypa
         assert theirs or f"Copy one host's {key_file}" in str(caught.value)
         assert not any(key[:8] in said + str(caught.value) for key in (KEY, OTHER_KEY))
         assert server.add("still works", 1) == 1
+        waits = (
+            lambda: server.wait(["a"], 0.01),
+            lambda: ddpffi.ProcessGroup(server, 0, 2, timeout=0.01),
+        )
+        for wait in waits:
+            with pytest.raises(ddpffi.TimeoutError, match=f"{hosts[1].address}: .*DDPFFI_KEY"):
+                on(hosts[0], wait)
+
+
+def test_both_launchers_say_that_the_keys_differ(hosts):
+    def node(number):
+        flags = ["--nnodes", 2, "--node-rank", number, "--master-addr", hosts[0].address]
+        return *hosts[number].launcher, *RUN, *flags, "--no-python", "true"
+
+    with started(*node(1), env={"DDPFFI_KEY": OTHER_KEY}) as second:
+        _, error = run(*node(0), env={"DDPFFI_KEY": KEY, "PET_JOIN_TIMEOUT": "2"}, code=1)
+        assert re.search(r"did not arrive.*has another key.*DDPFFI_KEY", error.splitlines()[-1])
+        assert "DDPFFI_KEY" in finish(second, 1)[1]
 
 
 @pytest.mark.parametrize("theirs", [OTHER_KEY, "none"], ids=["other", "none"])

@@ -8,9 +8,10 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
-from launching import reserved_port
+from launching import MPIRUN_PERMISSIONS, reserved_port, started
 from leaks import assert_no_more_than, resources
 from store_support import LONG, Child, has_ipv6, listening_hosts
 from waiting import in_thread, wait_until
@@ -87,6 +88,9 @@ LAUNCHES = {
     "Open MPI with a port": lambda rank, port: open_mpi(rank) | {"MASTER_PORT": port},
     "Open MPI inside sbatch": lambda rank, port: open_mpi(rank) | slurm(0, NTASKS=8),
     "PMI with an address": lambda rank, port: {"PMI_RANK": rank, "PMI_SIZE": 2} | master(port),
+    "Hydra with a port for PMI": lambda rank, port: (
+        {"PMI_PORT": "a:1", "PMI_ID": rank, "WORLD_SIZE": 2} | master(port) | slurm(0, NTASKS=1)
+    ),
     "srun on one node": lambda rank, port: slurm(rank, NNODES=1),
     "srun with PMI": lambda rank, port: slurm(rank, NNODES=1) | {"PMI_RANK": rank, "PMI_SIZE": 2},
     "a step of a larger job": lambda rank, port: slurm(
@@ -119,6 +123,33 @@ def test_mpichs_ranks_are_known_by_their_launcher():
         job = {"PMI_SIZE": 2, "MPI_LOCALNRANKS": 2, "PMI_FD": theirs.fileno()}
         environments = [job | {"PMI_RANK": rank} for rank in range(2)]
         assert run_ranks(form_from_env, environments) == [(0, 2, 11), (1, 2, 11)]
+
+
+@pytest.mark.parametrize(
+    ("task", "is_typed"), [("sh -i", True), ("sh -c cat", False), ("cat", False)]
+)
+def test_a_program_typed_into_the_shell_of_srun_is_not_one_of_its_tasks(
+    task, is_typed, monkeypatch
+):
+    with started(*task.split(), stdin=subprocess.PIPE, start_new_session=True) as process:
+        step = slurm(0, NNODES=1, STEP_ID=0, STEP_NUM_TASKS=2, PTY_PORT=1, TASK_PID=process.pid)
+        wait_until(Path(f"/proc/{process.pid}/cmdline").read_text)
+        for name, value in step.items():
+            monkeypatch.setenv(name, str(value))
+        expected = "started once, in the shell of srun --pty" if is_typed else "waiting for rank 1"
+        with pytest.raises(ddpffi.Error, match=expected):
+            ddpffi.ProcessGroup.from_env(timeout=0.05)
+        process.stdin.close()
+
+
+@pytest.mark.parametrize("step", [{}, {"STEP_ID": 0}], ids=["batch script", "srun"])
+def test_processes_that_one_slurm_task_starts_get_their_own_local_ranks(step, port):
+    def local_rank(rank):
+        dist.init_process_group(init_method=f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+        return dist.get_node_local_rank()
+
+    task = slurm(0, NTASKS=1, LOCALID=0, JOB_NAME="job", **step)
+    assert run_ranks(local_rank, [task] * 2) == [0, 1]
 
 
 def test_slurms_port_comes_from_the_job_and_step():
@@ -180,14 +211,8 @@ with ddpffi.ProcessGroup.from_env() as group:
     group.all_reduce(total)
     pathlib.Path(sys.argv[1], str(group.rank)).write_text(str(total[0]))
 """
-    permissions = {
-        "OMPI_ALLOW_RUN_AS_ROOT": "1",
-        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-        "OMPI_MCA_rmaps_base_oversubscribe": "1",
-        "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-    }
     command = ["mpirun", "-n", "2", sys.executable, "-c", program, tmp_path]
-    subprocess.run(command, env=os.environ | permissions, timeout=LONG, check=True)
+    subprocess.run(command, env=os.environ | MPIRUN_PERMISSIONS, timeout=LONG, check=True)
     assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"0": "3", "1": "3"}
 
 

@@ -3,6 +3,7 @@
 import os
 import pickle
 import time
+from concurrent import futures
 from datetime import timedelta
 
 import pytest
@@ -84,6 +85,24 @@ def test_a_stock_master_counts_our_worker():
         waiting = blocked_in_thread(stock_master, port=port, world_size=2, timeout=TIMEOUT)
         with ddpffi.TCPStore("127.0.0.1", port, 2):
             assert waiting.result(PROMPT).port == port
+
+
+def test_a_stock_master_does_not_count_our_client_that_gives_no_size():
+    with reserved_port() as port:
+        waiting = blocked_in_thread(stock_master, port=port, world_size=2, timeout=TIMEOUT)
+        ddpffi.TCPStore("127.0.0.1", port).close()
+        assert not futures.wait([waiting], 0.2).done
+        with ddpffi.TCPStore("127.0.0.1", port, 2):
+            waiting.result(PROMPT)
+
+
+@pytest.mark.parametrize("held", ["+5", "5\n", " 5"])
+def test_a_stock_client_adds_to_what_a_stock_server_takes_for_a_number(master, held):
+    theirs = stock_master()
+    for port in theirs.port, master.port:
+        client = stock_client(port)
+        client.set("n", held)
+        assert client.add("n", 1) == 6
 
 
 def test_our_master_counts_a_stock_worker():

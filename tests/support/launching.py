@@ -16,6 +16,13 @@ import ddpffi.store  # noqa: F401
 
 RUN = [sys.executable, "-m", "ddpffi", "run"]
 TIMEOUT = 120
+# These let Open MPI run as root, and with more ranks than cores.
+MPIRUN_PERMISSIONS = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+}
 
 # For the top of a script. `announce` publishes a process id, and `await_files` waits for some.
 PRELUDE = """

@@ -181,6 +181,7 @@ def _rendezvous(args: argparse.Namespace) -> Rendezvous:
         node_rank=node_rank,
         local_ranks=args.nproc_per_node,
         run_id=args.rdzv_id,
+        program=os.path.basename(next(word for word in args.program if word != "--")),
         max_restarts=args.max_restarts,
         join_timeout=args.join_timeout
         or settings.get("join_timeout", settings.get("timeout", 600)),
