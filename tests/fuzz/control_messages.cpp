@@ -21,7 +21,9 @@ struct NoUser final : Mesh::User {
 std::shared_ptr<Mesh> closed_mesh() {
   std::vector<PeerInfo> infos;
   for (const char* host : {"a", "a", "b", "b"}) {
-    infos.push_back({"", "", host, "", 0, 0, "", "socket"});
+    PeerInfo& info = infos.emplace_back();
+    info.network = host;
+    info.socket_name = "socket";
   }
   auto mesh = std::make_shared<Mesh>(0, Topology(infos), Fd(), Fd(), nullptr, VoteLog(""));
   NoUser user;
