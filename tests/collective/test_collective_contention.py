@@ -33,6 +33,10 @@ def calls(group):
     assert torch.equal(found, torch.cat([parts[rank] + sender for sender in range(size)]))
     group.reduce_scatter_tensor(found := torch.empty_like(parts[0]), values * (rank + 1))
     assert torch.equal(found, parts[rank] * total)
+    work = group.isend(values + rank, (rank + 1) % size)
+    sender = group.recv(found := torch.empty_like(values))
+    assert torch.equal(found, values + sender)
+    work.wait()
 
 
 @pytest.mark.parametrize("size", [2, 3])

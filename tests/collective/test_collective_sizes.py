@@ -165,7 +165,7 @@ def test_staging_memory_does_not_grow_with_the_message(pool, ranks):
     pool.restart()
     for shared, private in pool.run(measure, ranks=ranks, backend="shm"):
         # Only a contended host touches most of the shared part.
-        assert 0 < shared <= 26 * MIB
+        assert 0 < shared <= 33 * MIB
         assert private <= 8 * MIB
 
 

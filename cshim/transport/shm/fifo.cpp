@@ -17,15 +17,26 @@ Fifo::Fifo(Segment& segment, const Team& team)
 std::byte* Fifo::reserve(int64_t peer, size_t size) {
   Link& link = links_[link_of_[peer]];
   const size_t capacity = link.out_buffer.size();
-  if (link.written == 0) SharedMemory::commit(link.out_buffer);
+  // A short lap stays in the cache. Only on a contended host does a lap take the whole ring.
+  constexpr size_t kUsualLap = 256 << 10;
   const size_t length = align_up(sizeof(Header) + size);
-  const size_t to_end = capacity - (link.written & (capacity - 1));
-  const size_t skipped = to_end < length ? to_end : 0;
+  const size_t offset = link.written & (capacity - 1);
+  const bool is_long_lap = offset + length > kUsualLap && contention_.lasts_at(Clock::now());
+  const size_t lap = is_long_lap ? capacity : std::min(capacity, kUsualLap);
+  const size_t skipped = offset + length > lap ? capacity - offset : 0;
   const auto fits = [&] { return link.written + skipped + length - link.read_by_peer <= capacity; };
   if (!fits()) link.read_by_peer = link.out.read;
-  if (!fits()) return nullptr;
+  if (!fits()) {
+    if (!link.full_since) link.full_since = Clock::now();
+    return nullptr;
+  }
+  if (link.full_since) contention_.note_wait(*std::exchange(link.full_since, {}), Clock::now());
+  if (lap > link.committed) {
+    SharedMemory::commit(link.out_buffer.first(lap));
+    link.committed = lap;
+  }
   if (skipped > 0) {
-    new (&link.out_buffer[capacity - skipped]) Header{0, true, {}};
+    new (&link.out_buffer[offset]) Header{0, true, {}};
     link.written += skipped;
   }
   return &link.out_buffer[link.written & (capacity - 1)] + sizeof(Header);

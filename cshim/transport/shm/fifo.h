@@ -46,12 +46,17 @@ class Fifo {
     uint64_t written = 0;
     // A cached copy of `out.read`, so that most packets need not load the peer's cache line.
     uint64_t read_by_peer = 0;
+    // How much of the ring is backed by memory.
+    size_t committed = 0;
+    // Since when the ring has been full, if it is.
+    std::optional<Clock::time_point> full_since{};
   };
 
   Segment& segment_;
   const int64_t rank_;
   std::vector<Link> links_;
   Ranks link_of_;
+  Contention contention_;
 };
 
 }  // namespace ddpffi

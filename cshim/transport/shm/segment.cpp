@@ -75,7 +75,7 @@ size_t Segment::buffer_size_for(int64_t ranks) {
 }
 
 size_t Segment::ring_size(int64_t ranks) {
-  return std::clamp<size_t>(std::bit_floor<size_t>((2 << 20) / ranks), 64 << 10, 256 << 10);
+  return std::clamp<size_t>(std::bit_floor<size_t>((8 << 20) / ranks), 64 << 10, 4 << 20);
 }
 
 Bytes Segment::ring_buffer(int64_t sender, int64_t receiver) {
@@ -110,19 +110,13 @@ bool Segment::is_contended() {
   return false;
 }
 
-// All ranks have about as much to do in such a round, so a long wait means that one had lost its
-// core. Once can be chance.
+// All ranks have about as much to do in such a round.
 void Segment::round(WaitContext& waiter) {
-  constexpr std::chrono::microseconds kTimeSlice{1500};
-  constexpr Millis kOften{50};
-  constexpr Millis kRemembered{500};
   const Clock::time_point start = Clock::now();
-  const bool is_contended = start < contended_until_;
+  const bool is_contended = contention_.lasts_at(start);
   next_header().is_contended = is_contended ? 1 : 0;
   round(waiter, is_contended && !oversubscribed() ? Oversubscription::kQuota : oversubscription_);
-  const Clock::time_point end = Clock::now();
-  if (end - start < kTimeSlice) return;
-  if (start - std::exchange(last_delay_, end) < kOften) contended_until_ = end + kRemembered;
+  contention_.note_wait(start, Clock::now());
 }
 
 void Segment::round(WaitContext& waiter, Oversubscription oversubscription) {

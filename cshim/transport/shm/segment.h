@@ -10,6 +10,7 @@
 
 #include <array>
 
+#include "transport/shm/contention.h"
 #include "transport/shm/futex_event.h"
 #include "transport/shm/shared_memory.h"
 #include "transport/transport.h"
@@ -133,9 +134,7 @@ class Segment {
   // The first page of a buffer is backed when it is touched.
   size_t reserved_ = 4 << 10;
   size_t pairs_reserved_ = reserved_;
-  // When a round last took as long as a time slice, and until when large rounds are asked for.
-  Clock::time_point last_delay_;
-  Clock::time_point contended_until_;
+  Contention contention_;
   uint64_t round_ = 0;
 };
 

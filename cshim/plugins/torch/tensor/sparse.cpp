@@ -4,8 +4,6 @@
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 
-#include <map>
-
 #include "base/wire.h"
 #include "plugins/torch/tensor/aten.h"
 
@@ -36,23 +34,36 @@ SparseEntries merge(std::span<const SparseEntries> lists, const at::Tensor& like
   const size_t index_size = dimensions * sizeof(int64_t);
   const size_t value_size =
       c10::multiply_integers(like.sizes().slice(dimensions)) * like.itemsize();
-  std::map<Extents, c10::SmallVector<const std::byte*, 4>> terms;
+  struct Term {
+    const int64_t* index;
+    const std::byte* value;
+  };
+  const auto is_before = [&](const Term& a, const Term& b) {
+    return std::lexicographical_compare(a.index, a.index + dimensions, b.index,
+                                        b.index + dimensions);
+  };
+  std::vector<Term> terms;
   for (const SparseEntries& entries : lists) {
     for (int64_t entry = 0; entry < entries.count; ++entry) {
-      Extents index(dimensions);
-      entries.indices.copy(reinterpret_cast<char*>(index.data()), index_size, entry * index_size);
-      terms[index].push_back(reinterpret_cast<const std::byte*>(entries.values.data()) +
-                             entry * value_size);
+      terms.push_back(
+          {reinterpret_cast<const int64_t*>(entries.indices.data()) + entry * dimensions,
+           reinterpret_cast<const std::byte*>(entries.values.data()) + entry * value_size});
     }
   }
+  // The terms of one index must stay in the lists' order.
+  std::ranges::stable_sort(terms, is_before);
 
-  SparseEntries merged{std::ssize(terms), {}, std::string(terms.size() * value_size, '\0')};
+  SparseEntries merged;
+  merged.values.reserve(terms.size() * value_size);
   const ReduceKernel kernel = find_kernel(reduction.dtype, reduction.op);
-  auto* next_value = reinterpret_cast<std::byte*>(merged.values.data());
-  for (const auto& [index, sources] : terms) {
-    merged.indices.append(reinterpret_cast<const char*>(index.data()), index_size);
-    kernel(next_value, sources, value_size, reduction);
-    next_value += value_size;
+  std::vector<const std::byte*> sources;
+  for (auto first = terms.begin(), next = first; first != terms.end(); first = next) {
+    sources.clear();
+    for (; next != terms.end() && !is_before(*first, *next); ++next) sources.push_back(next->value);
+    merged.indices.append(reinterpret_cast<const char*>(first->index), index_size);
+    merged.values.resize(++merged.count * value_size);
+    kernel(reinterpret_cast<std::byte*>(merged.values.data()) + merged.values.size() - value_size,
+           sources, value_size, reduction);
   }
   return merged;
 }
