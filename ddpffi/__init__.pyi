@@ -7,6 +7,7 @@ from ddpffi._build.sources import __version__ as __version__
 from ddpffi._core.native import ffi as ffi
 from ddpffi._core.native import lib as lib
 from ddpffi._launch.spawn import spawn as spawn
+from ddpffi._torch.autoload import replace_gloo as replace_gloo
 from ddpffi.comm_hooks import GradBucket as GradBucket
 from ddpffi.elastic import ElasticJob as ElasticJob
 from ddpffi.errors import AbortedError as AbortedError

@@ -84,6 +84,14 @@ DdpError* ddpffi_local_rank(int64_t* local_rank) {
   return guard([&] { required(local_rank, "local_rank") = launched_local_rank(); });
 }
 
+DdpError* ddpffi_launcher_serves_store(int64_t port, int32_t* serves) {
+  return guard([&] {
+    int32_t& result = required(serves, "serves");
+    require(port >= 0 && port <= 65535, "a port must be 0 to 65535, but is ", port);
+    result = launcher_serves_store_at(port) ? 1 : 0;
+  });
+}
+
 DdpError* ddpffi_world_size(int64_t* world_size) {
   return guard([&] { required(world_size, "world_size") = launched_world_size(); });
 }

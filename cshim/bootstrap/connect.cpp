@@ -151,8 +151,8 @@ void share_vote_log(const Team& team, WaitContext& waiter) {
 }  // namespace
 
 Team connect_ranks(const Store& store, int64_t rank, int64_t size, const std::string& terms,
-                   Millis timeout) {
-  Rendezvous rendezvous(store, rank, size, timeout);
+                   const std::string& job, Millis timeout) {
+  Rendezvous rendezvous(store, rank, size, job, timeout);
   // These must stay open until give_up() has published the cause. A peer that saw them close first
   // would report that this rank died.
   Fd unix_listener;
@@ -162,7 +162,6 @@ Team connect_ranks(const Store& store, int64_t rank, int64_t size, const std::st
   try {
     // For the listeners, the two liveness connections, and the files that identify this host.
     require_spare_descriptors(size > 1 ? 8 : 4, "the rendezvous");
-    const std::string job = job_identity();
     const AddressChoice addresses(rendezvous.route_to_store());
     PeerInfo mine{concat(terms, job.empty() ? "" : ", job ", job, ", protocol ", kProtocolVersion),
                   random_token(),
@@ -219,7 +218,7 @@ void await_links(const Team& team, WaitContext& waiter) {
 
 void decline_rendezvous(const Store& store, int64_t rank, int64_t size, const std::string& reason,
                         Millis timeout) {
-  Rendezvous rendezvous(store.with_timeout(timeout), rank, size, timeout);
+  Rendezvous rendezvous(store.with_timeout(timeout), rank, size, job_identity(), timeout);
   const std::string terms = Claim::refusal(reason).text;
   try {
     rendezvous.all_gather(encode(Introduction{terms, random_token()}));

@@ -9,10 +9,11 @@ namespace ddpffi {
 // Goes up whenever ranks of two releases could misunderstand each other.
 inline constexpr int kProtocolVersion = 3;
 
-// `terms` is what all ranks must agree on, in words: "2 ranks, backend auto". Returns once every
+// `terms` is what all ranks must agree on, in words: "2 ranks, backend auto". `job` is the name of
+// the job whose ranks may take part. Returns once every
 // rank has the links to its neighbours, and this one needs the store no more.
 Team connect_ranks(const Store& store, int64_t rank, int64_t size, const std::string& terms,
-                   Millis timeout);
+                   const std::string& job, Millis timeout);
 // For a group with stock ranks, which cannot be linked to.
 Team team_without_links(int64_t rank, int64_t size);
 // Every rank must call this. Returns once all ranks are linked to their neighbours.

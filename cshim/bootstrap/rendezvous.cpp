@@ -49,13 +49,14 @@ Backoff rendezvous_backoff(int64_t rank, int64_t size) {
 
 }  // namespace
 
-Rendezvous::Rendezvous(const Store& store, int64_t rank, int64_t size, Millis timeout)
+Rendezvous::Rendezvous(const Store& store, int64_t rank, int64_t size, std::string job,
+                       Millis timeout)
     : store_(store.until_closed()),
       no_wait_store_(store.with_timeout(Millis(0))),
       rank_(rank),
       size_(size),
       deadline_(timeout),
-      job_(job_identity()),
+      job_(std::move(job)),
       // wait_status() queries the store once for each rank. Later ranks call it less often, to
       // spare the store.
       wait_(kForming, rank, size, Micros(50 * size * (1 + rank))),

@@ -21,7 +21,7 @@ namespace ddpffi {
 
 class Rendezvous {
  public:
-  Rendezvous(const Store& store, int64_t rank, int64_t size, Millis timeout);
+  Rendezvous(const Store& store, int64_t rank, int64_t size, std::string job, Millis timeout);
 
   // It asks the store only once, since that can take a lookup of a name.
   const Route& route_to_store();

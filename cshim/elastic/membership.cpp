@@ -6,6 +6,7 @@
 #include "elastic/succession.h"
 #include "group/create.h"
 #include "group/small_calls.h"
+#include "store/launchers.h"
 
 namespace ddpffi {
 namespace {
@@ -90,7 +91,7 @@ void form_as_invited(std::shared_ptr<Group>& group, const Store& store,
       store.with_prefix(invitation.rendezvous).with_timeout(invitation.timeout);
   rendezvous.reconnect();
   const Team team = connect_ranks(rendezvous, invitation.rank, invitation.size(), terms_of(options),
-                                  invitation.timeout);
+                                  job_identity(), invitation.timeout);
   team.peer_table().set_configuration(invitation.configuration);
   form_into(group, team, options, invitation.timeout);
   try {

@@ -9,6 +9,7 @@
 #include "gpu/devices.h"
 #include "group/open_groups.h"
 #include "monitor/monitor.h"
+#include "store/launchers.h"
 #include "transport/hierarchical/hierarchical.h"
 #include "transport/network/choice.h"
 #include "transport/network/network.h"
@@ -142,6 +143,7 @@ GroupOptions check_options(const DdpGroupOptions& given, const GroupOptions& def
   warn_after();  // Throws for a bad setting now, while the peers can still be told.
   options.check = defaults.check && given.skip_check == 0;
   options.join_stock = given.join_stock != 0;
+  options.skip_job_check = given.skip_job_check != 0;
   options.skip_nccl = defaults.skip_nccl || given.skip_nccl != 0;
   if (given.backend != nullptr && *given.backend != '\0') {
     options.backend = lower_case(given.backend);
@@ -177,7 +179,8 @@ std::shared_ptr<Group> form_group(const std::shared_ptr<Store>& store, int64_t r
   // After the rendezvous, failures are reported through the peer table instead.
   const auto connect = [&] {
     try {
-      return connect_ranks(view, rank, size, terms, options.timeout);
+      return connect_ranks(view, rank, size, terms, options.skip_job_check ? "" : job_identity(),
+                           options.timeout);
     } catch (const Error& error) {
       report_rendezvous_failure(error, rank, size, job_ranks);
       throw;

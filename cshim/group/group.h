@@ -22,6 +22,7 @@ struct GroupOptions {
   bool check = true;
   bool join_stock = false;
   bool skip_nccl = false;
+  bool skip_job_check = false;
   // The GPU that the group is bound to.
   std::optional<int32_t> cuda_device;
 

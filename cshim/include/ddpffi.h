@@ -159,6 +159,9 @@ DdpError* ddpffi_resource_limits(int64_t* cpus, int64_t* memory_bytes);
 DdpError* ddpffi_local_rank(int64_t* local_rank);
 /* The same for the number of ranks that the launcher has started on all hosts. */
 DdpError* ddpffi_world_size(int64_t* world_size);
+/* Gives 1 if the launcher serves a store at `port`, and 0 if rank 0 must. The launcher's port is
+ * the MASTER_PORT that the process started with. Since version 3. */
+DdpError* ddpffi_launcher_serves_store(int64_t port, int32_t* serves);
 
 /* ---- Bytes ----------------------------------------------------------------------------------- */
 
@@ -312,6 +315,9 @@ typedef struct DdpGroupOptions {
   /* Nonzero makes "auto" copy CUDA tensors through CPU memory, as "shm" and "gloo" do. Since
    * version 3. */
   int64_t skip_nccl;
+  /* Nonzero lets in the ranks of other jobs, if they set it too. The store must then be for this
+   * group alone. Growing and joining still need one job. Since version 3. */
+  int64_t skip_job_check;
 } DdpGroupOptions;
 
 /* Every rank calls one of these, and it blocks until all have. A store serves one group after
@@ -402,7 +408,9 @@ DdpError* PG_global_rank(DdpGroup* group, int64_t rank, int64_t* global_rank);
 /* What this rank has done in the group, as a JSON object to which later versions may add fields:
  * "calls" (collectives begun), "messages" (sends and receives), "bytes" (of their tensors),
  * "seconds_waited", and "history": the last 32 collectives, oldest first, each with a "number",
- * "name", "bytes" and "description". It never waits, and works on a failed group too. */
+ * "name", "bytes" and "description". "kinds" has an object for each name of a call, with the
+ * "calls", "bytes", "seconds_queued", "seconds_waiting" and "seconds_moving" of those that have
+ * ended. It never waits, and works on a failed group too. */
 DdpError* PG_stats(DdpGroup* group, DdpBytes** json);
 
 /* Every rank calls with the same dtype and shape, and gets an uninitialised CPU tensor of its own.

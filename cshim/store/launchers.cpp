@@ -26,6 +26,19 @@ Setting number_variable(const char* name) {
 
 bool launcher_serves_store() { return variable("TORCHELASTIC_USE_AGENT_STORE") == "True"; }
 
+// A script may overwrite MASTER_PORT with a port of its own, at which no launcher listens. The
+// kernel still has the variables that the process started with.
+std::optional<std::string> port_of_launchers_store() {
+  std::optional<std::string> port;
+  bool was_launched = false;
+  std::ifstream initial("/proc/self/environ");
+  for (std::string entry; std::getline(initial, entry, '\0');) {
+    was_launched = was_launched || entry == "TORCHELASTIC_USE_AGENT_STORE=True";
+    if (entry.starts_with("MASTER_PORT=")) port = trimmed(entry.substr(entry.find('=') + 1));
+  }
+  return was_launched && port && !port->empty() ? port : variable("MASTER_PORT");
+}
+
 // srun's variables describe the step. Those without "STEP" may describe the whole allocation.
 const char* step_or_job(const char* of_step, const char* of_job) {
   return variable(of_step) ? of_step : of_job;
@@ -275,14 +288,14 @@ TcpOptions server_from_environment(int64_t size, bool join_stock) {
 }
 
 bool launcher_serves_store_at(int64_t port) {
-  const std::optional<std::string> launchers_port = variable("MASTER_PORT");
+  const std::optional<std::string> launchers_port = port_of_launchers_store();
   return launcher_serves_store() && (!launchers_port || parse_integer(*launchers_port) == port);
 }
 
 bool is_launchers_own_store(int64_t port) {
   // Someone who points ranks at a store of their own sets only the first of these.
   return launcher_serves_store() && variable("TORCHELASTIC_RUN_ID") &&
-         parse_integer(variable("MASTER_PORT").value_or("")) == port;
+         parse_integer(port_of_launchers_store().value_or("")) == port;
 }
 
 }  // namespace ddpffi

@@ -67,6 +67,7 @@ class GroupOptions:
         join_stock: bool = False,
         device_id: Device = None,
         skip_nccl: bool = False,
+        skip_job_check: bool = False,
     ) -> None:
         self._backend = ffi.new("char[]", to_text(backend or "", "backend"))
         self.struct = new_options(
@@ -76,6 +77,7 @@ class GroupOptions:
             skip_check=not check,
             join_stock=bool(join_stock),
             skip_nccl=skip_nccl,
+            skip_job_check=skip_job_check,
         )
         if isinstance(device_id, int):
             self.struct.device_type, self.struct.device_id = lib.DDP_DEVICE_CUDA, device_id

@@ -20,3 +20,18 @@ def on_torch_import() -> None:
     from ddpffi._torch import patches
 
     patches.replace_gloo()
+
+
+def replace_gloo() -> None:
+    """From now on, run on ddpffi each new torch.distributed group that would have used Gloo.
+
+    Every rank must call it before it makes the group. Processes that this one starts later inherit
+    the switch. A second call changes nothing.
+    """
+    # Torch must be imported before the module below: see `when_torch_is_imported`.
+    import torch  # noqa: F401
+
+    from ddpffi._torch import patches
+
+    patches.replace_gloo()
+    os.environ[SWITCH_VARIABLE] = "1"

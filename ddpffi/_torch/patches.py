@@ -3,7 +3,6 @@
 The library is not loaded until a group needs it, since `replace_gloo` runs inside `import torch`.
 """
 
-import contextlib
 import functools
 import importlib
 import inspect
@@ -17,7 +16,8 @@ import torch
 
 from ddpffi import errors
 from ddpffi._core.joining import is_joining, is_launchers_place
-from ddpffi._torch import joining
+from ddpffi._torch import direct_gloo, joining
+from ddpffi._torch.direct_gloo import cpu_backend_name
 
 _NAME = "ddpffi"
 _HELPER = "_new_process_group_helper"
@@ -60,6 +60,7 @@ class _GroupMaker:
         self._stores: weakref.WeakKeyDictionary[object, object] = weakref.WeakKeyDictionary()
         functools.update_wrapper(self, self._helper)
 
+    @direct_gloo.stock_gloo()
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(self._helper).bind(*args, **kwargs)
         call.apply_defaults()
@@ -106,7 +107,7 @@ class _GroupMaker:
         from ddpffi._torch import backend
 
         backend.register_once()
-        self._announce(asked["group_rank"])
+        self.announce(asked["group_rank"])
         config = _c10d.BackendConfig(asked["backend"])
         backends = {**config.get_device_backend_map(), "cpu": _NAME}
         left_to_gloo = [device for device, name in backends.items() if name == "gloo"]
@@ -136,7 +137,8 @@ class _GroupMaker:
         _c10d._world.pg_backend_config[group] = str(config)
         return group, store
 
-    def _announce(self, group_rank: int | None) -> None:
+    def announce(self, group_rank: int | None) -> None:
+        """On rank 0, say once that Gloo is being replaced."""
         rank = _c10d.get_rank() if _c10d.is_initialized() else group_rank
         if rank == 0 and not self._has_announced:
             self._has_announced = True
@@ -170,6 +172,8 @@ def replace_gloo() -> None:
             'DDPFFI_REPLACE_GLOO and call init_process_group("ddpffi").'
         )
     _group_maker().replaces_gloo = True
+    direct_gloo.replace_constructor(_group_maker().announce)
+    _serve_other_ports()
     _lift_old_limits()
 
 
@@ -189,20 +193,13 @@ def treat_backend_like_gloo() -> None:
     """Let the backend do what torch allows only its own, and let torch take our stores."""
     if not _what_is_missing():
         _group_maker()
+    _serve_other_ports()
     _lift_old_limits()
-
-
-def _cpu_backend_name(group: Any) -> str | None:
-    # A group that is written in Python may have no backends, and a backend may have no name.
-    if type(group) is _c10d.ProcessGroup and _CPU in group._device_types:
-        with contextlib.suppress(RuntimeError):
-            return str(group._get_backend(_CPU).name())
-    return None
 
 
 def _choose_default_backend(group: Any) -> None:
     """Once any backend is registered, torch before 2.14 chooses none for "cpu:..." without NCCL."""
-    name = _cpu_backend_name(group)
+    name = cpu_backend_name(group)
     if name in (_NAME, "gloo") and group._get_backend_name() == "undefined":
         kinds = group.BackendType
         group._set_default_backend(kinds.CUSTOM if name == _NAME else kinds.GLOO)
@@ -211,7 +208,7 @@ def _choose_default_backend(group: Any) -> None:
 def _backend_of(group: Any) -> Any:
     """Return our backend, if it serves a group's CPU tensors."""
     group = _c10d.GroupMember.WORLD if group is None else group
-    return group._get_backend(_CPU) if _cpu_backend_name(group) == _NAME else None
+    return group._get_backend(_CPU) if cpu_backend_name(group) == _NAME else None
 
 
 def _patch(name: str, *owners: Any) -> Callable[[Callable[..., Any]], None]:
@@ -226,6 +223,30 @@ def _patch(name: str, *owners: Any) -> Callable[[Callable[..., Any]], None]:
             setattr(owner, name, patched)
 
     return install
+
+
+@functools.cache
+def _serve_other_ports() -> None:
+    """Let rank 0 serve a port that the program has chosen, where torch waits for the launcher."""
+    rendezvous: Any = importlib.import_module("torch.distributed.rendezvous")
+
+    @_patch("_create_c10d_store", rendezvous)
+    def _(
+        original: Any,
+        host: str,
+        port: int,
+        rank: int,
+        size: int,
+        timeout: Any,
+        *rest: Any,
+        **more: Any,
+    ) -> Any:
+        if rendezvous._torchelastic_use_agent_store():
+            from ddpffi._torch import backend
+
+            if not backend.launcher_serves_store_at(port):
+                return rendezvous.TCPStore(host, port, size, rank == 0, timeout, multi_tenant=True)
+        return original(host, port, rank, size, timeout, *rest, **more)
 
 
 @functools.cache

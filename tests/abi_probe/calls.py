@@ -101,6 +101,12 @@ def _(c):
     assert 0 < a.memory_bytes[0] <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
+@call("ddpffi_launcher_serves_store")
+def _(c):
+    a = yield {"port": 29500}
+    assert a.serves[0] == 0
+
+
 @call("ddpffi_local_rank", "ddpffi_world_size")
 def _(c):
     ((name, result),) = vars((yield {})).items()

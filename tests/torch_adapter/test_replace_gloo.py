@@ -1,6 +1,8 @@
 """Programs that ask for Gloo run on ddpffi, unedited."""
 
 import importlib.metadata
+import importlib.util
+import json
 import os
 import sys
 from datetime import timedelta
@@ -10,7 +12,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from gpus import take_gpu
-from launching import RUN, run, write_script
+from launching import RUN, finish, reserved_port, run, started, write_script
+from topologies import hosts_or_skip
 
 import ddpffi
 
@@ -193,3 +196,137 @@ def test_a_framework_trains_to_the_weights_that_it_does_on_gloo(framework, tmp_p
     for rank in ours:
         torch.testing.assert_close(rank["weights"], stock[0]["weights"], rtol=0, atol=0)
         assert not torch.equal(rank["weights"], rank["initial"])
+
+
+def test_a_gloo_that_is_constructed_directly_is_ours_and_trains():
+    from torch.distributed import ProcessGroupGloo  # Before the switch, as a library would.
+
+    def work(rank):
+        ddpffi.replace_gloo()
+        os.environ["TORCHELASTIC_RUN_ID"] = f"job {rank}"
+        store, _, size = next(dist.rendezvous("env://"))
+        backend = ProcessGroupGloo(store, rank, size, timeout=timedelta(seconds=60))
+        backend._set_sequence_number_for_group()
+        backend._set_default_timeout(timedelta(seconds=50))
+        backend.options.group_name = "direct"
+        kind = dist.ProcessGroup.BackendType.GLOO
+        group, other = (dist.ProcessGroup(store, rank, size) for _ in range(2))
+        group._set_default_backend(kind)
+        group._register_backend(CPU, kind, backend)
+        other._register_backend(CPU, kind, backend)
+        other._set_default_backend(kind)
+        # Stock DDP's logger would cast a backend of Gloo's type.
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        model = torch.nn.parallel.DistributedDataParallel(
+            torch.nn.Linear(1, 1), process_group=group, init_sync=False
+        )
+        model(torch.tensor([[rank + 1.0]])).backward()
+        other.barrier().wait()
+        names = backend.name(), group.name(), other.name()
+        return names, isinstance(backend, ProcessGroupGloo), model.module.weight.grad.item()
+
+    assert ddpffi.spawn(work, nprocs=2) == [(("ddpffi", "custom", "custom"), True, 1.5)] * 2
+
+
+def test_gloo_stays_for_a_subclass_and_for_chosen_devices(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+
+    def work(rank):
+        ddpffi.replace_gloo()
+        options = dist.ProcessGroupGloo._Options()
+        options._devices = [dist.ProcessGroupGloo.create_device(interface="lo")]
+        subclass = type("Subclass", (dist.ProcessGroupGloo,), {})
+        made = (
+            dist.ProcessGroupGloo(dist.HashStore(), 0, 1, options),
+            subclass(dist.HashStore(), 0, 1),
+        )
+        return [each.name() for each in made], os.environ["DDPFFI_REPLACE_GLOO"]
+
+    assert ddpffi.spawn(work) == [(["gloo", "gloo"], "1")]
+
+
+def test_a_script_may_choose_its_own_port_under_the_launcher(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import torch, torch.distributed as dist, ddpffi
+
+        def show(all_reduce):
+            all_reduce(total := torch.tensor([RANK + 1]))
+            print(total.item())
+
+        ports = iter(sys.argv[1:])
+        for own_variable in False, True:
+            url = "env://" if own_variable else f"tcp://127.0.0.1:{next(ports)}"
+            own_variable and os.environ.update(MASTER_PORT=next(ports))
+            dist.init_process_group("gloo", url, rank=RANK, world_size=2)
+            show(dist.all_reduce)
+            dist.destroy_process_group()
+        os.environ["MASTER_PORT"] = next(ports)
+        with ddpffi.ProcessGroup.from_env() as group:
+            show(group.all_reduce)
+        """,
+    )
+    with reserved_port() as first, reserved_port() as second, reserved_port() as third:
+        output, _ = run(*RUN, "--nproc-per-node", 2, "--replace-gloo", script, first, second, third)
+    assert output == "3\n" * 6
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_torchft_trains_two_jobs_to_the_weights_that_it_does_on_gloo(tmp_path):
+    if importlib.util.find_spec("torchft") is None:
+        pytest.skip("needs torchft")
+    script = write_script(
+        tmp_path,
+        """
+        import torch, torchft
+
+        replica = int(sys.argv[1])
+        torch.manual_seed(replica)
+        net = torch.nn.Linear(4, 2)
+        inner = torch.optim.SGD(net.parameters(), lr=0.1)
+        group = torchft.ProcessGroupGloo()
+        manager = torchft.Manager(
+            group,
+            load_state_dict=net.load_state_dict,
+            state_dict=net.state_dict,
+            min_replica_size=2,
+            use_async_quorum=False,
+            replica_id=str(replica),
+            hostname="127.0.0.1",
+        )
+        model = torchft.DistributedDataParallel(manager, net)
+        optimizer = torchft.Optimizer(manager, inner)
+        while manager.current_step() < 5:
+            optimizer.zero_grad()
+            model(torch.randn(8, 4)).square().mean().backward()
+            optimizer.step()
+        backend = group.parent._get_backend(torch.device("cpu")).name()
+        print("RESULT", json.dumps([backend, net.weight.tolist()]))
+        manager.shutdown()
+        """,
+    )
+
+    lighthouse = """if True:
+        import time, torchft.coordination
+        server = torchft.coordination.LighthouseServer(bind="127.0.0.1:29510", min_replicas=2)
+        print(flush=True)
+        time.sleep(600)
+    """
+
+    def train(*flags):
+        env = LOOPBACK | {"TORCHFT_LIGHTHOUSE": "http://127.0.0.1:29510"}
+        # torchft listens on every interface, and gives its peers the host's name.
+        with hosts_or_skip(1) as (host,):
+            named = ["unshare", "--uts", "sh", "-c", 'hostname localhost && exec "$@"', "sh"]
+            job = [*host.launcher, *named, *RUN, *flags, script]
+            with started(*host.launcher, sys.executable, "-c", lighthouse) as server:
+                server.stdout.readline()
+                with started(*job, 0, env=env) as first:
+                    outputs = run(*job, 1, env=env)[0], finish(first)[0]
+        return [json.loads(output.partition("RESULT")[2].splitlines()[0]) for output in outputs]
+
+    stock, ours = train(), train("--replace-gloo")
+    assert [backend for backend, _ in stock + ours] == ["gloo"] * 2 + ["ddpffi"] * 2
+    assert [weights for _, weights in ours] == [stock[0][1]] * 2
