@@ -9,6 +9,7 @@
 
 #include "base/fd.h"
 #include "base/process.h"
+#include "base/variables.h"
 #include "base/waiting.h"
 #include "store/backend.h"
 
@@ -27,10 +28,7 @@ std::atomic<bool> is_known_member{false};
 std::atomic<Clock::time_point> next_error_report{Clock::time_point::min()};
 
 std::string report_setting() {
-  return read_or_recall(std::string(), [] {
-    const char* value = std::getenv(kReportVariable);
-    return std::string(value == nullptr ? "" : value);
-  });
+  return read_or_recall(std::string(), [] { return variable(kReportVariable).value_or(""); });
 }
 
 void report(const char* kind, const Ranks& ranks = {}, int64_t pid = getpid()) noexcept try {
@@ -68,8 +66,8 @@ void report_rendezvous_failure(const Error& error, int64_t rank, int64_t size,
                                const Ranks& job_ranks) {
   if (error.code() != DDP_ERROR_TIMEOUT && error.code() != DDP_ERROR_PEER_LOST) return;
   if (job_ranks.empty()) {
-    const char* job_size = std::getenv("WORLD_SIZE");
-    if (rank == launched_rank() && job_size != nullptr && parse_integer(job_size) == size) {
+    const std::string job_size = variable("WORLD_SIZE").value_or("");
+    if (rank == launched_rank() && parse_integer(job_size) == size) {
       report_group_failure(error.code(), error.ranks());
     }
   } else if (std::ssize(job_ranks) == size && job_ranks[rank] == launched_rank()) {

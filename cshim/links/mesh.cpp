@@ -31,8 +31,7 @@ std::string describe_end(int error_number, const SocketAddress& address, const K
       (refused && address.family() == AF_UNIX)) {
     return "died, or exited without closing the group";
   }
-  return concat(refused ? "has exited, or " : "", "cannot be reached at ", address.host(), " (",
-                describe_errno(error_number), ')');
+  return concat(refused ? "has exited, or " : "", describe_unreachable(address, error_number));
 }
 
 // The kernel reports a failed connect to whichever of recv and send is called first.
@@ -289,8 +288,23 @@ void Mesh::poll_once() {
   if (Clock::now() >= next_examination_) {
     next_examination_ = next_tick_;
     pending_.examine_all();
+    end_silent_links();
   }
   tell_users([](User& user) { user.on_tick(); });
+}
+
+// Its reading of the clock also keeps running_time() going while no call waits.
+void Mesh::end_silent_links() {
+  if (!next_look_at_hosts_.expired()) return;
+  next_look_at_hosts_ = Deadline(next_look_at_hosts_.timeout());
+  Ranks silent;
+  for (const std::lock_guard lock(mutex_); const auto& [rank, peer] : peers_) {
+    const Fd& socket = (peer.link.socket() ? peer.link : peer.connect_request).socket();
+    if (socket && !topology_.share_host(rank, rank_) && is_host_silent(socket, peer.dialed_at)) {
+      silent.push_back(rank);
+    }
+  }
+  for (const int64_t rank : silent) end_link(rank, ETIMEDOUT);
 }
 
 Mesh::Peer& Mesh::peer_of(int64_t rank) {
@@ -313,7 +327,8 @@ void Mesh::dial_those_due() {
     const PeerInfo& info = topology_.info(rank);
     const PeerInfo& mine = topology_.info(rank_);
     if (!std::exchange(peer.looked_for_process, true) && !peer.end_reason &&
-        !info.pid_space.empty() && info.pid_space == mine.pid_space && info.pid != mine.pid) {
+        !info.pid_space.empty() && info.pid_space == mine.pid_space &&
+        info.network == mine.network && info.pid != mine.pid) {
       const auto descriptor = static_cast<int>(syscall(SYS_pidfd_open, info.pid, 0));
       if (descriptor >= 0 || errno == EMFILE) {
         peer.process = Fd(descriptor, "open a peer's pidfd");
@@ -332,7 +347,14 @@ void Mesh::dial_those_due() {
 }
 
 void Mesh::dial(int64_t rank, Peer& peer) {
+  peer.dialed_at = running_time();
   Fd socket = start_connecting(topology_.address_of(rank, rank_));
+  if (!socket && errno == EAGAIN) {
+    // The peer's backlog is full, so try again in the next round.
+    const std::lock_guard lock(mutex_);
+    undialed_.insert(rank);
+    return;
+  }
   if (!socket) {
     const int error_number = errno;
     // A rank closes its Unix listener once it has all its local links, so ours may be waiting.

@@ -129,6 +129,7 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
     bool looked_for_process = false;
     bool link_is_backed_up = false;
     Clock::time_point dial_at;
+    Clock::time_point dialed_at;
     std::optional<std::string> end_reason;
 
     // These three outlast a link.
@@ -157,6 +158,7 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
   // These need `users_mutex_` held.
   void report_error();
   void read_ready_links();
+  void end_silent_links();
   void dial_those_due();
   void dial(int64_t rank, Peer& peer);
   void start_link(int64_t rank, int64_t link_number);
@@ -193,6 +195,7 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
   PendingConnections pending_;
   Clock::time_point next_examination_;
   Clock::time_point next_tick_;
+  Deadline next_look_at_hosts_{2 * kPollInterval};
   std::map<uint64_t, User*> users_;
   std::map<uint64_t, Mailbox> mailboxes_;
 

@@ -2,6 +2,7 @@
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <charconv>
@@ -42,6 +43,11 @@ std::vector<ForeignSocket> tcp_sockets_in(int state) {
   return found;
 }
 
+ino_t inode_of(int descriptor) {
+  struct stat status{};
+  return fstat(descriptor, &status) == 0 ? status.st_ino : 0;
+}
+
 bool occurs_in(std::string_view value, const SocketAddress& address) {
   const size_t size = address.family() == AF_INET ? offsetof(sockaddr_in, sin_zero)
                                                   : offsetof(sockaddr_in6, sin6_scope_id);
@@ -67,7 +73,9 @@ std::optional<Route> find_connection_to(const std::vector<SocketAddress>& addres
 
 void GlooPorts::note_own(std::string_view value) {
   const std::lock_guard lock(mutex_);
-  own_values_ += value;
+  for (const ForeignSocket& each : tcp_sockets_in(TCP_LISTEN)) {
+    if (occurs_in(value, each.local)) listeners_[each.descriptor] = inode_of(each.descriptor);
+  }
 }
 
 void GlooPorts::note_peers(std::string_view value, int64_t rank) {
@@ -124,13 +132,11 @@ std::optional<Error> GlooPorts::blame(const SocketAddress& address, int error_nu
 void GlooPorts::close_own() {
   constexpr int kNoSuchInterface = INT32_MAX;
   const std::lock_guard lock(mutex_);
-  for (const ForeignSocket& each : tcp_sockets_in(TCP_LISTEN)) {
-    if (!occurs_in(own_values_, each.local)) continue;
-    setsockopt(each.descriptor, SOL_SOCKET, SO_BINDTOIFINDEX, &kNoSuchInterface,
+  for (const auto& [descriptor, inode] : listeners_) {
+    if (inode_of(descriptor) != inode) continue;
+    setsockopt(descriptor, SOL_SOCKET, SO_BINDTOIFINDEX, &kNoSuchInterface,
                sizeof kNoSuchInterface);
   }
-  own_values_.clear();
-  peers_values_.clear();
 }
 
 }  // namespace ddpffi

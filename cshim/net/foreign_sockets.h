@@ -37,7 +37,8 @@ class GlooPorts {
   std::optional<Error> blame(const SocketAddress& address, int error_number) const;
 
   std::mutex mutex_;
-  std::string own_values_;
+  // The descriptor and the inode of each listener. Some of Gloo's releases close theirs.
+  std::map<int, ino_t> listeners_;
   std::multimap<int64_t, std::string> peers_values_;
   Deadline next_look_{kPollInterval};
   // By address, for the connections that have had no answer yet.

@@ -52,7 +52,6 @@ void tune_tcp(const Fd& socket) {
   set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
   set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, idle);
   set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, interval);
-  set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, 1000 * seconds);
   set_option(socket, IPPROTO_TCP, TCP_KEEPCNT,
              std::max(1, (seconds - idle + interval - 1) / interval));
 }

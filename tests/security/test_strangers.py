@@ -54,6 +54,15 @@ def crowd(host, address, port, count):
         yield on(host, open_all)
 
 
+def open_ports(host, stranger):
+    """Return the host's ports that accept a connection from the stranger."""
+    found = set()
+    for port in listening_ports(host):
+        with contextlib.suppress(ConnectionRefusedError), dial(stranger, host.address, port):
+            found.add(port)
+    return found
+
+
 def count_open(connections):
     ended = select.poll()
     for connection in connections:
@@ -86,12 +95,14 @@ def test_a_crowd_at_a_ranks_port_is_capped_and_a_new_link_is_still_made(hosts):
 
     with Job(body, 4) as job, contextlib.ExitStack() as cleanup:
         job.hear_from()
+        # Gloo's port is closed by now, which leaves those of the two ranks' links.
+        ports = open_ports(hosts[0], hosts[2])
+        assert len(ports) == 2
         crowds = [
             cleanup.enter_context(crowd(hosts[2], hosts[0].address, port, range(100)))
-            for port in listening_ports(hosts[0])
+            for port in ports
         ]
-        # The third port is Gloo's.
-        wait_until(lambda: sum(count_open(silent) <= 68 for silent in crowds) == 2, PROMPT)
+        wait_until(lambda: all(count_open(silent) <= 68 for silent in crowds), PROMPT)
         job.tell()
         assert job.hear_from() == [(0, 10), (3, 10), (2, 10), (3, 10)]
 
@@ -107,11 +118,10 @@ def test_a_handshake_has_a_deadline(hosts, monkeypatch):
     monkeypatch.setenv("DDPFFI_HOST_TIMEOUT", "1")
     with Job(body, 2) as job, contextlib.ExitStack() as cleanup:
         job.hear_from()
-        ports = listening_ports(hosts[0])
+        ports = open_ports(hosts[0], hosts[2])
         ports.add(cleanup.enter_context(serve(hosts[0])).port)
         silent = [cleanup.enter_context(dial(hosts[2], hosts[0].address, port)) for port in ports]
-        # The one that stays is at Gloo's port.
-        wait_until(lambda: count_open(silent) == 1, PROMPT)
+        wait_until(lambda: count_open(silent) == 0, PROMPT)
         job.tell()
         assert job.hear_from() == [3, 3]
 
@@ -216,6 +226,28 @@ def unable_to_connect(host):
         yield
     finally:
         subprocess.run([*nft, "delete table inet held"], check=True)
+
+
+@pytest.mark.skipif(not shutil.which("nft"), reason="needs nftables")
+def test_silence_and_rubbish_at_gloos_port_do_no_harm_and_then_it_closes(hosts):
+    def body(me):
+        hosts[me.rank].enter()
+        group = me.form()
+        me.idle()
+        part = group.new_group([0, 1])
+        me.say(total_of_ranks(part, 1 << 18))
+        me.hear()
+
+    with Job(body, 2) as job, contextlib.ExitStack() as cleanup:
+        job.hear_from()
+        before = listening_ports(hosts[0])
+        with unable_to_connect(hosts[1]):
+            job.tell()
+            wait_until(lambda: listening_ports(hosts[0]) - before, PROMPT)
+            (port,) = listening_ports(hosts[0]) - before
+            cleanup.enter_context(crowd(hosts[2], hosts[0].address, port, range(20)))
+        assert job.hear_from() == [3, 3]
+        assert port not in open_ports(hosts[0], hosts[2])
 
 
 @pytest.mark.skipif(not shutil.which("nft"), reason="needs nftables")

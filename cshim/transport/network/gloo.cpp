@@ -61,17 +61,20 @@ std::unique_ptr<Gloo> Gloo::connect(const Team& team, WaitContext& waiter) {
       static_cast<int>(team.rank()), static_cast<int>(team.size()),
       team.peer_table().topology().transport_address(team.rank(), team.global_ranks()), store,
       setup_timeout(waiter)};
-  auto gloo = std::make_unique<Gloo>(team, waiter, [setup, connect = gloo_engine().connect] {
-    never_preempt();
-    return connect(setup);
-  });
+  auto gloo =
+      std::make_unique<Gloo>(team, waiter, store->ports, [setup, connect = gloo_engine().connect] {
+        never_preempt();
+        return connect(setup);
+      });
   confirm_peers(*gloo, waiter, *store);
+  store->ports.close_own();
   return gloo;
 }
 
 // Connecting cannot be interrupted, so it runs on a thread that can be abandoned. The threads that
 // Gloo starts inherit that thread's mask, which blocks all signals.
-Gloo::Gloo(Team team, WaitContext& waiter, Connect connect) : team_(std::move(team)) {
+Gloo::Gloo(Team team, WaitContext& waiter, GlooPorts& ports, Connect connect)
+    : team_(std::move(team)) {
   // Gloo aborts the process if it runs out of descriptors. It needs a socket for each peer, a
   // listener, an epoll, and a few more while it sets those up.
   require_spare_descriptors(team_.size() + 5, "connecting Gloo");
@@ -79,12 +82,14 @@ Gloo::Gloo(Team team, WaitContext& waiter, Connect connect) : team_(std::move(te
   result.start("ddpffi-gloo", std::move(connect));
   while (!result.wait_for(waiter.next_sleep())) {
     waiter.check(team_, WaitContext::kWholeTeam, [&] { return team_.others(); });
+    ports.throw_if_blocked();
   }
   try {
     context_ = result.get();
   } catch (...) {
     const Error error = current_error();
-    throw error.code() == DDP_ERROR_SYSTEM ? error : team_.health().await_cause().value_or(error);
+    if (error.code() == DDP_ERROR_SYSTEM) throw Error(error);
+    throw team_.health().await_cause().value_or(ports.explain(error.what()).value_or(error));
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include "control/team.h"
 #include "loader/gloo_engine.h"
+#include "net/foreign_sockets.h"
 #include "tensor/bytes.h"
 
 namespace ddpffi {
@@ -18,8 +19,9 @@ class Gloo {
   // Every rank of `team` calls. The waiter's scope says whether that is a step of the whole
   // group's, or concerns a pair alone.
   static std::unique_ptr<Gloo> connect(const Team& team, WaitContext& waiter);
-  // The same, with a context that the caller makes. `connect` must own all that it uses.
-  Gloo(Team team, WaitContext& waiter, Connect connect);
+  // The same, with a context that the caller makes. `connect` must own all that it uses, and its
+  // store must tell `ports` what passes through it.
+  Gloo(Team team, WaitContext& waiter, GlooPorts& ports, Connect connect);
   // Our own timeout must expire before Gloo's, because only ours can name the late ranks.
   static Millis setup_timeout(const WaitContext& waiter) {
     return waiter.timeout() + std::chrono::seconds(5);

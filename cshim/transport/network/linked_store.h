@@ -5,6 +5,7 @@
 
 #include "control/team.h"
 #include "loader/gloo_engine.h"
+#include "net/foreign_sockets.h"
 
 namespace ddpffi {
 
@@ -17,6 +18,7 @@ class LinkedStore final : public GlooStore {
 
   void set(const std::string& key, const std::string& value) override {
     values_[key] = value;
+    ports.note_own(value);
     for (const auto& [peer, nonce] : nonces_to_) {
       team_.peer_table().relay(team_.in_group(peer), topic(),
                                encode(Entry{key, value, team_.rank(), nonce}));
@@ -35,6 +37,8 @@ class LinkedStore final : public GlooStore {
     return nonces_from_.at(peer);
   }
 
+  GlooPorts ports;
+
  private:
   struct Entry {
     auto fields() { return std::tie(key, value, sender, nonce); }
@@ -50,6 +54,7 @@ class LinkedStore final : public GlooStore {
   void fetch(WaitContext& waiter) {
     const auto entry = decode<Entry>(team_.receive_any(topic(), waiter).body);
     values_[entry.key] = entry.value;
+    ports.note_peers(entry.value, team_.in_group(entry.sender));
     nonces_from_[entry.sender] = entry.nonce;
   }
 

@@ -113,8 +113,9 @@ bool c10d_reduces(Dtype dtype, int32_t op) {
 // when it made the store itself, which we cannot know, so this writes and reads both.
 class C10dSetupStore final : public GlooStore {
  public:
-  C10dSetupStore(Team team, Millis timeout, const Store& store)
+  C10dSetupStore(Team team, Millis timeout, const Store& store, std::shared_ptr<GlooPorts> ports)
       : team_(std::move(team)),
+        ports_(std::move(ports)),
         timeout_(timeout),
         stores_{store.with_prefix("default_pg/0//cpu/"), store.with_prefix("0//cpu/")} {
     store.admit_stock_clients();
@@ -132,20 +133,23 @@ class C10dSetupStore final : public GlooStore {
       return value.has_value();
     };
     poll_until(kForever, is_found, Backoff(Millis(5)));
+    ports_->note_peers(value.value_or(""), -1);
     return value.value_or("");
   }
 
  private:
   const Team team_;
+  const std::shared_ptr<GlooPorts> ports_;
   const Millis timeout_;
   std::vector<Store> stores_;
   std::map<std::string, std::optional<std::string>> found_;
 };
 
-Gloo::Connect connect_as_stock(const Team& team, const WaitContext& waiter, const Store& store) {
+Gloo::Connect connect_as_stock(const Team& team, const WaitContext& waiter, const Store& store,
+                               const std::shared_ptr<GlooPorts>& ports) {
   const Millis timeout = Gloo::setup_timeout(waiter);
   const GlooSetup setup{static_cast<int>(team.rank()), static_cast<int>(team.size()), "",
-                        std::make_shared<C10dSetupStore>(team, timeout, store), timeout};
+                        std::make_shared<C10dSetupStore>(team, timeout, store, ports), timeout};
   return [setup] { return std::make_unique<TorchGlooContext>(setup, c10d_devices(), 2); };
 }
 
@@ -166,7 +170,8 @@ class StockCollective final : public GlooTransfer {
 class C10dTransport final : public Transport {
  public:
   C10dTransport(const Team& team, WaitContext& waiter, const Store& store)
-      : Transport(team), gloo_(team, waiter, connect_as_stock(team, waiter, store)) {}
+      : Transport(team),
+        gloo_(team, waiter, *ports_, connect_as_stock(team, waiter, store, ports_)) {}
 
   const char* name() const override { return "gloo"; }
   bool compares_calls() const override { return false; }
@@ -284,6 +289,7 @@ class C10dTransport final : public Transport {
     }
   }
 
+  const std::shared_ptr<GlooPorts> ports_ = std::make_shared<GlooPorts>();
   Gloo gloo_;
   TorchGlooContext& context_ = static_cast<TorchGlooContext&>(gloo_.context());
 };
