@@ -133,6 +133,15 @@ bool Mesh::has_link_ended(int64_t peer) {
   return peers_.contains(peer) && peers_.at(peer).end_reason;
 }
 
+Micros Mesh::longest_round_trip() {
+  const std::lock_guard lock(mutex_);
+  Micros longest{0};
+  for (const auto& [rank, peer] : peers_) {
+    longest = std::max(longest, least_round_trip(peer.link.socket()));
+  }
+  return longest;
+}
+
 int64_t Mesh::link_failures(int64_t peer) {
   const std::lock_guard lock(mutex_);
   return peers_.contains(peer) ? peers_.at(peer).failures : 0;

@@ -17,6 +17,7 @@
 #include <thread>
 
 #include "base/error.h"
+#include "base/poll.h"
 #include "base/spinning.h"
 #include "links/link_poller.h"
 #include "links/message.h"
@@ -90,6 +91,8 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
   bool is_linked(int64_t peer);
   // Whether the link has ended or cannot be made. If so, its last message has been delivered.
   bool has_link_ended(int64_t peer);
+  // The longest round trip of any link, when that link is idle.
+  Micros longest_round_trip();
   // How many links to the peer have ended, or could not be made.
   int64_t link_failures(int64_t peer);
   // Asks for a new link to a rank of another host, if the last has ended. Messages may have been

@@ -38,6 +38,7 @@ struct OpenSsl {
   F(void, ERR_clear_error, void)                                           \
   F(const void*, TLS_method, void)                                         \
   F(void*, SSL_CTX_new, const void*)                                       \
+  F(void, SSL_CTX_free, void*)                                             \
   F(long, SSL_CTX_ctrl, void*, int, long, void*)                           \
   F(uint64_t, SSL_CTX_clear_options, void*, uint64_t)                      \
   F(int, SSL_CTX_set_ciphersuites, void*, const char*)                     \

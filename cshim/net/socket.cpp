@@ -159,20 +159,42 @@ Fd try_connect(const SocketAddress& address, const GivesUp& gives_up, std::strin
   return {};
 }
 
-bool is_host_silent(const Fd& socket, Clock::time_point opened) {
-  // Many a libc's tcp_info ends before tcpi_snd_wnd, which kernels fill in from 5.4 on.
+namespace {
+
+// Many a libc's tcp_info ends before these fields, which kernels fill in from 5.4 on.
+struct TcpInfo : tcp_info {
+  uint32_t least_round_trip = 0;
+  uint32_t peers_window = 1;
+};
+
+std::optional<TcpInfo> tcp_info_of(const Fd& socket) {
+  constexpr size_t kLeastRoundTripIndex = 37;
   constexpr size_t kPeersWindowIndex = 57;
   std::array<uint32_t, 128> words{};
   words[kPeersWindowIndex] = 1;
   socklen_t size = sizeof words;
-  if (getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, words.data(), &size) != 0) return false;
-  tcp_info info{};
-  std::memcpy(&info, words.data(), sizeof info);
+  if (getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, words.data(), &size) != 0) return {};
+  tcp_info known{};
+  std::memcpy(&known, words.data(), sizeof known);
+  return TcpInfo{known, words[kLeastRoundTripIndex], words[kPeersWindowIndex]};
+}
+
+}  // namespace
+
+Micros least_round_trip(const Fd& socket) {
+  const std::optional<TcpInfo> info = tcp_info_of(socket);
+  return Micros(info && info->least_round_trip != UINT32_MAX ? info->least_round_trip : 0);
+}
+
+bool is_host_silent(const Fd& socket, Clock::time_point opened) {
+  const std::optional<TcpInfo> found = tcp_info_of(socket);
+  if (!found) return false;
+  const TcpInfo& info = *found;
   if (info.tcpi_state == TCP_SYN_SENT) return running_time() - opened > connect_timeout();
   // A host with a full buffer is probed ever more seldom, so its silence counts only once a probe
   // has gone unanswered until the next.
   const bool owes_answer =
-      info.tcpi_probes > 1 || (info.tcpi_retransmits > 0 && words[kPeersWindowIndex] > 0);
+      info.tcpi_probes > 1 || (info.tcpi_retransmits > 0 && info.peers_window > 0);
   return owes_answer &&
          Millis(std::min(info.tcpi_last_ack_recv, info.tcpi_last_data_recv)) >= host_timeout();
 }

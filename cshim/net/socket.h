@@ -32,6 +32,8 @@ bool is_host_silent(const Fd& socket, Clock::time_point opened);
 // "cannot be reached at 10.0.0.2:4000 (Connection timed out)", and the likely causes.
 std::string describe_unreachable(const SocketAddress& address, int error_number);
 
+// The shortest round trip that a TCP socket has seen, or 0 if it is not known.
+std::chrono::microseconds least_round_trip(const Fd& socket);
 // The errno that ended a connection, or 0.
 int socket_error(const Fd& socket);
 // Whether one of poll()'s `events`, or an error, came within `longest`.

@@ -73,9 +73,12 @@ void* shared_tls_context(const OpenSsl& openssl) {
   openssl.SSL_CTX_set_num_tickets(context, 0);
   openssl.SSL_CTX_set_psk_use_session_callback(context, offer_key);
   openssl.SSL_CTX_set_psk_find_session_callback(context, look_up_key);
-  auto shared = ProcessWide<Shared>::lock();
-  if (shared->context == nullptr) shared->context = context;
-  return shared->context;
+  void* const first = [&] {
+    auto shared = ProcessWide<Shared>::lock();
+    return shared->context = shared->context != nullptr ? shared->context : context;
+  }();
+  if (first != context) openssl.SSL_CTX_free(context);
+  return first;
 }
 
 }  // namespace

@@ -9,8 +9,14 @@ namespace {
 
 // The size of the pieces in which a rank exchanges large data with each of its `peers`. A piece is
 // summed or passed on while the next ones travel.
-size_t network_piece_size(int64_t peers) {
-  return std::clamp(align_up((4 << 20) / peers), 2 * kMaxOnLink, size_t{1} << 20);
+size_t network_piece_size(int64_t peers) { return peers <= 1 ? 512 << 10 : 2 * kMaxOnLink; }
+
+// How many bytes a rank has on their way at once: enough for a round trip at 16 Gbit. More would
+// only wait in the network's queues, and delay the acknowledgements behind them.
+size_t bytes_in_transit(const Team& team) {
+  constexpr size_t kBytesInMicrosecond = 2000;
+  const size_t round_trip = team.peer_table().mesh().longest_round_trip().count();
+  return std::min<size_t>((1 << 20) + round_trip * kBytesInMicrosecond, 16 << 20);
 }
 
 }  // namespace
@@ -123,13 +129,14 @@ void NetworkTransport::broadcast(Call& call, Bytes data, int64_t root) {
 // input, since a peer has received all of a piece before it sends that piece's sum.
 void NetworkTransport::reduce_in_pieces(Call& call, Bytes output, BytesList inputs,
                                         const Reduction& reduction, BytesList results) {
-  // Enough to keep a link of 1 Gbit busy for a round trip of 100 ms.
-  constexpr size_t kMaxInTransit = 16 << 20;
   const int64_t rank = team().rank();
   const int64_t peers = team().size() - 1;
   const size_t step = network_piece_size(std::max<int64_t>(peers, 1));
   const size_t rounds = divide_up(largest(inputs), step);
-  const size_t window = std::max<size_t>(2, kMaxInTransit / (step * team().size()));
+  const size_t window =
+      rounds <= 2
+          ? 2
+          : std::max<size_t>(2, bytes_in_transit(team()) / (step * std::max<int64_t>(peers, 1)));
   const auto piece = [&](Bytes whole, size_t round) { return slice(whole, round * step, step); };
   const size_t per_peer = align_up(std::min(output.size(), window * step));
   const Scratch received(per_peer * peers);
@@ -194,7 +201,7 @@ void NetworkTransport::all_reduce(Call& call, Bytes data, const Reduction& reduc
   if (fits_inline(data.size() * team().size()))
     return reduce_inline(call, data, data, 0, reduction);
   // For a pair, swapping everything saves a trip and sends no more bytes, but doubles the summing.
-  if (team().size() == 2 && data.size() <= network_piece_size(1)) {
+  if (team().size() == 2 && data.size() <= 2 * network_piece_size(1)) {
     return reduce_in_pieces(call, data, std::array{data, data}, reduction);
   }
   const std::vector<Bytes> shares = shares_of(data, team().size());
