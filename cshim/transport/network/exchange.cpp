@@ -4,6 +4,17 @@
 
 namespace ddpffi {
 
+size_t Exchange::Route::window() const {
+  constexpr double kRateOf16Gbit = 2000;
+  const auto round_trip =
+      static_cast<double>(gloo->team().peer_table().mesh().longest_round_trip().count());
+  // With twice what was seen, a rate that the window had held down can grow.
+  const double bytes = round_trip * (rate ? 2 * *rate : kRateOf16Gbit);
+  // The rest covers the time for which a request waits behind this rank's own data.
+  const size_t least = std::clamp<size_t>(gloo->team().size() - 1, 1, 3) << 20;
+  return std::min<size_t>(least + static_cast<size_t>(bytes), 16 << 20);
+}
+
 // A link's messages have one order, so only one series of collectives can use the links.
 bool Exchange::fits_on_link(const Transfer& transfer) const {
   return route_.channel == Gloo::kFirstCollective && transfer.data.size() <= kMaxOnLink;
@@ -21,6 +32,7 @@ void Exchange::post_on_gloo(Transfer& transfer) {
   transfer.on_gloo =
       route_.gloo->post(transfer.is_send, transfer.peer, channel, route_.epoch, transfer.data);
   if (transfer.is_send) route_.has_sent_on_gloo = true;
+  if (!transfer.is_send) expected_ += transfer.data.size();
 }
 
 // The epoch goes after the data, so that the data stays aligned.
@@ -47,6 +59,7 @@ void Exchange::start(const std::function<void()>& compare) {
   } catch (...) {
     throw route_.gloo->fail(current_error());
   }
+  start_ = Clock::now();
   post_sends(false, Mesh::kNow);
 }
 
@@ -94,6 +107,11 @@ void Exchange::wait_all() {
   for (Id id = 0; id < transfers_.size(); ++id) {
     if (!transfers_[id].has_ended) wait(id);
   }
+  if (expected_ < (1 << 20)) return;
+  // One exchange with a late peer must not slow down the next.
+  const std::chrono::duration<double, std::micro> time = Clock::now() - start_;
+  route_.rate =
+      std::max(static_cast<double>(expected_) / time.count(), 0.9 * route_.rate.value_or(0));
 }
 
 }  // namespace ddpffi

@@ -23,18 +23,26 @@ class Exchange {
 
   // What lasts from one exchange to the next.
   struct Route {
+    // How many bytes a rank should ask for at once: at least 1 MiB, and enough to keep its link
+    // busy. More would only fill the switch's queue, where packets are lost.
+    size_t window() const;
+
     std::shared_ptr<Gloo> gloo;
     Gloo::Channel channel;
     uint64_t epoch = 0;
     // Gloo may still be sending bytes of the present call.
     bool has_sent_on_gloo = false;
+    // How fast recent large exchanges have received, in bytes a microsecond.
+    std::optional<double> rate{};
   };
 
   Exchange(Route& route, WaitContext& waiter) : route_(route), waiter_(waiter) {}
 
   // Both ends give a buffer the same size, which may be 0. They post a pair's buffers of one stage
   // in the same order, and wait for the small ones in the order in which those were sent.
-  Id receive(int64_t peer, Bytes data, Stage stage = kFirst) { return add({false, peer, stage, data}); }
+  Id receive(int64_t peer, Bytes data, Stage stage = kFirst) {
+    return add({false, peer, stage, data});
+  }
   Id send(int64_t peer, Bytes data, Stage stage = kFirst) { return add({true, peer, stage, data}); }
   // Call this once, before any wait. `compare` compares the ranks' calls, and may be null.
   void start(const std::function<void()>& compare);
@@ -69,6 +77,9 @@ class Exchange {
   WaitContext& waiter_;
   std::deque<Transfer> transfers_;
   bool has_started_ = false;
+  // The bytes to receive on Gloo, and since when they could come.
+  size_t expected_ = 0;
+  Clock::time_point start_;
 };
 
 }  // namespace ddpffi

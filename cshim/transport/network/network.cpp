@@ -11,14 +11,6 @@ namespace {
 // summed or passed on while the next ones travel.
 size_t network_piece_size(int64_t peers) { return peers <= 1 ? 512 << 10 : 2 * kMaxOnLink; }
 
-// How many bytes a rank has on their way at once: enough for a round trip at 16 Gbit. More would
-// only wait in the network's queues, and delay the acknowledgements behind them.
-size_t bytes_in_transit(const Team& team) {
-  constexpr size_t kBytesInMicrosecond = 2000;
-  const size_t round_trip = team.peer_table().mesh().longest_round_trip().count();
-  return std::min<size_t>((1 << 20) + round_trip * kBytesInMicrosecond, 16 << 20);
-}
-
 }  // namespace
 
 // The limit shrinks with the ranks on a host, since a leader sends all payloads to each of them.
@@ -77,12 +69,34 @@ bool NetworkTransport::peers_are_ready() {
 
 void NetworkTransport::all_to_all(Call& call, BytesList outputs, BytesList inputs) {
   Exchange exchange(route_, call.waiter);
-  for (int64_t step = 1; step < team().size(); ++step) {
-    exchange.send(peer_after(step), inputs[peer_after(step)]);
-    exchange.receive(peer_before(step), outputs[peer_before(step)]);
+  // With one peer, nothing competes for the link.
+  const size_t step = team().size() <= 2 ? SIZE_MAX / 2 : network_piece_size(team().size() - 1);
+  std::vector<std::pair<int64_t, Bytes>> pieces;
+  for (int64_t steps = 1; steps < team().size(); ++steps) {
+    const Bytes input = inputs[peer_after(steps)];
+    for (size_t offset = 0; offset < input.size(); offset += step) {
+      exchange.send(peer_after(steps), slice(input, offset, step));
+    }
+    const Bytes output = outputs[peer_before(steps)];
+    for (size_t offset = 0; offset < output.size(); offset += step) {
+      pieces.emplace_back(peer_before(steps), slice(output, offset, step));
+    }
   }
+  // Gloo sends a piece only once its receive is posted, so each rank hears from few peers at once.
+  const bool is_large = pieces.size() > 1 && total_size(outputs) > (1 << 20);
+  const size_t window = is_large ? route_.window() / step : pieces.size();
+  std::vector<Exchange::Id> receives;
+  const auto post = [&](size_t index) {
+    if (index < pieces.size())
+      receives.push_back(exchange.receive(pieces[index].first, pieces[index].second));
+  };
+  for (size_t index = 0; index < window; ++index) post(index);
   start(exchange, call);
   copy_bytes(outputs[team().rank()], inputs[team().rank()].data());
+  for (size_t index = 0; index + window < pieces.size(); ++index) {
+    exchange.wait(receives[index]);
+    post(index + window);
+  }
   exchange.wait_all();
 }
 
@@ -134,9 +148,7 @@ void NetworkTransport::reduce_in_pieces(Call& call, Bytes output, BytesList inpu
   const size_t step = network_piece_size(std::max<int64_t>(peers, 1));
   const size_t rounds = divide_up(largest(inputs), step);
   const size_t window =
-      rounds <= 2
-          ? 2
-          : std::max<size_t>(2, bytes_in_transit(team()) / (step * std::max<int64_t>(peers, 1)));
+      rounds <= 2 ? 2 : std::max<size_t>(2, route_.window() / (step * std::max<int64_t>(peers, 1)));
   const auto piece = [&](Bytes whole, size_t round) { return slice(whole, round * step, step); };
   const size_t per_peer = align_up(std::min(output.size(), window * step));
   const Scratch received(per_peer * peers);
