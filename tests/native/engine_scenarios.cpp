@@ -33,7 +33,7 @@ class Rank {
   explicit Rank(const Seat& seat)
       : rank_(seat.rank),
         size_(seat.size),
-        team_(connect_ranks(*seat.store, rank_, size_, "", kTestTimeout)) {
+        team_(connect_ranks(*seat.store, rank_, size_, "", "", kTestTimeout)) {
     WaitContext waiter(team_, "meeting", kTestTimeout);
     Text why_not;
     const auto hosts = std::ssize(team_.hosts());
@@ -186,7 +186,7 @@ void play(const Seat& seat) {
 }
 
 void print_oversubscription(const Seat& seat) {
-  const Team team = connect_ranks(*seat.store, seat.rank, seat.size, "", kTestTimeout);
+  const Team team = connect_ranks(*seat.store, seat.rank, seat.size, "", "", kTestTimeout);
   WaitContext waiter(team, "meeting", kTestTimeout);
   Text why_not;
   const auto oversubscription =
