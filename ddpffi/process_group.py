@@ -4,6 +4,7 @@
 # mypy: disable-error-code="no-any-return"
 
 import contextlib
+import importlib
 import json
 import sys
 import time
@@ -12,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ddpffi import errors
-from ddpffi._core import exiting, objects
+from ddpffi._core import exiting, objects, returning
 from ddpffi._core.arguments import AnyReduceOp, Arguments, GroupOptions
 from ddpffi._core.calls import (
     CData,
@@ -25,6 +26,7 @@ from ddpffi._core.calls import (
     to_text,
 )
 from ddpffi._core.native import ffi, lib, quick
+from ddpffi._core.numpy_dtypes import number_of
 from ddpffi._core.resource import Resource
 from ddpffi._core.store_timeout import waiting_on_store
 from ddpffi._core.store_urls import store_or_launchers
@@ -32,9 +34,9 @@ from ddpffi._core.tensors import (
     Device,
     TensorLike,
     array_from,
-    dtype_number,
     is_torch_dtype,
     tensor_from,
+    torch_dtype_number,
 )
 from ddpffi._core.torch_import import import_torch_if_installed
 from ddpffi.reduce_op import ReduceOp
@@ -415,6 +417,9 @@ class ProcessGroup(Resource):
         source = lib.DDP_ANY_SOURCE if src is None else src
         return quick.recv(self, self._address, timeout, True, tensor, source, tag)
 
+    all_reduce_tree = returning.all_reduce_tree
+    all_gather_ragged = returning.all_gather_ragged
+
     broadcast_object_list = objects.broadcast_object_list
     send_object_list = objects.send_object_list
     recv_object_list = objects.recv_object_list
@@ -485,13 +490,25 @@ class ProcessGroup(Resource):
             if dtype is None:
                 torch = import_torch_if_installed()
                 dtype = torch.get_default_dtype() if torch else "float32"
-            number, extents = dtype_number(dtype), shape if isinstance(shape, Iterable) else [shape]
+            extents = shape if isinstance(shape, Iterable) else [shape]
             extents = [to_int64(extent, "an extent") for extent in extents]
+            is_torch = is_torch_dtype(dtype)
+            dtype = dtype if is_torch else importlib.import_module("numpy").dtype(dtype)
+            number = torch_dtype_number(dtype) if is_torch else number_of(dtype)
+            if is_bytes := number is None:
+                number, extents = lib.DDP_UINT8, [*extents, dtype.itemsize]
         owned = result("DdpOwnedTensor*", lib.PG_empty, self._handle, number, extents, len(extents))
         owned = ffi.gc(owned, lambda handle: lib.Error_Free(lib.OwnedTensor_Free(handle)))
         view = ffi.new("DdpTensorView*")
         check(lib.OwnedTensor_view(owned, view))
-        return tensor_from(view) if is_torch_dtype(dtype) else array_from(view, owned)
+        if is_torch:
+            return tensor_from(view)
+        array = array_from(view, owned)
+        return (
+            importlib.import_module("numpy").ndarray(extents[:-1], dtype, array)
+            if is_bytes
+            else array
+        )
 
     def abort(self) -> None:
         """End blocked and pending calls with `AbortedError`, here and on the peers."""

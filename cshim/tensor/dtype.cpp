@@ -30,12 +30,14 @@ constexpr std::array kCodeNames = {"int",
 }  // namespace
 
 void require_valid_dtype(Dtype dtype) {
+  if (dtype > 0 && is_tagged_byte(dtype)) return;
   const bool known = dtype > 0 && dtype >> 24 == 0 && (dtype & 0xff) < std::ssize(kCodeNames);
   require(known && dtype_bits(dtype) > 0 && dtype_bits(dtype) % 8 == 0, "unknown dtype ", dtype,
           ": use a DdpDtype constant");
 }
 
 std::string dtype_name(Dtype dtype) {
+  if (is_tagged_byte(dtype)) return concat("bytes_of_type_", dtype >> 8);
   std::string name = kCodeNames.at(dtype & 0xff);
   if (dtype_class(dtype) < DtypeClass::kBool) name += concat((dtype >> 8) & 0xff);
   if (const int lanes = (dtype >> 16) & 0xff; lanes != 1) name += concat("_x", lanes);

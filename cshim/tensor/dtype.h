@@ -27,7 +27,9 @@ enum class DtypeClass : uint8_t {
 };
 
 constexpr DtypeClass dtype_class(Dtype dtype) { return static_cast<DtypeClass>(dtype & 0xff); }
+constexpr bool is_tagged_byte(Dtype dtype) { return (dtype & 0xff) == 0xff; }
 constexpr size_t dtype_bits(Dtype dtype) {
+  if (is_tagged_byte(dtype)) return 8;
   const auto number = static_cast<size_t>(dtype);
   return ((number >> 8) & 0xff) * ((number >> 16) & 0xff);
 }
@@ -39,7 +41,7 @@ constexpr Dtype real_part(Dtype dtype) {
   return is_complex(dtype) ? 0x10002 | static_cast<Dtype>(dtype_bits(dtype) / 2 << 8) : dtype;
 }
 
-// Refuses a number that is no DLPack type of whole bytes.
+// Refuses a number that is neither a DLPack type of whole bytes nor a tagged byte.
 void require_valid_dtype(Dtype dtype);
 // "float32"
 std::string dtype_name(Dtype dtype);

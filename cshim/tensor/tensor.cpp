@@ -1,5 +1,8 @@
 #include "tensor/tensor.h"
 
+#include <algorithm>
+#include <array>
+
 #include "base/error.h"
 
 namespace ddpffi {
@@ -8,6 +11,8 @@ namespace {
 constexpr int32_t kMaxDimensions = 64;
 // This is larger than any memory, yet sums of such sizes cannot overflow.
 constexpr int64_t kMaxBytes = int64_t{1} << 48;
+// DLPack's types for memory that the CPU can reach: CUDA's and ROCm's pinned, and CUDA's managed.
+constexpr std::array<int32_t, 5> kCpuDeviceTypes = {0, DDP_DEVICE_CPU, 3, 11, 13};
 
 int64_t checked_product(int64_t a, int64_t b) {
   int64_t product = 0;
@@ -45,7 +50,7 @@ Tensor borrow_memory(const DdpTensor& memory) {
   if (memory.device_type == DDP_DEVICE_CUDA) {
     tensor.device_type = DDP_DEVICE_CUDA;
     tensor.device_id = memory.device_id;
-  } else if (memory.device_type != 0 && memory.device_type != DDP_DEVICE_CPU) {
+  } else if (std::ranges::count(kCpuDeviceTypes, memory.device_type) == 0) {
     fail(DDP_ERROR_UNSUPPORTED, "tensors of DLPack device type ", memory.device_type,
          " are not supported");
   }

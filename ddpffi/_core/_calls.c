@@ -404,7 +404,7 @@ static PyObject* connect_hooks(PyObject* Py_UNUSED(module), PyObject* Py_UNUSED(
   } known[] = {HOOK(to_int64),      HOOK(to_milliseconds), HOOK(timedelta_type),
                HOOK(raise_error),   HOOK(tensor_type),     HOOK(unsupported_error),
                HOOK(export_dlpack), HOOK(reduce_op_type),  HOOK(to_reduce_op),
-               HOOK(refuse),        HOOK(new_work)};
+               HOOK(refuse),        HOOK(new_work),        HOOK(view_as_numbers)};
   for (size_t index = 0; given != NULL && index < sizeof known / sizeof *known; ++index) {
     PyObject* hook = PyDict_GetItemString(given, known[index].name);
     if (hook != NULL) *known[index].place = Py_NewRef(hook);

@@ -25,7 +25,8 @@ extern struct Hooks {
   PyObject* reduce_op_type;
   PyObject* timedelta_type;
   PyObject* unsupported_error;
-  PyObject* export_dlpack;   /* (producer) -> capsule */
+  PyObject* export_dlpack;   /* (producer) -> (capsule, whether it may share the memory) */
+  PyObject* view_as_numbers; /* (array) -> (view with a buffer, DdpDtype), or None */
   PyObject* to_int64;        /* (value, name) -> int */
   PyObject* to_milliseconds; /* (timeout) -> int */
   PyObject* to_reduce_op;    /* (op) -> (number, factor) */

@@ -127,13 +127,20 @@ typedef struct {
 /* DLPack's flags. A copy counts as read-only, since what is written to it would be lost. */
 enum { PACKED_READ_ONLY = 1, PACKED_COPY = 2 };
 
+/* Returns a hook's result, which the list keeps alive. */
+static PyObject* call_and_hold(PyObject* hook, PyObject* value, Loan** loans) {
+  PyObject* result = PyObject_CallFunctionObjArgs(hook, value, NULL);
+  const bool is_held = result != NULL && borrow_space(loans, 0, result) != NULL;
+  Py_XDECREF(result);
+  return is_held ? result : NULL;
+}
+
 static bool describe_dlpack(PyObject* value, DdpTensor* descriptor, Loan** loans) {
-  PyObject* capsule = PyObject_CallFunctionObjArgs(hooks.export_dlpack, value, NULL);
-  if (capsule == NULL) return false;
+  PyObject* capsule = NULL;
+  int may_share = 0;
   /* The capsule is never consumed, so it goes on owning the memory. */
-  const bool is_held = borrow_space(loans, 0, capsule) != NULL;
-  Py_DECREF(capsule);
-  if (!is_held) return false;
+  PyObject* exported = call_and_hold(hooks.export_dlpack, value, loans);
+  if (exported == NULL || !PyArg_ParseTuple(exported, "Op", &capsule, &may_share)) return false;
   (*loans)->is_memory = true;
 
   const PackedTensor* tensor = NULL;
@@ -146,7 +153,7 @@ static bool describe_dlpack(PyObject* value, DdpTensor* descriptor, Loan** loans
                    versioned->major, versioned->minor);
       return false;
     }
-    writable = (versioned->flags & (PACKED_READ_ONLY | PACKED_COPY)) == 0;
+    writable = may_share && (versioned->flags & (PACKED_READ_ONLY | PACKED_COPY)) == 0;
     tensor = &versioned->tensor;
   } else if (PyCapsule_IsValid(capsule, "dltensor")) {
     tensor = PyCapsule_GetPointer(capsule, "dltensor");
@@ -170,14 +177,29 @@ static bool is_export_refused(void) {
          PyErr_ExceptionMatches(PyExc_TypeError);
 }
 
-/* Falls back to DLPack, because the buffer protocol has no bfloat16 and no GPU memory. */
+/* The buffer protocol has no bfloat16, no dates and no GPU memory. Returns false with no exception
+ * if there is no other way either. */
+static bool describe_without_buffer(PyObject* value, DdpTensor* descriptor, Loan** loans) {
+  PyObject* viewed = call_and_hold(hooks.view_as_numbers, value, loans);
+  if (viewed == Py_None) {
+    return PyObject_HasAttrString(value, "__dlpack__") && describe_dlpack(value, descriptor, loans);
+  }
+  PyObject* view = NULL;
+  int dtype = 0;
+  if (viewed == NULL || !PyArg_ParseTuple(viewed, "Oi", &view, &dtype) ||
+      !describe_buffer(view, descriptor, loans)) {
+    return false;
+  }
+  descriptor->dtype = dtype;
+  return true;
+}
+
 static bool describe_array(PyObject* value, DdpTensor* descriptor, Loan** loans) {
   if (describe_buffer(value, descriptor, loans)) return true;
   if (!is_export_refused()) return false;
   PyObject *type, *reason, *traceback;
   PyErr_Fetch(&type, &reason, &traceback);
-  const bool described =
-      PyObject_HasAttrString(value, "__dlpack__") && describe_dlpack(value, descriptor, loans);
+  const bool described = describe_without_buffer(value, descriptor, loans);
   if (!described && (PyErr_Occurred() == NULL || is_export_refused())) {
     PyErr_Format(hooks.unsupported_error, "this array is not supported: %S", reason);
   }

@@ -1,11 +1,13 @@
 """Describing Python objects as the C ABI's tensors, and taking its tensors back."""
 
+import contextlib
 import importlib
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ddpffi._core.calls import CData, address_of, check
 from ddpffi._core.native import ffi, lib, quick
+from ddpffi._core.numpy_dtypes import numpy_dtype, view_as_numbers
 from ddpffi._core.torch_import import imported_torch, when_torch_is_imported
 from ddpffi.errors import UnsupportedError
 
@@ -16,23 +18,34 @@ if TYPE_CHECKING:
 TensorLike: TypeAlias = Any
 Device: TypeAlias = "torch.device | str | int | None"
 
-# NumPy's letter for each DLPack type code that it has. The code is the low byte of a `DdpDtype`.
-_NUMPY_KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
+_DLPACK_CUDA_MANAGED = 13
 
 
-def _export_dlpack(producer: Any) -> object:
+def _export_dlpack(producer: Any) -> tuple[object, bool]:
     kind, device_id = getattr(producer, "__dlpack_device__", lambda: (None, None))()
     torch, order = imported_torch(), {}
     if kind == lib.DDP_DEVICE_CUDA and torch and torch.cuda.is_available():
         # The call comes after torch's current stream. DLPack's number for the default one is 1.
         order["stream"] = torch.cuda.current_stream(device_id).cuda_stream or 1
+    if kind == _DLPACK_CUDA_MANAGED:
+        # Asked for CPU memory, the producer first finishes its GPU's work on the array.
+        with contextlib.suppress(BufferError, TypeError, ValueError):
+            on_cpu = lib.DDP_DEVICE_CPU, 0
+            return producer.__dlpack__(max_version=(1, 0), copy=False, dl_device=on_cpu), True
     try:
-        return producer.__dlpack__(max_version=(1, 0), copy=False, **order)
+        return producer.__dlpack__(max_version=(1, 0), copy=False, **order), True
     except TypeError:
-        return producer.__dlpack__(**order)
+        return producer.__dlpack__(**order), True
+    except BufferError:
+        # A copy will do for an input.
+        return producer.__dlpack__(max_version=(1, 0), **order), False
 
 
-quick.connect(unsupported_error=UnsupportedError, export_dlpack=_export_dlpack)
+quick.connect(
+    unsupported_error=UnsupportedError,
+    export_dlpack=_export_dlpack,
+    view_as_numbers=view_as_numbers,
+)
 when_torch_is_imported(lambda: quick.connect(tensor_type=imported_torch().Tensor))
 
 
@@ -46,16 +59,12 @@ def is_torch_dtype(dtype: object) -> bool:
     return (torch := imported_torch()) is not None and isinstance(dtype, torch.dtype)
 
 
-def dtype_number(dtype: Any) -> int:
-    """Return the ABI's number for a dtype of torch or of NumPy."""
-    if is_torch_dtype(dtype):
-        empty = imported_torch().empty(0, dtype=dtype, device="cpu")
-        empty = SimpleNamespace(__dlpack__=empty.__dlpack__)
-    else:
-        empty = importlib.import_module("numpy").empty(0, dtype)
+def torch_dtype_number(dtype: Any) -> int:
+    """Return the ABI's number for a `torch.dtype`."""
+    empty = imported_torch().empty(0, dtype=dtype, device="cpu")
     descriptor = ffi.new("DdpTensor*")
     try:
-        describe(empty, descriptor)
+        describe(SimpleNamespace(__dlpack__=empty.__dlpack__), descriptor)
     except BufferError:
         raise UnsupportedError(f"{dtype} has no DLPack type") from None
     return int(descriptor.dtype)
@@ -80,20 +89,18 @@ def tensor_from(view: CData) -> TensorLike:
 def array_from(view: CData, owner: object = None) -> TensorLike:
     """Return a NumPy array that shares the memory of a `DdpTensorView*` and holds `owner`."""
     numpy, memory = importlib.import_module("numpy"), view.memory
-    kind, size = _NUMPY_KINDS.get(memory.dtype & 0xFF), (memory.dtype >> 8 & 0xFF) // 8
-    if kind is None or memory.dtype == lib.DDP_COMPLEX32:
-        raise UnsupportedError("NumPy has no dtype for this tensor")
+    dtype = numpy_dtype(memory.dtype)
     if memory.device_type == lib.DDP_DEVICE_CUDA:
         raise UnsupportedError("a NumPy array cannot share GPU memory")
     axes = range(memory.ndim)
-    shape, dtype = tuple(memory.shape[axis] for axis in axes), numpy.dtype(f"{kind}{size}")
+    shape, size = tuple(memory.shape[axis] for axis in axes), dtype.itemsize
     if 0 in shape:
         return numpy.empty(shape, dtype)
     interface = {
         "version": 3,
-        "typestr": dtype.str,
+        "typestr": f"|V{size}",
         "data": (address_of(memory.data), False),
         "shape": shape,
         "strides": tuple(memory.strides[axis] * size for axis in axes) if memory.strides else None,
     }
-    return numpy.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+    return numpy.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)

@@ -14,7 +14,7 @@ case $language in
     exec "${BUILT:-$here/../../build/embed}/train-${language%-network}" --network "$@" ;;
   python-network) exec "${PYTHON:-python3}" "$here/python/train_network.py" "$@" ;;
   node) NODE_PATH=${BUILT:-$here/../../build/embed}/node_modules exec node "$here/node/train.js" "$@" ;;
-  ruby) exec ruby "$here/ruby/train.rb" "$@" ;;
+  ruby) exec ruby -I "$here/../../bindings/ruby/lib" "$here/ruby/train.rb" "$@" ;;
   python) exec "${PYTHON:-python3}" "$here/python/train_ddpffi.py" "$@" ;;
   ctypes) exec "${PYTHON:-python3}" -S "$here/python/train_ctypes.py" "$@" ;;
   stock) exec "${PYTHON:-python3}" "$here/python/train_stock.py" "$@" ;;

@@ -150,9 +150,6 @@ def test_read_only_memory_is_an_input_only(pool, backend):
             group.all_gather_into_tensor(gathered, each)
             assert gathered.tolist() == [0, 0, 1, 1]
             gathered[:] = 9
-        for dtype in (">f4", object, "M8[s]", "U1", np.longdouble):
-            with pytest.raises(ddpffi.UnsupportedError, match="not supported"):
-                group.broadcast(np.zeros(2, dtype))
 
     pool.run(call, ranks=2, backend=backend)
 
@@ -161,7 +158,7 @@ class BrainArray(np.ndarray):
     """Like JAX's bfloat16: its buffer cannot be had, and its capsule has no version."""
 
     def __dlpack__(self, **options):
-        return torch.from_numpy(self.view(np.int64, np.ndarray)).bfloat16().__dlpack__()
+        return torch.from_numpy(np.array(self, np.int64)).bfloat16().__dlpack__()
 
 
 class Altered(Producer):
@@ -181,7 +178,7 @@ class Altered(Producer):
 
 def test_dlpack_serves_where_the_buffer_protocol_fails_and_is_checked(pool):
     def call(group):
-        brain = np.full(2, group.rank + 1).view("M8[s]", BrainArray)
+        brain = np.full(2, group.rank + 1, object).view(BrainArray)
         group.all_gather_into_tensor(gathered := torch.zeros(4, dtype=torch.bfloat16), brain)
         for unwritable in (brain, Altered(np.ones(2), offset=24, word=2)):
             with pytest.raises(ddpffi.InvalidArgumentError, match="read-only"):

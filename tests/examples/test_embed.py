@@ -3,11 +3,10 @@
 import functools
 import re
 import shutil
-import signal
-import subprocess
 import sys
 from pathlib import Path
 
+import embedding
 import numpy as np
 import pytest
 import torch
@@ -33,28 +32,13 @@ LANGUAGES = {
 NAMES = LANGUAGES | {"python": "Python", "stock": "stock", "c-join-stock": "C"}
 
 
-@functools.cache
-def config(option):
-    return run(sys.executable, "-m", "ddpffi", "config", option)[0].strip()
-
-
 @pytest.fixture(scope="module")
 def env():
     """Build the programs, and return the variables that they run with."""
-    flags = {"DDPFFI_CFLAGS": "--cflags", "DDPFFI_LIBS": "--libs", "TORCH_DIR": "--torch-dir"}
-    settings = [f"{name}={config(option)}" for name, option in flags.items()]
-    with started("make", "-j2", "-C", EXAMPLES, f"PYTHON={sys.executable}", *settings) as make:
-        output, error = make.communicate()
-        assert make.returncode == 0, output + error
-    go_minor = int(re.search(r"go1\.(\d+)", run("go", "version")[0])[1])
-    return {
-        "PYTHON": sys.executable,
-        "DDPFFI_LIBRARY": config("--library"),
-        "OMP_NUM_THREADS": "1",
-        # Go collects all the time, and makes the strictest check of pointers that it can.
-        "GOGC": "1",
-        "GODEBUG": f"cgocheck={2 if go_minor < 21 else 1},invalidptr=1",
-    }
+    embedding.make(EXAMPLES, f"PYTHON={sys.executable}")
+    # Go collects all the time.
+    own = {"PYTHON": sys.executable, "OMP_NUM_THREADS": "1", "GOGC": "1"}
+    return embedding.library_variables() | own
 
 
 def regression():
@@ -190,29 +174,6 @@ def test_failures_name_their_cause(env, tmp_path, language):
     assert not list(tmp_path.glob("rank-*"))
 
 
-def test_a_blocked_ruby_rank_lets_threads_run_and_stops_at_ctrl_c(env):
-    # The other thread can speak only while the main one has let go of the interpreter lock.
-    blocked = """
-        Ddpffi::Group.from_env do |group|
-          Thread.new { sleep 0.5; puts "running"; $stdout.flush }
-          group.all_reduce([1.0], :sum)
-        rescue Interrupt
-          puts "interrupted"
-        end
-    """
-    idle = "Ddpffi::Group.from_env { $stdin.read }"
-    ruby = "env", "--default-signal=INT", "ruby", "-r", EXAMPLES / "ruby/ddpffi.rb", "-e"
-    with (
-        reserved_port() as port,
-        started(*ruby, idle, env=env | rank_variables(0, port), stdin=subprocess.PIPE) as peer,
-        started(*ruby, blocked, env=env | rank_variables(1, port)) as rank,
-    ):
-        assert rank.stdout.readline() == "running\n"
-        rank.send_signal(signal.SIGINT)
-        assert finish(rank)[0] == "interrupted\n"
-        finish(peer)
-
-
 def run_node(env, script):
     """Run two ranks, and return the lines that they printed."""
     variables = env | {"NODE_PATH": f"{BUILT / 'node_modules'}:{EXAMPLES / 'node'}"}
@@ -257,25 +218,20 @@ def test_node_may_free_a_group_whose_callback_waits_for_the_main_thread(env):
     assert run_node(env, script) == ["ended", "ended"]
 
 
-def test_go_and_its_wrapper_pass_vet_and_gofmt(env):
-    flags = {"CGO_CFLAGS": config("--cflags"), "CGO_ENABLED": "1"}
-    run("go", "vet", "./...", cwd=EXAMPLES / "go", env=flags)
-    assert run("gofmt", "-l", EXAMPLES / "go")[0] == ""
-
-
 @pytest.mark.parametrize(
     ("command", "package"),
     [
         ("cc", "gcc"),
         ("g++", "g++"),
         ("go", "golang-go"),
-        ("rustc", "rustc"),
+        ("cargo", "cargo"),
         ("node", "nodejs"),
         ("ruby", "ruby"),
     ],
 )
 def test_make_embed_names_a_missing_toolchain(tmp_path, command, package):
-    for tool in {"make", "find", "cc", "g++", "go", "rustc", "node", "npm", "ruby"} - {command}:
+    tools = {"make", "find", "cc", "g++", "go", "cargo", "pkg-config", "node", "npm", "ruby"}
+    for tool in tools - {command}:
         (tmp_path / tool).symlink_to(shutil.which(tool))
     variables = {"PATH": str(tmp_path), "CC": None, "CXX": None, "MAKEFLAGS": None}
     _, error = run("make", "-C", ROOT, "embed", f"VENV={tmp_path}/venv", env=variables, code=2)

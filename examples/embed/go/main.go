@@ -4,16 +4,18 @@ package main
 
 import (
 	"bytes"
+	"context"
 	"encoding/binary"
 	"flag"
 	"fmt"
 	"log"
 	"math"
 	"os"
+	"os/signal"
 	"path/filepath"
 	"sync"
 
-	"example.com/train/ddpffi"
+	"ddpffi"
 )
 
 const (
@@ -90,18 +92,18 @@ func gradientOf(weights []float32, digits []digit) []float32 {
 	return gradient
 }
 
-func train(group *ddpffi.Group, digits []digit, outputFolder string) error {
+func train(ctx context.Context, group *ddpffi.Group, digits []digit, outputFolder string) error {
 	weights := make([]float32, classes*row)
 	for i := range weights {
-		weights[i] = float32((i+group.Rank)%7) / 1024
+		weights[i] = float32((i+group.Rank())%7) / 1024
 	}
-	if err := group.Broadcast(weights, 0); err != nil {
+	if err := group.Broadcast(ctx, ddpffi.Of(weights), 0); err != nil {
 		return err
 	}
 	for step := 0; step < steps; step++ {
-		first := (step*group.Size + group.Rank) * batch % trainingDigits
+		first := (step*group.Size() + group.Rank()) * batch % trainingDigits
 		gradient := gradientOf(weights, digits[first:][:batch])
-		if err := group.AllReduce(gradient, ddpffi.Avg); err != nil {
+		if err := group.AllReduce(ctx, ddpffi.Of(gradient), ddpffi.Avg); err != nil {
 			return err
 		}
 		for i, slope := range gradient {
@@ -125,12 +127,12 @@ func report(group *ddpffi.Group, digits []digit, classify func(*digit) int, weig
 		}
 	}
 	fmt.Printf("Go rank %d of %d on %s: accuracy %.1f%%\n",
-		group.Rank, group.Size, group.Backend, 100*correct/(allDigits-trainingDigits))
+		group.Rank(), group.Size(), group.Backend(), 100*correct/(allDigits-trainingDigits))
 	var file bytes.Buffer
 	if err := binary.Write(&file, binary.LittleEndian, weights); err != nil {
 		return err
 	}
-	name := fmt.Sprintf("rank-%d.f32", group.Rank)
+	name := fmt.Sprintf("rank-%d.f32", group.Rank())
 	return os.WriteFile(filepath.Join(outputFolder, name), file.Bytes(), 0o666)
 }
 
@@ -150,21 +152,24 @@ func main() {
 	if *asNetwork {
 		trainer = trainNetwork
 	}
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
+	defer stop()
+	options := &ddpffi.GroupOptions{Backend: flag.Arg(2)}
 	runRank := func(group *ddpffi.Group, err error) {
 		if err == nil {
 			defer group.Close()
-			err = trainer(group, digits, flag.Arg(1))
+			err = trainer(ctx, group, digits, flag.Arg(1))
 		}
 		if err != nil {
 			log.Fatal(err)
 		}
 	}
 	if *goroutines == 0 {
-		runRank(ddpffi.GroupFromEnv(flag.Arg(2)))
+		runRank(ddpffi.GroupFromEnv(ctx, options))
 		return
 	}
 
-	store, err := ddpffi.NewHashStore()
+	store, err := ddpffi.NewHashStore(nil)
 	if err != nil {
 		log.Fatal(err)
 	}
@@ -174,7 +179,7 @@ func main() {
 		ranks.Add(1)
 		go func(rank int) {
 			defer ranks.Done()
-			runRank(ddpffi.NewGroup(store, rank, *goroutines, flag.Arg(2)))
+			runRank(ddpffi.NewGroup(ctx, store, rank, *goroutines, options))
 		}(rank)
 	}
 	ranks.Wait()

@@ -1,28 +1,38 @@
 package main
 
 import (
+	"context"
 	"math"
 
-	"example.com/train/ddpffi"
+	"ddpffi"
 )
 
 const hiddenUnits, networkRate = 32, 0.5
 
+type parameter struct {
+	name            string
+	value, gradient []float32
+}
+
+func newParameter(name string, count int) *parameter {
+	return &parameter{name, make([]float32, count), make([]float32, count)}
+}
+
 // A layer's weight has a row for each output.
-type layer struct{ weight, bias *ddpffi.Parameter }
+type layer struct{ weight, bias *parameter }
 
 func newLayer(name string, inputs, outputs int) layer {
 	return layer{
-		ddpffi.NewParameter(name+".weight", outputs*inputs),
-		ddpffi.NewParameter(name+".bias", outputs),
+		newParameter(name+".weight", outputs*inputs),
+		newParameter(name+".bias", outputs),
 	}
 }
 
 func (l layer) apply(input []float32) []float32 {
-	output := append([]float32(nil), l.bias.Value...)
+	output := append([]float32(nil), l.bias.value...)
 	for o := range output {
 		for i, x := range input {
-			output[o] += l.weight.Value[o*len(input)+i] * x
+			output[o] += l.weight.value[o*len(input)+i] * x
 		}
 	}
 	return output
@@ -32,9 +42,9 @@ func (l layer) apply(input []float32) []float32 {
 func (l layer) addGradient(input, slope []float32) {
 	for o, factor := range slope {
 		for i, x := range input {
-			l.weight.Gradient[o*len(input)+i] += factor * x
+			l.weight.gradient[o*len(input)+i] += factor * x
 		}
-		l.bias.Gradient[o] += factor
+		l.bias.gradient[o] += factor
 	}
 }
 
@@ -58,57 +68,61 @@ func (n network) backward(digits []digit, reducer *ddpffi.Reducer) error {
 		for c := range slope {
 			slope[c] /= batch
 			for h, x := range hidden {
-				hiddenSlopes[d][h] += slope[c] * n.output.weight.Value[c*hiddenUnits+h] * (1 - x*x)
+				hiddenSlopes[d][h] += slope[c] * n.output.weight.value[c*hiddenUnits+h] * (1 - x*x)
 			}
 		}
 		n.output.addGradient(hidden, slope)
 	}
-	if err := reducer.MarkReady(n.output.bias, n.output.weight); err != nil {
+	if err := reducer.MarkReady(n.output.bias.name, n.output.weight.name); err != nil {
 		return err
 	}
 	for d := range digits {
 		n.hidden.addGradient(digits[d].inputs[:pixels], hiddenSlopes[d][:])
 	}
-	return reducer.MarkReady(n.hidden.bias, n.hidden.weight)
+	return reducer.MarkReady(n.hidden.bias.name, n.hidden.weight.name)
 }
 
 // trainNetwork trains a network of two layers under a reducer.
-func trainNetwork(group *ddpffi.Group, digits []digit, outputFolder string) error {
+func trainNetwork(ctx context.Context, group *ddpffi.Group, digits []digit, outputFolder string) error {
 	n := network{newLayer("hidden", pixels, hiddenUnits), newLayer("output", hiddenUnits, classes)}
-	parameters := []*ddpffi.Parameter{n.hidden.weight, n.hidden.bias, n.output.weight, n.output.bias}
+	parameters := []*parameter{n.hidden.weight, n.hidden.bias, n.output.weight, n.output.bias}
+	var model []ddpffi.Parameter
 	place := 0
 	for _, p := range parameters {
-		defer p.Free()
-		for i := range p.Value {
-			p.Value[i] = float32((place*place+group.Rank)%1009-504) / 4096
+		model = append(model, ddpffi.Parameter{Name: p.name, Value: ddpffi.Of(p.value), Gradient: ddpffi.Of(p.gradient)})
+		for i := range p.value {
+			p.value[i] = float32((place*place+group.Rank())%1009-504) / 4096
 			place++
 		}
 	}
-	reducer, err := ddpffi.NewReducer(group, parameters)
+	reducer, err := ddpffi.NewReducer(model, nil)
 	if err != nil {
 		return err
 	}
 	defer reducer.Close()
+	if err := reducer.Attach(ctx, group); err != nil {
+		return err
+	}
 
 	for step := 0; step < steps; step++ {
-		first := (step*group.Size + group.Rank) * batch % trainingDigits
+		first := (step*group.Size() + group.Rank()) * batch % trainingDigits
 		if err := n.backward(digits[first:][:batch], reducer); err != nil {
 			return err
 		}
-		if err := reducer.Sync(); err != nil {
+		if err := reducer.Sync(ctx); err != nil {
 			return err
 		}
 		for _, p := range parameters {
-			for i, slope := range p.Gradient {
-				p.Value[i] -= networkRate * slope
-				p.Gradient[i] = 0
+			for i, slope := range p.gradient {
+				p.value[i] -= networkRate * slope
+				p.gradient[i] = 0
 			}
 		}
 	}
 
 	var weights []float32
 	for _, p := range parameters {
-		weights = append(weights, p.Value...)
+		weights = append(weights, p.value...)
 	}
 	classify := func(d *digit) int {
 		_, _, best := n.forward(d)

@@ -1,7 +1,7 @@
 # frozen_string_literal: true
 
 # One rank of softmax regression on the digits.
-require_relative "ddpffi"
+require "ddpffi"
 
 PIXELS = 784
 CLASSES = 10
@@ -23,7 +23,7 @@ end
 # The label, and the inputs that are not zero, each with its place in a row.
 def decode(digit)
   label, *pixels = digit.bytes
-  inputs = [*pixels, 255].each_with_index.filter_map { |pixel, p| [pixel / 255.0, p] if pixel > 0 }
+  inputs = [*pixels, 255].each_with_index.filter_map { |pixel, p| [pixel / 255.0, p] if pixel != 0 }
   [label, inputs]
 end
 
@@ -46,12 +46,14 @@ end
 
 def train(group, digits, output_folder)
   rank = group.rank
-  weights = group.broadcast(Array.new(CLASSES * ROW) { |i| (i + rank) % 7 / 1024.0 }, 0)
+  start = DDPFFI::Tensor.from(Array.new(CLASSES * ROW) { |i| (i + rank) % 7 / 1024.0 })
+  weights = group.broadcast(start).to_a
   STEPS.times do |step|
     first = (step * group.size + rank) * BATCH % TRAINING_DIGITS
-    gradient = group.all_reduce(gradient_of(weights, digits[first, BATCH]), :avg)
+    gradient = DDPFFI::Tensor.from(gradient_of(weights, digits[first, BATCH]))
+    mean = group.all_reduce(gradient, :avg).to_a
     # Rounded to single precision, to stay level with ranks in other languages.
-    weights = weights.zip(gradient).map { |w, g| w - LEARNING_RATE * g }.pack("e*").unpack("e*")
+    weights = weights.zip(mean).map { |w, g| w - LEARNING_RATE * g }.pack("e*").unpack("e*")
   end
 
   correct = digits.drop(TRAINING_DIGITS).count do |digit|
@@ -66,7 +68,7 @@ end
 abort "usage: #{$PROGRAM_NAME} DIGITS OUTPUT_FOLDER [BACKEND]" unless ARGV.size.between?(2, 3)
 begin
   digits = read_digits(ARGV[0])
-  Ddpffi::Group.from_env(backend: ARGV.fetch(2, "auto")) { |group| train(group, digits, ARGV[1]) }
-rescue Ddpffi::Error, SystemCallError => e
+  DDPFFI::Group.from_env(backend: ARGV.fetch(2, "auto")) { |group| train(group, digits, ARGV[1]) }
+rescue DDPFFI::Error, SystemCallError => e
   abort e.message
 end

@@ -8,7 +8,6 @@ DIGITS = 5000
 TRAINING_DIGITS = 4000
 CLASSES = 10
 BATCH = 25
-LEARNING_RATE = 0.05
 
 # From 1x28x28 images to the logits of the classes.
 class Network < Torch::NN::Module
@@ -41,10 +40,8 @@ def read_digits(path)
   [images.view(-1, 1, 28, 28) / 255, Torch.tensor(digits.map(&:first))]
 end
 
-def train(model, group, images, labels, steps)
-  optimizer = Torch::Optim::SGD.new(model.parameters, lr: LEARNING_RATE)
-  batches = (0..).lazy.flat_map { |epoch| group.shard(TRAINING_DIGITS, epoch:).each_slice(BATCH).to_a }
-  batches.take(steps).each do |indices|
+def train_epoch(model, optimizer, batches, images, labels)
+  batches.each do |indices|
     batch = Torch.tensor(indices)
     optimizer.zero_grad
     Torch::NN::F.cross_entropy(model.call(images[batch]), labels[batch]).backward
@@ -54,31 +51,49 @@ def train(model, group, images, labels, steps)
   end
 end
 
+def train(model, group, images, labels, options)
+  optimizer = Torch::Optim::Adadelta.new(model.parameters)
+  scheduler = Torch::Optim::LRScheduler::StepLR.new(optimizer, step_size: 1, gamma: 0.7)
+  sampler = DDPFFI::Sampler.new(TRAINING_DIGITS, rank: group.rank, size: group.size)
+  path = options[:checkpoint]
+  checkpoint = path && DDPFFI::Checkpoint.new(path, group, model:, optimizer:, scheduler:)
+  ((checkpoint&.load&.fetch(:epoch) || 0)...options[:epochs]).each do |epoch|
+    # Each rank has its own dropout, which a resumed run repeats.
+    Torch.manual_seed((epoch * group.size) + group.rank)
+    batches = sampler.indices(epoch:).each_slice(BATCH).first(options[:batches])
+    train_epoch(model, optimizer, batches, images, labels)
+    scheduler.step
+    checkpoint&.save(epoch: epoch + 1)
+  end
+end
+
 def accuracy(network, images, labels)
   guesses = Torch.no_grad { network.eval.call(images[TRAINING_DIGITS..]).argmax(1) }
   100 * guesses.eq(labels[TRAINING_DIGITS..]).float.mean.item
 end
 
-options = { steps: 160, dropout: true }
+options = { epochs: 2, batches: TRAINING_DIGITS, dropout: true }
 parser = OptionParser.new("usage: train.rb DIGITS OUTPUT_FOLDER [options]")
-parser.on("--steps COUNT", Integer, "how many batches each rank trains on (default: 160)")
+parser.on("--epochs COUNT", Integer, "default: 2")
+parser.on("--batches COUNT", Integer, "end each epoch after so many")
+parser.on("--checkpoint FILE", "save there after each epoch, and resume from it if it exists")
 parser.on("--[no-]dropout", "without it, the result is that of one process")
 begin
   paths = parser.parse(ARGV, into: options)
-  abort parser.help unless paths.size == 2 && options[:steps] >= 0
+  abort parser.help unless paths.size == 2 && options.values_at(:epochs, :batches).min >= 0
   images, labels = read_digits(paths[0])
-  Ddpffi::ProcessGroup.from_env do |group|
-    # Each rank has its own dropout, but starts from rank 0's weights.
+  DDPFFI::Group.from_env do |group|
+    # All ranks start from rank 0's weights.
     Torch.manual_seed(group.rank)
     network = Network.new(options[:dropout])
-    Ddpffi::DistributedDataParallel.wrap(network, group) do |model|
-      train(model, group, images, labels, options[:steps])
+    DDPFFI::DistributedDataParallel.wrap(network, group) do |model|
+      train(model, group, images, labels, options)
     end
     printf("torch.rb rank %d of %d: accuracy %.1f%%\n",
            group.rank, group.size, accuracy(network, images, labels))
     weights = network.parameters.map { |each| each.detach.flatten.to_a.pack("e*") }
     File.binwrite(File.join(paths[1], "rank-#{group.rank}.f32"), weights.join)
   end
-rescue Ddpffi::Error, OptionParser::ParseError, SystemCallError => e
+rescue DDPFFI::Error, OptionParser::ParseError, SystemCallError => e
   abort e.message
 end

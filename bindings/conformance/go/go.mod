@@ -1,0 +1,7 @@
+module conformance
+
+go 1.19
+
+require ddpffi v0.0.0
+
+replace ddpffi => ../../go

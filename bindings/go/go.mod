@@ -1,0 +1,3 @@
+module ddpffi
+
+go 1.19
