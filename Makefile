@@ -12,20 +12,25 @@ PY := "$(abspath $(VENV))/bin/python"
 PIP := $(PY) -m pip --disable-pip-version-check install --quiet
 # A release's files stay as they were released.
 FROZEN_FILES = $(wildcard tests/released/*/include/* tests/released/*/samples/*)
-NATIVE_FILES = $(filter-out $(FROZEN_FILES),$(shell find cshim ddpffi examples tests -name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.hpp'))
+NATIVE_FILES = $(filter-out $(FROZEN_FILES),$(shell find bindings cshim ddpffi examples tests -name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.hpp'))
 # An environment outside the checkout may last have served another one.
 DONE := $(VENV)/.done/torch-$(TORCH)-$(firstword $(shell pwd | cksum))
 
-.PHONY: demo embed embed-toolchains test test-slow test-gpu matrix lint format clean
+.PHONY: demo embed embed-toolchains benchmark-packages test test-slow test-gpu matrix lint format clean
 
 demo: $(DONE)/examples
 	@$(PY) -m ddpffi build >/dev/null
 	$(PY) examples/mnist/train.py $(ARGS)
 
-# Ranks in C, C++, Go, Ruby and Rust, and jobs that mix them.
+# The packages for Go, Ruby and Rust, the examples in other languages, and jobs that mix them.
 embed: embed-toolchains $(DONE)/examples $(DONE)/test
 	@$(PY) -m ddpffi build >/dev/null
-	$(PY) -m pytest -m slow --capture=no --verbose tests/examples/test_embed.py $(ARGS)
+	$(PY) -m pytest -m slow --numprocesses=3 --dist=loadfile --durations=5 \
+	  tests/bindings tests/examples/test_embed.py $(ARGS)
+
+benchmark-packages: embed-toolchains $(DONE)/torch
+	@PKG_CONFIG_PATH="$$($(PY) -m ddpffi config --pkg-config-dir)" \
+	  $(MAKE) --silent -C bindings benchmark PYTHON=$(PY)
 
 embed-toolchains:
 	@$(MAKE) --no-print-directory -C examples/embed toolchains

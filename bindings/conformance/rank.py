@@ -180,9 +180,11 @@ class Rank:
                 return getattr(self.group, c.name)()
             case "shard":
                 data: Any = range(c.number("samples"))
-                place, tail = (c.number("size"), c.number("rank")), c["tail"]
+                tail = c["tail"]
                 order = c["shuffle"] == "1", c.number("seed"), tail == "drop"
-                sampler = ddpffi.DistributedSampler(data, *place, *order, uneven=tail == "uneven")
+                sampler = ddpffi.DistributedSampler(
+                    data, c.number("size"), c.number("rank"), *order, uneven=tail == "uneven"
+                )
                 sampler.set_epoch(c.number("epoch"))
                 sampler.resume(c.number("start"))
                 return commas(sampler)

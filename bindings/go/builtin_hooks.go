@@ -15,3 +15,9 @@ const HookBf16Compress BuiltinHook = raw.DDP_HOOK_BF16_COMPRESS
 
 // HookNoop is DDP_HOOK_NOOP.
 const HookNoop BuiltinHook = raw.DDP_HOOK_NOOP
+
+// HookInt8Compress is DDP_HOOK_INT8_COMPRESS.
+const HookInt8Compress BuiltinHook = raw.DDP_HOOK_INT8_COMPRESS
+
+// HookInt4Compress is DDP_HOOK_INT4_COMPRESS.
+const HookInt4Compress BuiltinHook = raw.DDP_HOOK_INT4_COMPRESS

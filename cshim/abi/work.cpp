@@ -16,6 +16,10 @@ DdpError* Work_wait_for(DdpWork* work, int64_t timeout_ms, int32_t* completed) {
   });
 }
 
+DdpError* Work_progress(DdpWork* work, int32_t* completed) {
+  return returning(completed, "completed", [&] { return lookup(work)->progress() ? 1 : 0; });
+}
+
 DdpError* Work_is_completed(DdpWork* work, int32_t* completed) {
   return guard([&] { required(completed, "completed") = lookup(work)->is_completed() ? 1 : 0; });
 }

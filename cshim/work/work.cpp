@@ -103,6 +103,11 @@ bool Work::wait_for(Millis timeout) {
   throw Error(error);
 }
 
+bool Work::progress() {
+  if (const auto source = has_ended() ? nullptr : source_.lock()) source->progress(*this, true);
+  return wait_for(Millis(0));
+}
+
 void Work::order_streams_after() {
   if (end_on_gpus_.empty()) wait();
   for (const auto& event : end_on_gpus_) event->precede(cuda()->current_stream(event->device));

@@ -72,6 +72,9 @@ class Work : public std::enable_shared_from_this<Work> {
   void wait(Millis timeout = kForever);
   // The same, but returns false if it times out.
   bool wait_for(Millis timeout);
+  // Advances the work on this thread as far as wait() would before it sleeps. The result is that of
+  // wait_for with no time.
+  bool progress();
   // Makes this thread's GPU streams wait for work that is queued on GPUs, whose outcome is then
   // still unknown. For any other work it is wait().
   void order_streams_after();

@@ -13,6 +13,7 @@ import ddpffi
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("examples/*/README.md")]
+PAGES += ROOT.glob("bindings/*/README.md")
 PROGRAMS = [
     pytest.param(*block.groups(), id=f"{page.stem}-{number}")
     for page in PAGES

@@ -13,4 +13,8 @@ pub enum BuiltinHook {
     Bf16Compress = crate::raw::DDP_HOOK_BF16_COMPRESS,
     /// `DDP_HOOK_NOOP`
     Noop = crate::raw::DDP_HOOK_NOOP,
+    /// `DDP_HOOK_INT8_COMPRESS`
+    Int8Compress = crate::raw::DDP_HOOK_INT8_COMPRESS,
+    /// `DDP_HOOK_INT4_COMPRESS`
+    Int4Compress = crate::raw::DDP_HOOK_INT4_COMPRESS,
 }

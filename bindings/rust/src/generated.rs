@@ -62,6 +62,8 @@ pub const DDP_HOOK_ALLREDUCE: i32 = 0;
 pub const DDP_HOOK_FP16_COMPRESS: i32 = 1;
 pub const DDP_HOOK_BF16_COMPRESS: i32 = 2;
 pub const DDP_HOOK_NOOP: i32 = 3;
+pub const DDP_HOOK_INT8_COMPRESS: i32 = 4;
+pub const DDP_HOOK_INT4_COMPRESS: i32 = 5;
 pub const DDP_STATE_MAY_DIFFER: i32 = 512;
 pub const DDP_STATE_MAY_START_DIFFERENT: i32 = 1024;
 

@@ -151,6 +151,7 @@ module DDPFFI
       end
       return call.detach if async
 
+      has_succeeded = call.progress
       has_succeeded = call.wait_for(Call::WAIT_MS) until has_succeeded
       output.equal?(:sender) ? call.sender : output
     ensure

@@ -48,10 +48,14 @@ module DDPFFI
       exclusively do
         next if @group&.handle == group.handle
 
-        create(group) unless handle
-        group.send(:or_refuse) { refresh }
-        BlockingCall.run { Raw.DDP_set_group(handle, group.handle) } if @group
+        if handle
+          group.send(:or_refuse) { refresh }
+          BlockingCall.run { Raw.DDP_set_group(handle, group.handle) }
+        else
+          create(group)
+        end
         @group = group
+        group.send(:or_refuse) { refresh }
       end
       self
     end

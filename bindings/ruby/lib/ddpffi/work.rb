@@ -58,6 +58,12 @@ module DDPFFI
       @place.read_int32 != 0
     end
 
+    # The same with no wait for peers that are late. It saves waking the library's thread.
+    def progress
+      Native.check(Raw.Work_progress(@handle, @place))
+      @place.read_int32 != 0
+    end
+
     def sender = Native.number(:Work_source_rank, @handle)
 
     def completed?
@@ -111,6 +117,7 @@ module DDPFFI
     # first, and otherwise true. An interrupt leaves the call pending.
     def wait(timeout: nil)
       deadline = timeout && (now + Native.milliseconds(timeout))
+      @call.progress unless timeout
       until @call.wait_for(deadline ? (deadline - now).clamp(0, Call::WAIT_MS) : Call::WAIT_MS)
         return false if deadline && now >= deadline
       end
