@@ -29,6 +29,7 @@ fn the_library_is_at_least_as_new_as_the_raw_layer() {
 }
 
 #[test]
+#[allow(clippy::forget_non_drop)] // This must hold even if `Work` gets a `Drop`.
 fn a_scope_waits_for_forgotten_work() {
     let ([a, b], mut values) = (groups(), [1_usize]);
     thread::scope(|threads| {
