@@ -203,10 +203,14 @@ enum DdpDtype {
   DDP_COMPLEX32 = 0x12005,
   DDP_COMPLEX64 = 0x14005,
   DDP_COMPLEX128 = 0x18005,
-  DDP_BOOL = 0x10806
+  DDP_BOOL = 0x10806,
+  /* A byte of a type that DLPack lacks, such as a record. Add a tag of up to 23 bits for that type,
+   * shifted left by 8, so that the ranks compare it. It cannot be reduced. Since version 3. */
+  DDP_TAGGED_BYTE = 0xff
 };
 
-/* DLPack's DLDeviceType. Zero also means the CPU. */
+/* DLPack's DLDeviceType. Zero also means the CPU, and so do its types for pinned memory (3 and 11)
+ * and managed memory (13), on which the GPU's work must have ended. */
 enum DdpDeviceType { DDP_DEVICE_CPU = 1, DDP_DEVICE_CUDA = 2 };
 
 /* A tensor argument. The descriptor, its shape and its strides are borrowed for the call only.
@@ -561,6 +565,10 @@ DdpError* Work_wait(DdpWork* work, int64_t timeout_ms);
 /* As Work_wait, but a wait that runs out is no error: it sets `completed` to 0, and work that has
  * ended well sets it to 1. A timeout of 0 does not wait. */
 DdpError* Work_wait_for(DdpWork* work, int64_t timeout_ms, int32_t* completed);
+/* As Work_wait_for with a timeout of 0, but if the peers have arrived, it first runs the work on
+ * this thread as Work_wait would. That saves waking a thread, but it blocks if a peer stalls in the
+ * middle of the call. Since version 3. */
+DdpError* Work_progress(DdpWork* work, int32_t* completed);
 /* Whether the work has ended, well or badly. Does not block. */
 DdpError* Work_is_completed(DdpWork* work, int32_t* completed);
 /* The sender, once a receive has ended well. */

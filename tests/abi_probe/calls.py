@@ -636,7 +636,7 @@ def _(c):
     assert (yield {}).ended[0] == work
 
 
-@call("Work_wait_for")
+@call("Work_wait_for", "Work_progress")
 def _(c):
     assert (yield {"work": c.work()}).completed[0] == 1
 

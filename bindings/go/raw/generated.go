@@ -26,6 +26,7 @@ static uintptr_t go_ddpffi_prepare_exit(int32_t exit_status) { return (uintptr_t
 static uintptr_t go_ddpffi_resource_limits(void* cpus, void* memory_bytes) { return (uintptr_t)ddpffi_resource_limits((int64_t *)cpus, (int64_t *)memory_bytes); }
 static uintptr_t go_ddpffi_local_rank(void* local_rank) { return (uintptr_t)ddpffi_local_rank((int64_t *)local_rank); }
 static uintptr_t go_ddpffi_world_size(void* world_size) { return (uintptr_t)ddpffi_world_size((int64_t *)world_size); }
+static uintptr_t go_ddpffi_launcher_serves_store(int64_t port, void* serves) { return (uintptr_t)ddpffi_launcher_serves_store((int64_t)port, (int32_t *)serves); }
 static uintptr_t go_Bytes_view(uintptr_t bytes, void* view) { return (uintptr_t)Bytes_view((const DdpBytes *)bytes, (DdpSlice *)view); }
 static uintptr_t go_Bytes_Free(uintptr_t bytes) { return (uintptr_t)Bytes_Free((DdpBytes *)bytes); }
 static uintptr_t go_OwnedTensor_view(uintptr_t tensor, void* view) { return (uintptr_t)OwnedTensor_view((const DdpOwnedTensor *)tensor, (DdpTensorView *)view); }
@@ -105,6 +106,7 @@ static uintptr_t go_PG_send_bytes(uintptr_t group, void* values, int64_t count, 
 static uintptr_t go_PG_recv_bytes(uintptr_t group, int64_t count, int64_t source, int64_t tag, void* options, void* sender, void* results) { return (uintptr_t)PG_recv_bytes((DdpGroup *)group, (int64_t)count, (int64_t)source, (int64_t)tag, (const DdpCallOptions *)options, (int64_t *)sender, (DdpBytes **)results); }
 static uintptr_t go_Work_wait(uintptr_t work, int64_t timeout_ms) { return (uintptr_t)Work_wait((DdpWork *)work, (int64_t)timeout_ms); }
 static uintptr_t go_Work_wait_for(uintptr_t work, int64_t timeout_ms, void* completed) { return (uintptr_t)Work_wait_for((DdpWork *)work, (int64_t)timeout_ms, (int32_t *)completed); }
+static uintptr_t go_Work_progress(uintptr_t work, void* completed) { return (uintptr_t)Work_progress((DdpWork *)work, (int32_t *)completed); }
 static uintptr_t go_Work_is_completed(uintptr_t work, void* completed) { return (uintptr_t)Work_is_completed((DdpWork *)work, (int32_t *)completed); }
 static uintptr_t go_Work_source_rank(uintptr_t work, void* rank) { return (uintptr_t)Work_source_rank((DdpWork *)work, (int64_t *)rank); }
 static uintptr_t go_Work_on_completion(uintptr_t work, uintptr_t callback, uintptr_t user_data, uintptr_t release) { return (uintptr_t)Work_on_completion((DdpWork *)work, (DdpWorkCallback)callback, (void *)user_data, (DdpRelease)release); }
@@ -205,6 +207,7 @@ const DDP_COMPLEX32 = 73733
 const DDP_COMPLEX64 = 81925
 const DDP_COMPLEX128 = 98309
 const DDP_BOOL = 67590
+const DDP_TAGGED_BYTE = 255
 const DDP_DEVICE_CPU = 1
 const DDP_DEVICE_CUDA = 2
 const DDP_SUM = 0
@@ -285,17 +288,18 @@ type DdpStoreOptions struct {
 var _ [40]byte = [unsafe.Sizeof(DdpStoreOptions{})]byte{}
 
 type DdpGroupOptions struct {
-	StructSize int64
-	TimeoutMs  int64
-	Backend    uintptr
-	SkipCheck  int32
-	JoinStock  int32
-	DeviceType int32
-	DeviceId   int32
-	SkipNccl   int64
+	StructSize   int64
+	TimeoutMs    int64
+	Backend      uintptr
+	SkipCheck    int32
+	JoinStock    int32
+	DeviceType   int32
+	DeviceId     int32
+	SkipNccl     int64
+	SkipJobCheck int64
 }
 
-var _ [48]byte = [unsafe.Sizeof(DdpGroupOptions{})]byte{}
+var _ [56]byte = [unsafe.Sizeof(DdpGroupOptions{})]byte{}
 
 type DdpCallOptions struct {
 	StructSize   int64
@@ -438,6 +442,10 @@ func Ddpffi_local_rank(local_rank *int64) DdpError {
 
 func Ddpffi_world_size(world_size *int64) DdpError {
 	return DdpError(C.go_ddpffi_world_size(unsafe.Pointer(world_size)))
+}
+
+func Ddpffi_launcher_serves_store(port int64, serves *int32) DdpError {
+	return DdpError(C.go_ddpffi_launcher_serves_store(C.int64_t(port), unsafe.Pointer(serves)))
 }
 
 func Bytes_view(bytes DdpBytes, view *DdpSlice) DdpError {
@@ -754,6 +762,10 @@ func Work_wait(work DdpWork, timeout_ms int64) DdpError {
 
 func Work_wait_for(work DdpWork, timeout_ms int64, completed *int32) DdpError {
 	return DdpError(C.go_Work_wait_for(C.uintptr_t(work), C.int64_t(timeout_ms), unsafe.Pointer(completed)))
+}
+
+func Work_progress(work DdpWork, completed *int32) DdpError {
+	return DdpError(C.go_Work_progress(C.uintptr_t(work), unsafe.Pointer(completed)))
 }
 
 func Work_is_completed(work DdpWork, completed *int32) DdpError {

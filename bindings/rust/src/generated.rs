@@ -38,6 +38,7 @@ pub const DDP_COMPLEX32: i32 = 73733;
 pub const DDP_COMPLEX64: i32 = 81925;
 pub const DDP_COMPLEX128: i32 = 98309;
 pub const DDP_BOOL: i32 = 67590;
+pub const DDP_TAGGED_BYTE: i32 = 255;
 pub const DDP_DEVICE_CPU: i32 = 1;
 pub const DDP_DEVICE_CUDA: i32 = 2;
 pub const DDP_SUM: i32 = 0;
@@ -174,8 +175,9 @@ pub struct DdpGroupOptions {
     pub device_type: i32,
     pub device_id: i32,
     pub skip_nccl: i64,
+    pub skip_job_check: i64,
 }
-c_struct!(DdpGroupOptions, 48);
+c_struct!(DdpGroupOptions, 56);
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
@@ -266,6 +268,7 @@ c_functions! {
     fn ddpffi_resource_limits(cpus: *mut i64, memory_bytes: *mut i64) -> *mut DdpError;
     fn ddpffi_local_rank(local_rank: *mut i64) -> *mut DdpError;
     fn ddpffi_world_size(world_size: *mut i64) -> *mut DdpError;
+    fn ddpffi_launcher_serves_store(port: i64, serves: *mut i32) -> *mut DdpError;
     fn Bytes_view(bytes: *const DdpBytes, view: *mut DdpSlice) -> *mut DdpError;
     fn Bytes_Free(bytes: *mut DdpBytes) -> *mut DdpError;
     fn OwnedTensor_view(tensor: *const DdpOwnedTensor, view: *mut DdpTensorView) -> *mut DdpError;
@@ -345,6 +348,7 @@ c_functions! {
     fn PG_recv_bytes(group: *mut DdpGroup, count: i64, source: i64, tag: i64, options: *const DdpCallOptions, sender: *mut i64, results: *mut *mut DdpBytes) -> *mut DdpError;
     fn Work_wait(work: *mut DdpWork, timeout_ms: i64) -> *mut DdpError;
     fn Work_wait_for(work: *mut DdpWork, timeout_ms: i64, completed: *mut i32) -> *mut DdpError;
+    fn Work_progress(work: *mut DdpWork, completed: *mut i32) -> *mut DdpError;
     fn Work_is_completed(work: *mut DdpWork, completed: *mut i32) -> *mut DdpError;
     fn Work_source_rank(work: *mut DdpWork, rank: *mut i64) -> *mut DdpError;
     fn Work_on_completion(work: *mut DdpWork, callback: DdpWorkCallback, user_data: *mut c_void, release: DdpRelease) -> *mut DdpError;

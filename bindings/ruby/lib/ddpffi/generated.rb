@@ -40,6 +40,7 @@ module DDPFFI
     DDP_COMPLEX64 = 81925
     DDP_COMPLEX128 = 98309
     DDP_BOOL = 67590
+    DDP_TAGGED_BYTE = 255
     DDP_DEVICE_CPU = 1
     DDP_DEVICE_CUDA = 2
     DDP_SUM = 0
@@ -90,9 +91,9 @@ module DDPFFI
     raise "DdpStoreOptions is laid out wrongly" if DdpStoreOptions.size != 40
 
     class DdpGroupOptions < FFI::Struct
-      layout :struct_size, :int64, :timeout_ms, :int64, :backend, :pointer, :skip_check, :int32, :join_stock, :int32, :device_type, :int32, :device_id, :int32, :skip_nccl, :int64
+      layout :struct_size, :int64, :timeout_ms, :int64, :backend, :pointer, :skip_check, :int32, :join_stock, :int32, :device_type, :int32, :device_id, :int32, :skip_nccl, :int64, :skip_job_check, :int64
     end
-    raise "DdpGroupOptions is laid out wrongly" if DdpGroupOptions.size != 48
+    raise "DdpGroupOptions is laid out wrongly" if DdpGroupOptions.size != 56
 
     class DdpCallOptions < FFI::Struct
       layout :struct_size, :int64, :timeout_ms, :int64, :premul_factor, :double, :root_tensor, :int64, :stream, :pointer
@@ -155,6 +156,7 @@ module DDPFFI
       ddpffi_resource_limits: [[:pointer, :pointer], :uintptr_t],
       ddpffi_local_rank: [[:pointer], :uintptr_t],
       ddpffi_world_size: [[:pointer], :uintptr_t],
+      ddpffi_launcher_serves_store: [[:int64, :pointer], :uintptr_t],
       Bytes_view: [[:uintptr_t, :pointer], :uintptr_t],
       Bytes_Free: [[:uintptr_t], :uintptr_t],
       OwnedTensor_view: [[:uintptr_t, :pointer], :uintptr_t],
@@ -234,6 +236,7 @@ module DDPFFI
       PG_recv_bytes: [[:uintptr_t, :int64, :int64, :int64, :pointer, :pointer, :pointer], :uintptr_t],
       Work_wait: [[:uintptr_t, :int64], :uintptr_t],
       Work_wait_for: [[:uintptr_t, :int64, :pointer], :uintptr_t],
+      Work_progress: [[:uintptr_t, :pointer], :uintptr_t],
       Work_is_completed: [[:uintptr_t, :pointer], :uintptr_t],
       Work_source_rank: [[:uintptr_t, :pointer], :uintptr_t],
       Work_on_completion: [[:uintptr_t, :pointer, :pointer, :pointer], :uintptr_t],
