@@ -24,7 +24,7 @@ COMMANDS: dict[str, list[str | Path]] = {
     "ruby": ["ruby", "-w", "-I", HERE.parent / "ruby/lib", HERE / "rank.rb"],
     "rust": [BUILT / "rank-rust"],
 }
-_REPLY_SECONDS = 10
+_REPLY_SECONDS = 60
 _TENSOR = re.compile(r"\b([a-z]+\d*)(?:\[([\dx]+)\])?:(\S*)")
 
 

@@ -72,7 +72,7 @@ def test_what_cannot_be_moved_or_reduced_is_refused(pool):
         with pytest.raises(ddpffi.UnsupportedError, match="only some fields"):
             group.broadcast(records[["energy", "when"]])
         with pytest.raises(ddpffi.InvalidArgumentError, match="read-only"):
-            group.broadcast(records[0])
+            group.all_gather_into_tensor(records[0], records[1])
         for array in (records, np.ones(2, ">f4"), np.ones(2, "m8[s]")):
             with pytest.raises(ddpffi.UnsupportedError):
                 group.all_reduce(array)
