@@ -11,11 +11,13 @@ namespace {
 
 using CheckSlot = ProcessWide<std::shared_ptr<InterruptCheck>>;
 
-thread_local Clock::time_point deferred_until;
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): it is initialised at compile time.
+constinit thread_local Clock::time_point deferred_until;
 
 // Both change only under the lock of ProcessWide<ClockUpdate>.
 struct ClockUpdate {};
-std::atomic<Clock::time_point> last_reading;
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): it is initialised at compile time.
+constinit std::atomic<Clock::time_point> last_reading;
 std::atomic<Clock::duration> time_stopped;
 
 }  // namespace

@@ -10,8 +10,8 @@ namespace ddpffi {
 inline constexpr int kProtocolVersion = 3;
 
 // `terms` is what all ranks must agree on, in words: "2 ranks, backend auto". `job` is the name of
-// the job whose ranks may take part. Returns once every
-// rank has the links to its neighbours, and this one needs the store no more.
+// the job whose ranks may take part. Returns once every rank has the links to its neighbours, and
+// this one needs the store no more.
 Team connect_ranks(const Store& store, int64_t rank, int64_t size, const std::string& terms,
                    const std::string& job, Millis timeout);
 // For a group with stock ranks, which cannot be linked to.

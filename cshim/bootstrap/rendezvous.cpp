@@ -249,9 +249,10 @@ Error Rendezvous::give_up(const Error& error) {
   const bool interrupted = error.code() == DDP_ERROR_INTERRUPTED;
   Error first = error;
   // Rank 0 gave up before this rank came, and has now taken the store's server with it.
-  if (error.code() == DDP_ERROR_PEER_LOST && !has_rank_0() && liveness_.earlier_failure() &&
+  const std::optional<Error>& earlier = liveness_.earlier_failure();
+  if (earlier && error.code() == DDP_ERROR_PEER_LOST && !has_rank_0() &&
       catch_error([&] { no_wait_store_.check({kNameKey}); })) {
-    first = *liveness_.earlier_failure();
+    first = *earlier;
   }
   try {
     // Trying again would not help, so even ranks that have yet to come should hear.

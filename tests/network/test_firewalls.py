@@ -27,7 +27,7 @@ def set_limit(host, name, value):
     on(host, Path("/proc/sys/net", name).write_text, value)
 
 
-@pytest.mark.parametrize("verdict", ["drop", "reject"])
+@pytest.mark.parametrize("verdict", ["drop", pytest.param("reject", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("blocked", ["links", "Gloo"])
 def test_every_rank_names_the_blocked_port(hosts, blocked, verdict):
     def body(me):
@@ -46,7 +46,10 @@ def test_every_rank_names_the_blocked_port(hosts, blocked, verdict):
             assert re.search(r"10\.77\.0\.1:400\d\d", str(error))
 
 
-@pytest.mark.parametrize("verdict", ["drop", "reject with icmp type admin-prohibited"])
+@pytest.mark.parametrize(
+    "verdict",
+    ["drop", pytest.param("reject with icmp type admin-prohibited", marks=pytest.mark.slow)],
+)
 def test_a_blocked_store_is_named_and_then_waited_for(hosts, capfd, verdict):
     said = []
     with serve(hosts[0]) as server:

@@ -23,6 +23,7 @@ int clock_gettime(clockid_t clock, struct timespec* time) {
 """
 
 
+@pytest.mark.slow
 def test_a_rank_that_comes_just_after_a_death_hears_of_it_before_rank_0_exits(hosts):
     def form(rank):
         hosts[min(rank, 1)].enter()
@@ -38,6 +39,7 @@ def test_a_rank_that_comes_just_after_a_death_hears_of_it_before_rank_0_exits(ho
                 assert_blames(error, ddpffi.PeerLostError, 1)
 
 
+@pytest.mark.slow
 def test_a_death_on_a_host_whose_clock_is_ahead_does_not_end_the_next_rendezvous(tmp_path, port):
     (tmp_path / "ahead.c").write_text(CLOCK_AHEAD)
     run("cc", "-shared", "-fPIC", tmp_path / "ahead.c", "-o", tmp_path / "ahead.so")
@@ -61,7 +63,7 @@ ddpffi.ProcessGroup(ddpffi.TCPStore("127.0.0.1", int(sys.argv[1])), int(sys.argv
             assert again.hear_from() == [6, 6, 6]
 
 
-@pytest.mark.parametrize("waiting", [0, 1])
+@pytest.mark.parametrize("waiting", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_all_ranks_hear_that_the_store_had_no_room_for_one(waiting):
     def body(me):
         if me.rank == 2:

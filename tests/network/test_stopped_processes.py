@@ -105,6 +105,7 @@ def test_no_timeout_runs_while_the_job_is_suspended():
         assert job.hear_from() == [([None] * 3, 3), 3]
 
 
+@pytest.mark.slow
 def test_a_timeout_still_comes_after_a_suspension():
     def wait_in_vain(pipe):
         with ddpffi.HashStore(timeout=0.7) as store:

@@ -112,6 +112,7 @@ def test_both_ends_of_a_store_say_that_the_keys_differ(hosts, key_file, monkeypa
                 on(hosts[0], wait)
 
 
+@pytest.mark.slow
 def test_both_launchers_say_that_the_keys_differ(hosts):
     def node(number):
         flags = ["--nnodes", 2, "--node-rank", number, "--master-addr", hosts[0].address]
