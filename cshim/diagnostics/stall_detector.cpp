@@ -271,8 +271,9 @@ const StallDetector::Report* StallDetector::report_of(int64_t peer, const Stall&
 
 bool StallDetector::is_silent(int64_t peer, Clock::time_point now) const {
   const auto known = peers_.find(peer);
-  if (known == peers_.end() || !known->second.unanswered_since) return false;
-  const Clock::time_point since = std::max(*known->second.unanswered_since, monitor_->resumed());
+  if (known == peers_.end()) return false;
+  const Clock::time_point since =
+      std::max(known->second.unanswered_since.value_or(now), monitor_->resumed());
   return now - since > Millis(400 + peer_table_.size());
 }
 

@@ -91,25 +91,24 @@ def test_a_receive_waits_until_its_send_is_posted(threads, count):
     assert DELAY <= waiting <= passed - moving
 
 
-@pytest.mark.parametrize("through", ["ddpffi", "torch"])
-def test_the_profiler_agrees_and_counts_no_time_in_the_queue(through):
-    def work(rank):
-        with ddpffi.ProcessGroup.from_env() as group:
-            caller = group if through == "ddpffi" else group.as_torch()
-            with torch.profiler.profile() as profiler:
-                group.barrier()
-                time.sleep(DELAY * rank)
-                if through == "ddpffi":
-                    works = [caller.all_reduce(torch.ones(9), async_op=True) for _ in range(10)]
-                else:
-                    works = [caller.allreduce([torch.ones(9)]) for _ in range(10)]
-                for each in works:
-                    each.wait()
-            events = [event for event in profiler.events() if event.name == "ddpffi:all_reduce"]
-            seconds = [event.time_range.elapsed_us() / 1e6 for event in events]
-            return seconds, times(group, "all_reduce")
+def test_the_profiler_agrees_and_counts_no_time_in_the_queue():
+    def profile(group, start):
+        with torch.profiler.profile() as profiler:
+            group.barrier()
+            time.sleep(DELAY * group.rank)
+            for work in [start(torch.ones(9)) for _ in range(10)]:
+                work.wait()
+        events = [event for event in profiler.events() if event.name == "ddpffi:all_reduce"]
+        return [event.time_range.elapsed_us() / 1e6 for event in events], times(group, "all_reduce")
 
-    seconds, (queued, waiting, moving) = ddpffi.spawn(work, nprocs=2)[0]
-    assert len(seconds) == 10
-    assert queued > 9 * DELAY / 2
-    assert sum(seconds) == pytest.approx(waiting + moving, abs=DELAY / 4)
+    def work(rank):
+        with ddpffi.ProcessGroup.from_env() as ours, ours.new_group([0, 1]) as torchs:
+            return [
+                profile(ours, lambda tensor: ours.all_reduce(tensor, async_op=True)),
+                profile(torchs, lambda tensor: torchs.as_torch().allreduce([tensor])),
+            ]
+
+    for seconds, (queued, waiting, moving) in ddpffi.spawn(work, nprocs=2)[0]:
+        assert len(seconds) == 10
+        assert queued > 9 * DELAY / 2
+        assert sum(seconds) == pytest.approx(waiting + moving, abs=DELAY / 4)

@@ -14,6 +14,15 @@ from launching import RUN, finish, reserved_port, run, started, write_script
 from ddpffi._launch.blame import find_cause
 from ddpffi._launch.reports import REPORT_VARIABLE, Report
 
+# A launcher that waits only briefly for a stuck rank to fail by itself.
+IMPATIENT = [
+    sys.executable,
+    "-c",
+    "import runpy, ddpffi._launch.job as job; job.CAUSE_SECONDS = 1.5\n"
+    "runpy.run_module('ddpffi', run_name='__main__')",
+    "run",
+]
+
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
@@ -50,7 +59,7 @@ def test_ranks_in_c_are_told_apart(program):
 
 def test_a_stuck_rank_is_named_on_every_node(program):
     with reserved_port() as port, contextlib.ExitStack() as stack:
-        job = [*RUN, "--nnodes", 2, "--master-port", port, "--no-python"]
+        job = [*IMPATIENT, "--nnodes", 2, "--master-port", port, "--no-python"]
         launchers = [
             stack.enter_context(
                 started(*job, "--node-rank", node, "--nproc-per-node", 2 - node, program, "stuck")
@@ -97,8 +106,8 @@ def test_a_rank_that_never_comes_to_a_group_is_named(program, tmp_path):
         """,
     )
     with (
-        started(*RUN, "--nproc-per-node", 2, "--no-python", program, "absent") as job,
-        started(*RUN, "--nproc-per-node", 3, "--replace-gloo", script) as subgroup,
+        started(*IMPATIENT, "--nproc-per-node", 2, "--no-python", program, "absent") as job,
+        started(*IMPATIENT, "--nproc-per-node", 3, "--replace-gloo", script) as subgroup,
     ):
         assert blamed(finish(job, 1)[1]) == 1
         assert blamed(finish(subgroup, 1)[1]) == 2
