@@ -11,7 +11,7 @@ Group::Group(std::unique_ptr<Transport> transport, GroupOptions options)
     : transport_(std::move(transport)),
       options_(std::move(options)),
       p2p_(options_.join_stock ? torch_plugin().make_c10d_p2p(*transport_)
-                               : make_p2p_engine(*transport_, notifier_)) {
+                               : std::make_unique<P2pEngine>(*transport_, notifier_)) {
   peer_table_.listen({
       [this](int64_t peer, const Message& message) { return p2p_->on_message(peer, message); },
       [this] { p2p_->on_tick(); },

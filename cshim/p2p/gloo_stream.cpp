@@ -30,7 +30,18 @@ void GlooStream::post() {
   transfer_ = route.gloo->post(is_send(), route.peer, Gloo::kMessages, send_id_, dense_->bytes());
 }
 
-bool GlooStream::wait_briefly() { return route_.gloo->wait_briefly(*transfer_); }
+bool GlooStream::wait_briefly() {
+  const std::lock_guard lock(mutex_);
+  return has_ended_ = has_ended_ || route_.gloo->wait_briefly(*transfer_);
+}
+
+void GlooStream::end_send() {
+  const std::lock_guard lock(mutex_);
+  // A connection that has been closed since makes no difference.
+  catch_error([&] {
+    while (transfer_ && !has_ended_) has_ended_ = transfer_->wait(Millis(1000));
+  });
+}
 
 void GlooStream::receive() {
   post();

@@ -7,7 +7,7 @@
 
 namespace ddpffi {
 
-// One thread at a time may use it, but any may call stop().
+// One thread at a time may use it, but any may call end_send() and stop().
 class GlooStream {
  public:
   // `send_id` is the sender's number for the message.
@@ -27,6 +27,8 @@ class GlooStream {
   bool wait_briefly();
   // Posts a receive if need be, and returns once the tensor holds the message.
   void receive();
+  // For a send whose receiver has it all: returns once Gloo has noticed that too.
+  void end_send();
   // Call it once the group has failed. Gloo then no longer uses the tensor.
   void stop();
 
@@ -40,8 +42,8 @@ class GlooStream {
   const std::shared_ptr<const Request> request_;
   const int64_t peer_;
   const int64_t send_id_;
-  // Held while the tensor is read for posting.
   std::mutex mutex_;
+  bool has_ended_ = false;
   GlooPeer route_;
   std::optional<Dense> dense_;
   std::unique_ptr<GlooTransfer> transfer_;

@@ -24,12 +24,6 @@ extern "C" int __wrap_sched_getaffinity(pid_t /*process*/, size_t size, cpu_set_
   return 0;
 }
 
-// That destructor waits for Gloo's thread on a counter, which libgloo does not show to the
-// sanitizer. NOLINTNEXTLINE(*-reserved-identifier): the sanitizer's name
-extern "C" const char* __tsan_default_suppressions() {
-  return "race:~SystemGlooTransfer";
-}
-
 // GCC 12's ThreadSanitizer does not know this way to lock.
 // NOLINTNEXTLINE(*-reserved-identifier): the linker's name
 extern "C" int __wrap_pthread_mutex_clocklock(pthread_mutex_t* mutex, clockid_t /*clock*/,
