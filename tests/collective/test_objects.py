@@ -117,7 +117,8 @@ def test_one_large_object_does_not_make_the_others_large(pool, name):
     def move(group):
         mine, box = b"x" * size if group.rank == 1 else group.rank, [0] * 4
         Path("/proc/self/clear_refs").write_text("5")
-        before = kilobytes("VmHWM")
+        # The shared staging memory has a bound of its own.
+        before = kilobytes("VmHWM") - kilobytes("RssShmem")
         if name == "scatter":
             group.scatter_object_list(box, [0, mine, 2, 3] if group.rank == 1 else None, 1)
             assert group.rank == 1 or box[0] == group.rank
@@ -126,7 +127,7 @@ def test_one_large_object_does_not_make_the_others_large(pool, name):
                 *([box, mine] if name == "all_gather" else [mine, box])
             )
             assert group.rank or [box[0], len(box[1]), *box[2:]] == [0, size, 2, 3]
-        return (kilobytes("VmHWM") - before) * 1024 / size
+        return (kilobytes("VmHWM") - kilobytes("RssShmem") - before) * 1024 / size
 
     # Rank 0 needs the pickle and the object, if it gets the large one at all.
     assert pool.run(move, backend="shm")[0] < (0.5 if name == "scatter" else 2.5)
