@@ -13,6 +13,7 @@
 #include <array>
 #include <fstream>
 #include <iterator>
+#include <list>
 #include <map>
 
 #include "base/error.h"
@@ -143,12 +144,16 @@ std::vector<Interface> outside_interfaces(const std::string& preferred) {
   if (found.size() <= 1) return found;
   const std::string ipv4_default = default_interface(AF_INET);
   const std::string ipv6_default = default_interface(AF_INET6);
-  std::ranges::stable_sort(found, {}, [&](const Interface& each) {
+  const auto drawbacks = [&](const Interface& each) {
     const bool is_ipv4 = family_of(each.address) == AF_INET;
     return std::tuple(each.address != preferred, !each.has_carrier,
                       each.address.starts_with("169.254."),
                       each.name != (is_ipv4 ? ipv4_default : ipv6_default));
-  });
+  };
+  // A list's sort is stable, so equally good ones stay in the system's order.
+  std::list<Interface> sorted(found.begin(), found.end());
+  sorted.sort([&](const Interface& a, const Interface& b) { return drawbacks(a) < drawbacks(b); });
+  found.assign(sorted.begin(), sorted.end());
   return found;
 }
 

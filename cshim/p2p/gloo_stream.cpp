@@ -47,7 +47,7 @@ void GlooStream::receive() {
   post();
   WaitContext waiter = make_waiter();
   route_.gloo->wait(*transfer_, waiter, WaitContext::kData, {route_.peer});
-  dense_->write_back();
+  if (dense_) dense_->write_back();
 }
 
 void GlooStream::stop() {

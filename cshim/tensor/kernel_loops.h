@@ -402,7 +402,8 @@ constexpr VectorKernels kThisBuild{find_float_kernel,
                                    copy_ahead<true>,
                                    copy_and_refill<false>,
                                    copy_and_refill<true>,
- Quantizer<8>::kKernels, Quantizer<4>::kKernels};
+                                   Quantizer<8>::kKernels,
+                                   Quantizer<4>::kKernels};
 
 }  // namespace
 }  // namespace ddpffi

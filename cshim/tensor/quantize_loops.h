@@ -32,7 +32,8 @@ struct Quantizer {
   static void pack(std::byte* to, float scale, const Codes& codes) {
     std::memcpy(to, &scale, sizeof scale);
     for (size_t i = 0; i < kSize - sizeof scale; ++i) {
-      const int32_t bits = kBits == 8 ? codes[i] : (codes[i] & 15) | codes[(i + kCount / 2) % kCount] << 4;
+      const int32_t bits =
+          kBits == 8 ? codes[i] : (codes[i] & 15) | codes[(i + kCount / 2) % kCount] << 4;
       to[sizeof scale + i] = static_cast<std::byte>(bits);
     }
   }
@@ -71,7 +72,10 @@ struct Quantizer {
     Codes marks;
     for (size_t i = 0; i < kCount; ++i) {
       const int32_t bits = magnitude_bits(values[i]);
-      marks[i] = bits < kInfinityBits ? 0 : bits > kInfinityBits ? -kTop - 1 : values[i] > 0 ? kTop : -kTop;
+      marks[i] = bits < kInfinityBits   ? 0
+                 : bits > kInfinityBits ? -kTop - 1
+                 : values[i] > 0        ? kTop
+                                        : -kTop;
       if (marks[i] != 0) values[i] = 0;
     }
     Codes codes;

@@ -30,7 +30,8 @@ std::byte* Fifo::reserve(int64_t peer, size_t size) {
     if (!link.full_since) link.full_since = Clock::now();
     return nullptr;
   }
-  if (link.full_since) contention_.note_wait(*std::exchange(link.full_since, {}), Clock::now());
+  if (link.full_since) contention_.note_wait(*link.full_since, Clock::now());
+  link.full_since.reset();
   if (lap > link.committed) {
     SharedMemory::commit(link.out_buffer.first(lap));
     link.committed = lap;

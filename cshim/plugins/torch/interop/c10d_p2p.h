@@ -27,7 +27,8 @@ class C10dP2p final : public P2p {
     c10::intrusive_ptr<c10d::Work> transfer;
     try {
       const NoSigpipe no_sigpipe;
-      transfer = context_.post_work(sending, request->root, static_cast<int32_t>(request->tag), dense.bytes());
+      transfer = context_.post_work(sending, request->root, static_cast<int32_t>(request->tag),
+                                    dense.bytes());
     } catch (...) {
       throw gloo_.explain(current_error());
     }

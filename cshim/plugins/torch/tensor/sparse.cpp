@@ -37,6 +37,7 @@ SparseEntries merge(std::span<const SparseEntries> lists, const at::Tensor& like
   struct Term {
     const int64_t* index;
     const std::byte* value;
+    size_t number;
   };
   const auto is_before = [&](const Term& a, const Term& b) {
     return std::lexicographical_compare(a.index, a.index + dimensions, b.index,
@@ -47,11 +48,14 @@ SparseEntries merge(std::span<const SparseEntries> lists, const at::Tensor& like
     for (int64_t entry = 0; entry < entries.count; ++entry) {
       terms.push_back(
           {reinterpret_cast<const int64_t*>(entries.indices.data()) + entry * dimensions,
-           reinterpret_cast<const std::byte*>(entries.values.data()) + entry * value_size});
+           reinterpret_cast<const std::byte*>(entries.values.data()) + entry * value_size,
+           terms.size()});
     }
   }
   // The terms of one index must stay in the lists' order.
-  std::ranges::stable_sort(terms, is_before);
+  std::ranges::sort(terms, [&](const Term& a, const Term& b) {
+    return is_before(a, b) || (!is_before(b, a) && a.number < b.number);
+  });
 
   SparseEntries merged;
   merged.values.reserve(terms.size() * value_size);
