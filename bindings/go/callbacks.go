@@ -26,8 +26,8 @@ var (
 )
 
 //export ddpffiGoIsCancelled
-func ddpffiGoIsCancelled(data C.uintptr_t) C.int32_t {
-	return C.int32_t(flag(cgo.Handle(data).Value().(context.Context).Err() != nil))
+func ddpffiGoIsCancelled(ctx unsafe.Pointer) C.int32_t {
+	return C.int32_t(flag((*(*context.Context)(ctx)).Err() != nil))
 }
 
 // ddpffiGoRelease deletes the handle, and first runs its value if that is a function.

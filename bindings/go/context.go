@@ -3,9 +3,9 @@ package ddpffi
 /*
 #include <stdint.h>
 
-int32_t ddpffiGoIsCancelled(uintptr_t context);
+int32_t ddpffiGoIsCancelled(void* context);
 
-// The context of the call that this thread is in, or 0.
+// The address of the context of the call that this thread is in, or 0.
 static __thread uintptr_t current_context;
 
 static uintptr_t swap_context(uintptr_t context) {
@@ -15,7 +15,7 @@ static uintptr_t swap_context(uintptr_t context) {
 }
 
 static int32_t is_cancelled(void* unused) {
-  return current_context != 0 && ddpffiGoIsCancelled(current_context);
+  return current_context != 0 && ddpffiGoIsCancelled((void*)current_context);
 }
 
 static uintptr_t interrupt_check(void) { return (uintptr_t)is_cancelled; }
@@ -25,7 +25,7 @@ import "C"
 import (
 	"context"
 	"runtime"
-	"runtime/cgo"
+	"unsafe"
 
 	"ddpffi/raw"
 )
@@ -39,12 +39,17 @@ func interruptible(ctx context.Context, call func() raw.DdpError) error {
 	if ctx.Done() == nil {
 		return check(call())
 	}
-	// The library polls on the thread that waits, so that thread is how it finds the context.
+	// The library polls on the thread that waits, so that thread is how it finds the context. A
+	// pinned address costs far less than a cgo.Handle.
+	wait := &struct {
+		ctx    context.Context
+		pinner pinner
+	}{ctx: ctx}
+	wait.pinner.Pin(unsafe.Pointer(wait))
+	defer wait.pinner.Unpin()
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	handle := cgo.NewHandle(ctx)
-	defer handle.Delete()
-	outer := C.swap_context(C.uintptr_t(handle))
+	outer := C.swap_context(C.uintptr_t(uintptr(unsafe.Pointer(&wait.ctx))))
 	defer C.swap_context(outer)
 	err := check(call())
 	if failure, ok := err.(*Error); ok && failure.Code == ErrInterrupted {

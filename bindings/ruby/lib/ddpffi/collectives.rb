@@ -142,8 +142,8 @@ module DDPFFI
     private
 
     def submit(async, output, message = nil)
-      call = Call.new(self, async)
-      call.start do
+      call = async ? Call.asynchronous : Call.blocking
+      call.start(self) do
         yield call
       rescue StandardError => e
         refuse(e, *message) if call.place.read_uint64.zero?
@@ -155,7 +155,7 @@ module DDPFFI
       has_succeeded = call.wait_for(Call::WAIT_MS) until has_succeeded
       output.equal?(:sender) ? call.sender : output
     ensure
-      call.finish(has_succeeded) if !async && call&.started?
+      call&.finish(has_succeeded) unless async
     end
 
     # Takes the place of a call with invalid arguments, so that the peers do not wait for it.
@@ -165,7 +165,10 @@ module DDPFFI
       Direct.Error_Free(Direct.public_send(function, @handle, *peer_and_tag, Native.reason(error)))
     end
 
-    def number(op) = op.is_a?(PremulSum) ? Raw::DDP_PREMUL_SUM : Native.choose(OPS, op, "op")
+    def number(op)
+      OPS[op] || (op.is_a?(PremulSum) ? Raw::DDP_PREMUL_SUM : Native.choose(OPS, op, "op"))
+    end
+
     def counted(values) = [Native.numbers(values), values.size]
 
     def options(timeout, op = nil)

@@ -5,8 +5,12 @@ module DDPFFI
   # steps, between which Ruby raises interrupts outside the library's frames.
   class Call
     WAIT_MS = 50
-    # The calls that the library may still be running. This keeps their tensors from the collector.
+    # The asynchronous calls that may still be running. This keeps their tensors from the collector.
     PENDING = {}.compare_by_identity
+    # The same for all objects that have served blocking calls. They are reused, since making one
+    # would cost more than a small collective does.
+    BLOCKING = [] # rubocop:disable Style/MutableConstant
+    IDLE = [] # rubocop:disable Style/MutableConstant
 
     @next_sweep = 0
 
@@ -19,18 +23,21 @@ module DDPFFI
         @next_sweep = 2 * PENDING.size
       end
 
+      def blocking = IDLE.pop || new(false).tap { |call| BLOCKING << call }
+      def asynchronous = new(true).tap { |call| PENDING[call] = true }
+
       def finalizer(handle) = proc { Direct.Error_Free(Direct.Work_Free(handle)) }
     end
 
-    # Receives the work's handle, and later whether it has ended.
+    # Receives the work's handle.
     attr_reader :place
 
-    def initialize(group, async)
-      @group = group
+    def initialize(async)
       @async = async
       @tensors = []
       @place = FFI::MemoryPointer.new(8)
-      @handle = nil
+      @has_ended = FFI::MemoryPointer.new(4)
+      @handle = 0
     end
 
     def tensor(value) = borrow(value).descriptor
@@ -42,26 +49,28 @@ module DDPFFI
     end
 
     # The block starts the work, and returns the library's error.
-    def start
-      PENDING[self] = true
-      Native.check(yield)
+    def start(group)
+      @group = group
+      error = yield
+      Native.check(error) if error != 0
     ensure
-      @handle = @place.read_uint64.nonzero?
-      PENDING.delete(self) unless @handle
+      @handle = @place.read_uint64
+      release if @async && !started?
     end
 
-    def started? = !@handle.nil?
+    def started? = @handle != 0
 
     # Returns whether the work has ended, or raises its error.
     def wait_for(milliseconds)
-      Native.check(Raw.Work_wait_for(@handle, milliseconds, @place))
-      @place.read_int32 != 0
+      Native.check(Raw.Work_wait_for(@handle, milliseconds, @has_ended))
+      @has_ended.read_int32 != 0
     end
 
     # The same with no wait for peers that are late. It saves waking the library's thread.
     def progress
-      Native.check(Raw.Work_progress(@handle, @place))
-      @place.read_int32 != 0
+      error = Raw.Work_progress(@handle, @has_ended)
+      Native.check(error) if error != 0
+      @has_ended.read_int32 != 0
     end
 
     def sender = Native.number(:Work_source_rank, @handle)
@@ -76,12 +85,16 @@ module DDPFFI
 
     # Ends a blocking call. If its wait was interrupted, the ranks are out of step.
     def finish(has_succeeded)
-      unless has_succeeded || completed?
-        @group.abort unless @group.closed?
-        Thread.handle_interrupt(Object => :never) { Direct.Error_Free(Raw.Work_wait(@handle, 0)) }
+      # An interrupt may have cut `start` short.
+      @handle = @place.read_uint64 unless has_succeeded
+      if @handle != 0
+        abort unless has_succeeded || completed?
+        Direct.Work_Free(@handle)
       end
-      Direct.Error_Free(Direct.Work_Free(@handle))
-      release
+      @tensors.clear
+      @group = nil
+      @place.write_uint64(@handle = 0)
+      IDLE << self
     end
 
     def detach
@@ -91,6 +104,11 @@ module DDPFFI
     end
 
     private
+
+    def abort
+      Direct.Error_Free(Direct.PG_abort(@group.handle))
+      Thread.handle_interrupt(Object => :never) { Direct.Error_Free(Raw.Work_wait(@handle, 0)) }
+    end
 
     def borrow(value)
       tensor = value.instance_of?(Tensor) ? value : Tensor.convert(value)
