@@ -15,9 +15,10 @@ size_t network_piece_size(int64_t peers) { return peers <= 1 ? 512 << 10 : 2 * k
 
 // The limit shrinks with the ranks on a host, since a leader sends all payloads to each of them.
 bool NetworkTransport::fits_inline(size_t total) const {
-  constexpr size_t kMaxInlineBytes = 128 << 10;
+  // A pair's exchange takes no more trips than this, and has fewer copies.
+  const size_t most = team().size() == 2 ? 8 << 10 : 128 << 10;
   return route_.channel == Gloo::kFirstCollective &&
-         total <= kMaxInlineBytes / std::ranges::max(team().hosts(), {}, &Ranks::size).size();
+         total <= most / std::ranges::max(team().hosts(), {}, &Ranks::size).size();
 }
 
 // Returns all ranks' payloads in host order, which are `total` bytes together.
