@@ -72,6 +72,7 @@ def test_objects_are_not_taken_for_a_tensor(run, length):
     run(move)
 
 
+@pytest.mark.slow
 def test_a_list_may_have_over_a_million_objects():
     def move(rank):
         numbers = list(range(1_100_000)) if rank == 0 else [None] * 1_100_000

@@ -67,6 +67,7 @@ def test_deepspeeds_all_reduce_is_checked_and_leaves_no_file(tmp_path):
     assert not list(Path("/dev/shm").glob("deepspeed_*ddpffi-bench*"))
 
 
+@pytest.mark.slow
 def test_sizes_round_up_and_bus_bandwidth_follows_nccl_tests(tmp_path):
     run(
         *[*BENCH, *BRIEFLY, "--ranks", 3, "--backends", "shm", "--sizes", "1,2,512..1KiB"],
@@ -130,6 +131,7 @@ def test_compression_and_mpi_on_simulated_hosts(tmp_path):
     assert shares == pytest.approx(expected, rel=0.15)
 
 
+@pytest.mark.slow
 def test_it_runs_as_the_ranks_of_a_launcher(tmp_path):
     output, _ = run(
         *[*RUN, "--nproc-per-node", 3, "-m", "ddpffi", "bench", *BRIEFLY, "--sizes", "1K"],
