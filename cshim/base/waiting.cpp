@@ -47,13 +47,13 @@ int64_t wall_time(std::chrono::system_clock::time_point time) {
   return std::chrono::ceil<Millis>(time.time_since_epoch()).count();
 }
 
-Clock::time_point running_time() {
+RunningTime running_time() {
   constexpr Clock::duration kLongestGap = 5 * kPollInterval;
   const Clock::duration stopped = time_stopped;
   Clock::time_point now = Clock::now();
   // The second test fails if the process was stopped between the two lines above.
   if (now - last_reading.load() < kPollInterval / 4 && time_stopped.load() == stopped) {
-    return now - stopped;
+    return RunningTime(now.time_since_epoch() - stopped);
   }
   const auto lock = ProcessWide<ClockUpdate>::lock();
   now = Clock::now();
@@ -62,11 +62,11 @@ Clock::time_point running_time() {
     time_stopped = time_stopped.load() + (now - last - kLongestGap);
   }
   last_reading = now;
-  return now - time_stopped.load();
+  return RunningTime(now.time_since_epoch() - time_stopped.load());
 }
 
-Clock::time_point Deadline::end() {
-  if (end_ == Clock::time_point()) end_ = running_time() + timeout_;
+RunningTime Deadline::end() {
+  if (end_ == RunningTime()) end_ = running_time() + timeout_;
   return end_;
 }
 

@@ -29,8 +29,9 @@ std::string describe(Millis duration);
 int64_t wall_time(std::chrono::system_clock::time_point time = std::chrono::system_clock::now());
 // The clock of timeouts, which stands still while the process is stopped, as when a scheduler
 // suspends a job. A stop shows as a gap between two readings in the process, so a wait must read it
-// at least every few kPollInterval. Do not compare its times with those of Clock.
-Clock::time_point running_time();
+// at least every few kPollInterval. Its times have their own type, since they lag behind Clock's.
+using RunningTime = std::chrono::time_point<struct RunningClock, Clock::duration>;
+RunningTime running_time();
 
 // It starts at the first expired() or next_sleep(), so a call that never waits reads no clock.
 class Deadline {
@@ -39,17 +40,17 @@ class Deadline {
 
   Millis timeout() const { return timeout_; }
   bool expired() {
-    const Clock::time_point then = end();
+    const RunningTime then = end();
     return running_time() >= then;
   }
   // How long to sleep now: until the deadline, but at most kPollInterval.
   Millis next_sleep();
 
  private:
-  Clock::time_point end();
+  RunningTime end();
 
   Millis timeout_;
-  Clock::time_point end_;
+  RunningTime end_;
 };
 
 using InterruptCheck = RuntimeCallback<DdpInterruptCheck>;

@@ -114,7 +114,8 @@ Fd Liveness::start_connecting_to(const Ticket& ticket) const {
     if (socket || ticket.network == network_) return socket;
   }
   errno = EHOSTUNREACH;
-  if (ticket.address.empty()) return {};
+  // An address that this host has too would lead to the wrong one.
+  if (ticket.address.empty() || is_own_address(ticket.address)) return {};
   return start_connecting(SocketAddress::literal(ticket.address, ticket.port));
 }
 

@@ -485,11 +485,16 @@ void Mesh::read_connect_request(int64_t rank) {
                 peer.connect_request.is_backed_up());
   if (!peer.connect_request.ending()) return;
   const int error_number = cause_of_end(peer.connect_request);
+  const std::string reply(peer.connect_request.unread());
   epoll_remove(peer.connect_request.socket());
   peer.connect_request = Channel();
   if (rank < rank_) return;
   accept_connections();
-  if (!peer.link.socket()) end_link(rank, error_number);
+  if (peer.link.socket()) return;
+  if (reply.size() != encode(int64_t{}).size()) return end_link(rank, error_number);
+  const auto their_error = static_cast<int>(decode<int64_t>(reply));
+  end_link(rank, "says that this rank " +
+                     describe_unreachable(topology_.address_of(rank_, rank), their_error));
 }
 
 void Mesh::read_link(int64_t rank, bool process_ended) {
@@ -524,8 +529,16 @@ void Mesh::read_link(int64_t rank, bool process_ended) {
 
 void Mesh::end_link(int64_t rank, int error_number) {
   Peer& peer = peer_of(rank);
-  const std::string end_reason =
-      describe_end(error_number, topology_.address_of(rank, rank_), key_.get());
+  // A peer that had asked for the link would otherwise take the end of its request for our death.
+  if (rank < rank_ && may_be_blocked(error_number)) {
+    peer.connect_request.outbox() = encode(int64_t{error_number});
+    peer.connect_request.flush();
+  }
+  end_link(rank, describe_end(error_number, topology_.address_of(rank, rank_), key_.get()));
+}
+
+void Mesh::end_link(int64_t rank, const std::string& end_reason) {
+  Peer& peer = peer_of(rank);
   for (const Fd* descriptor :
        {&peer.link.socket(), &peer.connect_request.socket(), &std::as_const(peer.process)}) {
     epoll_remove(*descriptor);

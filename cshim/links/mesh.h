@@ -132,7 +132,7 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
     bool looked_for_process = false;
     bool link_is_backed_up = false;
     Clock::time_point dial_at;
-    Clock::time_point dialed_at;
+    RunningTime dialed_at;
     std::optional<std::string> end_reason;
 
     // These three outlast a link.
@@ -173,6 +173,7 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
   void read_connect_request(int64_t rank);
   void read_link(int64_t rank, bool process_ended);
   void end_link(int64_t rank, int error_number);
+  void end_link(int64_t rank, const std::string& end_reason);
   void tell_users(const std::function<void(User&)>& tell);
   void close_links();
 

@@ -87,10 +87,9 @@ void GlooPorts::throw_if_blocked() {
   const std::lock_guard lock(mutex_);
   if (!next_look_.expired()) return;
   next_look_ = Deadline(next_look_.timeout());
-  std::map<std::string, Clock::time_point> before = std::exchange(first_seen_, {});
+  std::map<std::string, RunningTime> before = std::exchange(first_seen_, {});
   for (const ForeignSocket& each : tcp_sockets_in(TCP_SYN_SENT)) {
-    const Clock::time_point since =
-        before.try_emplace(each.peer.text(), running_time()).first->second;
+    const RunningTime since = before.try_emplace(each.peer.text(), running_time()).first->second;
     first_seen_[each.peer.text()] = since;
     if (running_time() - since < connect_timeout()) continue;
     if (const auto error = blame(each.peer, ETIMEDOUT)) throw Error(*error);

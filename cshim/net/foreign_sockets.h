@@ -42,7 +42,7 @@ class GlooPorts {
   std::multimap<int64_t, std::string> peers_values_;
   Deadline next_look_{kPollInterval};
   // By address, for the connections that have had no answer yet.
-  std::map<std::string, Clock::time_point> first_seen_;
+  std::map<std::string, RunningTime> first_seen_;
 };
 
 }  // namespace ddpffi

@@ -89,6 +89,10 @@ std::string_view without_addresses(std::string_view identity) {
   return identity.substr(0, identity.rfind(' '));
 }
 
+bool is_own_address(const std::string& address) {
+  return std::ranges::count(interfaces(), address, &Interface::address) > 0;
+}
+
 std::string pid_space_identity() {
   const ino_t inode = namespace_inode("/proc/self/ns/pid");
   return inode == 0 ? "" : concat(boot_id(), ' ', inode);

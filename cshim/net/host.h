@@ -31,6 +31,7 @@ struct Interface {
   bool has_carrier = false;
 };
 
+bool is_own_address(const std::string& address);
 // The first name in GLOO_SOCKET_IFNAME, or an empty one.
 std::string chosen_interface();
 // The addresses at which other hosts may reach this one, of the chosen interface if there is one.

@@ -17,7 +17,7 @@ struct PendingConnection {
   // The peer's numeric address. Empty for a process of this host and user, which counts toward no
   // limit but that on time.
   std::string host;
-  Clock::time_point since = running_time();
+  RunningTime since = running_time();
 };
 
 class PendingConnections {

@@ -186,7 +186,7 @@ Micros least_round_trip(const Fd& socket) {
   return Micros(info && info->least_round_trip != UINT32_MAX ? info->least_round_trip : 0);
 }
 
-bool is_host_silent(const Fd& socket, Clock::time_point opened) {
+bool is_host_silent(const Fd& socket, RunningTime opened) {
   const std::optional<TcpInfo> found = tcp_info_of(socket);
   if (!found) return false;
   const TcpInfo& info = *found;
@@ -199,11 +199,14 @@ bool is_host_silent(const Fd& socket, Clock::time_point opened) {
          Millis(std::min(info.tcpi_last_ack_recv, info.tcpi_last_data_recv)) >= host_timeout();
 }
 
+bool may_be_blocked(int error_number) {
+  return error_number == ETIMEDOUT || error_number == EHOSTUNREACH || error_number == ECONNREFUSED;
+}
+
 std::string describe_unreachable(const SocketAddress& address, int error_number) {
-  const bool may_be_blocked =
-      error_number == ETIMEDOUT || error_number == EHOSTUNREACH || error_number == ECONNREFUSED;
-  return concat("cannot be reached at ", address.text(), " (", describe_errno(error_number), ')',
-                may_be_blocked ? ": if its host is up, a firewall may block that port" : "");
+  return concat(
+      "cannot be reached at ", address.text(), " (", describe_errno(error_number), ')',
+      may_be_blocked(error_number) ? ": if its host is up, a firewall may block that port" : "");
 }
 
 int socket_error(const Fd& socket) { return socket_option<int>(socket, SO_ERROR); }

@@ -25,10 +25,12 @@ Fd start_connecting(const SocketAddress& address);
 // Gives no socket, and says why in `problem`, if nobody accepts.
 Fd try_connect(const SocketAddress& address, const GivesUp& gives_up, std::string& problem);
 
-// Whether the host at the other end of a TCP socket, opened at that running_time(), has left it
+// Whether the host at the other end of a TCP socket, opened at that time, has left it
 // unanswered for too long. Ask now and then: the kernel by itself notices only on an idle socket.
 // A process that is stopped is not silent, since its host answers for it.
-bool is_host_silent(const Fd& socket, Clock::time_point opened);
+bool is_host_silent(const Fd& socket, RunningTime opened);
+// Whether a firewall can make a connect fail with that errno.
+bool may_be_blocked(int error_number);
 // "cannot be reached at 10.0.0.2:4000 (Connection timed out)", and the likely causes.
 std::string describe_unreachable(const SocketAddress& address, int error_number);
 

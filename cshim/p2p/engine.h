@@ -61,7 +61,7 @@ class P2pEngine final : public P2p {
     size_t eager_size = 0;
     std::shared_ptr<GlooStream> on_gloo{};
     // See FailureCheck::add_moving.
-    std::optional<Clock::time_point> moving_since{};
+    std::optional<RunningTime> moving_since{};
   };
   // A thread that waits for a message of another host, and so keeps its tensor alive.
   struct Waiter {

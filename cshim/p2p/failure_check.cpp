@@ -23,13 +23,13 @@ void FailureCheck::add(const Request& request, const Work& work, int64_t peer, i
 // The receiver is given time to fail first, since it can tell a stalled connection from a late
 // peer.
 void FailureCheck::add_moving(const Request& request, int64_t peer,
-                              std::optional<Clock::time_point>& since) {
+                              std::optional<RunningTime>& since) {
   any_can_never_end_ = any_can_never_end_ || gone_.contains(peer);
   since = since.value_or(now_);
   add_deadline(request, peer, *since + request.timeout + 3 * kPollInterval);
 }
 
-void FailureCheck::add_deadline(const Request& request, int64_t peer, Clock::time_point deadline) {
+void FailureCheck::add_deadline(const Request& request, int64_t peer, RunningTime deadline) {
   if (deadline > now_ + kPollInterval) return;
   late_.insert(peer);
   if (deadline >= first_deadline_) return;

@@ -11,7 +11,7 @@ StoreCall::StoreCall(Millis timeout, const std::atomic<bool>* closed)
   deadline_.expired();  // Starts its clock.
 }
 
-bool StoreCall::overdue(Clock::time_point asked) {
+bool StoreCall::overdue(RunningTime asked) {
   const Millis moment = timeout() == Millis(0) ? 2 * kPollInterval : std::chrono::seconds(1);
   return expired() && running_time() - asked >= moment;
 }

@@ -31,9 +31,9 @@ class StoreCall {
   Deadline& deadline() { return deadline_; }
   bool expired() { return deadline_.expired(); }
   Millis next_sleep() { return deadline_.next_sleep(); }
-  // Whether to give up on an answer asked for at that running_time(). It gets some time even
+  // Whether to give up on an answer asked for at that time. It gets some time even
   // after the deadline, so that a short timeout still finds a key that is there.
-  bool overdue(Clock::time_point asked);
+  bool overdue(RunningTime asked);
 
   // Returns a function that polls failures, and is true once an answer that is asked for now is
   // overdue or has taken `longest`.

@@ -113,7 +113,7 @@ std::optional<std::string> Connection::greet(const Credentials& credentials, Sto
 }
 
 Values Connection::exchange(QueryBatch& request, StoreCall& call) {
-  const Clock::time_point asked = running_time();
+  const RunningTime asked = running_time();
   if (auto answers = try_exchange(request, call, [&] { return call.overdue(asked); })) {
     return std::move(*answers);
   }

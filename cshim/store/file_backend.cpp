@@ -117,7 +117,7 @@ class FileBackend final : public TableBackend {
   // A blocking flock could be neither interrupted nor timed.
   void while_locked(int kind, StoreCall& call, const std::function<void()>& body,
                     bool interruptible = true) {
-    const Clock::time_point asked = Clock::now();
+    const RunningTime asked = running_time();
     const auto try_body = [&] {
       if (const std::lock_guard lock(mutex_); try_flock(log_, kind, path_)) {
         const ScopeExit unlock([&] { flock(log_.get(), LOCK_UN); });

@@ -54,13 +54,13 @@ void Work::drop() {
 }
 
 void Work::start_timeout() {
-  Clock::time_point never;
+  RunningTime never;
   timeout_start_.compare_exchange_strong(never, running_time());
 }
 
-std::optional<Clock::time_point> Work::timeout_start() const {
-  const Clock::time_point start = timeout_start_;
-  return start == Clock::time_point() ? std::nullopt : std::optional(start);
+std::optional<RunningTime> Work::timeout_start() const {
+  const RunningTime start = timeout_start_;
+  return start == RunningTime() ? std::nullopt : std::optional(start);
 }
 
 void Work::finish(std::optional<Error> error, int64_t sender) {

@@ -63,7 +63,7 @@ class Work : public std::enable_shared_from_this<Work> {
   void drop();
   // Starts a message's timeout, unless it has started already.
   void start_timeout();
-  std::optional<Clock::time_point> timeout_start() const;
+  std::optional<RunningTime> timeout_start() const;
 
   // Call it exactly once.
   void finish(std::optional<Error> error, int64_t sender = -1);
@@ -115,7 +115,7 @@ class Work : public std::enable_shared_from_this<Work> {
   std::atomic<Ticks> matched_at_{0};
   std::atomic<bool> is_moving_{false};
   std::atomic<Clock::time_point> first_awaited_{};
-  std::atomic<Clock::time_point> timeout_start_{};
+  std::atomic<RunningTime> timeout_start_{};
   std::shared_ptr<UnreportedFailures> unreported_;
   bool is_dropped_ = false;
   bool has_delivering_callback_ = false;

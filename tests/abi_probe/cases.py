@@ -68,7 +68,8 @@ OUTCOMES = [
 NEED_CUDA = {"PG_NewNCCL", "cuda_set_device", "cuda_empty_cache"}
 
 NUMBERS = {
-    "int32_t": {"-1": -1, "min": -(2**31), "+99": 99, "+max": 2**31 - 1},
+    # The very largest would be a valid dtype: DDP_TAGGED_BYTE with a tag.
+    "int32_t": {"-1": -1, "min": -(2**31), "+99": 99, "+large": 2**31 - 2},
     # The third would pass as 0 if it were cut to 32 bits, or multiplied by a size.
     "int64_t": {"-1": -1, "min": -(2**63), "+2^62": 2**62, "+max": 2**63 - 1},
     "double": {"-1": -1, "0": 0, "+1e300": 1e300, "inf": float("inf"), "nan": float("nan")},

@@ -17,6 +17,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from building import HAS_SYSTEM_GLOO
 from installing import ROOT, TORCH, Environment, build_wheel, machine_paths_in, run
 
 from ddpffi._build.library import find_plugin
@@ -114,8 +115,10 @@ def test_wheel_carries_the_sources_and_nothing_of_this_machine(wheel):
     sources = [*(ROOT / "cshim").rglob("*.cpp"), *(ROOT / "cshim").rglob("*.h")]
     assert {f"ddpffi/_source/{file.relative_to(ROOT)}" for file in sources} <= names
     assert {str(file.relative_to(ROOT)) for file in (ROOT / "ddpffi").rglob("*.py")} <= names
+    libraries = ["_cffi.abi3.so", "libddpffi.so", SONAME, "libddpffi-core.so"]
+    libraries += ["libddpffi-gloo.so"] if HAS_SYSTEM_GLOO else []
     assert {name for name in names if ".so" in name or ".pyc" in name} == {
-        f"ddpffi/{name}" for name in ("_cffi.abi3.so", "libddpffi.so", SONAME, "libddpffi-core.so")
+        f"ddpffi/{name}" for name in libraries
     }
     assert machine_paths_in(wheel) == []
 
@@ -364,6 +367,7 @@ with ddpffi.ProcessGroup.from_env() as group:
 
 def test_with_no_torch_and_no_compiler_a_numpy_job_trains_in_60_mib(installed, tmp_path):
     (installed.borrowed / "torch").unlink()
+    (installed.package / "libddpffi-gloo.so").unlink(missing_ok=True)
     (tmp_path / "rank.py").write_text(NUMPY_RANK)
     job = installed.ddpffi("run", "--nproc-per-node", 2, tmp_path / "rank.py", PATH="/nowhere")
     assert job.stdout.count("5.0 0.5 True\n") == 2

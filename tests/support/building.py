@@ -9,9 +9,8 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 
-needs_system_gloo = pytest.mark.skipif(
-    not Path("/usr/include/gloo").is_dir(), reason="needs Debian's libgloo-dev"
-)
+HAS_SYSTEM_GLOO = Path("/usr/include/gloo").is_dir()
+needs_system_gloo = pytest.mark.skipif(not HAS_SYSTEM_GLOO, reason="needs Debian's libgloo-dev")
 
 
 def build_tool(*command):
