@@ -19,6 +19,14 @@ inline Bytes slice(Bytes data, size_t offset, size_t size) {
   return data.subspan(offset, std::min(size, data.size() - offset));
 }
 
+inline std::vector<Bytes> pieces_of(Bytes data, size_t size) {
+  std::vector<Bytes> pieces;
+  for (size_t offset = 0; offset < data.size(); offset += size) {
+    pieces.push_back(slice(data, offset, size));
+  }
+  return pieces;
+}
+
 // The part of `data` that `rank` reduces.
 inline Bytes share_of(Bytes data, int64_t rank, int64_t ranks) {
   const size_t size = divide_up(data.size(), kAlignment * ranks) * kAlignment;

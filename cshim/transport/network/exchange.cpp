@@ -1,18 +1,20 @@
 #include "transport/network/exchange.h"
 
 #include "control/agreement.h"
+#include "transport/pieces.h"
 
 namespace ddpffi {
 
 size_t Exchange::Route::window() const {
   constexpr double kRateOf16Gbit = 2000;
+  // The time for which a request waits behind this rank's own data, in microseconds.
+  constexpr double kTimeInQueue = 16000;
   const auto round_trip =
       static_cast<double>(gloo->team().peer_table().mesh().longest_round_trip().count());
+  const double seen = rate.value_or(kRateOf16Gbit);
+  const double queued = std::clamp<double>(seen * kTimeInQueue, 512 << 10, 3 << 20);
   // With twice what was seen, a rate that the window had held down can grow.
-  const double bytes = round_trip * (rate ? 2 * *rate : kRateOf16Gbit);
-  // The rest covers the time for which a request waits behind this rank's own data.
-  const size_t least = std::clamp<size_t>(gloo->team().size() - 1, 1, 3) << 20;
-  return std::min<size_t>(least + static_cast<size_t>(bytes), 16 << 20);
+  return static_cast<size_t>(std::min<double>(queued + 2 * seen * round_trip, 16 << 20));
 }
 
 // A link's messages have one order, so only one series of collectives can use the links.
@@ -22,9 +24,24 @@ bool Exchange::fits_on_link(const Transfer& transfer) const {
 
 Exchange::Id Exchange::add(Transfer added) {
   Transfer& transfer = transfers_.emplace_back(std::move(added));
-  if (!transfer.has_ended && !transfer.is_send && !fits_on_link(transfer)) post_on_gloo(transfer);
+  if (!transfer.has_ended && !transfer.is_send && !fits_on_link(transfer)) {
+    large_receives_.push_back(&transfer);
+    post_receives();
+  }
   if (!transfer.has_ended && transfer.is_send && has_started_) post_send(transfer, Mesh::kNow);
   return transfers_.size() - 1;
+}
+
+Exchange::Id Exchange::receive_pieces(int64_t peer, Bytes data, size_t step) {
+  const Id first = transfers_.size();
+  for (const Bytes piece : pieces_of(data, step)) receive(peer, piece);
+  return first;
+}
+
+Exchange::Id Exchange::send_pieces(int64_t peer, Bytes data, size_t step) {
+  const Id first = transfers_.size();
+  for (const Bytes piece : pieces_of(data, step)) send(peer, piece);
+  return first;
 }
 
 void Exchange::post_on_gloo(Transfer& transfer) {
@@ -32,7 +49,23 @@ void Exchange::post_on_gloo(Transfer& transfer) {
   transfer.on_gloo =
       route_.gloo->post(transfer.is_send, transfer.peer, channel, route_.epoch, transfer.data);
   if (transfer.is_send) route_.has_sent_on_gloo = true;
-  if (!transfer.is_send) expected_ += transfer.data.size();
+}
+
+void Exchange::post_receives() {
+  for (; posted_ < large_receives_.size() && in_flight_ < window_; ++posted_) {
+    post_on_gloo(*large_receives_[posted_]);
+    in_flight_ += large_receives_[posted_]->data.size();
+    expected_ += large_receives_[posted_]->data.size();
+  }
+}
+
+void Exchange::wait_on_gloo(Transfer& transfer) {
+  route_.gloo->wait(*transfer.on_gloo, waiter_, WaitContext::kData, {transfer.peer});
+  transfer.on_gloo.reset();
+  transfer.has_ended = true;
+  if (transfer.is_send) return;
+  in_flight_ -= transfer.data.size();
+  post_receives();
 }
 
 // The epoch goes after the data, so that the data stays aligned.
@@ -77,12 +110,15 @@ void Exchange::receive_from_link(Transfer& transfer) {
               {sender});
 }
 
-const std::byte* Exchange::read(Id id) {
-  Transfer& transfer = transfers_[id];
+const std::byte* Exchange::read(Transfer& transfer) {
   try {
+    // The earlier receives make room in the window.
+    while (!transfer.is_send && !transfer.has_ended && !fits_on_link(transfer) &&
+           posted_ < large_receives_.size()) {
+      if (Transfer& oldest = *large_receives_[oldest_++]; oldest.on_gloo) wait_on_gloo(oldest);
+    }
     if (transfer.on_gloo) {
-      route_.gloo->wait(*transfer.on_gloo, waiter_, WaitContext::kData, {transfer.peer});
-      transfer.on_gloo.reset();
+      wait_on_gloo(transfer);
     } else if (!transfer.has_ended && transfer.is_send) {
       waiter_.await_sent(team().in_group(transfer.peer), transfer.mark);
     } else if (!transfer.has_ended) {
@@ -99,6 +135,7 @@ const std::byte* Exchange::read(Id id) {
 void Exchange::wait(Id id) { copy_bytes(transfers_[id].data, read(id)); }
 
 void Exchange::wait_all() {
+  while (posted_ < large_receives_.size()) read(*large_receives_[posted_]);
   // From the last to the first on Gloo, since each wait that finds its transfer ended costs no
   // sleep.
   for (Id id = transfers_.size(); id-- > 0;) {

@@ -23,8 +23,8 @@ class Exchange {
 
   // What lasts from one exchange to the next.
   struct Route {
-    // How many bytes a rank should ask for at once: at least 1 MiB, and enough to keep its link
-    // busy. More would only fill the switch's queue, where packets are lost.
+    // How many bytes a rank should ask several peers for at once, to keep its link busy. More would
+    // only fill the switch's queue, where packets are lost.
     size_t window() const;
 
     std::shared_ptr<Gloo> gloo;
@@ -36,7 +36,10 @@ class Exchange {
     std::optional<double> rate{};
   };
 
-  Exchange(Route& route, WaitContext& waiter) : route_(route), waiter_(waiter) {}
+  // Gloo sends a buffer only once its receive is posted, so a `window` limits the bytes on their
+  // way to this rank. No receive may then depend on what this rank does after a later one.
+  Exchange(Route& route, WaitContext& waiter, size_t window = SIZE_MAX)
+      : route_(route), waiter_(waiter), window_(window) {}
 
   // Both ends give a buffer the same size, which may be 0. They post a pair's buffers of one stage
   // in the same order, and wait for the small ones in the order in which those were sent.
@@ -44,6 +47,9 @@ class Exchange {
     return add({false, peer, stage, data});
   }
   Id send(int64_t peer, Bytes data, Stage stage = kFirst) { return add({true, peer, stage, data}); }
+  // The same in pieces of `step` bytes, whose ids count up from the one returned.
+  Id receive_pieces(int64_t peer, Bytes data, size_t step);
+  Id send_pieces(int64_t peer, Bytes data, size_t step);
   // Call this once, before any wait. `compare` compares the ranks' calls, and may be null.
   void start(const std::function<void()>& compare);
 
@@ -51,7 +57,7 @@ class Exchange {
   void wait_all();
   // Waits for a receive and returns its bytes, which may lie elsewhere than in its buffer. They
   // last until the exchange ends.
-  const std::byte* read(Id id);
+  const std::byte* read(Id id) { return read(transfers_[id]); }
 
  private:
   struct Transfer {
@@ -70,12 +76,22 @@ class Exchange {
   Id add(Transfer transfer);
   bool fits_on_link(const Transfer& transfer) const;
   void post_on_gloo(Transfer& transfer);
+  const std::byte* read(Transfer& transfer);
+  void post_receives();
+  void wait_on_gloo(Transfer& transfer);
   void post_send(Transfer& transfer, Mesh::Flush flush);
   void receive_from_link(Transfer& transfer);
 
   Route& route_;
   WaitContext& waiter_;
+  const size_t window_;
   std::deque<Transfer> transfers_;
+  // The receives on Gloo. Those before `posted_` are posted, and `in_flight_` of their bytes have
+  // not been waited for.
+  std::vector<Transfer*> large_receives_;
+  size_t posted_ = 0;
+  size_t oldest_ = 0;
+  size_t in_flight_ = 0;
   bool has_started_ = false;
   // The bytes to receive on Gloo, and since when they could come.
   size_t expected_ = 0;

@@ -9,7 +9,7 @@ namespace {
 
 // The size of the pieces in which a rank exchanges large data with each of its `peers`. A piece is
 // summed or passed on while the next ones travel.
-size_t network_piece_size(int64_t peers) { return peers <= 1 ? 512 << 10 : 2 * kMaxOnLink; }
+size_t network_piece_size(size_t peers) { return peers <= 1 ? 512 << 10 : 2 * kMaxOnLink; }
 
 }  // namespace
 
@@ -68,41 +68,23 @@ bool NetworkTransport::peers_are_ready() {
   });
 }
 
+// With one peer, or little data, nothing competes for the link.
+size_t NetworkTransport::window_for(size_t received) const {
+  return team().size() > 2 && received > (1 << 20) ? route_.window() : SIZE_MAX;
+}
+
 void NetworkTransport::all_to_all(Call& call, BytesList outputs, BytesList inputs) {
-  Exchange exchange(route_, call.waiter);
-  // With one peer, nothing competes for the link.
+  Exchange exchange(route_, call.waiter, window_for(total_size(outputs)));
   const size_t step = team().size() <= 2 ? SIZE_MAX / 2 : network_piece_size(team().size() - 1);
-  std::vector<std::pair<int64_t, Bytes>> pieces;
   for (int64_t steps = 1; steps < team().size(); ++steps) {
-    const Bytes input = inputs[peer_after(steps)];
-    for (size_t offset = 0; offset < input.size(); offset += step) {
-      exchange.send(peer_after(steps), slice(input, offset, step));
-    }
-    const Bytes output = outputs[peer_before(steps)];
-    for (size_t offset = 0; offset < output.size(); offset += step) {
-      pieces.emplace_back(peer_before(steps), slice(output, offset, step));
-    }
+    exchange.send_pieces(peer_after(steps), inputs[peer_after(steps)], step);
+    exchange.receive_pieces(peer_before(steps), outputs[peer_before(steps)], step);
   }
-  // Gloo sends a piece only once its receive is posted, so each rank hears from few peers at once.
-  const bool is_large = pieces.size() > 1 && total_size(outputs) > (1 << 20);
-  const size_t window = is_large ? route_.window() / step : pieces.size();
-  std::vector<Exchange::Id> receives;
-  const auto post = [&](size_t index) {
-    if (index < pieces.size())
-      receives.push_back(exchange.receive(pieces[index].first, pieces[index].second));
-  };
-  for (size_t index = 0; index < window; ++index) post(index);
   start(exchange, call);
   copy_bytes(outputs[team().rank()], inputs[team().rank()].data());
-  for (size_t index = 0; index + window < pieces.size(); ++index) {
-    exchange.wait(receives[index]);
-    post(index + window);
-  }
   exchange.wait_all();
 }
 
-// The root sends each byte once, a share to each peer, and each peer passes its share on to the
-// others.
 void NetworkTransport::broadcast(Call& call, Bytes data, int64_t root) {
   const int64_t rank = team().rank();
   if (fits_inline(data.size())) {
@@ -111,85 +93,111 @@ void NetworkTransport::broadcast(Call& call, Bytes data, int64_t root) {
     return;
   }
   const int64_t peers = team().size() - 1;
-  const size_t step = peers <= 1 ? data.size() : peers * network_piece_size(peers);
-  const auto piece = [&](size_t offset, int64_t of) {
-    return share_of(slice(data, offset, step), of - (of > root ? 1 : 0), peers);
-  };
+  if (peers > 1 && data.size() > peers * network_piece_size(peers)) {
+    std::vector<Bytes> outputs(team().size());
+    outputs[root] = data;
+    return gather_in_ring(call, outputs, outputs[rank]);
+  }
+  // A ring would be mostly idle, so each peer gets a share and passes it on to the others.
+  const auto share = [&](int64_t of) { return share_of(data, of - (of > root ? 1 : 0), peers); };
   Exchange exchange(route_, call.waiter);
-  std::vector<Exchange::Id> own_pieces;
-  for (size_t offset = 0; offset < data.size(); offset += step) {
-    for (const int64_t peer : team().others()) {
-      if (rank == root) {
-        exchange.send(peer, piece(offset, peer));
-      } else if (peer == root) {
-        own_pieces.push_back(exchange.receive(root, piece(offset, rank)));
-      } else {
-        exchange.receive(peer, piece(offset, peer), Exchange::kPassedOn);
-      }
+  std::optional<Exchange::Id> own_share;
+  for (const int64_t peer : team().others()) {
+    if (rank == root) {
+      exchange.send(peer, share(peer));
+    } else if (peer == root) {
+      own_share = exchange.receive(root, share(rank));
+    } else {
+      exchange.receive(peer, share(peer), Exchange::kPassedOn);
     }
   }
   start(exchange, call);
-  for (size_t index = 0; index < own_pieces.size(); ++index) {
-    exchange.wait(own_pieces[index]);
+  if (own_share && peers > 1) {
+    exchange.wait(*own_share);
     for (int64_t steps = 1; steps <= peers; ++steps) {
       if (peer_after(steps) == root) continue;
-      exchange.send(peer_after(steps), piece(index * step, rank), Exchange::kPassedOn);
+      exchange.send(peer_after(steps), share(rank), Exchange::kPassedOn);
     }
   }
   exchange.wait_all();
 }
 
-// A reduce-scatter that sums each piece while the next ones travel. If there are `results`, it also
-// sends each sum to all peers, and receives theirs there. A result may be the same memory as an
-// input, since a peer has received all of a piece before it sends that piece's sum.
-void NetworkTransport::reduce_in_pieces(Call& call, Bytes output, BytesList inputs,
-                                        const Reduction& reduction, BytesList results) {
+// A reduce-scatter that sums each round's data while the next rounds travel.
+void NetworkTransport::reduce_in_rounds(Call& call, Bytes output, BytesList inputs,
+                                        const Reduction& reduction) {
   const int64_t rank = team().rank();
-  const int64_t peers = team().size() - 1;
-  const size_t step = network_piece_size(std::max<int64_t>(peers, 1));
-  const size_t rounds = divide_up(largest(inputs), step);
-  const size_t window =
-      rounds <= 2 ? 2 : std::max<size_t>(2, route_.window() / (step * std::max<int64_t>(peers, 1)));
-  const auto piece = [&](Bytes whole, size_t round) { return slice(whole, round * step, step); };
-  const size_t per_peer = align_up(std::min(output.size(), window * step));
+  const size_t peers = std::max<int64_t>(team().size() - 1, 1);
+  const size_t step = network_piece_size(peers);
+  // A link stays fuller if each peer in turn sends several pieces.
+  const size_t span = peers == 1 ? step : step * std::clamp<size_t>(64 / peers, 1, 4);
+  const size_t rounds = divide_up(largest(inputs), span);
+  const size_t ahead = rounds <= 2 ? 2 : 1 + divide_up(route_.window(), span * peers);
+  const auto part = [&](Bytes whole, size_t round) { return slice(whole, round * span, span); };
+  const size_t per_peer = align_up(std::min(output.size(), ahead * span));
   const Scratch received(per_peer * peers);
 
-  Exchange exchange(route_, call.waiter);
-  // By round and peer.
+  Exchange exchange(route_, call.waiter, window_for(output.size() * peers));
+  // By round and peer, the first of its pieces.
   std::vector<Exchange::Id> receives(rounds * team().size());
   std::vector<Exchange::Id> sends(receives.size());
   const auto post = [&](size_t round) {
-    for (int64_t steps = 1; steps <= peers && round < rounds; ++steps) {
+    for (int64_t steps = 1; steps < team().size() && round < rounds; ++steps) {
       const int64_t from = peer_before(steps);
       const int64_t to = peer_after(steps);
-      const Bytes place = slice(received.bytes(), (steps - 1) * per_peer + round % window * step,
-                                piece(output, round).size());
-      receives[round * team().size() + from] = exchange.receive(from, place);
-      sends[round * team().size() + to] = exchange.send(to, piece(inputs[to], round));
-      if (!results.empty()) exchange.receive(to, piece(results[to], round), Exchange::kPassedOn);
+      const Bytes place = slice(received.bytes(), (steps - 1) * per_peer + round % ahead * span,
+                                part(output, round).size());
+      receives[round * team().size() + from] = exchange.receive_pieces(from, place, step);
+      sends[round * team().size() + to] = exchange.send_pieces(to, part(inputs[to], round), step);
     }
   };
-  for (size_t round = 0; round < window; ++round) post(round);
+  for (size_t round = 0; round < ahead; ++round) post(round);
   start(exchange, call);
 
   std::vector<const std::byte*> sources(team().size());
   for (size_t round = 0; round < rounds; ++round) {
-    const Bytes sum = piece(output, round);
-    sources[rank] = piece(inputs[rank], round).data();
-    for (const int64_t peer : team().others()) {
-      sources[peer] = exchange.read(receives[round * team().size() + peer]);
-      if (inputs[peer].data() == output.data()) exchange.wait(sends[round * team().size() + peer]);
+    const std::vector<Bytes> sums = pieces_of(part(output, round), step);
+    for (size_t index = 0; index < sums.size(); ++index) {
+      sources[rank] = part(inputs[rank], round).data() + index * step;
+      for (const int64_t peer : team().others()) {
+        const size_t first = round * team().size() + peer;
+        sources[peer] = exchange.read(receives[first] + index);
+        if (inputs[peer].data() == output.data()) exchange.wait(sends[first] + index);
+      }
+      find_kernel(reduction.dtype, reduction.op)(sums[index].data(), sources, sums[index].size(),
+                                                 reduction);
     }
-    find_kernel(reduction.dtype, reduction.op)(sum.data(), sources, sum.size(), reduction);
-    post(round + window);
-    for (int64_t steps = 1; steps <= peers && !results.empty(); ++steps) {
-      exchange.send(peer_after(steps), sum, Exchange::kPassedOn);
+    post(round + ahead);
+  }
+  exchange.wait_all();
+}
+
+// Each rank passes every piece on to the next rank. So a link carries one connection, which TCP
+// keeps full without losing packets.
+void NetworkTransport::gather_in_ring(Call& call, BytesList outputs, Bytes input) {
+  const int64_t peers = team().size() - 1;
+  const size_t step = network_piece_size(peers);
+  Exchange exchange(route_, call.waiter);
+  std::vector<std::pair<Exchange::Id, Bytes>> to_pass_on;
+  for (int64_t steps = 1; steps <= peers; ++steps) {
+    for (const Bytes piece : pieces_of(outputs[peer_before(steps)], step)) {
+      const Exchange::Id id = exchange.receive(peer_before(1), piece);
+      if (steps < peers) to_pass_on.emplace_back(id, piece);
     }
+  }
+  exchange.send_pieces(peer_after(1), input, step);
+  start(exchange, call);
+  copy_bytes(outputs[team().rank()], input.data());
+  for (const auto& [id, piece] : to_pass_on) {
+    exchange.wait(id);
+    exchange.send(peer_after(1), piece);
   }
   exchange.wait_all();
 }
 
 void NetworkTransport::all_gather(Call& call, BytesList outputs, Bytes input) {
+  if (team().size() > 2 && total_size(outputs) > outputs.size() * kMaxOnLink) {
+    return gather_in_ring(call, outputs, input);
+  }
   if (!fits_inline(total_size(outputs))) return Transport::all_gather(call, outputs, input);
   const std::string all = gather_inline(call, input, total_size(outputs));
   for (const char* next = all.data(); const int64_t rank : team().host_order()) {
@@ -215,10 +223,9 @@ void NetworkTransport::all_reduce(Call& call, Bytes data, const Reduction& reduc
     return reduce_inline(call, data, data, 0, reduction);
   // For a pair, swapping everything saves a trip and sends no more bytes, but doubles the summing.
   if (team().size() == 2 && data.size() <= 2 * network_piece_size(1)) {
-    return reduce_in_pieces(call, data, std::array{data, data}, reduction);
+    return reduce_in_rounds(call, data, std::array{data, data}, reduction);
   }
-  const std::vector<Bytes> shares = shares_of(data, team().size());
-  reduce_in_pieces(call, shares[team().rank()], shares, reduction, shares);
+  Transport::all_reduce(call, data, reduction);
 }
 
 void NetworkTransport::all_reduce_quantized(Call& call, Bytes data, const Reduction& reduction,
@@ -237,7 +244,7 @@ void NetworkTransport::reduce_scatter(Call& call, Bytes output, BytesList inputs
                                       const Reduction& reduction) {
   // Inline, every part goes to every rank, which is faster only while latency dominates.
   if (!fits_inline(16 * total_size(inputs) * inputs.size())) {
-    return reduce_in_pieces(call, output, inputs, reduction);
+    return reduce_in_rounds(call, output, inputs, reduction);
   }
   const Scratch concatenated(total_size(inputs));
   for (std::byte* next = concatenated.bytes().data(); const Bytes& part : inputs) {

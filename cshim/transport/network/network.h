@@ -45,10 +45,11 @@ class NetworkTransport final : public Transport {
 
  private:
   std::string gather_inline(Call& call, Bytes payload, size_t total);
+  void gather_in_ring(Call& call, BytesList outputs, Bytes input);
   void reduce_inline(Call& call, Bytes output, Bytes input, size_t offset,
                      const Reduction& reduction);
-  void reduce_in_pieces(Call& call, Bytes output, BytesList inputs, const Reduction& reduction,
-                        BytesList results = {});
+  void reduce_in_rounds(Call& call, Bytes output, BytesList inputs, const Reduction& reduction);
+  size_t window_for(size_t received) const;
   void start(Exchange& exchange, Call& call);
   // The peers in an order that differs on each rank, so that they do not all use one link at once.
   int64_t peer_after(int64_t steps) const { return (team().rank() + steps) % team().size(); }
