@@ -28,6 +28,9 @@ class Work(Owner):
     Under asyncio, `await work` gives what `result()` does. Cancelling that leaves the call pending.
     """
 
+    # _work.c makes these objects, and slots are the quickest for it to fill.
+    __slots__ = ("_group", "_outputs", "_pending")
+
     # An object of _work.c, which owns the handle and keeps borrowed arrays alive until the end.
     _pending: object
     _outputs: list[TensorLike]
@@ -128,13 +131,7 @@ class Work(Owner):
         return self.result()
 
 
-def _new_work(pending: object, outputs: list[TensorLike], group: object) -> Work:
-    work = Work.__new__(Work)
-    work._pending, work._outputs, work._group = pending, outputs, group
-    return work
-
-
-quick.connect(new_work=_new_work)
+quick.connect(work_type=Work)
 
 
 def _handle_of(pending: object) -> CData:

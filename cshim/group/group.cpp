@@ -250,6 +250,8 @@ std::shared_ptr<Work> Group::start(Request request) {
 std::shared_ptr<Work> Group::start_collective(Request request) {
   team_.health().throw_if_failed();
   if (request.queued_at == 0) request.queued_at = read_ticks();
+  // The news travels while the work is being made, which shortens a wait that follows at once.
+  if (!request.gpu && sequencer_.idle()) transport_->announce_collective();
   const auto shared = std::make_shared<Request>(std::move(request));
   auto work =
       std::make_shared<Work>(notifier_, shared,

@@ -26,6 +26,8 @@ class LinkPoller {
   void borrow();
   void give_back();
   void on_timer();
+  // If so, on_timer() is due within a millisecond.
+  bool is_borrowed() const { return is_borrowed_; }
 
  private:
   void set_borrowed(bool is_borrowed);

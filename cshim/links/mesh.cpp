@@ -160,7 +160,13 @@ uint64_t Mesh::send(int64_t rank, uint64_t id, Topic topic, Parts body, Flush wh
   Peer& peer = want(rank, Millis(0));
   if (peer.end_reason) return 0;
   put_frame(peer.link, id, topic, body, attachment);
-  if (!peer.link_is_backed_up && when == kNow) flush(rank, peer);
+  if (delayed_ack_ == rank && when == kNow) delayed_ack_.reset();
+  if (topic != Topic::kAck) {
+    peer.ack_delay.note_other_message();
+  } else if (peer.ack_delay.note_ack() && link_poller_.is_borrowed() && !delayed_ack_) {
+    delayed_ack_ = rank;
+  }
+  if (!peer.link_is_backed_up && when == kNow) flush(rank, peer, delayed_ack_ == rank);
   return peer.link.unsent() == 0 ? 0
                                  : peer.earlier_bytes + peer.link.flushed() + peer.link.unsent();
 }
@@ -174,9 +180,19 @@ bool Mesh::has_sent(int64_t rank, uint64_t mark) {
 
 void Mesh::wake() { eventfd_write(wakeup_.get(), 1); }
 
-void Mesh::flush(int64_t rank, Peer& peer) {
+void Mesh::push_delayed_ack() {
+  const std::lock_guard lock(mutex_);
+  if (const auto rank = std::exchange(delayed_ack_, std::nullopt)) peers_.at(*rank).link.push();
+}
+
+void Mesh::stop_polling() {
+  link_poller_.give_back();
+  push_delayed_ack();
+}
+
+void Mesh::flush(int64_t rank, Peer& peer, bool more_follows) {
   if (!peer.link.socket()) return;
-  peer.link.flush();
+  peer.link.flush(more_follows);
   const bool backed_up = peer.link.is_backed_up();
   if (std::exchange(peer.link_is_backed_up, backed_up) == backed_up) return;
   epoll_control(EPOLL_CTL_MOD, peer.link.socket(), Source::kLink, rank, backed_up);
@@ -222,6 +238,7 @@ bool Mesh::poll_until(uint64_t id, const std::function<bool()>& is_done) {
   // About the round trip of a local network, and the time that a peer takes to wake.
   constexpr Micros kLongestSpin{300};
   const auto read = [&] {
+    push_delayed_ack();
     const std::unique_lock lock(users_mutex_, std::try_to_lock);
     // While the caller is attached, no user's method can end the mesh's thread and wait for it.
     if (lock && users_.contains(id)) {
@@ -282,6 +299,7 @@ void Mesh::poll_once() {
         break;
       case Source::kLinksTimer:
         link_poller_.on_timer();
+        push_delayed_ack();
         break;
       case Source::kLinks:
       case Source::kLink:

@@ -19,6 +19,7 @@
 #include "base/error.h"
 #include "base/poll.h"
 #include "base/spinning.h"
+#include "links/ack_delay.h"
 #include "links/link_poller.h"
 #include "links/message.h"
 #include "links/topology.h"
@@ -110,7 +111,7 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
   // whether it is done. `id` is the caller's. Hold no lock that a user's method takes.
   bool poll_until(uint64_t id, const std::function<bool()>& is_done);
   // Call this before relying on the mesh's thread to read the links at once.
-  void stop_polling() { link_poller_.give_back(); }
+  void stop_polling();
 
  private:
   enum class Source : uint8_t {
@@ -131,6 +132,7 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
     Fd process;
     bool looked_for_process = false;
     bool link_is_backed_up = false;
+    AckDelay ack_delay;
     Clock::time_point dial_at;
     RunningTime dialed_at;
     std::optional<std::string> end_reason;
@@ -148,9 +150,10 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
 
   // These two need `mutex_` held.
   Peer& want(int64_t peer, Millis dial_delay);
-  void flush(int64_t rank, Peer& peer);
+  void flush(int64_t rank, Peer& peer, bool more_follows = false);
 
   Peer& peer_of(int64_t rank);
+  void push_delayed_ack();
   void epoll_control(int operation, const Fd& descriptor, Source source, int64_t number,
                      bool writing);
   void epoll_remove(const Fd& descriptor);
@@ -203,11 +206,13 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
   std::map<uint64_t, User*> users_;
   std::map<uint64_t, Mailbox> mailboxes_;
 
-  // Guards these three, including each peer's sockets, outbox and end reason.
+  // Guards these four, including each peer's sockets, outbox and end reason.
   std::mutex mutex_;
   std::map<int64_t, Peer> peers_;
   std::set<int64_t> undialed_;
   std::set<int64_t> to_relink_;
+  // The peer for which the kernel is keeping an acknowledgement. See AckDelay.
+  std::optional<int64_t> delayed_ack_;
 };
 
 }  // namespace ddpffi

@@ -1,6 +1,8 @@
 #include "net/channel.h"
 
 #include <fcntl.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <sys/socket.h>
 
 #include <array>
@@ -25,7 +27,7 @@ struct Packet {
   alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
 };
 
-ssize_t send_some(const Fd& socket, char* data, size_t size, int descriptor) {
+ssize_t send_some(const Fd& socket, char* data, size_t size, int descriptor, int flags) {
   Packet packet(data, size, descriptor >= 0);
   if (cmsghdr* rights = CMSG_FIRSTHDR(&packet.header)) {
     rights->cmsg_level = SOL_SOCKET;
@@ -33,7 +35,7 @@ ssize_t send_some(const Fd& socket, char* data, size_t size, int descriptor) {
     rights->cmsg_len = CMSG_LEN(sizeof descriptor);
     std::memcpy(CMSG_DATA(rights), &descriptor, sizeof descriptor);
   }
-  return sendmsg(socket.get(), &packet.header, MSG_NOSIGNAL);
+  return sendmsg(socket.get(), &packet.header, MSG_NOSIGNAL | flags);
 }
 
 // Drops the `done` bytes at the front once they are the larger part, which keeps the cost linear.
@@ -68,10 +70,17 @@ void Channel::attach(int descriptor) {
                           Fd(fcntl(descriptor, F_DUPFD_CLOEXEC, 0), "copy a file descriptor"));
 }
 
-void Channel::flush() {
+void Channel::flush(bool more_follows) {
   if (!socket_) return;
-  tls_ ? flush_records() : flush_plaintext();
+  const int flags = more_follows ? MSG_MORE : 0;
+  tls_ ? flush_records(flags) : flush_plaintext(flags);
   compact(outbox_, sent_);
+}
+
+// Setting this option sends what is waiting, also if it was set before.
+void Channel::push() {
+  const int on = 1;
+  if (socket_) setsockopt(socket_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
 }
 
 // What the peer sent before it left is still worth reading, so receive() reports the end.
@@ -81,13 +90,13 @@ void Channel::end_sending(int error_number) {
   shutdown(socket_.get(), SHUT_WR);
 }
 
-void Channel::flush_records() {
+void Channel::flush_records(int flags) {
   do {
     std::optional<size_t> taken = encrypted_;
     if (records_.empty()) taken = tls_->encrypt(std::string_view(outbox_).substr(sent_), records_);
     encrypted_ = taken.value_or(unsent());
     if (taken && records_.empty()) return;
-    const ssize_t sent = send_some(socket_, records_.data(), records_.size(), -1);
+    const ssize_t sent = send_some(socket_, records_.data(), records_.size(), -1, flags);
     if (sent < 0 && taken && is_transient(errno)) return;
     // A session that has ended gets this one try to send its alert.
     if (sent < 0 || !taken) end_sending(sent < 0 ? errno : 0);
@@ -98,13 +107,13 @@ void Channel::flush_records() {
   } while (unsent() > 0);
 }
 
-void Channel::flush_plaintext() {
+void Channel::flush_plaintext(int flags) {
   while (unsent() > 0) {
     const bool attaches = !to_attach_.empty() && to_attach_.front().first == flushed_;
     const size_t next = attaches ? 1 : 0;
     const size_t size = next < to_attach_.size() ? to_attach_[next].first - flushed_ : unsent();
-    ssize_t sent =
-        send_some(socket_, &outbox_[sent_], size, attaches ? to_attach_.front().second.get() : -1);
+    ssize_t sent = send_some(socket_, &outbox_[sent_], size,
+                             attaches ? to_attach_.front().second.get() : -1, flags);
     if (sent < 0 && is_transient(errno)) break;
     if (sent < 0 && !attaches) {
       end_sending(errno);

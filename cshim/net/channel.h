@@ -33,7 +33,10 @@ class Channel {
   std::string& outbox() { return outbox_; }
   // Passes a copy of `descriptor` with the next byte that is appended. For Unix sockets.
   void attach(int descriptor);
-  void flush();
+  // With `more_follows`, TCP may keep the bytes until the next flush or push(), or until the
+  // process exits.
+  void flush(bool more_follows = false);
+  void push();
   size_t unsent() const { return outbox_.size() - sent_; }
   // Whether flush() has more to do once the socket can take more.
   bool is_backed_up() const { return tls_ ? !records_.empty() : unsent() > 0; }
@@ -54,8 +57,8 @@ class Channel {
   std::optional<int> ending() const { return ending_; }
 
  private:
-  void flush_plaintext();
-  void flush_records();
+  void flush_plaintext(int flags);
+  void flush_records(int flags);
   void end_sending(int error_number);
 
   Fd socket_;

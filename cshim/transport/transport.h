@@ -105,6 +105,8 @@ class Transport {
   // them to say the same. False also if they cannot be asked. Any thread may call it between
   // collectives.
   virtual bool peers_are_ready() { return false; }
+  // Says the same early, and does not wait. It may do nothing if telling the peers is costly.
+  virtual void announce_collective() {}
 
   // For messages to the ranks that share memory with this one, if any do.
   virtual Fifo* fifo() { return nullptr; }

@@ -213,12 +213,7 @@ static bool is_ready(Call* call) {
 static PyObject* finish(Call* call, DdpError* error) {
   PyObject* outcome = NULL;
   if (call->started != NULL) {
-    PyObject* pending = new_pending(call->started, call->loans);
-    if (pending != NULL) {
-      outcome = PyObject_CallFunctionObjArgs(hooks.new_work, pending, call->outputs,
-                                             call->args[GROUP], NULL);
-      Py_DECREF(pending);
-    }
+    outcome = new_work(call->started, call->loans, call->outputs, call->args[GROUP]);
   } else {
     end_loans(call->loans);
     if (!call->failed) outcome = error != NULL ? raise_error(error) : Py_NewRef(Py_None);
@@ -404,7 +399,7 @@ static PyObject* connect_hooks(PyObject* Py_UNUSED(module), PyObject* Py_UNUSED(
   } known[] = {HOOK(to_int64),      HOOK(to_milliseconds), HOOK(timedelta_type),
                HOOK(raise_error),   HOOK(tensor_type),     HOOK(unsupported_error),
                HOOK(export_dlpack), HOOK(reduce_op_type),  HOOK(to_reduce_op),
-               HOOK(refuse),        HOOK(new_work),        HOOK(view_as_numbers)};
+               HOOK(refuse),        HOOK(work_type),       HOOK(view_as_numbers)};
   for (size_t index = 0; given != NULL && index < sizeof known / sizeof *known; ++index) {
     PyObject* hook = PyDict_GetItemString(given, known[index].name);
     if (hook != NULL) *known[index].place = Py_NewRef(hook);

@@ -24,6 +24,7 @@ extern struct Hooks {
   PyObject* tensor_type; /* NULL until the program imports torch. */
   PyObject* reduce_op_type;
   PyObject* timedelta_type;
+  PyObject* work_type;
   PyObject* unsupported_error;
   PyObject* export_dlpack;   /* (producer) -> (capsule, whether it may share the memory) */
   PyObject* view_as_numbers; /* (array) -> (view with a buffer, DdpDtype), or None */
@@ -32,7 +33,6 @@ extern struct Hooks {
   PyObject* to_reduce_op;    /* (op) -> (number, factor) */
   PyObject* refuse;          /* (group, exception[, sending, peer, tag]) */
   PyObject* raise_error;     /* (address of a DdpError) */
-  PyObject* new_work;        /* (pending call, outputs, group) -> Work */
 } hooks;
 
 /* Raises and frees an error. Returns NULL. */
@@ -58,6 +58,8 @@ void end_loans(Loan* loans);
 
 /* Returns an object that owns `work` (or NULL) and `loans`. If it fails, it frees both. */
 PyObject* new_pending(DdpWork* work, Loan* loans);
+/* The same, inside a `Work`. */
+PyObject* new_work(DdpWork* work, Loan* loans, PyObject* outputs, PyObject* group);
 extern PyMethodDef pending_methods[];
 
 #endif

@@ -54,6 +54,24 @@ PyObject* new_pending(DdpWork* work, Loan* loans) {
   return PyErr_NoMemory();
 }
 
+static bool set_attribute(PyObject* object, PyObject** name, const char* text, PyObject* value) {
+  if (*name == NULL) *name = PyUnicode_InternFromString(text);
+  return *name != NULL && PyObject_SetAttr(object, *name, value) == 0;
+}
+
+PyObject* new_work(DdpWork* work, Loan* loans, PyObject* outputs, PyObject* group) {
+  static PyObject* names[3];
+  PyObject* pending = new_pending(work, loans);
+  PyObject* made = pending == NULL ? NULL : PyType_GenericAlloc((PyTypeObject*)hooks.work_type, 0);
+  if (made != NULL && !(set_attribute(made, &names[0], "_pending", pending) &&
+                        set_attribute(made, &names[1], "_outputs", outputs) &&
+                        set_attribute(made, &names[2], "_group", group))) {
+    Py_CLEAR(made);
+  }
+  Py_XDECREF(pending);
+  return made;
+}
+
 static PyObject* address_of(PyObject* Py_UNUSED(module), PyObject* capsule) {
   const Pending* pending = PyCapsule_GetPointer(capsule, kPendingName);
   return pending == NULL ? NULL : PyLong_FromVoidPtr(pending->work);

@@ -52,6 +52,7 @@ class ShmEngine final : public Transport {
   // Above this size, the call takes so long that running it on a waiting thread saves nothing.
   size_t max_size_for_waiter() const override { return 16 << 20; }
   bool peers_are_ready() override { return segment_->peers_are_ready(); }
+  void announce_collective() override { segment_->promise_round(); }
   Fifo* fifo() override { return size_ > 1 ? &fifo_ : nullptr; }
 
   void barrier(Call& call) override { segment_->first_round(call); }

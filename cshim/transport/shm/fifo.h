@@ -1,5 +1,8 @@
 // Packets between the ranks of a host, through a ring of shared memory for each direction of each
 // pair. Nothing here waits. One thread at a time may use it, but any may call has_packets.
+//
+// The receiver polls the place of the next packet's header, so that a short packet moves only one
+// cache line between the cores.
 #pragma once
 
 #include "transport/shm/segment.h"
@@ -31,7 +34,9 @@ class Fifo {
  private:
   // Starts a cache line, which the body of a short packet shares.
   struct alignas(kHeaderSize) Header {
-    uint32_t size;
+    // Tells a header from the bytes that an earlier lap has left: see stamp_for().
+    uint32_t stamp;
+    uint16_t size;
     // Marks the rest of the ring as unused.
     bool is_filler;
     Topic topic;
@@ -51,6 +56,11 @@ class Fifo {
     // Since when the ring has been full, if it is.
     std::optional<Clock::time_point> full_since{};
   };
+
+  static uint32_t stamp_for(uint64_t position);
+  static std::atomic_ref<Header> header_at(Bytes buffer, uint64_t position);
+  // Writes the header of the next `length` bytes, which makes the receiver read them.
+  static void publish(Link& link, Header header, size_t length);
 
   Segment& segment_;
   const int64_t rank_;

@@ -93,9 +93,16 @@ void Segment::first_round(Call& call) {
   tally.require_agreement();
 }
 
-bool Segment::peers_are_ready() {
+uint64_t Segment::promise_round() {
   const uint64_t next = std::max(slot(rank_, 0).round.load(), slot(rank_, 1).round.load()) + 1;
-  control(rank_).promised.store(next, std::memory_order_relaxed);
+  // A second store would take the cache line from the peers again.
+  if (control(rank_).promised != next)
+    control(rank_).promised.store(next, std::memory_order_relaxed);
+  return next;
+}
+
+bool Segment::peers_are_ready() {
+  const uint64_t next = promise_round();
   const auto is_ready = [&](int64_t peer) {
     return control(peer).promised >= next || slot(peer, next).round >= next;
   };

@@ -33,9 +33,11 @@ class Segment {
     std::array<std::byte, 32> payload;
   };
 
-  // One direction of a pair's FIFO. These count bytes, and never wrap.
+  // One direction of a pair's FIFO.
   struct Ring {
-    alignas(kLinePair) std::atomic<uint64_t> written;
+    // Until this is set, the receiver does not touch the buffer, which would take a page.
+    alignas(kLinePair) std::atomic<bool> is_in_use;
+    // Counts bytes, and never wraps.
     alignas(kLinePair) std::atomic<uint64_t> read;
   };
 
@@ -74,6 +76,8 @@ class Segment {
   void round(WaitContext& waiter);
   // See Transport.
   bool peers_are_ready();
+  // Returns the number of the next round, which this rank will enter soon.
+  uint64_t promise_round();
   // What a rank filled for the round that was last run.
   const SlotHeader& header(int64_t rank) { return slot(rank, round_).header; }
   std::byte* buffer(int64_t rank) { return buffer(rank, round_); }
