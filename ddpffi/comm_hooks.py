@@ -2,7 +2,13 @@
 
 Given to `register_comm_hook` as they are, these hooks run natively, on the model's own group. A
 hook of yours may also call them, except the int8 and int4 ones, with a process group or None as
-the state. Called that way they return a torch future, and so need torch.
+the state. Called that way they return a torch future, and so need torch. If you register
+one of stock torch's hooks with the same name, ours takes its place.
+
+The int8 and int4 hooks compress all traffic only with `backend="gloo"` on several hosts, and never
+compress complex or sparse gradients. All ranks get the same bits. A NaN or an infinity arrives as
+itself, so a `GradScaler` skips the step on every rank. The error feedback starts again from zero
+after such a step, and when the model moves to another group.
 """
 
 from collections.abc import Callable, Mapping

@@ -2,6 +2,11 @@
 
 Names, argument order and meanings are torch's: `src` and `dst` are ranks of the default group, and
 `group_src` and `group_dst` are ranks of `group`. Any name that is not defined here is torch's own.
+
+A `group` may be ddpffi's or torch's, but a subgroup belongs to the module that made it. A
+collective here first waits for torch.distributed's pending ones, even if it is asynchronous. Under
+`torch.compile`, calls become torch's functional collectives, so they do not compile after
+`also_torch=False`. `group_desc` is ignored.
 """
 
 from collections.abc import Callable, MutableSequence, Sequence

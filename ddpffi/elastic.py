@@ -58,7 +58,21 @@ class ElasticJob(Closing):
     folder, the job saves there every `checkpoint_every` steps and when a signal stops it, and
     resumes from it.
     `store`, `rank` and `world_size` default to the launcher's; with a `store` and no `rank`, this
-    process joins. Other keywords go to `DistributedDataParallel`.
+    process joins. `backend`, `timeout` and `device_id` are as for a `ProcessGroup`. Other keywords
+    go to `DistributedDataParallel`.
+
+    When a job starts, all ranks take rank 0's state, except that a random generator of torch, NumPy
+    or `random` stays as each rank has seeded it. A newcomer also gets the frozen layers, the
+    modules' training modes, resized buffers and the optimizers' parameter groups. While the job is
+    below `min_size`, it waits for a newcomer's transfer however long that takes.
+
+    After a signal, a job with `checkpoint` raises `SystemExit` with 128 plus the signal's number,
+    or `KeyboardInterrupt` for SIGINT, on the ranks that got it. A second SIGINT raises at once. The
+    workers of `batches` outlive the signal, but those of your own loader do not.
+
+    The default groups are left alone if the program has one of other ranks, or makes the job
+    outside the main thread. If the ranks have changed, the job's last group stays the default after
+    the job has closed.
     """
 
     #: The wrapped model.
@@ -184,7 +198,14 @@ class ElasticJob(Closing):
         """Run one step in a `with` block, count it, and admit newcomers.
 
         If a rank is lost, the block ends early and the others regroup. The step is then applied
-        whole or not at all, and `step` says which one comes next.
+        whole or not at all, and `step` says which one comes next. The job notices the step of any
+        torch optimizer, and changes to the tensors and attributes of its state.
+
+        Work that follows the block's last collective may take 30 minutes, or `timeout` if that is
+        longer, unless another rank is lost meanwhile.
+
+        To share out data without `batches`, read `step`, `rank` and `size` inside the block, where
+        they do not change. Call a `DistributedSampler`'s `resume` whenever `group` has changed.
         """
         return self._attempts
 
@@ -200,7 +221,13 @@ class ElasticJob(Closing):
         """Yield this rank's share of the next step's batch, for one `attempt()` each.
 
         `batch_size` counts the samples of all ranks. A step that is redone gets its batch again. A
-        rank with no sample gets a filler of weight 0. Other keywords go to torch's `DataLoader`.
+        rank with no sample gets a filler of weight 0. Other keywords go to torch's `DataLoader`,
+        whose workers start again whenever the ranks change.
+
+        An epoch has the order of torch's `DistributedSampler` with that seed and epoch. Its last
+        batch may be short, unless you pass `drop_last=True`. Loops over `batches` may follow each
+        other. A newcomer or a resumed job skips those that are finished, and the calls of
+        `on_one_rank` between them.
         """
         batches = Batches(
             dataset, batch_size, epochs, shuffle, seed, loader_options, self._has_checkpoints
@@ -212,8 +239,8 @@ class ElasticJob(Closing):
         """Call `function` on one rank, for however long it takes, and return its result on all.
 
         Every rank calls this. If that rank is lost, another calls the function again. If the
-        function raises, all ranks raise. A newcomer gets None for a call that the rest have
-        passed.
+        function raises, all ranks raise. The result or the exception travels pickled. A newcomer
+        gets None until its first step, since the others have passed those calls.
         """
         if not callable(function):
             raise TypeError(f"expected a function, not {type(function).__name__}")

@@ -39,7 +39,10 @@ class UnsupportedError(Error, NotImplementedError):
 
 
 class MismatchError(Error, ValueError):
-    """The ranks made different calls. Nothing was written, and the group still works."""
+    """The ranks made different calls. Nothing was written, and the group normally still works.
+
+    `ranks` are those that differ from the most common call.
+    """
 
     code = 4
 

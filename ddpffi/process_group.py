@@ -1,4 +1,37 @@
-"""A set of ranks that run collectives together."""
+"""A set of ranks that run collectives together.
+
+The manual gives the common rules for tensors and reductions. These are the rarer cases.
+
+Torch tensors:
+    A tensor may be empty, have no dimensions, or have more than 2**31 elements. Conjugated and
+    negated views go through a copy. The all-reduce of a sparse tensor gives a coalesced one.
+
+DLPack:
+    An array with no usable buffer, such as JAX's bfloat16, is read through DLPack. It can be an
+    output only if its capsule says that it is writable, which a capsule from before DLPack 1 cannot
+    say. Versions after 1 are refused. A producer that can only give a copy can be an input.
+    Pinned memory, from CUDA or ROCm, and CUDA's managed memory count as CPU memory. If a producer
+    cannot give managed memory as CPU memory, finish the GPU's work on it before the call.
+
+NumPy:
+    The bfloat16 and float8 types of `ml_dtypes` count as torch's. Records, dates, strings, long
+    doubles and numbers of another byte order travel as bytes, with a 23-bit hash of their dtype, so
+    ranks whose dtypes differ get `MismatchError`. A view of only some fields of a record array is
+    refused, because its gaps hold the other fields. Objects and `StringDType` are refused too.
+
+Objects:
+    Each object travels at its own length. One that cannot be pickled raises on its rank, and gives
+    the peers `MismatchError`. Several threads may send or receive objects on one tag.
+
+With `join_stock`:
+    These raise `UnsupportedError`: subgroups, replicas in `all_reduce`, `broadcast_coalesced`,
+    sparse tensors, uneven gathers and scatters, mixed dtypes, the NumPy dtypes that travel as
+    bytes, `PREMUL_SUM`, `AVG` of integers, `PRODUCT` of complex numbers, and reductions of bool,
+    int16, complex32 and unsigned types above 8 bits. As in torch, objects are padded to the
+    longest, and a tag serves one thread at a time. A rank that exits right after a call may make
+    its peers' call fail. A collective that fails in the middle of a transfer leaves Gloo's threads
+    and sockets until the process exits.
+"""
 
 # The methods return what the functions of _calls.c do, and a cast would be one more call.
 # mypy: disable-error-code="no-any-return"
@@ -56,10 +89,15 @@ _SECONDS_BETWEEN_CONNECTIONS = 60
 class ProcessGroup(Resource):
     """Forms a group through `store`, and blocks until all `world_size` ranks have called.
 
-    `backend` is "auto", "shm", "gloo" or "nccl". `timeout` is for the rendezvous and for each call,
-    and defaults to 30 minutes. `check=False` skips comparing calls across ranks where that costs
-    time. `join_stock` joins a job of stock torch.distributed Gloo ranks. `device_id` binds the
-    group to a GPU.
+    `backend` is "auto", "shm", "gloo" or "nccl", in any letter case. `timeout` is for the
+    rendezvous and for each call, and defaults to 30 minutes. `check=False` skips comparing calls
+    across ranks where that costs time. `join_stock` joins a job of stock torch.distributed Gloo
+    ranks. `device_id` binds the group to a GPU.
+
+    A rank whose options are invalid, or whose number is beyond the size that rank 0 gave, waits up
+    to two seconds to tell the others. Ranks that come later time out. If a rank dies during the
+    rendezvous, a rank 0 that serves the store keeps it open for up to 3 seconds before it raises,
+    so that ranks which are still starting learn of the death too.
 
     Every rank calls each collective, in the same order. A tensor is a torch tensor, a NumPy array,
     a DLPack producer or a buffer, of any layout. With `async_op=True` a call returns a `Work` at
@@ -110,7 +148,9 @@ class ProcessGroup(Resource):
     ) -> "ProcessGroup":
         """Form a group at "env://", "tcp://host:port" or "file:///path".
 
-        A `rank` or `world_size` of -1 is read from the URL's query, or else from the environment.
+        A `rank` or `world_size` of -1 is read from the URL's query, as in "?rank=0&world_size=2",
+        or else from the environment. Rank 0 serves a TCP store until all ranks have left it, so
+        they can close a group and form the next at their own pace.
         """
         options = GroupOptions(backend, timeout, check, join_stock, device_id)
         group = cls.__new__(cls)
@@ -203,6 +243,15 @@ class ProcessGroup(Resource):
 
         The keys are "calls", "messages", "bytes", "seconds_waited", "history", which lists the
         last 32 collectives, and "kinds", which says where the time of each kind of call went.
+        "calls" includes the collectives that ddpffi makes for DDP, objects and subgroups, and
+        "bytes" counts inputs and outputs. "seconds_waited" counts a collective from when it first
+        finds a rank missing to its end, and a message while a thread sleeps in its `wait()`.
+
+        "kinds" divides the time approximately. On one host, a wait of a few microseconds counts as
+        moving. Between hosts, waiting includes the network's latency and a small call's data, and
+        on any rank but a host's first, the transfer of up to 1 MiB. Where the ranks do not compare
+        their calls, a large call's waiting counts as moving. A message is never queued. It waits
+        until the peer's call matches it, and a small one has only that part.
         """
         handle = result("DdpBytes*", lib.PG_stats, self._handle)
         return dict(json.loads(take_bytes([handle], bytes)[0]))
@@ -396,7 +445,7 @@ class ProcessGroup(Resource):
         return quick.barrier(self, self._address, timeout, async_op)
 
     def send(self, tensor: TensorLike, dst: int, tag: int = 0, *, timeout: Timeout = None) -> None:
-        """Send to rank `dst`, and wait until it has received."""
+        """Send to rank `dst`, and wait until it has received. `tag` is from 0 to 2**31 - 1."""
         quick.send(self, self._address, timeout, False, tensor, dst, tag)
 
     def isend(self, tensor: TensorLike, dst: int, tag: int = 0, *, timeout: Timeout = None) -> Work:
@@ -430,7 +479,11 @@ class ProcessGroup(Resource):
     def new_group(
         self, ranks: Sequence[int], backend: str | None = None, timeout: Timeout = None
     ) -> "ProcessGroup | None":
-        """Form a group of `ranks`, in that order. Every rank calls, and the others get None."""
+        """Form a group of `ranks`, in that order. Every rank calls, and the others get None.
+
+        `backend` and `timeout` default to this group's, as they do for `split`. The wait for all
+        ranks to call is always under this group's timeout.
+        """
         with Arguments(self):
             members = [to_int64(rank, "a rank") for rank in (() if ranks is None else ranks)]
             options = GroupOptions(backend, timeout)
@@ -452,6 +505,11 @@ class ProcessGroup(Resource):
         """Return a new group of the surviving ranks, each of which calls once. The old group fails.
 
         A rank that is silent for `timeout` is left out. The default is the group's plus 2 seconds.
+        A shorter one can also leave out a rank that is still waiting for a stuck peer. A rank that
+        was left out gets `AbortedError` if it calls later and the news has reached it.
+
+        Ranks that have no majority wait 5 seconds for a witness or a new connection, and then raise
+        `PeerLostError`.
         """
         handle = result("DdpGroup*", lib.PG_NewShrunk, self._handle, to_milliseconds(timeout))
         return self._formed_in(self._store, handle)
@@ -460,6 +518,13 @@ class ProcessGroup(Resource):
         """Admit the processes that wait in `join`. Return the new group, or None if none waits.
 
         Every rank calls. `store` defaults to the group's own store, or else to the launcher's.
+        A thread of rank 0 asks it for newcomers up to 20 times a second, so a silent store does not
+        slow this call. But every member needs the store to admit a newcomer, and one whose
+        connection has ended connects again, to whichever store is at that address then.
+
+        If a member is lost meanwhile, this returns what `shrink` would. If a newcomer fails, this
+        returns None, and the newcomer raises `AbortedError`. Newcomers that have failed together
+        try once more, one at a time.
         """
         with Arguments(self):
             if store is None and self._store is None:
@@ -483,8 +548,9 @@ class ProcessGroup(Resource):
     def empty(self, shape: int | Sequence[int], dtype: Any = None) -> TensorLike:
         """Return an uninitialised CPU tensor that "shm" all-reduces without copying it.
 
-        Every rank calls, with the same arguments. The tensor outlives the group. A NumPy `dtype`
-        gives a NumPy array. The default is torch's, or float32 in NumPy if torch is not installed.
+        That also holds for a dense slice of it, if all ranks pass such a tensor. Every rank calls,
+        with the same arguments. The tensor outlives the group. A NumPy `dtype` gives a NumPy array.
+        The default is torch's, or float32 in NumPy if torch is not installed.
         """
         with Arguments(self):
             if dtype is None:
@@ -517,8 +583,10 @@ class ProcessGroup(Resource):
     def as_torch(self) -> "torch.distributed.ProcessGroup":
         """Return this group in the form that torch.distributed and its libraries take.
 
-        It sends nothing. If torch.distributed is not initialised, this group, or the one that it
-        was split from, becomes its default group until it is closed.
+        It sends nothing. If torch.distributed is not initialised and the main thread calls, this
+        group, or the one that it was split from, becomes its default group until it is closed. The
+        result keeps this group open until you close it. It has no store, so make its subgroups with
+        `new_group(...).as_torch()`.
         """
         # The first import of torch may give this group its view.
         import torch  # noqa: F401

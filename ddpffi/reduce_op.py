@@ -16,7 +16,9 @@ class ReduceOp(IntEnum):
     """A reduction. `PREMUL_SUM` takes this rank's factor: `ReduceOp.PREMUL_SUM(0.5)`.
 
     Integers wrap around, and their `AVG` is the exact mean rounded toward zero. `MIN` and `MAX`
-    give NaN if any value is NaN.
+    give NaN if any value is NaN. `AVG` divides by the number of ranks times the number of local
+    replicas. For integers, the factor of `PREMUL_SUM` must be a whole number. Calls also accept
+    torch.distributed's `ReduceOp`.
     """
 
     SUM = 0

@@ -103,7 +103,7 @@ class DistributedSampler(data.DistributedSampler[int]):
 
         It holds for one epoch, which `set_epoch` may name before or after this call. A missing rank
         and count are those of the default group, or without one the present ones. They stay for
-        later epochs.
+        later epochs. `start` must not count the samples that a loader has only fetched ahead.
         """
         if not world.initialized:
             num_replicas = self.num_replicas if num_replicas is None else num_replicas
@@ -136,7 +136,10 @@ class DistributedSampler(data.DistributedSampler[int]):
         return {"epoch": self.epoch, "start": place, **self._order()}
 
     def load_state_dict(self, state_dict: Mapping[str, int]) -> None:
-        """Go on where `state_dict` was taken, with this sampler's rank and number of ranks."""
+        """Go on where `state_dict` was taken, with this sampler's rank and number of ranks.
+
+        A state from a sampler with another seed, `shuffle` or number of samples is refused.
+        """
         for name, own in self._order().items():
             if state_dict[name] != own:
                 raise InvalidArgumentError(

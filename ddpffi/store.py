@@ -60,7 +60,10 @@ def _to_world_size(world_size: int | None) -> int:
 class Store(Resource):
     """What all stores can do. Values go in as `str` or bytes, and come out as `bytes`.
 
-    Any thread may call any method, also while another thread waits.
+    Keys are text without NUL. Any thread may call any method, also while another thread waits. If
+    another thread closes the store, a wait raises `ClosedError`. A `TimeoutError` for a key is also
+    a `torch.distributed.DistStoreError`, once torch is imported. A server, or the holder of a
+    file's lock, gets at least a second to answer. A call that is too large writes nothing.
     """
 
     _free = lib.Store_Free
@@ -77,7 +80,13 @@ class Store(Resource):
         return _take_bytes(_result("DdpBytes*", lib.Store_get, self._handle, to_text(key, "key")))
 
     def add(self, key: Key, amount: int) -> int:
-        """Add to a counter kept as decimal text, which starts at 0, and return the total."""
+        """Add to a counter kept as decimal text, which starts at 0, and return the total.
+
+        The text may have spaces around it and a plus sign, and an empty value is 0. Any other value
+        is refused, and so is an overflow of 64 bits. On a stock server, the counter wraps around
+        before the overflow is reported, and a non-number that another rank has just written costs
+        this client its connection. A stock client loses its connection to our server in both cases.
+        """
         arguments = to_text(key, "key"), to_int64(amount, "amount")
         return int(_result("int64_t", lib.Store_add, self._handle, *arguments))
 
@@ -142,6 +151,13 @@ class TCPStore(Store):
     the master returns once that many stores have connected, itself included. It listens on
     `bind_address`: by default loopback if `host_name` is loopback, and else every interface.
     `use_libuv` is accepted for torch.distributed's scripts, and changes nothing.
+
+    A client retries until the master is there, and a master fails at once if its port is busy. A
+    stock master counts only the clients that give a `world_size`. An IPv6 host may be in brackets.
+
+    Another user's client raises `SystemCallError`, and one with another key `MismatchError`. If the
+    server is out of descriptors, a new client raises `PeerLostError`, as does a rendezvous among
+    the others, and the master's next call raises `SystemCallError`.
     """
 
     def __init__(
@@ -185,7 +201,10 @@ class TCPStore(Store):
 class FileStore(Store):
     """A store in a file that all ranks can reach. A file left by a dead job starts fresh.
 
-    The last of `world_size` stores to close removes the file; with -1 it stays.
+    The last of `world_size` stores to close removes the file; with -1 it stays. Until then, a rank
+    that opens it late sees what the others have left. Opening the file takes away other users'
+    access to it. A file that belongs to another user, or that is not a store's, is refused and left
+    as it is. A "<file_name>.lock" that was there before is used, but not changed or removed.
     """
 
     def __init__(

@@ -205,7 +205,11 @@ def init_process_group(
 
     It becomes stock torch.distributed's default group too, for libraries that call that, unless
     there is one already or `also_torch` is False. If it is True, an existing one is an error. If
-    torch is not imported yet, this happens when it is.
+    torch is not imported yet, this happens when it is. It does not happen with `join_stock`. If the
+    group uses NCCL or has a `device_id`, stock's group gets stock's NCCL for CUDA tensors.
+
+    With a `device_id`, TORCH_DIST_INIT_BARRIER=1 or TORCH_DISTRIBUTED_DEBUG=DETAIL, torch's own
+    start needs all ranks, so this call imports torch at once.
 
     `group_name` is ignored, as in torch. See `ProcessGroup` for the rest.
     """

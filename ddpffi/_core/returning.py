@@ -83,7 +83,9 @@ def all_reduce_tree(
     """Return the reduction of nested dicts, lists and tuples of arrays and numbers, in one call.
 
     The result has the structure and the kinds of values of `tree`, which is not changed. Any
-    container that JAX knows works too.
+    container that JAX knows works too, and a JAX array stays on its device. An `int` counts as
+    int64 and a `float` as float64, so 0 on one rank and 0.0 on another is a mismatch. The order of
+    a dict's keys does not matter. This call needs NumPy.
     """
     with Arguments(group):
         leaves: list[tuple[str, Any]] = []

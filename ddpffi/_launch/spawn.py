@@ -58,7 +58,13 @@ def spawn(
     and results are copies, apart from tensors in `args` that are in shared memory or on a GPU.
 
     `start_method` is "spawn" by default, and "fork" for a function that a new interpreter could not
-    import: a lambda, a nested function, or one from an interactive session.
+    import: a lambda, a nested function, or one from an interactive session. Forking is quicker, and
+    works after the parent has used OpenMP or autograd on the CPU, but not after CUDA.
+
+    Rank 0 serves the store. `fn` may set its own MASTER_PORT, and must do so if it uses "env://"
+    with both stock torch.distributed and ddpffi. The shutdown timeout is
+    TORCH_ELASTIC_SHUTDOWN_TIMEOUT. A `KeyboardInterrupt` in the parent reaches the ranks as SIGINT.
+    `breakpoint()` in a rank needs the parent to have an input, and `pdb.set_trace()` gets none.
     """
     if not callable(fn):
         raise TypeError(f"fn must be callable, not {type(fn).__name__}")

@@ -27,6 +27,10 @@ def replace_gloo() -> None:
 
     Every rank must call it before it makes the group. Processes that this one starts later inherit
     the switch. A second call changes nothing.
+
+    `group._get_backend(torch.device("cpu")).name()` then gives "ddpffi". A `ProcessGroupGloo` that
+    is constructed directly still passes `isinstance`, copies CUDA tensors through CPU memory, and
+    may join the ranks of different jobs.
     """
     # Torch must be imported before the module below: see `when_torch_is_imported`.
     import torch  # noqa: F401

@@ -18,8 +18,8 @@ class ArrayDataParallel(Closing):
     """Averages gradients that your own backward writes into NumPy arrays or other buffers.
 
     Every rank constructs it with the same names. `gradients` has an array for each parameter, of
-    its dtype and shape. Update all these arrays in place. The other arguments are those of
-    `DistributedDataParallel`.
+    its dtype and shape. The arrays are on the CPU, in any layout, and you update them in place. The
+    other arguments are those of `DistributedDataParallel`.
     """
 
     def __init__(
@@ -59,12 +59,19 @@ class ArrayDataParallel(Closing):
         self._gradients[name] = borrowed
 
     def mark_ready(self, *names: str) -> None:
-        """Say that these gradients are finished, so that sending them may start."""
+        """Say that these gradients are finished, so that sending them may start.
+
+        If one changes afterwards, the sync sends it again. On any backend but "shm", finding that
+        out costs one more read of each gradient.
+        """
         for name in names:
             check(lib.DDP_mark_ready(self.handle, to_text(name, "name")))
 
     def sync(self) -> None:
-        """Replace each gradient by its mean over the ranks. One that is not marked counts as 0."""
+        """Replace each gradient by its mean over the ranks.
+
+        One that is not marked counts as zeros, and is left alone if no rank has marked it.
+        """
         self._reducer.call(lib.DDP_sync)
 
     def has_gradient(self, name: str) -> bool:

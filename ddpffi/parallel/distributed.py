@@ -93,8 +93,29 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel, Closing):
     buffers. Of a `bucket_cap_mb_list`, the largest is the cap. Forward never communicates. Inputs
     are moved to the one device in `device_ids`, if there is one.
 
+    The group defaults to ddpffi's default group, or else to stock's, and a mesh must have one
+    dimension. For a stock group, the wrapper forms a ddpffi group of the same ranks. A call that
+    only some ranks make on the stock group is therefore a wait, and not a `MismatchError`. If you
+    wrap a model again, the old wrapper stops if its group has failed or been closed, and otherwise
+    both average. Several models in one backward sync in the order in which they were wrapped.
+
+    A parameter that is replaced or added after wrapping is compared in all its elements at the next
+    sync. Make it from one seed on every rank, or call `set_process_group(model.group)` to copy rank
+    0's. A frozen parameter or a buffer may be a tensor subclass, whose inner tensors are then used.
+    A deep copy of the wrapper syncs on the same group, and a loaded one on the default group.
+
+    A sync that fails raises its error from `backward()`. Compiled autograd cannot raise there, so
+    the gradients are removed, and the next backward, the group's next call or its close raises.
+
+    The profiler's events are `ddpffi:ddp_sync`, whose input is the sync's number, and
+    `ddpffi:ddp_wait_for_peers`. A bucket gives `ddpffi:ddp_bucket`, or if it overlaps with backward
+    `ddpffi:ddp_start_bucket` and `ddpffi:ddp_wait_for_bucket`, with its index and its bytes.
+
     `on_divergence` says what happens when the ranks' parameters turn out to differ: "raise", "warn"
-    or "ignore". The default is to raise, except under the no-op hook.
+    or "ignore". The default is to raise, except under the no-op hook. The gradients are then still
+    local, and the error's `ranks` are the minority. In float32, the comparison allows two
+    millionths of a parameter's largest sampled element, and slowly more once the ranks' bits
+    differ. Ranks that have finished inside `join()` are not compared.
 
     The other arguments are stock DDP's. Three are refused, from `delay_all_reduce_named_params` to
     `mixed_precision`. The rest change nothing: unused parameters, for one, always work. This is a
@@ -369,7 +390,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel, Closing):
 
         A rank that has finished adds zeros to the others' syncs. All leave with the parameters and
         buffers of the last to finish, and with the state of its optimizers, their schedulers and
-        its loss scaler. The mean is over all ranks, or else over those still at work.
+        its loss scaler. The mean is over all ranks, or else over those still at work. Those
+        objects are found through Python's garbage collector.
         """
         if throw_on_early_termination:
             with Join(
@@ -409,7 +431,10 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel, Closing):
         """Reduce each bucket with `hook(state, bucket)`, in place of any earlier hook.
 
         The hook returns a future, a `Work`, a tensor, or None if it worked in place. The result
-        becomes the gradients as it is, so the hook does the dividing.
+        becomes the gradients as it is, so the hook does the dividing. Under a hook of yours, the
+        buckets are in the reverse of the parameters' order. A bucket is skipped if no rank has a
+        gradient for it, and sparse gradients are averaged without the hook. When you port a hook,
+        note that a ddpffi group's `rank` and `size` are not methods.
         """
         reducer = self._attached_reducer()
         reducer.register_hook(state, hook, self._chosen, self._tracker.parameters)

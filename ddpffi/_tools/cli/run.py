@@ -12,6 +12,7 @@ from ddpffi._launch.nodes import Rendezvous
 from ddpffi._launch.output import fill_closed_streams, say
 from ddpffi._tools.cli import run_options
 from ddpffi._tools.cli.options import UsageError
+from ddpffi._tools.cli.run_help import EPILOG
 from ddpffi._torch.autoload import SWITCH_VARIABLE
 
 # torchrun's defaults. Only a job on several nodes needs a port that is known in advance.
@@ -25,10 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     # argparse could mistake one of the program's own arguments for an abbreviated option.
     parser.allow_abbrev = False
     parser.usage = "%(prog)s [options] PROGRAM [ARGUMENT ...]"
-    parser.epilog = (
-        "An option may be spelled with underscores, as in --nproc_per_node, or come from a "
-        "variable, as in PET_NPROC_PER_NODE."
-    )
+    parser.formatter_class, parser.epilog = argparse.RawDescriptionHelpFormatter, EPILOG
     run_options.declare(parser)
     parser.add_argument(
         "program",
