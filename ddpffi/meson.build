@@ -1,6 +1,6 @@
 # Python files need no listing here: the whole folder is installed.
 package_dir = python.get_install_dir() / 'ddpffi'
-extension_sources = ['_core/_calls.c', '_core/_tensors.c', '_core/_work.c']
+extension_sources = ['_core/_calls.c', '_core/_store.c', '_core/_tensors.c', '_core/_work.c']
 install_subdir(
   meson.current_source_dir(),
   install_dir: python.get_install_dir(),

@@ -5,10 +5,9 @@ from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any, TypeAlias
 
-from ddpffi import errors
 from ddpffi._core import calls
 from ddpffi._core.calls import CData, Timeout, new_options, to_int64, to_milliseconds, to_text
-from ddpffi._core.native import ffi, lib
+from ddpffi._core.native import ffi, lib, quick
 from ddpffi._core.resource import Resource
 from ddpffi._core.store_timeout import waiting_on_store
 
@@ -16,7 +15,7 @@ Key: TypeAlias = str | bytes
 Value: TypeAlias = str | bytes | bytearray | memoryview
 
 
-def _to_value(value: Value) -> tuple[CData, int]:
+def _lend_value(value: Value) -> tuple[int, int, CData]:
     if isinstance(value, str):
         value = value.encode(errors="surrogateescape")
     elif isinstance(value, memoryview) and not value.c_contiguous:
@@ -24,27 +23,18 @@ def _to_value(value: Value) -> tuple[CData, int]:
     elif not isinstance(value, bytes | bytearray | memoryview):
         raise TypeError(f"a value must be str or bytes, not {type(value).__name__}")
     data = ffi.from_buffer(value)
-    return data, len(data)
-
-
-def _refuse_text(items: object, name: str) -> None:
-    if isinstance(items, str | bytes):
-        raise TypeError(f"{name} must be a list, not one {type(items).__name__}")
-
-
-def _to_keys(keys: Iterable[Key]) -> tuple[list[CData], int]:
-    _refuse_text(keys, "keys")
-    texts = [ffi.new("char[]", to_text(key, "a key")) for key in keys]
-    return texts, len(texts)
-
-
-def _take_bytes(handle: CData) -> bytes:
-    return calls.take_bytes([handle], bytes)[0]
+    return calls.address_of(data), len(data), data
 
 
 def _check(error: CData) -> None:
     with waiting_on_store():
         calls.check(error)
+
+
+quick.connect(
+    lend_value=_lend_value,
+    raise_store_error=lambda address: _check(ffi.cast("DdpError*", address)),
+)
 
 
 def _result(c_type: str, function: Any, *arguments: object) -> Any:
@@ -73,11 +63,11 @@ class Store(Resource):
 
     def set(self, key: Key, value: Value) -> None:
         """Store `value` under `key`. Every rank can see it when this returns."""
-        _check(lib.Store_set(self._handle, to_text(key, "key"), *_to_value(value)))
+        quick.store_set(self._address, key, value)
 
     def get(self, key: Key) -> bytes:
         """Wait until `key` exists, and return its value."""
-        return _take_bytes(_result("DdpBytes*", lib.Store_get, self._handle, to_text(key, "key")))
+        return quick.store_get(self._address, key)  # type: ignore[no-any-return]
 
     def add(self, key: Key, amount: int) -> int:
         """Add to a counter kept as decimal text, which starts at 0, and return the total.
@@ -87,32 +77,30 @@ class Store(Resource):
         before the overflow is reported, and a non-number that another rank has just written costs
         this client its connection. A stock client loses its connection to our server in both cases.
         """
-        arguments = to_text(key, "key"), to_int64(amount, "amount")
-        return int(_result("int64_t", lib.Store_add, self._handle, *arguments))
+        return quick.store_add(self._address, key, amount)  # type: ignore[no-any-return]
 
     def compare_set(self, key: Key, expected_value: Value, desired_value: Value) -> bytes:
         """Store `desired_value` if the key holds `expected_value`, or is missing and that is empty.
 
         Returns what the key holds afterwards, or `expected_value` if it is still missing.
         """
-        arguments = to_text(key, "key"), *_to_value(expected_value), *_to_value(desired_value)
-        return _take_bytes(_result("DdpBytes*", lib.Store_compare_set, self._handle, *arguments))
+        return quick.store_compare_set(self._address, key, expected_value, desired_value)  # type: ignore[no-any-return]
 
     def append(self, key: Key, value: Value) -> None:
         """Add `value` to the end of the key's value, or set the key if it is missing."""
-        _check(lib.Store_append(self._handle, to_text(key, "key"), *_to_value(value)))
+        quick.store_append(self._address, key, value)
 
     def wait(self, keys: Iterable[Key], timeout: Timeout = None) -> None:
         """Wait until all `keys` exist, for `timeout` or else the store's timeout."""
-        _check(lib.Store_wait(self._handle, *_to_keys(keys), to_milliseconds(timeout)))
+        quick.store_wait(self._address, keys, timeout)
 
     def check(self, keys: Iterable[Key]) -> bool:
         """Return whether all `keys` exist, without waiting for them."""
-        return bool(_result("int32_t", lib.Store_check, self._handle, *_to_keys(keys)))
+        return quick.store_check(self._address, keys)  # type: ignore[no-any-return]
 
     def delete_key(self, key: Key) -> bool:
         """Delete `key`, and return whether it existed."""
-        return bool(_result("int32_t", lib.Store_delete_key, self._handle, to_text(key, "key")))
+        return quick.store_delete_key(self._address, key)  # type: ignore[no-any-return]
 
     def num_keys(self) -> int:
         """Return how many keys this store can see. Its own bookkeeping does not count."""
@@ -120,19 +108,11 @@ class Store(Resource):
 
     def multi_get(self, keys: Iterable[Key]) -> list[bytes]:
         """Wait until all `keys` exist, and return their values."""
-        texts, count = _to_keys(keys)
-        handles = ffi.new("DdpBytes*[]", count)
-        _check(lib.Store_multi_get(self._handle, texts, count, handles))
-        return calls.take_bytes(handles, bytes)
+        return quick.store_multi_get(self._address, keys)  # type: ignore[no-any-return]
 
     def multi_set(self, keys: Iterable[Key], values: Iterable[Value]) -> None:
         """Store each value under its key. If one is refused, none is stored."""
-        texts, count = _to_keys(keys)
-        _refuse_text(values, "values")
-        slices = [_to_value(value) for value in values]
-        if len(slices) != count:
-            raise errors.InvalidArgumentError(f"got {count} keys but {len(slices)} values")
-        _check(lib.Store_multi_set(self._handle, texts, ffi.new("DdpSlice[]", slices), count))
+        quick.store_multi_set(self._address, keys, values)
 
     def set_timeout(self, timeout: Timeout) -> None:
         """Set how long later calls wait. A prefix store and its parent share one timeout."""

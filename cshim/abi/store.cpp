@@ -15,8 +15,10 @@ Store use(DdpStore* store) { return lookup(store)->until_closed(); }
 std::string key_of(const char* key) { return text(key, "key"); }
 
 Keys keys_of(const char* const* keys, int64_t count) {
+  const auto given = list(keys, count, "keys");
   Keys all;
-  for (const char* key : list(keys, count, "keys")) all.push_back(key_of(key));
+  all.reserve(std::min(given.size(), kMaxKeysPerCall));
+  for (const char* key : given) all.push_back(key_of(key));
   return all;
 }
 

@@ -44,19 +44,18 @@ StoreCall Store::begin_call() const {
   return StoreCall(timeout(), ends_at_close_ ? closed_.get() : nullptr);
 }
 
-std::string Store::full_key(const std::string& key) const {
+std::string Store::full_key(std::string key) const {
   require(prefix_.size() + key.size() <= kMaxKeyBytes, "a store takes keys of at most ",
           kMaxKeyBytes, " bytes, prefixes included, but this one has ",
           prefix_.size() + key.size());
-  return prefix_ + key;
+  if (!prefix_.empty()) key.insert(0, prefix_);
+  return key;
 }
 
-Keys Store::full_keys(const Keys& keys) const {
+Keys Store::full_keys(Keys keys) const {
   require_count_fits(keys.size());
-  Keys full;
-  full.reserve(keys.size());
-  for (const std::string& key : keys) full.push_back(full_key(key));
-  return full;
+  for (std::string& key : keys) key = full_key(std::move(key));
+  return keys;
 }
 
 void Store::sleep_for_keys(const Keys& full, StoreCall& call) const {
@@ -73,17 +72,16 @@ void Store::sleep_for_keys(const Keys& full, StoreCall& call) const {
        " waiting for the store's key ", quote(*first), backend_->explain_timeout(call));
 }
 
-void Store::set(const std::string& key, const std::string& value) const {
-  require_value_fits(value.size());
+void Store::set(const std::string& key, std::string value) const {
   Entries entries;
-  entries.emplace_back(key, value);
+  entries.emplace_back(key, std::move(value));
   multi_set(std::move(entries));
 }
 
 void Store::multi_set(Entries entries) const {
   require_count_fits(entries.size());
   for (auto& [key, value] : entries) {
-    key = full_key(key);
+    key = full_key(std::move(key));
     require_value_fits(value.size());
   }
   StoreCall call = begin_call();
@@ -101,8 +99,8 @@ std::optional<Values> Store::try_multi_get(const Keys& keys) const {
   return backend_->try_get(full_keys(keys), call);
 }
 
-Values Store::multi_get(const Keys& keys) const {
-  const Keys full = full_keys(keys);
+Values Store::multi_get(Keys keys) const {
+  const Keys full = full_keys(std::move(keys));
   StoreCall call = begin_call();
   if (full.empty()) return {};
   while (true) {
@@ -130,15 +128,15 @@ void Store::append(const std::string& key, const std::string& value) const {
   backend_->append(full_key(key), value, call);
 }
 
-void Store::wait(const Keys& keys) const {
-  const Keys full = full_keys(keys);
+void Store::wait(Keys keys) const {
+  const Keys full = full_keys(std::move(keys));
   StoreCall call = begin_call();
   while (!full.empty() && !backend_->check(full, call)) sleep_for_keys(full, call);
 }
 
-bool Store::check(const Keys& keys) const {
+bool Store::check(Keys keys) const {
   StoreCall call = begin_call();
-  return keys.empty() || backend_->check(full_keys(keys), call);
+  return keys.empty() || backend_->check(full_keys(std::move(keys)), call);
 }
 
 bool Store::delete_key(const std::string& key) const {

@@ -20,19 +20,19 @@ class Store {
   Store until_closed() const;
   void close() { *closed_ = true; }
 
-  void set(const std::string& key, const std::string& value) const;
+  void set(const std::string& key, std::string value) const;
   void multi_set(Entries entries) const;
   // Does not wait for the key, even if someone deletes it meanwhile.
   std::optional<std::string> try_get(const std::string& key) const;
   std::optional<Values> try_multi_get(const Keys& keys) const;
   std::string get(const std::string& key) const { return std::move(multi_get({key}).front()); }
-  Values multi_get(const Keys& keys) const;
+  Values multi_get(Keys keys) const;
   int64_t add(const std::string& key, int64_t amount) const;
   std::string compare_set(const std::string& key, const std::string& expected,
                           const std::string& desired) const;
   void append(const std::string& key, const std::string& value) const;
-  void wait(const Keys& keys) const;
-  bool check(const Keys& keys) const;
+  void wait(Keys keys) const;
+  bool check(Keys keys) const;
   bool delete_key(const std::string& key) const;
   int64_t num_keys() const;
 
@@ -63,8 +63,8 @@ class Store {
 
  private:
   StoreCall begin_call() const;
-  std::string full_key(const std::string& key) const;
-  Keys full_keys(const Keys& keys) const;
+  std::string full_key(std::string key) const;
+  Keys full_keys(Keys keys) const;
   void sleep_for_keys(const Keys& full, StoreCall& call) const;
 
   std::shared_ptr<StoreBackend> backend_;

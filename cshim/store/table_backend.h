@@ -3,7 +3,7 @@
 
 #include <algorithm>
 #include <functional>
-#include <map>
+#include <unordered_map>
 
 #include "store/backend.h"
 
@@ -21,7 +21,7 @@ class TableBackend : public StoreBackend {
     std::optional<Values> values;
     transact(Access::kRead, call, [&] {
       if (!holds_all(keys, call)) return;
-      values.emplace();
+      values.emplace().reserve(keys.size());
       for (const std::string& key : keys) values->push_back(table_.at(key));
     });
     return values;
@@ -31,7 +31,7 @@ class TableBackend : public StoreBackend {
     int64_t total = amount;
     transact(Access::kWrite, call, [&] {
       if (table_.contains(key)) total = counter_plus(key, table_.at(key), amount);
-      put({{key, std::to_string(total)}});
+      put_one(key, std::to_string(total));
     });
     return total;
   }
@@ -40,16 +40,17 @@ class TableBackend : public StoreBackend {
                           const std::string& desired, StoreCall& call) override {
     std::string current;
     transact(Access::kWrite, call, [&] {
-      if (table_.contains(key) ? table_.at(key) == expected : expected.empty())
-        put({{key, desired}});
-      current = table_.contains(key) ? table_.at(key) : expected;
+      const auto found = table_.find(key);
+      const bool matches = found != table_.end() ? found->second == expected : expected.empty();
+      current = matches ? desired : found != table_.end() ? found->second : expected;
+      if (matches) put_one(key, desired);
     });
     return current;
   }
 
   void append(const std::string& key, const std::string& value, StoreCall& call) override {
     transact(Access::kWrite, call,
-             [&] { put({{key, table_.contains(key) ? table_.at(key) + value : value}}); });
+             [&] { put_one(key, table_.contains(key) ? table_.at(key) + value : value); });
   }
 
   bool check(const Keys& keys, StoreCall& call) override {
@@ -70,8 +71,8 @@ class TableBackend : public StoreBackend {
   int64_t count(const std::string& prefix, StoreCall& call) override {
     int64_t total = 0;
     transact(Access::kRead, call, [&] {
-      auto entry = table_.lower_bound(prefix);
-      for (; entry != table_.end() && entry->first.starts_with(prefix); ++entry) ++total;
+      const auto is_counted = [&](const auto& entry) { return entry.first.starts_with(prefix); };
+      total = prefix.empty() ? std::ssize(table_) : std::ranges::count_if(table_, is_counted);
     });
     return total;
   }
@@ -85,6 +86,12 @@ class TableBackend : public StoreBackend {
   virtual void put(Entries entries) = 0;
   virtual void remove(const std::string& key) = 0;
 
+  void put_one(const std::string& key, std::string value) {
+    Entries entries;
+    entries.emplace_back(key, std::move(value));
+    put(std::move(entries));
+  }
+
   // Starting at the key that was missing keeps a wait linear, however often it looks.
   bool holds_all(const Keys& keys, StoreCall& call) const {
     for (size_t left = keys.size(); left > 0; --left, ++call.last_missing) {
@@ -93,7 +100,7 @@ class TableBackend : public StoreBackend {
     return true;
   }
 
-  std::map<std::string, std::string> table_;
+  std::unordered_map<std::string, std::string> table_;
 };
 
 }  // namespace ddpffi

@@ -7,10 +7,12 @@
 
 struct Hooks hooks;
 
-PyObject* raise_error(DdpError* error) {
-  Py_XDECREF(PyObject_CallFunction(hooks.raise_error, "K", (unsigned long long)(uintptr_t)error));
+PyObject* raise_through(PyObject* hook, DdpError* error) {
+  Py_XDECREF(PyObject_CallFunction(hook, "K", (unsigned long long)(uintptr_t)error));
   return NULL;
 }
+
+PyObject* raise_error(DdpError* error) { return raise_through(hooks.raise_error, error); }
 
 void raise_wrong_type(const char* expected, PyObject* value) {
   PyObject* name = PyObject_GetAttrString((PyObject*)Py_TYPE(value), "__name__");
@@ -23,6 +25,16 @@ static int64_t take_integer(PyObject* integer) {
   const int64_t value = integer == NULL ? -1 : PyLong_AsLongLong(integer);
   Py_XDECREF(integer);
   return value;
+}
+
+bool to_number(PyObject* value, const char* name, int64_t* number) {
+  if (PyLong_CheckExact(value)) {
+    int overflow = 0;
+    *number = PyLong_AsLongLongAndOverflow(value, &overflow);
+    if (overflow == 0) return true;
+  }
+  *number = take_integer(PyObject_CallFunction(hooks.to_int64, "Os", value, name));
+  return PyErr_Occurred() == NULL;
 }
 
 int64_t to_milliseconds(PyObject* timeout) {
@@ -96,26 +108,13 @@ static PyObject* const* begin(Call* call, DdpTensor* nearby, PyObject* const* ar
 }
 
 static int64_t number(Call* call, PyObject* value, const char* name) {
-  if (call->failed) return 0;
-  if (PyLong_CheckExact(value)) {
-    int overflow = 0;
-    const int64_t plain = PyLong_AsLongLongAndOverflow(value, &overflow);
-    if (overflow == 0) return plain;
-  }
-  const int64_t converted = take_integer(PyObject_CallFunction(hooks.to_int64, "Os", value, name));
-  call->failed = PyErr_Occurred() != NULL;
+  int64_t converted = 0;
+  call->failed = call->failed || !to_number(value, name, &converted);
   return converted;
 }
 
-/* Copies a sequence to a tuple, which no other thread can change. Returns `item_size` bytes of
- * space for each item. */
 static void* hold_items(Call* call, PyObject* sequence, size_t item_size, PyObject** items) {
-  *items = PySequence_Tuple(sequence);
-  void* space = NULL;
-  if (*items != NULL) {
-    space = borrow_space(&call->loans, item_size * (size_t)PyTuple_Size(*items), *items);
-    Py_DECREF(*items);
-  }
+  void* space = borrow_items(&call->loans, sequence, item_size, items);
   call->failed = space == NULL;
   return space;
 }
@@ -399,7 +398,8 @@ static PyObject* connect_hooks(PyObject* Py_UNUSED(module), PyObject* Py_UNUSED(
   } known[] = {HOOK(to_int64),      HOOK(to_milliseconds), HOOK(timedelta_type),
                HOOK(raise_error),   HOOK(tensor_type),     HOOK(unsupported_error),
                HOOK(export_dlpack), HOOK(reduce_op_type),  HOOK(to_reduce_op),
-               HOOK(refuse),        HOOK(work_type),       HOOK(view_as_numbers)};
+               HOOK(refuse),        HOOK(work_type),       HOOK(view_as_numbers),
+               HOOK(to_text),       HOOK(lend_value),      HOOK(raise_store_error)};
   for (size_t index = 0; given != NULL && index < sizeof known / sizeof *known; ++index) {
     PyObject* hook = PyDict_GetItemString(given, known[index].name);
     if (hook != NULL) *known[index].place = Py_NewRef(hook);
@@ -438,5 +438,6 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "ddpffi._calls
 PyMODINIT_FUNC PyInit__calls(void) {
   PyObject* module = PyModule_Create(&definition);
   if (module != NULL && PyModule_AddFunctions(module, pending_methods) != 0) Py_CLEAR(module);
+  if (module != NULL && PyModule_AddFunctions(module, store_methods) != 0) Py_CLEAR(module);
   return module;
 }

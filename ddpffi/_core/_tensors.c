@@ -44,6 +44,14 @@ void* borrow_space(Loan** loans, size_t size, PyObject* held) {
   return loan->space;
 }
 
+void* borrow_items(Loan** loans, PyObject* sequence, size_t item_size, PyObject** items) {
+  *items = PySequence_Tuple(sequence);
+  if (*items == NULL) return NULL;
+  void* space = borrow_space(loans, item_size * (size_t)PyTuple_Size(*items), *items);
+  Py_DECREF(*items);
+  return space;
+}
+
 bool lends_memory(const Loan* loans) {
   while (loans != NULL && !loans->is_memory) loans = loans->next;
   return loans != NULL;

@@ -141,6 +141,7 @@ def take_bytes(handles: Collection[CData], read: Callable[[Any], _Value]) -> lis
 
 quick.connect(
     to_int64=to_int64,
+    to_text=to_text,
     to_milliseconds=to_milliseconds,
     timedelta_type=timedelta,
     raise_error=lambda address: check(ffi.cast("DdpError*", address)),

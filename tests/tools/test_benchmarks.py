@@ -216,3 +216,11 @@ def test_model_parallel_programs_give_gloos_results_and_are_timed():
     names = [line.partition(":")[0] for line in output.splitlines() if " us" in line]
     pipeline = [] if torch.__version__.startswith("2.9.") else ["pipeline"]
     assert names == ["decoding", *pipeline, "blocking_call", "functional_call"]
+
+
+@pytest.mark.slow
+def test_stores_and_starts_are_timed_beside_stock():
+    output, _ = run(sys.executable, TRAIN.with_name("stores.py"))
+    rows = [line.split()[0] for line in output.splitlines()]
+    assert [rows.count(kind) for kind in ("TCPStore", "FileStore", "HashStore")] == [16] * 3
+    assert rows[-4:] == ["torchrun,", "ddpffi", "ddpffi", "ddpffi"]
