@@ -19,6 +19,7 @@ extern "Python" DdpError* py_job_load(void*, DdpJobState*);
 extern "Python" DdpError* py_job_on_group(void*, DdpGroup*);
 extern "Python" DdpError* py_job_function(void*, DdpSlice*);
 extern "Python" int64_t py_thread_order(void);
+extern "Python" void py_call_hook(void*, const char*);
 extern "Python" void py_work_done(void*, const DdpError*);
 extern "Python" int32_t py_ddp_failed(void*, const DdpError*);
 extern "Python" DdpError* py_presync_hook(void*);

@@ -2,7 +2,9 @@
 #include "base/cgroup.h"
 #include "base/waiting.h"
 #include "base/warning.h"
+#include "group/call_hook.h"
 #include "group/open_groups.h"
+#include "group/waits.h"
 #include "store/launchers.h"
 #include "tensor/kernels.h"
 
@@ -94,4 +96,18 @@ DdpError* ddpffi_launcher_serves_store(int64_t port, int32_t* serves) {
 
 DdpError* ddpffi_world_size(int64_t* world_size) {
   return guard([&] { required(world_size, "world_size") = launched_world_size(); });
+}
+
+DdpError* ddpffi_set_call_hook(DdpCallHook hook, void* user_data, DdpRelease release) {
+  return set_callback(set_call_hook, hook, user_data, release);
+}
+
+DdpError* ddpffi_describe_waits(DdpBytes** json) {
+  return returning(json, "json", [] {
+    return new_handle<DdpBytes>(std::make_shared<std::string>(describe_waits().text()));
+  });
+}
+
+DdpError* ddpffi_advance_timeouts(int64_t elapsed_ms) {
+  return guard([&] { advance_running_time(Millis(elapsed_ms)); });
 }

@@ -65,6 +65,15 @@ RunningTime running_time() {
   return RunningTime(now.time_since_epoch() - time_stopped.load());
 }
 
+void advance_running_time(Millis duration) {
+  // With this limit and kForever, the clock cannot overflow.
+  const auto lock = ProcessWide<ClockUpdate>::lock();
+  require(duration >= Millis(0) && duration <= kForever &&
+              duration - time_stopped.load() <= 2 * kForever,
+          "timeouts cannot advance by ", duration.count(), " ms");
+  time_stopped = time_stopped.load() - duration;
+}
+
 RunningTime Deadline::end() {
   if (end_ == RunningTime()) end_ = running_time() + timeout_;
   return end_;

@@ -32,6 +32,8 @@ int64_t wall_time(std::chrono::system_clock::time_point time = std::chrono::syst
 // at least every few kPollInterval. Its times have their own type, since they lag behind Clock's.
 using RunningTime = std::chrono::time_point<struct RunningClock, Clock::duration>;
 RunningTime running_time();
+// Moves that clock forward.
+void advance_running_time(Millis duration);
 
 // It starts at the first expired() or next_sleep(), so a call that never waits reads no clock.
 class Deadline {

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "base/process.h"
+#include "base/variables.h"
 #include "base/wire.h"
 #include "bootstrap/addresses.h"
 #include "bootstrap/rendezvous.h"
@@ -171,6 +172,7 @@ Team connect_ranks(const Store& store, int64_t rank, int64_t size, const std::st
                   geteuid(),
                   addresses.offer()};
     mine.launched_rank = launched_rank();
+    mine.simulated_host = variable("DDPFFI_SIMULATED_HOST").value_or("");
     VoteLog vote_log(mine.secret);
     mine.witness_port = vote_log.launcher_port();
     mine.place = StallDetector::place_of_this_thread();

@@ -77,6 +77,9 @@ struct Request {
   bool is_from_c10d = false;
   // It runs as a blocking call, for a Work that has already been returned to the program.
   bool is_deferred = false;
+  // The library makes this call in some runs of a program and not in others, so the call hook is
+  // not told of it.
+  bool depends_on_timing = false;
   // Set on the thread that makes the call.
   std::optional<ThreadSwitch> thread_switch;
   // When the call first entered a queue, or 0.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "monitor/monitor.h"
+#include "monitor/thread_wait.h"
 #include "tensor/dtype.h"
 
 namespace ddpffi {
@@ -109,10 +110,10 @@ History CallLog::history() const {
 std::optional<CallLog::CallWait> CallLog::call_wait() const {
   const int64_t number = calls();
   const State state = state_;
+  const bool blocks = state == kInForeground || ThreadWait::runtime_awaits_collective();
   const std::lock_guard lock(mutex_);
   CallWait wait{number, slot_of(number).read(), waiting_since_,
-                number == missing_in_call_ ? missing_ : Ranks(),
-                state == kInForeground || blocked_threads > 0};
+                number == missing_in_call_ ? missing_ : Ranks(), blocks};
   if (state == kBetweenCalls || wait.since == Clock::time_point() || calls() != number) return {};
   return wait;
 }

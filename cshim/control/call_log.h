@@ -98,18 +98,6 @@ class CallLog {
     bool blocks;
   };
 
-  // A thread of the runtime holds one while it waits for a collective that another thread runs.
-  class Blocked {
-   public:
-    Blocked() { blocked_threads += count_; }
-    Blocked(const Blocked&) = delete;
-    Blocked& operator=(const Blocked&) = delete;
-    ~Blocked() { blocked_threads -= count_; }
-
-   private:
-    const int count_ = on_library_thread() ? 0 : 1;
-  };
-
   // A thread holds one while it waits for a send or receive.
   class Awaited {
    public:
@@ -242,8 +230,6 @@ class CallLog {
   std::vector<LoggedCall> recent_calls(int64_t count) const;
   Json describe_kinds() const;
   void end_wait();
-
-  static inline std::atomic<int> blocked_threads{0};
 
   std::atomic<int64_t> calls_{0};
   std::atomic<int64_t> bytes_{0};

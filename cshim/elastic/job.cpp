@@ -315,7 +315,11 @@ void Job::prepare_step() {
   const Clock::duration cost = Clock::now() - start;
   const bool is_free = ++inspections_ < kFirstInspections && cost < kLongestFirstInspection;
   next_inspection_ = start + (is_free ? 0 : kPauseFactor) * cost;
-  barrier(*group(), "the start of a step", default_patience(options_.group));
+  Request request(Op::kBarrier);
+  request.label = "the start of a step";
+  request.patience = default_patience(options_.group);
+  request.depends_on_timing = true;
+  group()->run(request);
 }
 
 void Job::mark_changed() {

@@ -178,6 +178,9 @@ std::shared_ptr<Group> form_group(const std::shared_ptr<Store>& store, int64_t r
       concat(size, " ranks, ", describe_members(job_ranks), terms_of(options));
   // After the rendezvous, failures are reported through the peer table instead.
   const auto connect = [&] {
+    // Only a subgroup's ranks are known to be running already.
+    std::optional<ThreadWait> blocked;
+    if (!job_ranks.empty()) blocked.emplace(ThreadWait::kSubgroupRendezvous, options.timeout, size);
     try {
       return connect_ranks(view, rank, size, terms, options.skip_job_check ? "" : job_identity(),
                            options.timeout);

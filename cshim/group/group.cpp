@@ -3,6 +3,7 @@
 #include "base/poll.h"
 #include "base/scope_exit.h"
 #include "collective/runner.h"
+#include "group/call_hook.h"
 #include "p2p/engine.h"
 
 namespace ddpffi {
@@ -27,8 +28,10 @@ const Ranks& Group::own_host() const {
 }
 
 void Group::wait_for_c10d_jobs() {
+  if (c10d_jobs_.idle() || c10d_jobs_.is_running_here()) return;
   try {
-    while (!c10d_jobs_.idle() && !c10d_jobs_.wait_until_idle(kPollInterval)) poll_interrupt();
+    const ThreadWait blocked(ThreadWait::kCollective);
+    while (!c10d_jobs_.wait_until_idle(kPollInterval)) poll_interrupt();
   } catch (...) {
     fail(current_error());
     throw;
@@ -43,6 +46,7 @@ void Group::begin_collective() {
 
 void Group::note_caller(Request& request, bool is_behind_blocking_call) {
   if (request.thread_switch) return;
+  if (!request.depends_on_timing) announce_call(request.name());
   request.thread_switch = callers_.note_call(
       [&] { return is_behind_blocking_call || (sequencer_.held() && worker_.idle()); });
 }
@@ -54,7 +58,9 @@ void Group::throw_if_dropped_work_failed() {
 }
 
 void Group::prepare(Request& request) {
-  if (!is_point_to_point(request.op)) {
+  if (is_point_to_point(request.op)) {
+    announce_call(request.name());
+  } else {
     note_caller(request);
     if (request.queued_at == 0 && !(sequencer_.idle() && c10d_jobs_.idle())) {
       request.queued_at = read_ticks();
@@ -364,6 +370,7 @@ void Group::refuse(const std::string& reason) {
 
 void Group::run_custom(const char* name, const std::string& description,
                        const std::function<void(Transport&, Call&)>& body) {
+  announce_call(name);
   begin_collective();
   if (options_.join_stock) {
     ddpffi::fail(DDP_ERROR_UNSUPPORTED, name,
@@ -453,6 +460,7 @@ std::optional<Error> Group::finish_work(Closing how, bool for_all_users) {
     };
     // This is longer than a call's own timeout, whose error is better: it names the late ranks.
     if (!poll_until(kGrace, is_done) && how == Closing::kClean) {
+      const ThreadWait blocked(ThreadWait::kMessage, options_.timeout);
       poll_until(options_.timeout + kGrace, transfers_are_done, Backoff(Millis(10)));
     }
   });
@@ -474,6 +482,13 @@ std::optional<Error> Group::finish_work(Closing how, bool for_all_users) {
     p2p_->on_tick();
   }
   return interrupt;
+}
+
+std::optional<Group::Pending> Group::pending() {
+  const std::optional<Error> failure = team_.health().failure();
+  if (failure && failure->code() == DDP_ERROR_CLOSED) return std::nullopt;
+  return Pending{!sequencer_.idle() || !c10d_jobs_.idle(), sequencer_.holder(),
+                 sequencer_.timeout(), p2p_->backlog()};
 }
 
 void Group::remove_user() {

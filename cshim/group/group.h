@@ -52,7 +52,7 @@ class Group final : public std::enable_shared_from_this<Group>, private Work::Pr
   RecentPasses& recent_passes() { return recent_passes_; }
   // For elastic/, which keeps here what it knows of waiting newcomers. Only in a collective call.
   std::shared_ptr<JoinQueue>& join_queue() { return join_queue_; }
-  // Records the calling thread in a collective's request, unless one is recorded already.
+  // Records the calling thread in a collective's request and announces the call, both only once.
   void note_caller(Request& request, bool is_behind_blocking_call = false);
   // Throws the failure of work that was dropped without a wait, once.
   void throw_if_dropped_work_failed();
@@ -119,6 +119,17 @@ class Group final : public std::enable_shared_from_this<Group>, private Work::Pr
   std::optional<Error> finish_work(Closing how, bool for_all_users = true);
   std::optional<Error> close(Closing how = Closing::kClean);
   bool transfers_have_settled() const { return p2p_->settled(); }
+
+  struct Pending {
+    // Whether a collective is queued or running.
+    bool has_calls;
+    // The thread that runs one, or 0.
+    pthread_t runner;
+    Millis call_timeout;
+    P2p::Backlog messages;
+  };
+  // Returns nothing once this rank has left the group.
+  std::optional<Pending> pending();
 
  private:
   void prepare(Request& request);

@@ -4,11 +4,11 @@
 #include <atomic>
 #include <condition_variable>
 #include <mutex>
-#include <thread>
 #include <utility>
 
 #include "base/scope_exit.h"
 #include "control/team.h"
+#include "monitor/thread_wait.h"
 
 namespace ddpffi {
 
@@ -20,7 +20,8 @@ class Sequencer {
    public:
     Lease(Sequencer& sequencer, uint64_t ticket, WaitContext& waiter) : sequencer_(sequencer) {
       if (sequencer.serving_ != ticket) sequencer.wait_for(ticket, waiter);
-      sequencer.holder_.store(std::this_thread::get_id(), std::memory_order_relaxed);
+      sequencer.timeout_.store(waiter.timeout(), std::memory_order_relaxed);
+      sequencer.holder_.store(pthread_self(), std::memory_order_relaxed);
     }
     Lease(const Lease&) = delete;
     Lease& operator=(const Lease&) = delete;
@@ -37,10 +38,13 @@ class Sequencer {
   bool idle() const { return serving_ == next_ticket_; }
   // Also true while this thread waits for the sequencer, since that wait may run a signal handler.
   bool held_by_this_thread() const {
-    return holder_.load(std::memory_order_relaxed) == std::this_thread::get_id() ||
+    return holder_.load(std::memory_order_relaxed) == pthread_self() ||
            (waiters_ > 0 && awaited_here == this);
   }
-  bool held() const { return holder_.load() != std::thread::id(); }
+  bool held() const { return holder() != pthread_t{}; }
+  // The thread that runs the current call, or 0, and that call's timeout.
+  pthread_t holder() const { return holder_; }
+  Millis timeout() const { return timeout_; }
 
   void wake() {
     const std::lock_guard lock(mutex_);
@@ -55,7 +59,7 @@ class Sequencer {
       awaited_here = outer;
       --waiters_;
     });
-    const CallLog::Blocked blocked;
+    const ThreadWait blocked(ThreadWait::kCollective, waiter.timeout());
     while (serving_ != ticket) {
       waiter.check(waiter.group(), WaitContext::kNobody,
                    [&] { return serving_ == ticket ? Ranks() : waiter.group().others(); });
@@ -69,7 +73,8 @@ class Sequencer {
   std::atomic<int> waiters_{0};
   std::atomic<uint64_t> next_ticket_{0};
   std::atomic<uint64_t> serving_{0};
-  std::atomic<std::thread::id> holder_;
+  std::atomic<pthread_t> holder_{};
+  std::atomic<Millis> timeout_{kForever};
   std::mutex mutex_;
   std::condition_variable changed_;
 };

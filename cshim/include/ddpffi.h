@@ -163,6 +163,33 @@ DdpError* ddpffi_world_size(int64_t* world_size);
  * the MASTER_PORT that the process started with. Since version 3. */
 DdpError* ddpffi_launcher_serves_store(int64_t port, int32_t* serves);
 
+/* ---- For test tools. Since version 3. -------------------------------------------------------- */
+
+/* `name` is the call's, such as "all_reduce", and is lent for the call. */
+typedef void (*DdpCallHook)(void* user_data, const char* name);
+/* Runs `hook` on the calling thread before each collective, send and receive of this process,
+ * including those that the library makes for a reducer or a job. A call that the library makes in
+ * only some runs of a program is left out. There is one for the process, and a child of fork() has
+ * none; NULL removes it. */
+DdpError* ddpffi_set_call_hook(DdpCallHook hook, void* user_data, DdpRelease release);
+
+/* Gives a JSON object from which a tool that sees all ranks can find a deadlock. Its parts are not
+ * read at one instant, so compare two in a row. It never waits.
+ *
+ * "threads" lists those that are in a call or wait for one: the pthread_t as "thread", the wait's
+ * "timeout_ms", and for the rendezvous of a subgroup its "rendezvous_size", which is otherwise 0.
+ *
+ * "groups" has for each open group its "id", this process's "rank", all ranks' "pids",
+ * "has_failed", the numbers of "calls" and "messages" begun, the collective that is running as
+ * "call", "has_pending_calls", the least "message_timeout_ms", and the "call" and "peer" of an
+ * "awaited_message". No message is moving if "pending_messages" and "unmatched_messages" have equal
+ * sums over the ranks. A group with stock ranks has a null "id" and no "pids". */
+DdpError* ddpffi_describe_waits(DdpBytes** json);
+
+/* Brings all running timeouts of this process nearer, as if `elapsed_ms` had passed. A wait notices
+ * within a tenth of a second. */
+DdpError* ddpffi_advance_timeouts(int64_t elapsed_ms);
+
 /* ---- Bytes ----------------------------------------------------------------------------------- */
 
 /* Borrowed bytes. `data` may be NULL when `size` is 0. */

@@ -10,8 +10,9 @@ namespace ddpffi {
 Topology::Topology(std::vector<PeerInfo> infos) : infos_(std::move(infos)) {
   std::map<std::string, int64_t> first_on;
   for (int64_t rank = 0; const PeerInfo& info : infos_) {
-    const std::string place =
-        info.socket_name.empty() ? info.secret : info.network + '/' + std::to_string(info.user);
+    const std::string place = info.socket_name.empty()
+                                  ? info.secret
+                                  : concat(info.network, '/', info.user, '/', info.simulated_host);
     host_of_.push_back(first_on.try_emplace(place, rank++).first->second);
   }
 }
@@ -39,6 +40,9 @@ Text Topology::why_apart(const Ranks& members) const {
       return {name_rank(place), " is on another host or network namespace than ", name_rank(0)};
     }
     if (other.user != first.user) return {name_rank(place), " runs as another user"};
+    if (other.simulated_host != first.simulated_host) {
+      return {name_rank(place), " has another DDPFFI_SIMULATED_HOST than ", name_rank(0)};
+    }
     if (other.socket_name.empty()) return {name_rank(place), " may not use Unix sockets"};
   }
   return {};

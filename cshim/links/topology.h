@@ -30,7 +30,7 @@ struct PeerInfo {
   // Every release starts with `terms` and `secret`, so that different releases refuse each other.
   auto fields() {
     return std::tie(terms, secret, network, pid_space, pid, user, offer, socket_name, address, port,
-                    launched_rank, witness_port, place, has_key);
+                    launched_rank, witness_port, place, has_key, simulated_host);
   }
 
   // What all ranks must agree on, in words: "2 ranks, backend auto".
@@ -56,6 +56,8 @@ struct PeerInfo {
   std::optional<JobPlace> place{};
   // False with DDPFFI_KEY=none. It serves only to explain a mismatch.
   bool has_key = false;
+  // DDPFFI_SIMULATED_HOST, by which a test divides one host into several.
+  std::string simulated_host{};
 };
 
 // A host is the ranks of one user in one network namespace, whatever their host names say.

@@ -1,5 +1,6 @@
 #include "p2p/engine.h"
 #include "p2p/failure_check.h"
+#include "p2p/packets.h"
 
 namespace ddpffi {
 
@@ -21,6 +22,24 @@ P2p::Unfinished P2pEngine::unfinished(bool with_c10d) {
     if (posted.work && !counts(posted)) --transfers;
   });
   return {transfers > 0, has_unmatched_receives};
+}
+
+P2p::Backlog P2pEngine::backlog() {
+  // A rank with no message of its own pending seldom reads the FIFO.
+  progress_once();
+  const Locked lock(*this);
+  Backlog backlog{unfinished_};
+  receives_.for_each([&](const Posted& receive) { backlog.unmatched += receive.work ? 1 : 0; });
+  unexpected_.for_each([&](const auto& rts) {
+    RtsHeader header;
+    rts.second.copy(reinterpret_cast<char*>(&header), sizeof header);
+    backlog.unmatched += header.is_refusal ? 0 : 1;
+  });
+  for_each_posted([&](const Posted& posted, int64_t /*peer*/) {
+    if (!posted.work || !posted.work->timeout_start()) return;
+    backlog.shortest_timeout = std::min(backlog.shortest_timeout, posted.request->timeout);
+  });
+  return backlog;
 }
 
 void P2pEngine::cancel_receives(bool with_c10d, const Error& error) {

@@ -34,6 +34,7 @@ class P2pEngine final : public P2p {
             bool is_awaited) override;
   void refuse(Op op, int64_t peer, int64_t tag, const std::string& message) override;
   P2p::Unfinished unfinished(bool with_c10d) override;
+  Backlog backlog() override;
   void cancel_receives(bool with_c10d, const Error& error) override;
   void refuse_unreceived(const std::string& message) override;
   bool settled() override;

@@ -24,6 +24,19 @@ class P2p : public Work::ProgressSource {
   };
   // This and cancel_receives ignore calls made through torch.distributed, unless `with_c10d`.
   virtual Unfinished unfinished(bool with_c10d) = 0;
+  // No message of a group is moving if the sums of the two counts over its ranks are equal.
+  struct Backlog {
+    // This rank's sends and receives.
+    int64_t unfinished = 0;
+    // This rank's receives that no send has come for, and the peers' sends that it has not
+    // received.
+    int64_t unmatched = 0;
+    Millis shortest_timeout = kForever;
+  };
+  virtual Backlog backlog() {
+    const Unfinished left = unfinished(true);
+    return {left.has_transfers || left.has_unmatched_receives ? 1 : 0};
+  }
   // Ends the unmatched receives with `error`, if the implementation can.
   virtual void cancel_receives(bool /*with_c10d*/, const Error& /*error*/) {}
   // Fails the peers' sends that no receive has matched with `message`, if the implementation can.

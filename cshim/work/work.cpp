@@ -1,6 +1,7 @@
 #include "work/work.h"
 
 #include "collective/request.h"
+#include "monitor/thread_wait.h"
 
 namespace ddpffi {
 
@@ -114,11 +115,10 @@ void Work::order_streams_after() {
 }
 
 bool Work::sleep_until_ended(Deadline& deadline, const std::shared_ptr<ProgressSource>& source) {
-  std::optional<CallLog::Blocked> blocked;
+  const ThreadWait blocked(message_ != nullptr ? ThreadWait::kMessage : ThreadWait::kCollective,
+                           deadline.timeout());
   std::optional<CallLog::Awaited> awaited;
-  if (message_ == nullptr) {
-    blocked.emplace();
-  } else if (source) {
+  if (message_ != nullptr && source) {
     Clock::time_point never;
     first_awaited_.compare_exchange_strong(never, Clock::now());
     const MessageWait wait{record_of(*message_), message_->op == Op::kSend, message_->root,

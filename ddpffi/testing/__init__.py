@@ -1,6 +1,8 @@
 """Tools for testing distributed code on real ranks. They need the `testing` extra."""
 
 from ddpffi.testing import strategies as strategies
+from ddpffi.testing._deadlock import DeadlockError as DeadlockError
+from ddpffi.testing._faults import Fault as Fault
 from ddpffi.testing._oracle import assert_reduced as assert_reduced
 from ddpffi.testing._oracle import assert_same as assert_same
 from ddpffi.testing._oracle import expected_reduction as expected_reduction

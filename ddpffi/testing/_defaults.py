@@ -14,6 +14,7 @@ from ddpffi._core import default_group
 from ddpffi._core.default_group import world
 from ddpffi.process_group import ProcessGroup
 from ddpffi.reduce_op import ReduceOp
+from ddpffi.testing._blame import discard
 
 # The state of a rank's default groups: reusable, to be replaced, or made by the code under test.
 # All ranks act on the greatest state that any of them has.
@@ -66,6 +67,15 @@ class DefaultGroups:
         if self._has_stock():
             self._stock.abort()
 
+    def leave(self) -> None:
+        """Close stock's groups and our subgroups in good order."""
+        if self._has_stock():
+            with contextlib.suppress(errors.Error):
+                stock.destroy_process_group()
+        while world.group is self._ours and world.subgroups:
+            with contextlib.suppress(errors.Error):
+                world.subgroups.pop().close()
+
     def _has_stock(self) -> bool:
         return self._stock is not None and stock.group.WORLD is self._stock
 
@@ -84,11 +94,12 @@ class DefaultGroups:
         if self._has_stock():
             # Without the abort, destroying would wait for the call that `refuse_next_call` left.
             self.abort()
-            stock.destroy_process_group()
+            with contextlib.suppress(errors.Error):
+                stock.destroy_process_group()
         if self._ours is not None and world.group is self._ours:
             world.group = None
             while world.subgroups:
-                world.subgroups.pop().close()
+                discard(world.subgroups.pop())
         self._ours = self._stock = None
 
     def _after_uninstalling(self, function: Callable[..., None]) -> Callable[..., None]:

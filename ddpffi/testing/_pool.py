@@ -3,39 +3,35 @@
 import contextlib
 import itertools
 import os
-import socket
-import subprocess
+import secrets
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterable, Mapping
-from multiprocessing.connection import Connection, wait
-from typing import Any, TypeVar
-
-import cloudpickle
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 from ddpffi import errors
 from ddpffi._core.resource import Closing
-from ddpffi._launch.failure import RankFailure, first_cause
-from ddpffi._launch.pickling import from_bytes, to_bytes
-from ddpffi._launch.supervisor import describe_exit
-from ddpffi.errors import RankFailedError
-from ddpffi.testing._skipping import blame_skipper
-from ddpffi.testing._workers import GroupKind
+from ddpffi._launch.environment import reserve_port
+from ddpffi._launch.pickling import from_bytes
+from ddpffi.testing._command import Command
+from ddpffi.testing._coverage import coverage_options
+from ddpffi.testing._faults import Fault, checked_faults
+from ddpffi.testing._functions import pickle_call
+from ddpffi.testing._placement import GroupKind, place_ranks
+from ddpffi.testing._processes import Processes
+from ddpffi.testing._rank import Call, Setup
 
 _Result = TypeVar("_Result")
-
-# How long the other ranks have to end once one has failed.
-_GRACE_SECONDS = 3
 
 
 class RankPool(Closing):
     """Keeps `size` processes and their groups alive, so that a run takes milliseconds.
 
-    `timeout` is the default limit of a run in seconds, and the timeout of the groups. The ranks
-    have the modules in `preload` imported, and `env` added to their environment. With
-    `default_groups`, `ddpffi.distributed` and torch.distributed are initialised in each run. A pool
-    serves one thread at a time.
+    `timeout` is the default limit of a run in seconds, and the timeout of the groups. The ranks act
+    as if they were on several `hosts`, given as a number or as each rank's host. They have the
+    modules in `preload` imported, and `env` added to their environment. With `default_groups`,
+    `ddpffi.distributed` and torch.distributed are initialised in each run. A pool serves one thread
+    at a time.
     """
 
     def __init__(
@@ -43,145 +39,87 @@ class RankPool(Closing):
         size: int,
         *,
         timeout: float = 60,
+        hosts: int | Sequence[int] = 1,
         preload: Iterable[str] = (),
         env: Mapping[str, str] | None = None,
         default_groups: bool = True,
     ) -> None:
         if size < 1:
             raise errors.InvalidArgumentError(f"a pool's size must be 1 or more, but is {size}")
+        place_ranks(hosts, size)
         self.size = size
-        self._timeout = timeout
-        self._ranks: dict[int, Connection] = {}
-        self._formed: set[GroupKind] = set()
+        self._timeout, self._hosts, self._env = timeout, hosts, dict(env or {})
+        # The kinds of group that can be reused, each with the generation of ranks that formed it.
+        self._formed: dict[GroupKind, int] = {}
         self._store_numbers = itertools.count()
+        has_key = {"DDPFFI_KEY", "DDPFFI_KEY_FILE"} & {*os.environ, *self._env}
+        self._key = None if has_key else secrets.token_hex(32)
+        self._processes = Processes(preload, self._env, bool(default_groups))
         self._folder = tempfile.TemporaryDirectory(prefix="ddpffi-pool-")
-        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        program = "from ddpffi.testing._workers import serve; serve()"
-        # A process that has run OpenMP threads cannot fork safely.
-        defaults = {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-        # The server is the ranks' parent, so that they do not die with the calling thread.
-        with theirs:
-            arguments = str(theirs.fileno()), str(bool(default_groups)), *preload
-            self._server = subprocess.Popen(
-                [sys.executable, "-c", program, *arguments],
-                stdin=subprocess.DEVNULL,
-                env={**os.environ, **defaults, **(env or {})},
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-        try:
-            self._answer()
-        except BaseException:
-            self.close()
-            raise
 
     def run(
         self,
         fn: Callable[..., _Result],
         *args: object,
         ranks: int | None = None,
+        hosts: int | Sequence[int] | None = None,
+        faults: Iterable[Fault] = (),
         backend: str = "auto",
         check: bool = True,
         timeout: float | None = None,
     ) -> list[_Result]:
         """Call `fn(group, *args)` on the first `ranks` ranks, or on all, and return their results.
 
-        Arguments and results are copies, and `fn` may be a closure. A rank that raises or dies
-        gives `RankFailedError`, and one that outlasts `timeout` gives `TimeoutError`. One that
-        returns while the others are in a collective gives `MismatchError`. The pool stays usable
-        whatever happens to the group or the processes.
+        Arguments and results are copies, and `fn` may be a closure. A rank that one of the `faults`
+        ends has the result None. Any other that raises or dies gives `RankFailedError`, and one
+        that outlasts `timeout` gives `TimeoutError`. One that returns while the others are in a
+        collective gives `MismatchError`, and ranks that wait for each other give `DeadlockError`.
+        The pool stays usable whatever happens to the group or the processes.
         """
+        __tracebackhide__ = True
         count = self.size if ranks is None else ranks
         if not 1 <= count <= self.size:
             raise errors.InvalidArgumentError(f"ranks must be 1 to {self.size}, but is {count}")
-        if self._control.fileno() < 0:
+        if self._processes.closed:
             raise errors.ClosedError("the pool is closed")
-        kind, pickled = (count, backend, check), to_bytes((fn, args), cloudpickle)
-        self._prepare(kind)
+        kind = GroupKind(
+            place_ranks(self._hosts if hosts is None else hosts, count), backend, check
+        )
+        call = Call(
+            pickle_call(fn, args), sys.path, checked_faults(faults, count), coverage_options()
+        )
         limit = self._timeout if timeout is None else timeout
-        replies = self._command(limit, "call", kind, sys.path, pickled)
-        self._formed.add(kind)
-        return [from_bytes(reply) for reply in replies]
+        with reserve_port() as port:
+            self._prepare(kind, port)
+            generation = self._processes.generation
+            command = Command(self._processes, count, limit, min(limit, self._timeout))
+            replies = command.run("call", call)
+        self._formed[kind] = generation
+        return [reply and from_bytes(reply) for reply in replies]
 
     def restart(self) -> None:
         """End the ranks, and whatever state they hold. The next run forks new ones."""
-        for rank in list(self._ranks):
-            self._end(rank)
+        self._processes.end(self._processes.ranks)
 
     def close(self) -> None:
         """End all processes. Closing again does nothing."""
-        with contextlib.suppress(OSError):
-            self._control.shutdown(socket.SHUT_RDWR)
-        self._control.close()
-        while self._ranks:
-            self._ranks.popitem()[1].close()
-        self._server.wait()
+        self._processes.close()
         self._folder.cleanup()
 
-    def _answer(self) -> int:
-        if not (answer := self._control.recv(32)):
-            raise errors.SystemCallError(f"the pool's server {describe_exit(self._server.wait())}")
-        return int(answer)
-
-    def _start(self, rank: int) -> None:
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            socket.send_fds(self._control, [b"%d" % rank], [theirs.fileno()])
-            self._answer()
-            self._ranks[rank] = Connection(ours.detach())
-
-    def _end(self, rank: int) -> int:
-        self._formed.clear()
-        with self._ranks.pop(rank):
-            self._control.send(b"%d" % rank)
-            return self._answer()
-
-    def _prepare(self, kind: GroupKind) -> None:
+    def _prepare(self, kind: GroupKind, port: int) -> None:
         """Reuse the ranks' group if its last run passed and it still works, or else form one."""
-        if kind in self._formed:
-            self._formed.remove(kind)
-            with contextlib.suppress(RankFailedError, errors.TimeoutError):
-                self._command(self._timeout, "probe", kind, self._new_path(), self._timeout)
-                return
-        for rank in range(kind[0]):
-            # An idle rank's connection is readable only if the rank has died.
-            if rank in self._ranks and self._ranks[rank].poll():
-                self._end(rank)
-            if rank not in self._ranks:
-                self._start(rank)
-        self._command(self._timeout, "form", kind, self._new_path(), self._timeout)
+        if self._formed.pop(kind, None) == self._processes.generation:
+            with contextlib.suppress(errors.RankFailedError, errors.TimeoutError):
+                return self._set_up("probe", kind, port)
+        self._processes.start(kind.size)
+        self._set_up("form", kind, port)
 
-    def _new_path(self) -> str:
-        return f"{self._folder.name}/{next(self._store_numbers)}"
-
-    def _command(self, limit: float, name: str, kind: GroupKind, *arguments: object) -> list[Any]:
-        pending = {self._ranks[rank]: rank for rank in range(kind[0])}
-        replies: dict[int, Any] = {}
-        deadline = time.monotonic() + limit
-        try:
-            for connection in pending:
-                with contextlib.suppress(ConnectionError):
-                    connection.send((name, kind, *arguments))
-            while pending and (ready := wait(pending, max(0, deadline - time.monotonic()))):
-                for connection in [each for each in pending if each in ready]:
-                    rank = pending[connection]
-                    reply = replies[rank] = self._reply_of(rank)
-                    del pending[connection]
-                    if isinstance(reply, RankFailure) and not reply.is_bystander:
-                        deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-        finally:
-            for rank in pending.values():
-                self._end(rank)
-        failures = {rank: r for rank, r in sorted(replies.items()) if isinstance(r, RankFailure)}
-        if failures:
-            raise blame_skipper(first_cause(failures), replies.keys() - failures.keys())
-        if late := sorted(pending.values()):
-            raise errors.TimeoutError(f"the ranks {late} did not end within {limit} s", late)
-        return [replies[rank] for rank in range(kind[0])]
-
-    def _reply_of(self, rank: int) -> object:
-        try:
-            return self._ranks[rank].recv()
-        except (EOFError, OSError):
-            code = self._end(rank)
-            return RankFailure(describe_exit(code), exit_code=code)
+    def _set_up(self, name: str, kind: GroupKind, port: int) -> None:
+        common: dict[str, str | None] = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+        if self._key:
+            # Links between hosts need a key, and a test should not make a file of the user's.
+            common["DDPFFI_KEY"] = self._key if any(kind.hosts) else None
+        variables = [{**common, **kind.environment(r), **self._env} for r in range(kind.size)]
+        path = f"{self._folder.name}/{next(self._store_numbers)}"
+        setup = Setup(kind, path, self._timeout, variables)
+        Command(self._processes, kind.size, self._timeout).run(name, setup)

@@ -1,16 +1,18 @@
 """Ranks as threads of the calling process."""
 
 import contextlib
+import queue
 import threading
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
 from ddpffi import errors
-from ddpffi._launch.failure import RankFailure, first_cause, is_bystander
+from ddpffi._launch.failure import RankFailure, is_bystander
 from ddpffi.process_group import ProcessGroup
 from ddpffi.store import HashStore, Store
-from ddpffi.testing._skipping import blame_skipper, refuse_next_call
+from ddpffi.testing._blame import GRACE_SECONDS, Failed, blame, refuse_next_call, was_aborted
+from ddpffi.testing._frameworks import as_verdict
 
 _Result = TypeVar("_Result")
 
@@ -33,6 +35,7 @@ def run_in_threads(
     groups: list[ProcessGroup] = []
     results: dict[int, _Result] = {}
     raised: dict[int, BaseException] = {}
+    ended: queue.SimpleQueue[int] = queue.SimpleQueue()
 
     def run(shared_store: Store, rank: int) -> None:
         group = None
@@ -46,6 +49,7 @@ def run_in_threads(
             if group is not None:
                 with contextlib.suppress(errors.Error):
                     group.abort()
+        ended.put(rank)
 
     with HashStore() if store is None else contextlib.nullcontext(store) as shared_store:
         threads = [
@@ -58,20 +62,28 @@ def run_in_threads(
         try:
             for thread in threads:
                 thread.start()
-            for thread in threads:
-                thread.join(max(0, deadline - time.monotonic()))
-            late = [rank for rank, thread in enumerate(threads) if thread.is_alive()]
-            failures = {
-                rank: RankFailure(f"raised {error!r}", is_bystander(error))
-                for rank, error in sorted(raised.items())
-            }
+            late = list(range(ranks))
+            with contextlib.suppress(queue.Empty):
+                while late:
+                    rank = ended.get(timeout=max(0, deadline - time.monotonic()))
+                    threads[rank].join()
+                    late.remove(rank)
+                    if rank in raised and not is_bystander(raised[rank]):
+                        deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+            # Closing the groups makes the late ranks raise too.
+            errors_in_time = dict(sorted(raised.items()))
         finally:
             for group in groups:
                 group.close()
-    if failures:
-        failure = first_cause(failures)
-        failure.__cause__ = raised[failure.rank]
-        raise blame_skipper(failure, results)
+    for error in errors_in_time.values():
+        if as_verdict(error):
+            raise error
+    if errors_in_time:
+        failed = {
+            rank: Failed(RankFailure(f"raised {error!r}", is_bystander(error)), was_aborted(error))
+            for rank, error in errors_in_time.items()
+        }
+        raise blame(failed, results, errors_in_time)
     if late:
         raise errors.TimeoutError(f"the ranks {late} did not end within {timeout} s", late)
     return [results[rank] for rank in range(ranks)]

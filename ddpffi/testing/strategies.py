@@ -1,9 +1,14 @@
-"""Hypothesis strategies for the arguments of collectives. All shrink toward the plainest case."""
+"""Hypothesis strategies for arguments and faults. All shrink toward the plainest case."""
+
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from hypothesis import strategies as st
 
+from ddpffi import errors
 from ddpffi.reduce_op import ReduceOp
+from ddpffi.testing._faults import KINDS, Fault, FaultKind
 from ddpffi.testing._oracle import is_reducible
 from ddpffi.testing._values import DTYPES, Layout
 
@@ -41,3 +46,17 @@ def layouts(*, numpy: bool = False) -> st.SearchStrategy[Layout]:
             Layout, per_axis(0, 1, 2), steps, per_axis(0, 1), offsets, seldom, seldom, arrays
         ),
     )
+
+
+def faults(ranks: int, calls: int, kinds: Iterable[FaultKind] = KINDS) -> st.SearchStrategy[Fault]:
+    """Draw a `Fault` for one of the first `ranks` ranks, before one of its first `calls` calls.
+
+    It shrinks toward the first call, the lowest rank and the first of `kinds`.
+    """
+    listed: list[Any] = [kinds] if isinstance(kinds, str) else list(kinds)
+    if ranks < 1 or calls < 1 or not listed:
+        raise errors.InvalidArgumentError("a fault needs at least one rank, one call and one kind")
+    checked = [Fault(0, 1, kind).kind for kind in listed]
+    # Hypothesis shrinks the earliest draw first.
+    drawn = st.tuples(st.integers(1, calls), st.integers(0, ranks - 1), st.sampled_from(checked))
+    return drawn.map(lambda each: Fault(rank=each[1], call=each[0], kind=each[2]))

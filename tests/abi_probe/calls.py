@@ -119,6 +119,25 @@ def _(c):
     yield {"locator": c.host("DdpPluginLocator", lambda *_: NULL)}
 
 
+@call("ddpffi_set_call_hook")
+def _(c):
+    c.callback(lambda: ok(lib.ddpffi_set_call_hook(NULL, NULL, NULL)))
+    names = []
+    a = yield {"hook": c.host("DdpCallHook", lambda _, name: names.append(ffi.string(name)))}
+    ok(lib.PG_barrier(c.own(new_groups(b"shm", 1)[0]), NULL, NULL))
+    assert names == [b"barrier"] * bool(a.hook)
+
+
+@call("ddpffi_describe_waits")
+def _(c):
+    assert b'"threads":[' in contents((yield {}).json[0])
+
+
+@call("ddpffi_advance_timeouts")
+def _(c):
+    yield {"elapsed_ms": 1}
+
+
 @call("ddpffi_set_thread_order")
 def _(c):
     c.callback(lambda: ok(lib.ddpffi_set_thread_order(NULL, NULL, NULL)))

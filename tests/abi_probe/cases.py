@@ -28,6 +28,7 @@ OUTCOMES = [
     ("ddpffi_set_warning_handler", "handler=NULL", OK),
     ("ddpffi_set_thread_order", "order=NULL", OK),
     ("ddpffi_set_plugin_locator", "locator=NULL", OK),
+    ("ddpffi_set_call_hook", "hook=NULL", OK),
     ("ddpffi_prepare_exit", "exit_status=*", OK),
     ("Store_add", "amount=*", OK),
     ("Store_New*", "world_size=+|options.world_size=+", OK),

@@ -27,6 +27,9 @@ static uintptr_t go_ddpffi_resource_limits(void* cpus, void* memory_bytes) { ret
 static uintptr_t go_ddpffi_local_rank(void* local_rank) { return (uintptr_t)ddpffi_local_rank((int64_t *)local_rank); }
 static uintptr_t go_ddpffi_world_size(void* world_size) { return (uintptr_t)ddpffi_world_size((int64_t *)world_size); }
 static uintptr_t go_ddpffi_launcher_serves_store(int64_t port, void* serves) { return (uintptr_t)ddpffi_launcher_serves_store((int64_t)port, (int32_t *)serves); }
+static uintptr_t go_ddpffi_set_call_hook(uintptr_t hook, uintptr_t user_data, uintptr_t release) { return (uintptr_t)ddpffi_set_call_hook((DdpCallHook)hook, (void *)user_data, (DdpRelease)release); }
+static uintptr_t go_ddpffi_describe_waits(void* json) { return (uintptr_t)ddpffi_describe_waits((DdpBytes **)json); }
+static uintptr_t go_ddpffi_advance_timeouts(int64_t elapsed_ms) { return (uintptr_t)ddpffi_advance_timeouts((int64_t)elapsed_ms); }
 static uintptr_t go_Bytes_view(uintptr_t bytes, void* view) { return (uintptr_t)Bytes_view((const DdpBytes *)bytes, (DdpSlice *)view); }
 static uintptr_t go_Bytes_Free(uintptr_t bytes) { return (uintptr_t)Bytes_Free((DdpBytes *)bytes); }
 static uintptr_t go_OwnedTensor_view(uintptr_t tensor, void* view) { return (uintptr_t)OwnedTensor_view((const DdpOwnedTensor *)tensor, (DdpTensorView *)view); }
@@ -446,6 +449,18 @@ func Ddpffi_world_size(world_size *int64) DdpError {
 
 func Ddpffi_launcher_serves_store(port int64, serves *int32) DdpError {
 	return DdpError(C.go_ddpffi_launcher_serves_store(C.int64_t(port), unsafe.Pointer(serves)))
+}
+
+func Ddpffi_set_call_hook(hook uintptr, user_data uintptr, release uintptr) DdpError {
+	return DdpError(C.go_ddpffi_set_call_hook(C.uintptr_t(hook), C.uintptr_t(user_data), C.uintptr_t(release)))
+}
+
+func Ddpffi_describe_waits(json *DdpBytes) DdpError {
+	return DdpError(C.go_ddpffi_describe_waits(unsafe.Pointer(json)))
+}
+
+func Ddpffi_advance_timeouts(elapsed_ms int64) DdpError {
+	return DdpError(C.go_ddpffi_advance_timeouts(C.int64_t(elapsed_ms)))
 }
 
 func Bytes_view(bytes DdpBytes, view *DdpSlice) DdpError {

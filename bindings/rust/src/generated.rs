@@ -113,6 +113,7 @@ pub type DdpPluginLocator = Option<unsafe extern "C" fn(user_data: *mut c_void, 
 pub type DdpInterruptCheck = Option<unsafe extern "C" fn(user_data: *mut c_void) -> i32>;
 pub type DdpWarningHandler = Option<unsafe extern "C" fn(user_data: *mut c_void, kind: i32, message: *const c_char)>;
 pub type DdpThreadOrder = Option<unsafe extern "C" fn(user_data: *mut c_void) -> i64>;
+pub type DdpCallHook = Option<unsafe extern "C" fn(user_data: *mut c_void, name: *const c_char)>;
 pub type DdpWorkCallback = Option<unsafe extern "C" fn(user_data: *mut c_void, error: *const DdpError)>;
 pub type DdpFailureCallback = Option<unsafe extern "C" fn(user_data: *mut c_void, error: *const DdpError) -> i32>;
 pub type DdpPresyncHook = Option<unsafe extern "C" fn(user_data: *mut c_void) -> *mut DdpError>;
@@ -269,6 +270,9 @@ c_functions! {
     fn ddpffi_local_rank(local_rank: *mut i64) -> *mut DdpError;
     fn ddpffi_world_size(world_size: *mut i64) -> *mut DdpError;
     fn ddpffi_launcher_serves_store(port: i64, serves: *mut i32) -> *mut DdpError;
+    fn ddpffi_set_call_hook(hook: DdpCallHook, user_data: *mut c_void, release: DdpRelease) -> *mut DdpError;
+    fn ddpffi_describe_waits(json: *mut *mut DdpBytes) -> *mut DdpError;
+    fn ddpffi_advance_timeouts(elapsed_ms: i64) -> *mut DdpError;
     fn Bytes_view(bytes: *const DdpBytes, view: *mut DdpSlice) -> *mut DdpError;
     fn Bytes_Free(bytes: *mut DdpBytes) -> *mut DdpError;
     fn OwnedTensor_view(tensor: *const DdpOwnedTensor, view: *mut DdpTensorView) -> *mut DdpError;
