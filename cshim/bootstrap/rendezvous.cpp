@@ -41,10 +41,13 @@ bool ends_with_this_job(const Store& store) {
   return is_launchers_own_store(store.port().value_or(0)) || store.is_served_here();
 }
 
-// All ranks together query the store about 10,000 times a second at most.
+// A poll has about five queries. Once a wait has lasted, all ranks together make about 10,000 a
+// second, which leaves the server time for those that are still connecting.
 Backoff rendezvous_backoff(int64_t rank, int64_t size) {
   const Micros shortest(rank == 0 ? 200 : 100 * size);
-  return {shortest, std::max<Micros>(shortest, Millis(25))};
+  // The upper limit is well within the time for which rank 0 waits until a failure has been read.
+  const auto longest = std::clamp<Micros>(5 * shortest, Millis(25), Millis(500));
+  return {shortest, std::max(shortest, longest)};
 }
 
 }  // namespace

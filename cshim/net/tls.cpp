@@ -11,12 +11,16 @@ namespace {
 constexpr std::string_view kKeyIdentity = "torch.distributed.TCPStore.psk.v1";
 constexpr const char* kSuiteName = "TLS_AES_128_GCM_SHA256";
 constexpr std::array<unsigned char, 2> kSuiteNumber{0x13, 0x01};
+// The first is as strong as the suite. A system may prefer P-384, which costs 12 times as much in
+// OpenSSL 3.0. The others are for peers that lack the first.
+constexpr const char* kKeyExchanges = "X25519:P-256:P-384:P-521";
 constexpr int kTlsVersion = 0x0304;
 // A real handshake has under 2 KiB each way, even with a post-quantum key exchange.
 constexpr size_t kMaxHandshakeBytes = 16 << 10;
 
 // These are the values in OpenSSL's ssl.h.
 constexpr int kSetMinVersion = 123;
+constexpr int kSetGroupsList = 92;
 constexpr int kSetSessionCacheMode = 44;
 constexpr int kVerifyPeer = 1;
 constexpr uint64_t kAllowKeyExchangeWithoutDhe = uint64_t{1} << 10;
@@ -67,6 +71,10 @@ void* shared_tls_context(const OpenSsl& openssl) {
     openssl.ERR_clear_error();
     fail(DDP_ERROR_UNSUPPORTED, "this host's OpenSSL is set up without TLS 1.3 or ", kSuiteName,
          ", which checking the key between hosts needs");
+  }
+  // An OpenSSL that forbids one of them, as in FIPS mode, keeps its own list.
+  if (openssl.SSL_CTX_ctrl(context, kSetGroupsList, 0, const_cast<char*>(kKeyExchanges)) != 1) {
+    openssl.ERR_clear_error();
   }
   openssl.SSL_CTX_clear_options(context, kAllowKeyExchangeWithoutDhe);
   openssl.SSL_CTX_ctrl(context, kSetSessionCacheMode, 0, nullptr);

@@ -23,6 +23,8 @@ constexpr Millis kTimeToLeave{1000};
 constexpr size_t kMaxUnsentBytes = size_t{1} << 20;
 // How many clients may be in their handshakes at once. Any beyond that have to connect again.
 constexpr int64_t kExpectedHandshakes = 448;
+// The limit lets the clients be served even while strangers connect without end.
+constexpr int kMaxAcceptedAtOnce = 64;
 
 }  // namespace
 
@@ -52,7 +54,8 @@ class EventLoop {
     for (int i = 0; i < count; ++i) {
       const int descriptor = events[i].data.fd;
       if (descriptor == listener_.get()) {
-        accept_client();
+        // With one at a time, each would wait for a request of every client that is already there.
+        for (int left = kMaxAcceptedAtOnce; left > 0 && accept_client();) --left;
       } else if (descriptor == wakeup_.get()) {
         eventfd_t wakeups = 0;
         eventfd_read(descriptor, &wakeups);
@@ -73,23 +76,27 @@ class EventLoop {
     if (epoll_ctl(epoll_.get(), operation, socket.get(), &event) != 0) fail_errno("poll a socket");
   }
 
-  void accept_client() {
+  // Returns whether another may be accepted at once.
+  bool accept_client() {
     // Clients get a quarter of the descriptors, and the rest are for this process's own rank.
     // Exceed that only if no client has left for a while, since clients of a large job soon
     // disconnect.
     const int64_t clients = std::ssize(clients_) + pending_.count_of_own_user();
     if (clients >= descriptor_limit() / 4 && Clock::now() < last_change_ + kTimeToLeave) {
-      return std::this_thread::sleep_for(Millis(1));
+      std::this_thread::sleep_for(Millis(1));
+      return false;
     }
     try {
       Fd socket = accept_from(listener_);
       auto client = socket ? admission_.receive(std::move(socket)) : std::nullopt;
-      if (!client) return;
+      if (!client) return false;
       epoll_control(EPOLL_CTL_ADD, client->channel.socket(), EPOLLIN);
       if (clients < descriptor_limit() / 4) last_change_ = Clock::now();
       pending_.add(std::move(*client));
+      return true;
     } catch (...) {
       refuse_client(current_error());
+      return false;
     }
   }
 

@@ -3,6 +3,7 @@
 import os
 import re
 import select
+import shutil
 import socket
 import stat
 import sys
@@ -215,3 +216,34 @@ except ddpffi.UnsupportedError as error:
         output, _ = run(*hosts[1].launcher, sys.executable, "-c", program, env=variables)
     assert "needs OpenSSL 3 or 1.1.1" in output
     assert "DDPFFI_KEY=none" in output
+
+
+def test_the_key_exchange_is_x25519_whatever_the_system_prefers(hosts, tmp_path):
+    (settings := tmp_path / "openssl.cnf").write_text(
+        "openssl_conf = a\n[a]\nssl_conf = b\n[b]\nsystem_default = c\n[c]\nGroups = P-384:X25519\n"
+    )
+    variables = {"OPENSSL_CONF": str(settings), "TORCH_TCPSTORE_TLS_PSK": KEY}
+    share_of_x25519 = bytes.fromhex("0033 0026 0024 001d 0020")  # RFC 8446, section 4.2.8.
+    with on(hosts[0], socket.create_server, (hosts[0].address, 0)) as listener:
+        listener.settimeout(PROMPT)
+        program = f"import ddpffi; ddpffi.TCPStore(*{listener.getsockname()})"
+        with (
+            started(*hosts[1].launcher, sys.executable, "-c", program, env=variables),
+            listener.accept()[0] as connection,
+        ):
+            assert share_of_x25519 in connection.recv(1 << 16)
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs the openssl command")
+def test_a_peer_that_lacks_x25519_gets_in(hosts, monkeypatch):
+    monkeypatch.setenv("DDPFFI_KEY", KEY)
+    with serve(hosts[0]) as server:
+        command = ["openssl", "s_client", "-brief", "-connect", f"{server.host}:{server.port}"]
+        command += [
+            "-psk",
+            KEY.encode().hex(),
+            "-psk_identity",
+            "torch.distributed.TCPStore.psk.v1",
+        ]
+        said = run(*hosts[1].launcher, *command, "-groups", "P-384")[1]
+    assert "secp384r1" in said
