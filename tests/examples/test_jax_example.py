@@ -18,7 +18,14 @@ EXAMPLE = Path(__file__).parents[2] / "examples/jax"
 
 @pytest.fixture
 def without_torch(tmp_path):
-    (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
+    # Hiding torch would make a checkout build the library a second time.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\n"
+        "def refuse(event, details):\n"
+        "    if event == 'import' and details[0].partition('.')[0] == 'torch':\n"
+        "        sys.exit('torch was imported')\n"
+        "sys.addaudithook(refuse)\n"
+    )
     paths = [tmp_path, EXAMPLE, *filter(None, [os.environ.get("PYTHONPATH")])]
     return {"PYTHONPATH": os.pathsep.join(map(str, paths)), "JAX_PLATFORMS": "cpu"}
 
