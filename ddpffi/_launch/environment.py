@@ -6,6 +6,7 @@ import os
 import socket
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ddpffi._core.calls import check
 from ddpffi._core.native import ffi, lib
@@ -33,6 +34,15 @@ def reserve_port() -> Iterator[int]:
         yield holder.getsockname()[1]
 
 
+class Role(NamedTuple):
+    """The ranks of the nodes that have one `--role`, which are also numbered among themselves."""
+
+    name: str
+    #: The number of this host's first rank.
+    first: int
+    size: int
+
+
 @dataclass(frozen=True)
 class Placement:
     """This host's ranks in a job, and the address of the job's store."""
@@ -41,9 +51,9 @@ class Placement:
     master_port: int
     launcher_serves_store: bool
     ranks_per_node: tuple[int, ...]
+    role: Role
     node_rank: int = 0
     run_id: str = "none"
-    role: str = "default"
     restart_count: int = 0
     max_restarts: int = 0
     # Set for a node that joins a running job. `ranks_per_node` covers only the initial nodes.
@@ -67,9 +77,9 @@ class Placement:
             "LOCAL_WORLD_SIZE": len(self.ranks),
             "GROUP_RANK": self.node_rank,
             "GROUP_WORLD_SIZE": max(len(self.ranks_per_node), self.node_rank + 1),
-            "ROLE_NAME": self.role,
-            "ROLE_RANK": rank,
-            "ROLE_WORLD_SIZE": size,
+            "ROLE_NAME": self.role.name,
+            "ROLE_RANK": self.role.first + self.ranks.index(rank),
+            "ROLE_WORLD_SIZE": self.role.size,
             "MASTER_ADDR": self.master_addr,
             "MASTER_PORT": self.master_port,
             "TORCHELASTIC_RUN_ID": self.run_id,

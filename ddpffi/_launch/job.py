@@ -48,7 +48,6 @@ class Job:
     local_ranks: Sequence[LocalRank]
     rendezvous: Rendezvous
     logs: Logs
-    role: str
     monitor_interval: float
     shutdown_timeout: float
     passed_signals: Sequence[int]
@@ -100,7 +99,7 @@ class Job:
                 ranks_per_node=start.ranks_per_node,
                 node_rank=start.position,
                 run_id=nodes.run_id,
-                role=self.role,
+                role=start.role,
                 restart_count=start.restart_count,
                 max_restarts=max_restarts,
                 late_ranks=start.late_ranks,

@@ -69,7 +69,7 @@ class Logs:
         folder = self.rank_folder(placement, rank)
         if folder and self.tee.include(local_rank, descriptor):
             prefix = prefix or string.Template(self.tee_prefix).safe_substitute(
-                role_name=placement.role,
+                role_name=placement.role.name,
                 rank=rank,
                 local_rank=local_rank,
                 hostname=socket.gethostname(),

@@ -15,9 +15,11 @@ from typing import Any, NamedTuple
 from ddpffi import errors
 from ddpffi._core.resource import Closing
 from ddpffi._launch.endpoint import QUIET_WAIT_SECONDS, Endpoint, LaunchError, key_of, serve_store
+from ddpffi._launch.environment import Role
 from ddpffi._launch.output import say
 from ddpffi._launch.reports import VERSION, Report
 from ddpffi._launch.waiting import Stopwatch, wait_until
+from ddpffi._launch.wording import listing
 from ddpffi.store import TCPStore
 
 _POLL_SECONDS = 0.05
@@ -48,6 +50,7 @@ class Rendezvous:
     min_nodes: int
     node_rank: int | None
     local_ranks: int
+    role: str
     run_id: str | None
     # The name of the ranks' script, module or executable, without its folder.
     program: str
@@ -71,10 +74,11 @@ class Start(NamedTuple):
     #: This node's ranks, if they are to join an attempt that has started without them.
     late_ranks: range | None
     restart_count: int
+    role: Role
 
 
 def _name_nodes(nodes: Iterable[int]) -> str:
-    return ", ".join(f"node {node}" for node in nodes)
+    return listing(f"node {node}" for node in nodes)
 
 
 class Nodes(Closing):
@@ -132,20 +136,25 @@ class Nodes(Closing):
             time.sleep(_POLL_SECONDS)
         self._attempt, self._is_busy, self._unsent = attempt, None, {}
         self._attempt_began = time.monotonic()
-        named, port, restart_count, names, sizes = json.loads(self._store.get(key))
+        named, port, restart_count, names, sizes, roles = json.loads(self._store.get(key))
         is_late = self._name not in names if is_laid_out_anew else self._is_late
         position = names.index(self._name) if self._name in names else self.node_rank
         late_ranks = None
+        in_role = [size * (role == job.role) for size, role in zip(sizes, roles, strict=True)]
+        role = Role(job.role, sum(in_role[:position]), sum(in_role))
         if is_late:
             stop = sum(sizes) + self._store.add(key_of(attempt, "late ranks"), job.local_ranks)
             late_ranks = range(stop - job.local_ranks, stop)
+            counter = key_of(attempt, "late ranks", json.dumps(job.role))
+            role_size = role.size + self._store.add(counter, job.local_ranks)
+            role = Role(job.role, role_size - job.local_ranks, role_size)
         # Each node may know node 0 by another name.
         host = named or job.host
         if port != self._store.port and not self._is_server:
             # A store lets in the stock clients of a host once that host has shown it the key.
             with contextlib.suppress(errors.Error):
                 TCPStore(host, port, timeout=_SECONDS_TO_SHOW_KEY).close()
-        return Start(host, port, tuple(sizes), position, late_ranks, restart_count)
+        return Start(host, port, tuple(sizes), position, late_ranks, restart_count, role)
 
     def _lay_out(self, attempt: int, is_anew: bool) -> None:
         job = self._rendezvous
@@ -158,6 +167,7 @@ class Nodes(Closing):
             self._rank_store = serve_store(named or job.host, 0)
             port = self._rank_store.port
         restart_count, names, sizes = attempt, list[str](), list(self._initial_sizes)
+        present = list(self._initial_nodes)
         if is_anew:
             sizes = []
             while self._missing(f"{attempt}/ready", present := self._present()):
@@ -171,7 +181,8 @@ class Nodes(Closing):
             restart_count = self.count_restart()
             self._store.set(key_of("replacements"), str(restart_count))
         self._store.set(key_of("attempt"), str(attempt))
-        layout = [named, port, restart_count, names, sizes]
+        roles = [json.loads(self._store.get(key_of("role", node))) for node in present]
+        layout = [named, port, restart_count, names, sizes, roles]
         self._store.set(key_of(attempt, "rendezvous"), json.dumps(layout))
 
     def share(self, topic: str, items: Iterable[object]) -> None:
@@ -330,6 +341,7 @@ class Nodes(Closing):
         wanted = 0 if self._is_server else job.node_rank
         for node in self._all_nodes[1:] if wanted is None else [wanted]:
             if self._claim(node):
+                self._store.set(key_of("role", node), json.dumps(job.role))
                 if node in self._initial_nodes and not self._store.check([key_of("ranks", node)]):
                     self._store.set(key_of(0, "busy", node), "")
                     self._store.set(key_of("ranks", node), str(job.local_ranks))

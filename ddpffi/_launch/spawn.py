@@ -20,7 +20,7 @@ import torch
 
 from ddpffi import errors
 from ddpffi._launch.console import Console, RankConsole
-from ddpffi._launch.environment import Placement, reserve_port
+from ddpffi._launch.environment import Placement, Role, reserve_port
 from ddpffi._launch.failure import RankFailure, first_cause
 from ddpffi._launch.pickling import Call, from_bytes, to_bytes
 from ddpffi._launch.reports import REPORT_VARIABLE
@@ -87,7 +87,8 @@ def spawn(
         # Rank 0 serves the store, so that `fn` may also pick its own address and port.
         # It may then meet the ranks of other calls of spawn, so the job gets no name of its own.
         run_id = os.environ.get("TORCHELASTIC_RUN_ID", "none")
-        placement = Placement("127.0.0.1", port, False, (nprocs,), run_id=run_id)
+        role = Role("default", 0, nprocs)
+        placement = Placement("127.0.0.1", port, False, (nprocs,), role, run_id=run_id)
         replies = {}
         for rank in placement.ranks:
             environment = placement.environment(rank)

@@ -1,11 +1,13 @@
-"""Lists in the launcher's messages."""
+"""Lists in the messages of the launcher and of `ddpffi status`."""
 
 from collections.abc import Iterable
 
-_MAX_NAMED = 8
+_MAX_NAMED = 16
 
 
 def listing(names: Iterable[str]) -> str:
-    """Return "a and b", or the first few and then "and others"."""
+    """Return "a, b and c", or the first few and then "and 5 more"."""
     names = list(names)
-    return " and ".join(names[:_MAX_NAMED] + ["others"] * (len(names) > _MAX_NAMED))
+    if len(names) > _MAX_NAMED:
+        names[_MAX_NAMED:] = [f"{len(names) - _MAX_NAMED} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))

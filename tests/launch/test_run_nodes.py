@@ -77,6 +77,31 @@ def test_nodes_may_differ_in_size_and_start_in_any_order(tmp_path, node):
     assert places(second) == [[2, 3, 0, 1, 1]]
 
 
+def test_the_ranks_of_a_role_are_numbered_among_themselves(tmp_path, node):
+    script = write_script(
+        tmp_path,
+        """
+        print(json.dumps([RANK, int(os.environ["ROLE_RANK"]), int(os.environ["ROLE_WORLD_SIZE"])]))
+        announce(RANK)
+        await_files(*range(7))
+        """,
+    )
+
+    def start(number, role, ranks):
+        flags = ["--nnodes", "3:4", "--on-failure", "continue", "--nproc-per-node", ranks]
+        return node(number, *flags, "--role", role, script)
+
+    launchers = [start(0, "trainer", 2), start(1, "reader", 1), start(2, "trainer", 2)]
+    announced(tmp_path, *range(5))
+    launchers.append(start(3, "reader", 2))
+    assert list(map(places, launchers)) == [
+        [[0, 0, 4], [1, 1, 4]],
+        [[2, 0, 1]],
+        [[3, 2, 4], [4, 3, 4]],
+        [[5, 1, 3], [6, 2, 3]],
+    ]
+
+
 def test_nodes_without_numbers_take_them_on_arrival(tmp_path, node):
     script = write_script(tmp_path, SHOW_PLACE)
     launchers = [node(None, "--rdzv-backend", "c10d", "--rdzv-id", "x", script) for _ in range(2)]

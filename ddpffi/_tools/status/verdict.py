@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
 
+from ddpffi._launch.wording import listing
 from ddpffi._tools.status.jobs import Job
 
 # A shorter wait is a normal part of a step. It counts only toward the rank's share of waiting.
 _LONG_WAIT_SECONDS = 1
 # Shares of waiting that differ by less are noise.
 _MIN_LAG = 0.2
-_MAX_NAMED = 16
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,7 @@ def verdict_on(job: Job) -> Verdict:
 
 
 def _name(ranks: Iterable[int]) -> str:
-    names = [f"rank {rank}" for rank in ranks]
-    if len(names) > _MAX_NAMED:
-        names[_MAX_NAMED:] = [f"{len(names) - _MAX_NAMED} more"]
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+    return listing(f"rank {rank}" for rank in ranks)
 
 
 def _deadlock(job: Job) -> Verdict | None:
