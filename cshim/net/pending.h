@@ -32,6 +32,7 @@ class PendingConnections {
   PendingConnections(int64_t expected, Judge judge, OnClose on_close);
 
   bool empty() const { return connections_.empty(); }
+  bool has_ample_room() const { return std::ssize(connections_) < limit_ / 2; }
   int64_t count_of_own_user() const;
 
   // The connection is examined at once.

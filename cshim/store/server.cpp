@@ -93,7 +93,8 @@ class EventLoop {
       epoll_control(EPOLL_CTL_ADD, client->channel.socket(), EPOLLIN);
       if (clients < descriptor_limit() / 4) last_change_ = Clock::now();
       pending_.add(std::move(*client));
-      return true;
+      // Otherwise the next ones might displace those whose handshakes are under way.
+      return pending_.has_ample_room();
     } catch (...) {
       refuse_client(current_error());
       return false;
