@@ -135,7 +135,8 @@ def test_a_batch_script_runs_with_slurms_variables(reader, hosts, block):
         f"""
         grep -qx '#SBATCH --nodes=2' "$1"
         export SLURM_NTASKS_PER_NODE=$(sed -n 's/#SBATCH --ntasks-per-node=//p' "$1")
-        export SLURM_JOB_ID=4242 SLURM_JOB_NUM_NODES=2 SLURM_JOB_NODELIST='node[0-1]'
+        export SLURM_JOB_ID=4242 SLURM_JOB_NAME=$1
+        export SLURM_JOB_NUM_NODES=2 SLURM_JOB_NODELIST='node[0-1]'
         export SLURM_NTASKS=$((2 * SLURM_NTASKS_PER_NODE)) SLURM_PROCID=0 SLURM_LOCALID=0
         exec {reader.on_host(0)} bash "$1"
         """,
