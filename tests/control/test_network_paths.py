@@ -15,6 +15,8 @@ from launching import run as run_program
 from topologies import hosts_or_skip, run_on_hosts
 
 import ddpffi
+from ddpffi import ReduceOp
+from ddpffi.testing import is_reducible
 
 # In float32 values.
 ON_LINK = (128 << 10) // 4
@@ -45,12 +47,26 @@ def test_every_call_around_the_limits(run, topology, check_calls):
 @pytest.mark.parametrize("topology", [(0, 1), (0, 1, 2)], ids=str)
 def test_an_all_reduce_of_more_pieces_than_travel_at_once(run, topology):
     def total(group):
-        values = np.arange(20 * PIECE + 5, dtype=np.int32)
+        values = np.arange(26 * PIECE + 5, dtype=np.int32)
         mine = values * (group.rank + 1)
         group.all_reduce(mine)
         return np.array_equal(mine, values * sum(range(group.size + 1)))
 
     assert all(run(total, topology=topology))
+
+
+@pytest.mark.parametrize("ranks", [3, 4])
+def test_reductions_of_a_size_for_the_ring(pool, ranks):
+    dtypes = [torch.float32, torch.bfloat16, torch.int8, torch.bool, torch.complex128]
+    calls = [
+        Case("all_reduce", dtype, ((ranks * 4 * ON_LINK + 4000) // dtype.itemsize,), op)
+        for dtype in dtypes
+        for op in (ReduceOp.SUM, ReduceOp.AVG, ReduceOp.MAX, ReduceOp.PREMUL_SUM)
+        if is_reducible(dtype, op)
+    ]
+    # Parts of several pieces, of one that travels on a link, and of none.
+    calls.append(Case("reduce_scatter", shape=(1000,), op=ReduceOp.AVG, rows=(200, 0, 3, 70)))
+    check(pool.run, calls, ranks=ranks, backend="gloo")
 
 
 @pytest.mark.parametrize("count", [5, ON_LINK, 2 * ON_LINK])

@@ -171,8 +171,55 @@ void NetworkTransport::reduce_in_rounds(Call& call, Bytes output, BytesList inpu
   exchange.wait_all();
 }
 
-// Each rank passes every piece on to the next rank. So a link carries one connection, which TCP
-// keeps full without losing packets.
+// In a ring a link carries one connection, which TCP keeps full. Several connections that take
+// turns leave it idle for a fifth of the time. But a ring takes a trip for each rank.
+bool NetworkTransport::fills_ring(BytesList parts) const {
+  return team().size() > 2 && total_size(parts) > parts.size() * kMaxOnLink;
+}
+
+// A part starts at the rank after its owner. Each rank adds its own values and passes it on.
+void NetworkTransport::reduce_in_ring(Call& call, Bytes output, BytesList inputs,
+                                      const TwoStepReduction& steps) {
+  constexpr size_t kMaxReceived = 16 << 20;
+  const int64_t peers = team().size() - 1;
+  const size_t step = network_piece_size(peers);
+  const size_t span = std::min(divide_up(kMaxReceived, peers * step) * step, largest(inputs));
+  const Scratch received(align_up(span) * peers);
+  const ReduceKernel kernel = find_kernel(steps.partial.dtype, steps.partial.op);
+  for (size_t offset = 0; offset < largest(inputs); offset += span) {
+    const auto own_values = [&](int64_t hop) {
+      return slice(inputs[peer_before(hop + 1)], offset, span);
+    };
+    const auto place = [&](int64_t hop) {
+      return slice(received.bytes(), (hop - 1) * align_up(span), own_values(hop).size());
+    };
+    Exchange exchange(route_, call.waiter);
+    for (int64_t hop = 1; hop <= peers; ++hop) {
+      exchange.receive_pieces(peer_before(1), place(hop), step);
+    }
+    exchange.send_pieces(peer_after(1), own_values(0), step);
+    start(exchange, call);
+    Exchange::Id next = 0;
+    for (int64_t hop = 1; hop <= peers; ++hop) {
+      for (size_t done = 0; const Bytes sum : pieces_of(place(hop), step)) {
+        const std::array<const std::byte*, 2> sources{exchange.read(next++),
+                                                      own_values(hop).data() + done};
+        if (hop < peers) {
+          kernel(sum.data(), sources, sum.size(), steps.partial);
+          exchange.send(peer_after(1), sum);
+        } else {
+          const Bytes result = output.subspan(offset + done, sum.size());
+          kernel(result.data(), sources, result.size(), steps.partial);
+          steps.finish(result, result);
+        }
+        done += sum.size();
+      }
+    }
+    exchange.wait_all();
+  }
+}
+
+// Each rank passes every piece on to the next rank.
 void NetworkTransport::gather_in_ring(Call& call, BytesList outputs, Bytes input) {
   const int64_t peers = team().size() - 1;
   const size_t step = network_piece_size(peers);
@@ -195,9 +242,7 @@ void NetworkTransport::gather_in_ring(Call& call, BytesList outputs, Bytes input
 }
 
 void NetworkTransport::all_gather(Call& call, BytesList outputs, Bytes input) {
-  if (team().size() > 2 && total_size(outputs) > outputs.size() * kMaxOnLink) {
-    return gather_in_ring(call, outputs, input);
-  }
+  if (fills_ring(outputs)) return gather_in_ring(call, outputs, input);
   if (!fits_inline(total_size(outputs))) return Transport::all_gather(call, outputs, input);
   const std::string all = gather_inline(call, input, total_size(outputs));
   for (const char* next = all.data(); const int64_t rank : team().host_order()) {
@@ -242,6 +287,11 @@ void NetworkTransport::reduce(Call& call, Bytes data, int64_t root, const Reduct
 
 void NetworkTransport::reduce_scatter(Call& call, Bytes output, BytesList inputs,
                                       const Reduction& reduction) {
+  // Partial results that are wider than the values would cost more bytes than a ring saves.
+  if (const TwoStepReduction steps(reduction); fills_ring(inputs) && steps.is_exact() &&
+                                               steps.scale == 1 && reduction.op != DDP_PREMUL_SUM) {
+    return reduce_in_ring(call, output, inputs, steps);
+  }
   // Inline, every part goes to every rank, which is faster only while latency dominates.
   if (!fits_inline(16 * total_size(inputs) * inputs.size())) {
     return reduce_in_rounds(call, output, inputs, reduction);

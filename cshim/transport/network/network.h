@@ -1,9 +1,10 @@
 // Collectives between ranks that share no memory. Small payloads travel inline in the messages that
-// compare the calls, and the rest go straight from rank to rank.
+// compare the calls, and the rest go straight from rank to rank, or round a ring if they are large.
 #pragma once
 
 #include "transport/network/exchange.h"
 #include "transport/transport.h"
+#include "transport/two_step_reduction.h"
 
 namespace ddpffi {
 
@@ -45,9 +46,11 @@ class NetworkTransport final : public Transport {
 
  private:
   std::string gather_inline(Call& call, Bytes payload, size_t total);
+  bool fills_ring(BytesList parts) const;
   void gather_in_ring(Call& call, BytesList outputs, Bytes input);
   void reduce_inline(Call& call, Bytes output, Bytes input, size_t offset,
                      const Reduction& reduction);
+  void reduce_in_ring(Call& call, Bytes output, BytesList inputs, const TwoStepReduction& steps);
   void reduce_in_rounds(Call& call, Bytes output, BytesList inputs, const Reduction& reduction);
   size_t window_for(size_t received) const;
   void start(Exchange& exchange, Call& call);
