@@ -60,6 +60,16 @@ def pool():
 
 
 @pytest.fixture(scope="session")
+def on_hosts(rank_pool):
+    """Process ranks, given each one's host: `on_hosts(fn, *args, topology=(0, 0, 1))`."""
+
+    def run(fn, *args, topology, **options):
+        return rank_pool.run(fn, *args, ranks=len(topology), hosts=topology, **options)
+
+    return run
+
+
+@pytest.fixture(scope="session")
 def on_gpus():
     """Three process ranks that have taken a GPU: `on_gpus(fn, *args, ranks=2, backend="auto")`."""
     from gpus import with_a_gpu

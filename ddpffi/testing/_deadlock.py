@@ -19,6 +19,9 @@ _Group = dict[str, Any]
 class DeadlockError(errors.Error):
     """No rank of a pool's run can go on. `ranks` are those that wait."""
 
+    # Tracebacks show this.
+    __module__ = "ddpffi.testing"
+
 
 def _members(waits: Mapping[int, Waits]) -> dict[str | None, list[_Group]]:
     """Return each group's entries, one for each rank that has it open."""
@@ -33,12 +36,12 @@ def _can_progress(members: list[_Group], stalled_pids: Collection[int]) -> bool:
     if not any(each["has_pending_calls"] or each["pending_messages"] for each in members):
         return False
     pids = members[0]["pids"]
-    stalled = [pid for pid in pids if pid in stalled_pids]
-    # Any other absent rank has gone, which ends the waits for it, or it is not the pool's.
-    if len(members) + len(stalled) != len(pids) or any(each["has_failed"] for each in members):
-        return True
-    if stalled:
+    # News of a failure may be held up in a stalled rank, so the other ranks' states prove nothing.
+    if any(pid in stalled_pids for pid in pids):
         return False
+    # An absent rank has gone, which ends the waits for it, or it is not the pool's.
+    if len(members) != len(pids) or any(each["has_failed"] for each in members):
+        return True
     begun_by_all = min(each["calls"] for each in members)
     for each in members:
         if each["calls"] <= begun_by_all if each["call"] else each["has_pending_calls"]:

@@ -23,12 +23,14 @@ from ddpffi.testing._coverage import RankCoverage
 from ddpffi.testing._faults import DELAY_SECONDS, Fault, injecting
 from ddpffi.testing._frameworks import HypothesisRelay, Relayed, as_verdict
 from ddpffi.testing._placement import GroupKind
-from ddpffi.testing._waits import Signals, Waits, find_waits, source_line
+from ddpffi.testing._waits import Signals, Waits, describe_waits, find_waits, source_line
 
 if TYPE_CHECKING:
     from ddpffi.testing._defaults import DefaultGroups
 
 _PROBE_SECONDS = 10
+# Each has its threads and sockets, and a property test may draw many placements.
+_MAX_GROUPS = 12
 # Programs import these late, and each takes a new rank long. It is safe to fork after them.
 _SLOW_MODULES = ("ddpffi.elastic", "numpy", "pytest", "torch._dynamo")
 
@@ -74,6 +76,8 @@ class Rank:
         kind = setup.kind
         if old := self._groups.pop(kind, None):
             discard(old)
+        elif len(self._groups) == _MAX_GROUPS:
+            discard(self._groups.pop(next(iter(self._groups))))
         self._groups[kind] = ProcessGroup.from_url(
             f"file://{setup.path}",
             self._rank,
@@ -190,12 +194,13 @@ class Rank:
         with contextlib.suppress(EOFError, OSError):
             while True:
                 number, has_returned, skipped_seconds = watch.recv()
+                if skipped_seconds:
+                    if waits and describe_waits() == (waits.threads, waits.groups):
+                        check(lib.ddpffi_advance_timeouts(round(1000 * skipped_seconds)))
+                    continue
                 before, waits = waits, find_waits(has_returned and self._is_idle)
                 if self._signals.are_due():
                     waits = None
-                if not skipped_seconds:
-                    if waits and waits != before and not has_returned:
-                        self._flush()
-                    watch.send((number, waits))
-                elif waits and waits == before:
-                    check(lib.ddpffi_advance_timeouts(round(1000 * skipped_seconds)))
+                if waits and waits != before and not has_returned:
+                    self._flush()
+                watch.send((number, waits))

@@ -94,6 +94,13 @@ def _all_sleep(known_to_wait: Collection[int], must_wait: Collection[int]) -> bo
     return True
 
 
+def describe_waits() -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """Return the threads that wait in the library, and the state of each group."""
+    (text,) = take_bytes([result("DdpBytes*", lib.ddpffi_describe_waits)], bytes)
+    described = json.loads(text)
+    return described["threads"], described["groups"]
+
+
 def find_waits(has_returned: bool) -> Waits | None:
     """Return None unless all the other threads of this process wait.
 
@@ -101,8 +108,7 @@ def find_waits(has_returned: bool) -> Waits | None:
     """
     frames = sys._current_frames()
     del frames[threading.get_ident()]
-    (described,) = take_bytes([result("DdpBytes*", lib.ddpffi_describe_waits)], bytes)
-    threads, groups = map(json.loads(described).get, ("threads", "groups"))
+    threads, groups = describe_waits()
     main = threading.main_thread().ident
     waiting = {each["thread"] for each in threads} | ({main} if has_returned else set())
     tasks = {each.ident: each.native_id or 0 for each in threading.enumerate()}

@@ -5,7 +5,6 @@ import time
 
 import pytest
 import torch
-from topologies import hosts_or_skip
 
 import ddpffi
 
@@ -47,14 +46,8 @@ def test_a_late_rank_is_waited_for_and_the_next_call_is_queued(threads, backend)
     check_late_call(threads(wait_for_the_last_rank, ranks=2, backend=backend))
 
 
-def test_every_rank_of_a_host_waits_for_a_late_rank_of_another(tmp_path):
-    def work(rank):
-        hosts[rank // 2].enter()
-        with ddpffi.ProcessGroup.from_url(f"file://{tmp_path}/store", rank, 3) as group:
-            return wait_for_the_last_rank(group)
-
-    with hosts_or_skip(2) as hosts:
-        check_late_call(ddpffi.spawn(work, nprocs=3))
+def test_every_rank_of_a_host_waits_for_a_late_rank_of_another(on_hosts):
+    check_late_call(on_hosts(wait_for_the_last_rank, topology=(0, 0, 1)))
 
 
 def test_calls_are_counted_by_kind_beyond_the_length_of_the_log(threads):

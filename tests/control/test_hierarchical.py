@@ -1,20 +1,18 @@
 """Groups on several hosts with several ranks each, on any topology."""
 
 import dataclasses
-import functools
-import os
-import signal
 
 import pytest
 import torch
 from collective_cases import MOVING, REDUCING, Case, cases, check, every_reduction, perform
-from fault_support import SHORT, Job, assert_blames, error_of, total_of_ranks
+from fault_support import SHORT, assert_blames, error_of, total_of_ranks
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from topologies import hosts_or_skip, run_on_hosts
 
 import ddpffi
 from ddpffi import ReduceOp
+from ddpffi.testing import Fault
 
 TOPOLOGIES = st.lists(st.integers(0, 3), min_size=2, max_size=6)
 # Unequal hosts, ranks dealt round-robin, and more hosts than a power of two.
@@ -23,55 +21,50 @@ FIXED = [(0, 0, 0, 1), (0, 1, 0, 1), (2, 0, 1, 1, 2)]
 
 @pytest.fixture(scope="module")
 def hosts():
-    with hosts_or_skip(4) as made:
+    with hosts_or_skip(2) as made:
         yield made
-
-
-@pytest.fixture(scope="module")
-def run(hosts):
-    return functools.partial(run_on_hosts, hosts)
 
 
 @settings(max_examples=40)
 @given(topology=TOPOLOGIES, data=st.data(), backend=st.sampled_from(["auto", "auto", "gloo"]))
-def test_any_calls_on_any_topology_give_what_torch_does(run, topology, data, backend):
+def test_any_calls_on_any_topology_give_what_torch_does(on_hosts, topology, data, backend):
     calls = [data.draw(cases(name)) for name in REDUCING + MOVING]
-    check(run, calls, topology=topology, backend=backend)
+    check(on_hosts, calls, topology=topology, backend=backend)
 
 
 @pytest.mark.parametrize("topology", [*FIXED, (0, 1, 2)])
-def test_calls_of_several_pieces(run, topology):
+def test_calls_of_several_pieces(on_hosts, topology):
     uneven = [Case(name, torch.int32, (70_001,), root=3, rows=(3, 0, 5)) for name in MOVING]
     sums = [Case(name, shape=(300_007,), root=2) for name in REDUCING]
     means = [dataclasses.replace(case, dtype=torch.bfloat16, op=ReduceOp.AVG) for case in sums]
-    check(run, uneven + sums + means, topology=topology)
+    check(on_hosts, uneven + sums + means, topology=topology)
 
 
-def test_every_reduction_gives_the_same_bits_twice(run):
-    first, again = (check(run, every_reduction(), topology=FIXED[2]) for _ in range(2))
+def test_every_reduction_gives_the_same_bits_twice(on_hosts):
+    first, again = (check(on_hosts, every_reduction(), topology=FIXED[2]) for _ in range(2))
     assert first == again
 
 
 @pytest.mark.parametrize("count", [3, 400_000])
-def test_half_types_are_rounded_once(run, count):
+def test_half_types_are_rounded_once(on_hosts, count):
     def total(group):
         # Rounding either host's sum by itself would give 256.
         tensor = torch.full((count,), [256.0, 1.0, 0.5, 0.5][group.rank], dtype=torch.bfloat16)
         group.all_reduce(tensor)
         return tensor.unique().tolist()
 
-    assert run(total, topology=(0, 0, 1, 1)) == [[258.0]] * 4
+    assert on_hosts(total, topology=(0, 0, 1, 1)) == [[258.0]] * 4
 
 
 @settings(max_examples=10)
 @given(topology=TOPOLOGIES)
-def test_local_ranks_and_subgroups_follow_the_topology(run, topology):
+def test_local_ranks_and_subgroups_follow_the_topology(on_hosts, topology):
     def look(group):
         with group.split(group.rank % 2, -group.rank) as part:
             perform(part, [Case(name, shape=(20_001,)) for name in ("all_reduce", "send_and_recv")])
             return group.local_rank, group.local_size, part.local_size, part.backend
 
-    for rank, found in enumerate(run(look, topology=topology)):
+    for rank, found in enumerate(on_hosts(look, topology=topology)):
         host, fellows = topology[rank], topology[rank % 2 :: 2]
         backend = "shm" if len(set(fellows)) == 1 else "gloo"
         places = topology[:rank].count(host), topology.count(host), fellows.count(host)
@@ -80,7 +73,7 @@ def test_local_ranks_and_subgroups_follow_the_topology(run, topology):
 
 @pytest.mark.parametrize("odd", [{0}, {1}, {3}, {3, 4}, {2, 3}])
 @pytest.mark.parametrize("count", [5, 700_000])
-def test_a_mismatch_on_either_level_writes_nothing(run, odd, count):
+def test_a_mismatch_on_either_level_writes_nothing(on_hosts, odd, count):
     def differ(group):
         tensor = torch.ones(count + (group.rank in odd))
         splits = [
@@ -96,10 +89,10 @@ def test_a_mismatch_on_either_level_writes_nothing(run, odd, count):
         assert output.eq(0).all()
         return errors[0].ranks, total_of_ranks(group)
 
-    assert run(differ, topology=(0, 0, 1, 1, 2)) == [(tuple(sorted(odd)), 15)] * 5
+    assert on_hosts(differ, topology=(0, 0, 1, 1, 2)) == [(tuple(sorted(odd)), 15)] * 5
 
 
-def test_a_large_all_reduce_crosses_once_and_a_small_one_costs_little(hosts, run):
+def test_a_large_all_reduce_crosses_once_and_a_small_one_costs_little(hosts):
     def sent_for(count, calls):
         def measure(group):
             tensor = torch.zeros(count)
@@ -111,7 +104,7 @@ def test_a_large_all_reduce_crosses_once_and_a_small_one_costs_little(hosts, run
             group.barrier()
             return hosts[0].sent_bytes() - before
 
-        return run(measure, topology=(0, 1) * 3)[0] / calls
+        return run_on_hosts(hosts, measure, topology=(0, 1) * 3)[0] / calls
 
     assert 1 <= sent_for(2 << 20, 2) / (8 << 20) < 1.1
     assert sent_for(1, 50) < 400
@@ -119,28 +112,18 @@ def test_a_large_all_reduce_crosses_once_and_a_small_one_costs_little(hosts, run
 
 @pytest.mark.parametrize("victim", [0, 2, 3], ids=["first_leader", "leader", "follower"])
 @pytest.mark.parametrize("count", [1, 1_000_000])
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "stop"])
-def test_the_rank_that_dies_or_stalls_is_named_on_every_host(hosts, victim, count, fault):
-    def work(rank):
-        hosts[rank.rank // 2].enter()
-        group, tensor = rank.form(), torch.zeros(count)
-        group.all_reduce(tensor)
-        if rank.rank == victim:
-            rank.idle()
-            os.kill(os.getpid(), fault)
-        rank.idle()
-        rank.say(
-            error_of(group.all_reduce, tensor, timeout=SHORT if fault == signal.SIGSTOP else None)
-        )
-        rank.hear()
+@pytest.mark.parametrize(
+    ("fault", "kind"), [("kill", ddpffi.PeerLostError), ("stall", ddpffi.TimeoutError)]
+)
+def test_the_rank_that_dies_or_stalls_is_named_on_every_host(on_hosts, victim, count, fault, kind):
+    def work(group):
+        group.all_reduce(torch.zeros(count))
+        return error_of(group.all_reduce, torch.zeros(count))
 
-    others = [rank for rank in range(6) if rank != victim]
-    with Job(work, 6) as job:
-        job.await_blocked()
-        job.tell(*others, victim)
-        for error in job.hear_from(*others):
-            kind = ddpffi.PeerLostError if fault == signal.SIGKILL else ddpffi.TimeoutError
-            assert_blames(error, kind, victim)
+    errors = on_hosts(work, topology=(0, 0, 1, 1, 2, 2), faults=[Fault(victim, 2, fault)])
+    assert errors.pop(victim) is None
+    for error in errors:
+        assert_blames(error, kind, victim)
 
 
 # Part of the smaller call is sent inline on the control links, so it blocks the progress query too.

@@ -1,6 +1,7 @@
 """Ranks that die, stall, leave or abort."""
 
 import ctypes
+import itertools
 import os
 import signal
 import threading
@@ -12,6 +13,7 @@ from fault_support import LONG, SHORT, Job, assert_blames, error_of, run, total_
 
 import ddpffi
 from ddpffi.parallel import DistributedDataParallel
+from ddpffi.testing import Fault
 
 
 def backward(group):
@@ -56,11 +58,26 @@ def assert_survivors_blame(job, kind):
 
 
 @pytest.mark.parametrize("wait", WAITS)
-def test_a_killed_rank_is_named_in_every_wait(backend, wait):
-    with Job(wait_for_rank_2(WAITS[wait]), 3, backend) as job:
-        job.await_blocked()
-        job.signal(2, signal.SIGKILL)
-        assert_survivors_blame(job, ddpffi.PeerLostError)
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [
+        ("kill", ddpffi.PeerLostError),
+        pytest.param("stall", ddpffi.TimeoutError, marks=pytest.mark.slow),
+    ],
+)
+def test_a_lost_rank_is_named_in_every_wait(rank_pool, backend, wait, fault, kind):
+    def body(group):
+        call = WAITS[wait](group)
+        with group.split(group.rank) as alone:
+            while group.rank == 2:
+                alone.barrier()
+        return error_of(call), error_of(group.barrier)
+
+    # The delay gives the others time to block.
+    faults = [Fault(2, 50, "delay"), Fault(2, 50, fault)]
+    *survivors, _ = rank_pool.run(body, ranks=3, backend=backend, faults=faults)
+    for error in itertools.chain(*survivors):
+        assert_blames(error, kind, 2)
 
 
 @pytest.mark.parametrize("wait", WAITS)

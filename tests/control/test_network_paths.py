@@ -1,6 +1,5 @@
 """Calls between hosts, on both sides of the size at which they leave the links for Gloo."""
 
-import functools
 import os
 import sys
 from pathlib import Path
@@ -29,30 +28,25 @@ def hosts():
         yield made
 
 
-@pytest.fixture(scope="module")
-def run(hosts):
-    return functools.partial(run_on_hosts, hosts)
-
-
 @pytest.mark.parametrize("check_calls", [True, False])
 @pytest.mark.parametrize("topology", [(0, 1), (0, 1, 2)], ids=str)
-def test_every_call_around_the_limits(run, topology, check_calls):
+def test_every_call_around_the_limits(on_hosts, topology, check_calls):
     counts = [ON_LINK, ON_LINK + 1, 3 * ON_LINK + 17, 2 * PIECE + 1]
     calls = [Case(name, shape=(n,), root=n) for name in REDUCING + MOVING for n in counts]
     # Some parts of one call travel on a link, and others on Gloo.
     calls += [Case(name, shape=(ON_LINK,), rows=(1, 0, 2)) for name in MOVING]
-    check(run, calls, topology=topology, check=check_calls)
+    check(on_hosts, calls, topology=topology, check=check_calls)
 
 
 @pytest.mark.parametrize("topology", [(0, 1), (0, 1, 2)], ids=str)
-def test_an_all_reduce_of_more_pieces_than_travel_at_once(run, topology):
+def test_an_all_reduce_of_more_pieces_than_travel_at_once(on_hosts, topology):
     def total(group):
         values = np.arange(26 * PIECE + 5, dtype=np.int32)
         mine = values * (group.rank + 1)
         group.all_reduce(mine)
         return np.array_equal(mine, values * sum(range(group.size + 1)))
 
-    assert all(run(total, topology=topology))
+    assert all(on_hosts(total, topology=topology))
 
 
 @pytest.mark.parametrize("ranks", [3, 4])
@@ -71,7 +65,7 @@ def test_reductions_of_a_size_for_the_ring(pool, ranks):
 
 @pytest.mark.parametrize("count", [5, ON_LINK, 2 * ON_LINK])
 @pytest.mark.parametrize("topology", [(0, 1), (0, 1, 2), (0, 1, 1)], ids=str)
-def test_what_a_mismatched_call_had_started_reaches_no_later_call(run, topology, count):
+def test_what_a_mismatched_call_had_started_reaches_no_later_call(on_hosts, topology, count):
     def exchange(group, value):
         output = torch.full((group.size * count,), -1.0)
         try:
@@ -94,19 +88,19 @@ def test_what_a_mismatched_call_had_started_reaches_no_later_call(run, topology,
 
     size = len(topology)
     expected = [[value + rank for rank in range(size)] for value in range(size)]
-    assert run(calls, topology=topology) == [expected] * size
+    assert on_hosts(calls, topology=topology) == [expected] * size
 
 
-def test_unchecked_parts_of_different_sizes_are_an_error(run):
+def test_unchecked_parts_of_different_sizes_are_an_error(on_hosts):
     def gather(group):
         mine = torch.ones(2 + group.rank)
         group.all_to_all([mine.clone(), mine.clone()], [mine, mine])
 
     with pytest.raises(ddpffi.Error, match=r"sent (8|12) bytes where (12|8) were"):
-        run(gather, topology=(0, 1), check=False)
+        on_hosts(gather, topology=(0, 1), check=False)
 
 
-def test_an_unchecked_rank_cannot_run_far_ahead(run):
+def test_an_unchecked_rank_cannot_run_far_ahead(on_hosts):
     def scatter(group):
         if group.rank == 1:
             with pytest.raises(ddpffi.Error):
@@ -119,12 +113,12 @@ def test_an_unchecked_rank_cannot_run_far_ahead(run):
                 return count
         return group.abort()
 
-    assert 1 < run(scatter, topology=(0, 1), check=False)[0] < 100
+    assert 1 < on_hosts(scatter, topology=(0, 1), check=False)[0] < 100
 
 
 @pytest.mark.parametrize("receives_first", [True, False])
 @pytest.mark.parametrize("topology", [(0, 1), (0, 1, 1)], ids=str)
-def test_messages_keep_their_order_whichever_way_each_travels(run, topology, receives_first):
+def test_messages_keep_their_order_whichever_way_each_travels(on_hosts, topology, receives_first):
     # Together these are more than may be on their way before their receives are known.
     counts = [3, ON_LINK + 1, 5000, *[ON_LINK] * 70, 5 * PIECE, 1]
 
@@ -146,7 +140,7 @@ def test_messages_keep_their_order_whichever_way_each_travels(run, topology, rec
             work.wait()
         return [each.unique().tolist() for each in tensors]
 
-    assert run(messages, topology=topology)[-1] == [[index] for index in range(len(counts))]
+    assert on_hosts(messages, topology=topology)[-1] == [[index] for index in range(len(counts))]
 
 
 def test_a_message_that_outlasts_a_timed_wait_still_arrives():

@@ -1,6 +1,5 @@
 """The hooks that send 8 or 4 bits of each gradient between hosts."""
 
-import functools
 import math
 
 import numpy as np
@@ -21,13 +20,8 @@ SMALL_BUCKETS = 0.001
 
 @pytest.fixture(scope="module")
 def hosts():
-    with hosts_or_skip(3) as made:
+    with hosts_or_skip(2) as made:
         yield made
-
-
-@pytest.fixture(scope="module")
-def run(hosts):
-    return functools.partial(run_on_hosts, hosts)
 
 
 class Weights(torch.nn.Module):
@@ -87,7 +81,7 @@ def largest_error(found, expected):
     ids=str,
 )
 def test_errors_do_not_add_up_and_all_ranks_get_the_same_bits(
-    run, hook, topology, backend, cap, sizes
+    on_hosts, hook, topology, backend, cap, sizes
 ):
     steps = 12
 
@@ -96,7 +90,7 @@ def test_errors_do_not_add_up_and_all_ranks_get_the_same_bits(
         # The buckets are laid out anew in the first step, and then keep their feedback.
         return torch.stack([step(ddp, drawn(group.rank, 0, sizes)) for _ in range(steps)])
 
-    first, *others = run(train, topology=topology, backend=backend)
+    first, *others = on_hosts(train, topology=topology, backend=backend)
     assert all(torch.equal(first, other) for other in others)
     exact = exact_mean(len(topology), 0, sizes)
     assert 0.2 / TOP[hook] < largest_error(first[0], exact) < bound(hook)
@@ -115,7 +109,7 @@ def test_ranks_of_one_host_average_exactly(threads, backend, hook):
 
 @pytest.mark.parametrize(("hook", "most"), [*zip(TOP, [0.28, 0.15], strict=True)], ids=["8", "4"])
 @pytest.mark.parametrize("topology", [(0, 1), (0, 0, 1, 1)], ids=str)
-def test_few_bytes_cross_between_hosts(hosts, run, hook, most, topology):
+def test_few_bytes_cross_between_hosts(hosts, hook, most, topology):
     def sent_with(hook):
         def train(group):
             ddp = wrap(group, hook, [1 << 20], 25)
@@ -126,14 +120,14 @@ def test_few_bytes_cross_between_hosts(hosts, run, hook, most, topology):
             group.barrier()
             return hosts[0].sent_bytes() - before
 
-        return run(train, topology=topology)[0]
+        return run_on_hosts(hosts, train, topology=topology)[0]
 
     assert sent_with(hook) < most * min(sent_with(comm_hooks.allreduce_hook), 1.02 * (4 << 20))
 
 
 @each_hook
 @pytest.mark.parametrize("topology", [(0, 1, 2), (0, 1, 1)], ids=str)
-def test_nan_and_infinity_come_through_and_are_then_forgotten(run, hook, topology):
+def test_nan_and_infinity_come_through_and_are_then_forgotten(on_hosts, hook, topology):
     special = {5: math.nan, 6: math.inf, 700: -math.inf}
 
     def train(group):
@@ -146,7 +140,7 @@ def test_nan_and_infinity_come_through_and_are_then_forgotten(run, hook, topolog
                 blown_up[2][index] = value
         return step(ddp, blown_up)[64:1064], step(ddp, drawn(group.rank))
 
-    for spoiled, next_one in run(train, topology=topology):
+    for spoiled, next_one in on_hosts(train, topology=topology):
         found = {index: str(float(spoiled[index])) for index in range(1000)}
         assert {i: text for i, text in found.items() if "n" in text} == {
             index: str(value) for index, value in special.items()
@@ -155,7 +149,7 @@ def test_nan_and_infinity_come_through_and_are_then_forgotten(run, hook, topolog
 
 
 @each_hook
-def test_a_grad_scaler_skips_the_step_in_which_one_rank_overflows(run, hook):
+def test_a_grad_scaler_skips_the_step_in_which_one_rank_overflows(on_hosts, hook):
     def train(group):
         ddp = wrap(group, hook)
         optimizer, scaler = torch.optim.SGD(ddp.parameters(), 1), torch.amp.GradScaler("cpu")
@@ -167,14 +161,14 @@ def test_a_grad_scaler_skips_the_step_in_which_one_rank_overflows(run, hook):
             scaler.update()
         return scaler.get_scale(), torch.cat(list(ddp.parameters())).detach()
 
-    for scale, weights in run(train, topology=(0, 1)):
+    for scale, weights in on_hosts(train, topology=(0, 1)):
         assert scale == 2**15
         assert largest_error(-weights, exact_mean(2, 0) + exact_mean(2, 2)) < 2 * bound(hook)
 
 
 @each_hook
 @pytest.mark.parametrize("cap", [SMALL_BUCKETS, 25])
-def test_unused_parameters_accumulation_and_late_changes_lose_no_error(run, hook, cap):
+def test_unused_parameters_accumulation_and_late_changes_lose_no_error(on_hosts, hook, cap):
     turns = 8
 
     def train(group):
@@ -209,12 +203,12 @@ def test_unused_parameters_accumulation_and_late_changes_lose_no_error(run, hook
         return torch.cat(total)
 
     uses = torch.cat([torch.full((size,), 3 if size == 1000 else 4) for size in SIZES])
-    for total in run(train, topology=(0, 1, 2)):
+    for total in on_hosts(train, topology=(0, 1, 2)):
         assert largest_error(total, turns * uses * exact_mean(3)) < bound(hook)
 
 
 @each_hook
-def test_survivors_go_on_with_the_hook(run, hook):
+def test_survivors_go_on_with_the_hook(on_hosts, hook):
     def train(group):
         ddp = wrap(group, hook)
         for _ in range(3):
@@ -228,14 +222,14 @@ def test_survivors_go_on_with_the_hook(run, hook):
             ddp.set_process_group(rest)
             return step(ddp, drawn(group.rank))
 
-    first, second, _ = run(train, topology=(0, 1, 2))
+    first, second, _ = on_hosts(train, topology=(0, 1, 2))
     assert torch.equal(first, second)
     assert 0.2 / TOP[hook] < largest_error(first, exact_mean(2)) < bound(hook)
 
 
 @each_hook
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "complex64"])
-def test_plain_memory_of_each_dtype(run, hook, dtype):
+def test_plain_memory_of_each_dtype(on_hosts, hook, dtype):
     def train(group):
         gradient = torch.cat(drawn(group.rank)).numpy().astype(dtype)
         parameters = {"w": np.zeros_like(gradient)}
@@ -246,11 +240,11 @@ def test_plain_memory_of_each_dtype(run, hook, dtype):
         return largest_error(torch.from_numpy(gradient), exact_mean(2))
 
     least, most = (0, 1e-6) if dtype == "complex64" else (0.2 / TOP[hook], bound(hook))
-    assert all(least < error < most for error in run(train, topology=(0, 1)))
+    assert all(least < error < most for error in on_hosts(train, topology=(0, 1)))
 
 
 @each_hook
-def test_the_largest_and_smallest_floats(run, hook):
+def test_the_largest_and_smallest_floats(on_hosts, hook):
     values = [np.finfo("f").max, 1e-45, 0.0]
 
     def train(group):
@@ -260,15 +254,15 @@ def test_the_largest_and_smallest_floats(run, hook):
         return step(ddp, [mine[0] * group.rank, *mine[1:]]).view(3, 64)[:, 0].tolist()
 
     expected = pytest.approx([float(values[0]) / 2, 0, 0], rel=1e-5, abs=1e-37)
-    assert run(train, topology=(0, 1)) == [expected] * 2
+    assert on_hosts(train, topology=(0, 1)) == [expected] * 2
 
 
-def test_ranks_with_different_hooks_are_told_so(run):
+def test_ranks_with_different_hooks_are_told_so(on_hosts):
     def train(group):
         with pytest.raises(ddpffi.MismatchError, match="different communication hooks"):
             step(wrap(group, list(TOP)[group.rank]), drawn(group.rank))
 
-    run(train, topology=(0, 1))
+    on_hosts(train, topology=(0, 1))
 
 
 @each_hook

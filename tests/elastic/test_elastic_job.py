@@ -1,17 +1,19 @@
 """`ElasticJob`, against one process's training."""
 
 import itertools
-import os
-import signal
+from types import SimpleNamespace
 
 import pytest
 import torch
-from elastic_support import job_of
+from elastic_support import die, job_of
 from fault_support import LONG, Job, error_of
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 
 import ddpffi
 from ddpffi import ElasticJob
+from ddpffi.testing import Fault
 
 pytestmark = pytest.mark.usefixtures("preloaded_dynamo")
 
@@ -78,19 +80,23 @@ def train(me, size, meddle=lambda job, moment: None, **options):
         return job.size, training.result()
 
 
-@pytest.mark.parametrize("moment", ["start", "before the update", "after the update"])
-def test_each_step_is_applied_once_wherever_a_rank_dies(backend, moment):
-    def body(me):
+@settings(max_examples=12)
+@given(
+    transport=st.sampled_from(["shm", "gloo"]),
+    moment=st.sampled_from(["start", "before the update", "after the update"]),
+    # By then the others have the state of rank 0, which is the one that `undisturbed` has.
+    call=st.integers(50, 65),
+)
+def test_each_step_is_applied_once_wherever_a_rank_dies(rank_pool, transport, moment, call):
+    def body(group):
         def meddle(job, now):
             if now == moment:
-                if me.rank == 0 and job.step == 3:
-                    os.kill(os.getpid(), signal.SIGKILL)
                 job.group.barrier()
 
-        return train(me, 3, meddle)
+        return train(SimpleNamespace(rank=group.rank, store=None, backend=transport), 3, meddle)
 
-    with Job(body, 3, backend) as job:
-        assert job.hear_from(1, 2) == [(2, undisturbed())] * 2
+    results = rank_pool.run(body, ranks=3, faults=[Fault(0, call)])
+    assert results == [None, (2, undisturbed()), (2, undisturbed())]
 
 
 def test_a_rank_that_missed_a_step_takes_the_state_of_one_that_finished_it():
@@ -124,7 +130,7 @@ def test_a_sampler_that_is_cut_again_gives_each_sample_of_the_epoch_once():
                         group, indices = job.group, iter(sampler)
                     mine = torch.tensor(list(itertools.islice(indices, BATCH // job.size)))
                     if me.rank == 0 and job.step == 3:
-                        os.kill(os.getpid(), signal.SIGKILL)
+                        die()
                     batch = torch.empty(BATCH, dtype=torch.int64)
                     job.group.all_gather_into_tensor(batch, mine)
                     taken[job.step] = sorted(batch.tolist())
@@ -144,7 +150,7 @@ def test_min_size_waits_for_a_newcomer_with_the_right_model(backend):
             assert job.size == 2
             if me.rank == 0 and job.step == 3:
                 me.say("dying")
-                os.kill(os.getpid(), signal.SIGKILL)
+                die()
 
         if me.rank >= 2:
             me.hear()
@@ -169,7 +175,7 @@ def test_a_newcomer_gives_up_once_every_rank_with_the_state_has_died():
         def state_dict(self):
             # The first is when the job forms.
             if next(self.calls) > 0:
-                os.kill(os.getpid(), signal.SIGKILL)
+                die()
             return {}
 
     def body(me):

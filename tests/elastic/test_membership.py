@@ -14,6 +14,7 @@ from topologies import hosts_or_skip
 from waiting import wait_until
 
 import ddpffi
+from ddpffi.testing import Fault
 
 
 def outcome(group):
@@ -126,21 +127,14 @@ def test_half_of_the_ranks_are_no_majority():
 
 
 @pytest.mark.parametrize("victims", [[2], [0, 1], [0, 2, 3]], ids=["a leader", "a host", "most"])
-def test_a_host_loses_ranks(victims):
-    def body(me):
-        hosts[me.rank >= 2].enter()
-        group = me.form()
-        me.idle()
-        return outcome(shrink_after_failure(group))[1:]
-
-    survivors = [rank for rank in range(5) if rank not in victims]
-    with hosts_or_skip(2) as hosts, Job(body, 5) as job:
-        job.await_blocked()
-        for victim in victims:
-            job.signal(victim, signal.SIGKILL)
-        job.tell(*survivors)
-        total = sum(range(len(survivors) + 1))
-        assert job.hear_from(*survivors) == [(victims, total)] * len(survivors)
+def test_a_host_loses_ranks(on_hosts, victims):
+    results = on_hosts(
+        lambda group: outcome(shrink_after_failure(group))[1:],
+        topology=(0, 0, 1, 1, 1),
+        faults=[Fault(victim, 1) for victim in victims],
+    )
+    total = sum(range(5 - len(victims) + 1))
+    assert results == [None if rank in victims else (victims, total) for rank in range(5)]
 
 
 def test_a_partition_leaves_one_job_though_it_heals_and_the_links_are_reset():

@@ -27,7 +27,8 @@ PROGRAMS = [
     for number, block in enumerate(blocks_of(page))
     if block.language in ("python", "c") and not block.file_name
 ]
-RUN_HERE = "embedding fine-tuning kubernetes launching security slurm stuck switching tutorial"
+RUN_HERE = "embedding fine-tuning kubernetes launching security slurm stuck switching"
+RUN_HERE += " testing tutorial"
 # The commands of these pages build, install, measure or need root, so tests/install, tests/tools,
 # tests/gpu and tests/network have them.
 RUN_ELSEWHERE = "README benchmarking cuda install networks performance"
@@ -98,6 +99,23 @@ def test_a_guide_can_be_followed(reader, name):
     reader.save_files_of(name)
     for block in commands_of(name):
         reader.follow(block)
+
+
+@slow
+@pytest.mark.parametrize("number", [0, 1], ids=["deadlock", "recovery"])
+def test_the_testing_guide_finds_a_bug_that_its_fix_mends(reader, number):
+    def without_chance(text):
+        # Hypothesis may stop shrinking at the same call of another rank.
+        return re.sub(r"rank \d: Fault\(.*?\)", "Fault", text.replace(f"{reader.folder}/", ""))
+
+    reader.save_files_of("testing")
+    reader.env["PYTEST_PLUGINS"] = "ddpffi.pytest_plugin"
+    block = commands_of("testing")[number]
+    assert_prints(without_chance(reader.type(f"! {block.text}")), without_chance(block.output))
+    fixes = re.findall(r"Change `(.*?)` to `(.*?)`", (ROOT / "docs/testing.md").read_text())
+    file = reader.folder / block.text.split()[-1]
+    file.write_text(file.read_text().replace(*fixes[number]))
+    assert "1 passed" in reader.type(block.text)
 
 
 @slow

@@ -86,7 +86,7 @@ DEADLOCKS = {
 }
 
 
-@pytest.mark.parametrize("hosts", [1, 2])
+@pytest.mark.parametrize("hosts", [1, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("program", DEADLOCKS, ids=lambda program: program.__name__)
 def test_a_deadlock_names_each_call_and_line(rank_pool, program, hosts):
     with pytest.raises(DeadlockError, match=DEADLOCKS[program]) as caught:
@@ -100,9 +100,9 @@ def test_a_deadlock_names_each_call_and_line(rank_pool, program, hosts):
 def test_the_error_is_the_same_each_time(rank_pool):
     def message(earlier_calls):
         for _ in range(earlier_calls):
-            rank_pool.run(lambda group: group.barrier(), hosts=2)
+            rank_pool.run(lambda group: group.barrier(), ranks=4, hosts=2)
         with pytest.raises(DeadlockError) as caught:
-            rank_pool.run(message_against_collective, hosts=2)
+            rank_pool.run(message_against_collective, ranks=4, hosts=2)
         return str(caught.value), caught.value.ranks
 
     assert message(0) == message(2)

@@ -110,7 +110,7 @@ def test_faults_shrink_toward_the_first_call_and_the_lowest_rank():
         (lambda pool: pool.run(print, ranks=2, faults=[Fault(2, 1)]), "has 2 ranks"),
         (lambda pool: pool.run(print, faults=Fault(0, 1)), "must be a list"),
         (lambda pool: pool.run(print, hosts=0), "1 or more"),
-        (lambda pool: pool.run(print, hosts=(0, 1)), "too short for 4 ranks"),
+        (lambda pool: pool.run(print, ranks=4, hosts=(0, 1)), "too short for 4 ranks"),
     ],
 )
 def test_bad_arguments_are_refused(rank_pool, attempt, words):
@@ -140,7 +140,7 @@ def test_a_pool_acts_as_several_hosts(rank_pool, hosts, local_ranks, backend):
         return *variables, group.backend, torch.cat([ours, theirs]).unique().tolist()
 
     expected = [(rank, local, 4, backend, [6]) for rank, local in enumerate(local_ranks)]
-    assert rank_pool.run(program, hosts=hosts) == expected
+    assert rank_pool.run(program, ranks=4, hosts=hosts) == expected
 
 
 DATA = torch.arange(24.0, dtype=torch.float64).reshape(12, 2) / 10
@@ -181,7 +181,7 @@ def assert_trained(results):
 @given(st.lists(strategies.faults(4, 36, kinds=["kill", "delay"]), max_size=2), st.integers(1, 2))
 def test_an_elastic_job_trains_as_one_process_does(rank_pool, faults, hosts):
     # Two ranks of one host that both die have no witness, and the others are no majority.
-    results = rank_pool.run(train_elastically, hosts=hosts, faults=faults[: 3 - hosts])
+    results = rank_pool.run(train_elastically, ranks=4, hosts=hosts, faults=faults[: 3 - hosts])
     assert results.count(None) <= len(faults)
     assert_trained(results)
 
