@@ -1,5 +1,10 @@
 #include "tensor/kernels.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+#include <array>
 #include <cstdlib>
 #include <string_view>
 
@@ -17,7 +22,10 @@ struct VectorLevel {
 VectorLevel detect_level() {
 #ifdef __x86_64__
   const std::string limit = lower_case(variable("DDPFFI_VECTOR_LEVEL").value_or(""));
-  if (limit != "baseline" && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c")) {
+  // Clang 16's __builtin_cpu_supports does not know F16C.
+  std::array<unsigned, 4> words{};
+  __cpuid(1, words[0], words[1], words[2], words[3]);
+  if (limit != "baseline" && __builtin_cpu_supports("avx2") && (words[2] & bit_F16C) != 0) {
     if (limit != "avx2" && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
       return {"avx512", kAvx512Kernels};

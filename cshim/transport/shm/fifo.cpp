@@ -70,7 +70,7 @@ void Fifo::post(int64_t peer, Topic topic, size_t size) {
 
 // Another thread may collect meanwhile, and the sender may then reuse the place that this reads.
 // The position has changed in that case, so what was read is ignored.
-[[gnu::no_sanitize("thread")]] bool Fifo::has_packets() const {
+__attribute__((no_sanitize("thread"))) bool Fifo::has_packets() const {
   for (const Link& link : links_) {
     if (!link.in.is_in_use) continue;
     const uint64_t position = link.in.read;
