@@ -172,7 +172,7 @@ _OPTIONS = [
     _flag("--no-python", "PROGRAM is any executable"),
     _flag("--run-path", "PROGRAM is a Python script, whatever the two above say"),
     _flag("--replace-gloo", "run on ddpffi every torch.distributed group that would use Gloo"),
-    _Option("--role", "NAME", str, "default", "the ranks' ROLE_NAME"),
+    _Option("--role", "NAME", str, "default", "the ROLE_NAME within which ROLE_RANK counts"),
     _Option("--numa-binding", "MODE", _one_of(*numa.MODES), None,
             f"bind each rank to CPUs: {', '.join(numa.MODES)}"),
     _flag("--virtual-local-rank", "show each rank only its own GPU, with a LOCAL_RANK of 0"),
