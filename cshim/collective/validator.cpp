@@ -166,10 +166,12 @@ class Validator {
   }
 
   void check_reducible(Dtype dtype) const {
+    constexpr const char* kOnlyMoved =
+        ": records, dates, strings and numbers in another byte order can only be moved";
     const auto op = static_cast<DdpReduceOp>(request_.reduce_op);
     if (find_kernel(dtype, op) == nullptr) {
       fail(DDP_ERROR_UNSUPPORTED, request_.name(), ": ", kReduceOpNames[op], " is not defined for ",
-           dtype_name(dtype));
+           dtype_name(dtype), is_tagged_byte(dtype) ? kOnlyMoved : "");
     }
     if (op == DDP_PREMUL_SUM && is_integer(dtype)) {
       const double factor = request_.premul_factor;

@@ -26,6 +26,8 @@ def _to_array(value: Any, must_copy: bool) -> Any:
         return value.detach().clone() if must_copy else value.detach()
     if not (isinstance(value, int | float | complex) or hasattr(value, "__array__")):
         raise TypeError(f"expected an array or a number, not {type(value).__name__}")
+    if (masks := sys.modules.get("numpy.ma")) and isinstance(value, masks.MaskedArray):
+        raise TypeError("a masked array would lose its mask: pass its filled() or compressed()")
     numpy = importlib.import_module("numpy")
     return numpy.array(value, order="C") if must_copy else numpy.asarray(value)
 

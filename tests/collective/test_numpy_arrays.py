@@ -74,8 +74,11 @@ def test_what_cannot_be_moved_or_reduced_is_refused(pool):
         with pytest.raises(ddpffi.InvalidArgumentError, match="read-only"):
             group.all_gather_into_tensor(records[0], records[1])
         for array in (records, np.ones(2, ">f4"), np.ones(2, "m8[s]")):
-            with pytest.raises(ddpffi.UnsupportedError):
+            with pytest.raises(ddpffi.UnsupportedError, match="another byte order can only be"):
                 group.all_reduce(array)
+        for returning in (group.all_reduce_tree, group.all_gather_ragged):
+            with pytest.raises(TypeError, match="lose its mask"):
+                returning(np.ma.array([1.0, 5.0], mask=[False, True]))
 
     pool.run(call, ranks=1)
 
