@@ -83,6 +83,7 @@ units = {
     'gpu/backend.cpp',
     'gpu/devices.cpp',
     'gpu/nccl_steps.cpp',
+    'gpu/nccl_thread.cpp',
     'gpu/order.cpp',
     'group/byte_calls.cpp',
     'group/c10d_queue.cpp',

@@ -109,7 +109,11 @@ def _average(group: ProcessGroup | None, bucket: GradBucket, dtype: str | None) 
     if dtype is not None and buffer.is_floating_point() and buffer.element_size() > 2:
         sent = buffer.to(getattr(torch, dtype))
     member = member_of(group)
-    work = member.all_reduce(sent, ReduceOp.AVG, True) if member else None
+    assert member is not None
+    # On NCCL a mean of float16 travels as float32, which this hook is meant to avoid.
+    divides_first = dtype == "float16" and sent.is_cuda
+    op = ReduceOp.PREMUL_SUM(1 / member.size) if divides_first else ReduceOp.AVG
+    work = member.all_reduce(sent, op, True)
     assert work is not None
     return work.get_future().then(lambda done: buffer.copy_(done.value()[0]))
 

@@ -103,14 +103,7 @@ class Work(Owner):
             outputs = list(self._outputs)
             on_gpus = (each for each in outputs if isinstance(each, torch.Tensor) and each.is_cuda)
             future = Future(list({each.device for each in on_gpus}))
-
-            def complete(error: BaseException | None) -> None:
-                if error is None:
-                    future.set_result(outputs)
-                else:
-                    future.set_exception(error)
-
-            _on_completion(self._pending, complete)
+            _on_completion(self._pending, lambda error: future.complete(outputs, error))
             self._future = future
         return self._future
 

@@ -1,5 +1,6 @@
 #include "ddp/bucket.h"
 
+#include "tensor/cuda.h"
 #include "tensor/layout.h"
 
 namespace ddpffi {
@@ -7,12 +8,38 @@ namespace {
 
 // From about this many bytes, a copy no longer fits in a core's own cache.
 constexpr int64_t kSmallestAlone = 1 << 20;
+// GPU kernels may assume that a tensor starts at a multiple of this many bytes.
+constexpr int64_t kGpuAlignment = 16;
+
+// Copies between a GPU bucket's slots and their gradients, in one batch as far as their forms
+// allow.
+class GpuCopies {
+ public:
+  void add(Tensor to, Tensor from) {
+    if (to.count == 0) return;
+    const auto is_simple = [](const Tensor& each) {
+      return is_dense(each) && !each.intercepts_calls;
+    };
+    if (is_simple(to) && is_simple(from) && to.dtype == from.dtype && to.gpu() == from.gpu()) {
+      batch_.emplace_back(std::move(to), std::move(from));
+    } else {
+      copy_values(to, from);
+    }
+  }
+  void finish() const {
+    if (!batch_.empty()) cuda()->copy_batch(batch_);
+  }
+
+ private:
+  std::vector<std::pair<Tensor, Tensor>> batch_;
+};
 
 }  // namespace
 
 std::vector<std::unique_ptr<Bucket>> Bucket::lay_out(const ModelTensors& parameters,
                                                      const std::vector<size_t>& order,
-                                                     int64_t cap_bytes, bool shares_memory) {
+                                                     int64_t cap_bytes, bool shares_memory,
+                                                     bool may_pad) {
   std::vector<std::unique_ptr<Bucket>> buckets;
   std::vector<Bucket*> open;
   std::vector<size_t> places(parameters.size());
@@ -27,7 +54,7 @@ std::vector<std::unique_ptr<Bucket>> Bucket::lay_out(const ModelTensors& paramet
     if (shares_memory && !form.gpu && count * element >= kSmallestAlone) {
       Bucket& own = *buckets.emplace_back(std::make_unique<Bucket>(dtype, form.gpu));
       own.stands_alone_ = true;
-      own.add_slot(index, count);
+      own.add_slot(index, count, false);
       continue;
     }
     auto same_kind = std::ranges::find_if(open, [&](const Bucket* bucket) {
@@ -38,7 +65,7 @@ std::vector<std::unique_ptr<Bucket>> Bucket::lay_out(const ModelTensors& paramet
     if (bucket == nullptr || (bucket->count_ + count) * element > cap_bytes) {
       bucket = buckets.emplace_back(std::make_unique<Bucket>(dtype, form.gpu)).get();
     }
-    bucket->add_slot(index, count);
+    bucket->add_slot(index, count, may_pad && form.gpu);
   }
   std::ranges::sort(buckets, {}, [&](const auto& bucket) {
     return places[bucket->slots_.back().parameter_index];
@@ -47,7 +74,8 @@ std::vector<std::unique_ptr<Bucket>> Bucket::lay_out(const ModelTensors& paramet
   return buckets;
 }
 
-void Bucket::add_slot(size_t parameter_index, int64_t count) {
+void Bucket::add_slot(size_t parameter_index, int64_t count, bool pads) {
+  while (pads && count_ * element_size() % kGpuAlignment != 0) ++count_;
   slots_.push_back({parameter_index, count_, count});
   count_ += count;
 }
@@ -118,11 +146,33 @@ void Bucket::adopt(size_t index) {
 }
 
 const Tensor& Bucket::scratch() {
-  if (!scratch_.owner) scratch_ = empty_like(plain_tensor(nullptr, dtype_, {&count_, 1}, gpu_));
+  if (scratch_.owner) return scratch_;
+  viewed_ = {};
+  without_autograd(
+      [&] { scratch_ = empty_like(plain_tensor(nullptr, dtype_, {&count_, 1}, gpu_)); });
   return scratch_;
 }
 
+void Bucket::copy_to_gpu_scratch() {
+  GpuCopies copies;
+  for (const Slot& slot : slots_) {
+    const auto gradient = slot.parameter->gradient(Access::kRead);
+    if (!gradient || gradient->count != slot.count) {
+      fill_with_zeros(slot.in(scratch()));
+      continue;
+    }
+    copies.add(part_of(scratch(), slot.offset, gradient->shape), *gradient);
+    // The gradient may be freed before this stream has read it.
+    if (gradient->gpu()) cuda()->record_stream(*gradient);
+  }
+  copies.finish();
+}
+
 Tensor Bucket::gather() {
+  if (gpu_) {
+    copy_to_gpu_scratch();
+    return scratch();
+  }
   if (auto gradient = stands_alone_ ? slots_[0].parameter->gradient(Access::kWrite) : std::nullopt;
       gradient && fits(slots_[0], *gradient) && is_dense(*gradient)) {
     scratch_ = {};
@@ -151,8 +201,10 @@ Tensor Bucket::gather() {
 std::vector<ModelTensor::GradientVersion> Bucket::snapshot() {
   std::vector<ModelTensor::GradientVersion> versions;
   versions.reserve(slots_.size());
+  if (gpu_) copy_to_gpu_scratch();
   for (const Slot& slot : slots_) {
-    versions.push_back(slot.parameter->copy_gradient(slot.in(scratch())));
+    versions.push_back(gpu_ ? slot.parameter->gradient_version()
+                            : slot.parameter->copy_gradient(slot.in(scratch())));
   }
   return versions;
 }
@@ -167,19 +219,51 @@ void Bucket::keep_errors(const std::function<bool(const Slot&)>& was_used) {
   feedback_->last.swap(feedback_->next);
 }
 
-void Bucket::write_gradient(size_t index, const Tensor& flat) {
-  Slot& slot = slots_[index];
+void Bucket::write_gradients(const Tensor& flat, const std::function<bool(const Slot&)>& was_used) {
+  if (gpu_) return write_gpu_gradients(flat, was_used);
+  for (Slot& slot : slots_) {
+    if (was_used(slot)) write_cpu_gradient(slot, flat);
+  }
+}
+
+Tensor Bucket::gradient_to_write(const Slot& slot) const {
   ModelTensor& parameter = *slot.parameter;
   auto gradient = parameter.gradient(Access::kWrite);
+  if (!gradient) gradient = parameter.make_gradient();
+  require(gradient->count == slot.count, "the gradient of ", parameter.name, " has ",
+          gradient->count, " elements, but its parameter has ", slot.count);
+  return *std::move(gradient);
+}
+
+void Bucket::write_cpu_gradient(Slot& slot, const Tensor& flat) {
+  ModelTensor& parameter = *slot.parameter;
+  const auto gradient = parameter.gradient(Access::kWrite);
   if (lies_in(flat, slot, gradient)) return;
   if (!gradient && storage_.owner && flat.owner == storage_.owner &&
       parameter.gradient_may_move() && parameter.form().is_row_major) {
     return make_view(slot);
   }
-  if (!gradient) gradient = parameter.make_gradient();
-  require(gradient->count == slot.count, "the gradient of ", parameter.name, " has ",
-          gradient->count, " elements, but its parameter has ", slot.count);
-  copy_values(*gradient, slot.in(flat));
+  copy_values(gradient_to_write(slot), slot.in(flat));
+}
+
+void Bucket::write_gpu_gradients(const Tensor& flat,
+                                 const std::function<bool(const Slot&)>& was_used) {
+  // It may have been allocated during backward, on another stream.
+  cuda()->record_stream(flat);
+  GpuCopies copies;
+  for (const Slot& slot : slots_) {
+    if (!was_used(slot)) continue;
+    const ModelTensor::Form form = slot.parameter->form();
+    if (form.is_row_major && form.gpu == gpu_ &&
+        slot.offset * element_size() % kGpuAlignment == 0 &&
+        slot.parameter->move_gradient_to(flat, slot.offset)) {
+      if (scratch_.owner) viewed_ = std::exchange(scratch_, {});
+    } else {
+      const Tensor gradient = gradient_to_write(slot);
+      copies.add(gradient, part_of(flat, slot.offset, gradient.shape));
+    }
+  }
+  copies.finish();
 }
 
 }  // namespace ddpffi

@@ -11,6 +11,9 @@ namespace ddpffi {
 //
 // For a large gradient even one copy costs more than it saves. Such a gradient is alone in a bucket
 // without storage, and is reduced where autograd put it.
+//
+// On a GPU the gradients are copied to scratch memory in one batch. After the reduction they become
+// views of it, and those that may not move are copied back in a second batch.
 class Bucket {
  public:
   struct Slot {
@@ -25,10 +28,12 @@ class Bucket {
     std::weak_ptr<std::byte> view{};
   };
 
-  // Returns the buckets in the order in which they fill if gradients arrive in `order`.
+  // Returns the buckets in the order in which they fill if gradients arrive in `order`. If
+  // `may_pad`, those on a GPU may have gaps between their slots.
   static std::vector<std::unique_ptr<Bucket>> lay_out(const ModelTensors& parameters,
                                                       const std::vector<size_t>& order,
-                                                      int64_t cap_bytes, bool shares_memory);
+                                                      int64_t cap_bytes, bool shares_memory,
+                                                      bool may_pad);
   Bucket(Dtype dtype, std::optional<int32_t> gpu) : dtype_(dtype), gpu_(gpu) {}
 
   const std::vector<Slot>& slots() const { return slots_; }
@@ -52,8 +57,9 @@ class Bucket {
   const Tensor& scratch();
   // Copies the gradients, which may still change, into scratch(). Returns their versions.
   std::vector<ModelTensor::GradientVersion> snapshot();
-  // Makes a slot of `flat`, which came from gather() or scratch(), its parameter's gradient.
-  void write_gradient(size_t slot, const Tensor& flat);
+  // Makes the slots of `flat`, which came from gather() or scratch(), their parameters' gradients.
+  // It leaves out those for which `was_used` is false. scratch() may be other memory afterwards.
+  void write_gradients(const Tensor& flat, const std::function<bool(const Slot&)>& was_used);
 
   // For the hooks that quantize. An all-reduce whose result is not used leaves no trace in it,
   // since its errors count only after keep_errors().
@@ -63,12 +69,16 @@ class Bucket {
   void forget_errors() { feedback_ = std::make_shared<ErrorFeedback>(); }
 
  private:
-  void add_slot(size_t parameter_index, int64_t count);
+  void add_slot(size_t parameter_index, int64_t count, bool pads);
   size_t element_size() const { return dtype_size(dtype_); }
   std::byte* address(const Tensor& flat, const Slot& slot) const;
   bool fits(const Slot& slot, const Tensor& gradient) const;
   bool lies_in(const Tensor& flat, const Slot& slot, const std::optional<Tensor>& gradient) const;
   void make_view(Slot& slot);
+  void copy_to_gpu_scratch();
+  Tensor gradient_to_write(const Slot& slot) const;
+  void write_cpu_gradient(Slot& slot, const Tensor& flat);
+  void write_gpu_gradients(const Tensor& flat, const std::function<bool(const Slot&)>& was_used);
 
   Dtype dtype_;
   std::optional<int32_t> gpu_;
@@ -81,6 +91,9 @@ class Bucket {
   // Each of these has an owner only while it is allocated.
   Tensor storage_;
   Tensor scratch_;
+  // Earlier scratch memory, which gradients view. It is freed just before the next is allocated, so
+  // that the room is there even if the GPU is otherwise full.
+  Tensor viewed_;
   std::shared_ptr<ErrorFeedback> feedback_ = std::make_shared<ErrorFeedback>();
 };
 

@@ -10,10 +10,14 @@ Tensor empty_of_dtype(Tensor form, Dtype dtype) {
 
 }  // namespace
 
-// Half types accumulate in float32, so unlike torch's hooks these need not divide first.
+// A mean of half types accumulates in float32, so unlike torch's hooks these need not divide first.
+// But on NCCL a mean of float16 also travels as float32, which that hook is meant to avoid.
 Averaging::Averaging(DdpBuiltinHook hook, const Group& group, const Bucket& bucket, Tensor flat,
                      int64_t divisor)
-    : flat_(std::move(flat)), sent_(flat_), divisor_(divisor) {
+    : flat_(std::move(flat)),
+      sent_(flat_),
+      divisor_(divisor),
+      divides_first_(hook == DDP_HOOK_FP16_COMPRESS && flat_.gpu() && group.options().uses_nccl()) {
   Dtype dtype = flat_.dtype;
   const bool is_wide = dtype == DDP_FLOAT32 || dtype == DDP_FLOAT64;
   if (is_wide && hook == DDP_HOOK_FP16_COMPRESS) dtype = DDP_FLOAT16;
@@ -30,7 +34,8 @@ Averaging::Averaging(DdpBuiltinHook hook, const Group& group, const Bucket& buck
 Request Averaging::request() const {
   Request request(Op::kAllReduce);
   request.outputs.push_back(sent_);
-  request.reduce_op = DDP_AVG;
+  request.reduce_op = divides_first_ ? DDP_PREMUL_SUM : DDP_AVG;
+  request.premul_factor = 1 / static_cast<double>(divisor_);
   request.divisor = divisor_;
   request.quantization = quantization_;
   request.label = "DDP's averaging of gradients";
@@ -57,7 +62,13 @@ std::shared_ptr<Work> Averaging::finish() {
 }
 
 void Averaging::decompress() {
-  if (sent_.dtype != flat_.dtype) copy_values(flat_, sent_);
+  if (sent_.dtype == flat_.dtype) return;
+  copy_values(flat_, sent_);
+  if (!sent_.gpu()) return;
+  // They were allocated during backward, perhaps on another stream, and may be freed before the
+  // copy.
+  cuda()->record_stream(sent_);
+  cuda()->record_stream(flat_);
 }
 
 GradBucket::GradBucket(const Bucket& bucket, const Tensor& flat, bool is_last)

@@ -32,6 +32,7 @@ class Averaging {
   // What is sent: the flat tensor, or its compressed copy.
   Tensor sent_;
   int64_t divisor_;
+  bool divides_first_;
   std::optional<Quantization> quantization_;
   std::shared_ptr<Work> work_;
 };

@@ -17,6 +17,15 @@ void Overlap::connect_nccl(int32_t gpu) {
   is_on_nccl_ = true;
 }
 
+void Overlap::abandon() {
+  if (is_on_nccl_ && planned() > 0) group_->abort();
+}
+
+bool Overlap::is_abandoned() const {
+  const auto failure = group_->team().health().failure();
+  return is_on_nccl_ && failure && failure->code() == DDP_ERROR_ABORTED;
+}
+
 void Overlap::plan(const std::vector<Bucket*>& buckets, DdpBuiltinHook hook, double factor,
                    bool nccl_calls_alike) {
   for (Bucket* bucket : buckets) {
@@ -41,15 +50,18 @@ void Overlap::on_arrival(const Bucket& bucket) {
     const Stream stream = cuda()->current_stream(*gpu);
     if (std::ranges::count(streams_, stream) == 0) streams_.push_back(stream);
   }
-  while (!all_stale_ && next_is_due() && is_full(*plan_[launched()].bucket)) launch(true);
+  while (!all_stale_ && next_is_due() && is_full(*plan_[launched()].bucket) && launch(true)) {
+  }
 }
 
 void Overlap::launch_due_buckets() {
-  while (next_is_due()) launch(!all_stale_);
+  while (next_is_due() && launch(!all_stale_)) {
+  }
 }
 
 void Overlap::launch_up_to(size_t count, bool with_gradients) {
-  while (launched() < count) launch(with_gradients);
+  while (launched() < count && launch(with_gradients)) {
+  }
 }
 
 bool Overlap::is_full(const Bucket& bucket) const {
@@ -67,7 +79,18 @@ std::vector<int> Overlap::arrival_counts(const Bucket& bucket) const {
   return counts;
 }
 
-void Overlap::launch(bool with_gradients) {
+bool Overlap::launch(bool with_gradients) {
+  if (is_abandoned()) return false;
+  try {
+    start_next(with_gradients);
+    return true;
+  } catch (const Error& error) {
+    if (error.code() == DDP_ERROR_ABORTED && is_abandoned()) return false;
+    throw;
+  }
+}
+
+void Overlap::start_next(bool with_gradients) {
   Bucket& bucket = *plan_.at(launched()).bucket;
   const auto event = bucket.record("ddpffi:ddp_start_bucket");
   for (const Stream stream : streams_) {

@@ -13,6 +13,10 @@ namespace ddpffi {
 // NCCL also needs all ranks to order the buckets and backward's other NCCL calls alike. So the plan
 // says after how many of those calls each bucket is due, as seen in the last backward. A bucket is
 // launched no sooner than that, and before the next such call even if it is not full.
+//
+// A backward that raises breaks that order, since each rank has launched other buckets by then, and
+// some may not know that there was a backward. So the rank abandons this object, which ends the
+// buckets' kernels on all ranks, and the next sync makes a new one.
 class Overlap {
  public:
   // While `all_stale` is set, all launched buckets count as stale, and more are launched only to
@@ -26,6 +30,10 @@ class Overlap {
   // Every rank calls, so that backward need not connect. Does nothing twice, or without NCCL.
   void connect_nccl(int32_t gpu);
   bool is_on_nccl() const { return is_on_nccl_; }
+  // Does nothing without NCCL or a plan, and does not block. No rank launches a bucket afterwards.
+  void abandon();
+  // Whether this rank has abandoned it, or has found out that another has.
+  bool is_abandoned() const;
   // For the buckets on a GPU that the sync itself reduces.
   Group& group() { return *group_; }
 
@@ -66,7 +74,9 @@ class Overlap {
   std::vector<int> arrival_counts(const Bucket& bucket) const;
   bool next_is_due() const;
   bool is_full(const Bucket& bucket) const;
-  void launch(bool with_gradients);
+  // Returns false if the overlap has been abandoned.
+  bool launch(bool with_gradients);
+  void start_next(bool with_gradients);
 
   std::shared_ptr<Group> group_;
   const Arrivals& arrivals_;

@@ -233,7 +233,8 @@ bool Reducer::synchronize(Role role, bool divide_by_active) {
     const auto run = [&] { any_trained = sync_->run(role, divide_by_active); };
     failing_on_error(*sync_->group(), [&] { without_autograd(run); });
   } catch (...) {
-    abandon_backward();
+    // The ranks have launched the same buckets, or else the group has failed.
+    forget_backward();
     throw;
   }
   state_.arrivals.reset();
@@ -263,14 +264,16 @@ void Reducer::launch_due_buckets() {
   Overlap& overlap = *sync_->overlap();
   const auto launching = launching_for(order);
   try {
-    // Other ranks may have launched more buckets before their backward raised.
-    if (backward_has_raised_.exchange(false)) overlap.launch_up_to(overlap.planned(), false);
-    const bool is_in_backward =
-        state_.arrivals.any() ||
-        std::ranges::any_of(model_.parameters.all(), &ModelTensor::awaits_gradient);
-    if (!sync_enabled_ || !is_in_backward) return;
-    overlap.launch_due_buckets();
-    state_.arrivals.note_nccl_call();
+    abandon_overlap_if_raised();
+    if (!sync_enabled_) return;
+    const ModelTensors& parameters = model_.parameters.all();
+    if (state_.arrivals.any() || std::ranges::any_of(parameters, &ModelTensor::awaits_gradient)) {
+      overlap.launch_due_buckets();
+      state_.arrivals.note_nccl_call();
+    } else if (std::ranges::any_of(parameters, &ModelTensor::may_await_gradient)) {
+      // A rank that has had a gradient by now has launched buckets before this call.
+      if (!std::exchange(state_.has_uncounted_calls, true)) overlap.abandon();
+    }
   } catch (...) {
     // The order of NCCL calls is lost, so our group fails. The call itself goes on, since it may be
     // on a group that replaces a failed one.
@@ -309,9 +312,22 @@ bool Reducer::on_gradient(ModelTensor& parameter, Arrival arrival) {
   return true;
 }
 
-void Reducer::abandon_backward() {
-  state_.overlap_is_stale = backward_has_raised_ = true;
+void Reducer::forget_backward() {
+  state_.overlap_is_stale = true;
   state_.arrivals.reset();
+}
+
+void Reducer::abandon_backward() {
+  forget_backward();
+  backward_has_raised_ = true;
+  if (fork_generation() != fork_generation_) return;
+  // If another thread has the lock, the next NCCL call does this.
+  if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) abandon_overlap_if_raised();
+}
+
+void Reducer::abandon_overlap_if_raised() {
+  if (synchronizing_ || !backward_has_raised_.exchange(false)) return;
+  if (sync_ && sync_->is_on_nccl()) sync_->overlap()->abandon();
 }
 
 void Reducer::report_later(const Error& error) {

@@ -53,6 +53,8 @@ class Reducer final : public GradientListener, public std::enable_shared_from_th
   static void before_nccl_call();
   static void launch_due_buckets_of(uint64_t first, uint64_t end);
   void launch_due_buckets();
+  void abandon_overlap_if_raised();
+  void forget_backward();
 
   std::unique_lock<std::recursive_mutex> lock_between_syncs();
   PlainModelTensor& plain_parameter(const std::string& name);

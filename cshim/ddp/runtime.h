@@ -46,6 +46,9 @@ class GradientListener {
   const uint64_t order;
   // The last backward at whose end this is to finish. The runtime sets it under lock().
   int last_backward = -1;
+  // Whether a gradient has ever come from a backward that ran inside another, as in a reentrant
+  // checkpoint. The runtime sets it under lock().
+  bool has_had_nested_backward = false;
 };
 
 // A parameter or a buffer, however many names it has.
@@ -98,6 +101,9 @@ class ModelTensor {
   // Whether this thread is in a backward that will give it a gradient. Asked only before the first
   // gradient of a backward, and after its sync.
   virtual bool awaits_gradient() const { return false; }
+  // Whether this thread is in a backward that may yet reach it through a nested one, which cannot
+  // be seen in advance. Asked only when awaits_gradient() is false for all parameters.
+  virtual bool may_await_gradient() const { return false; }
   // Whether only the reducer still holds it.
   virtual bool is_abandoned() const { return false; }
   // Starts a sync, and returns a GradientState. Unless `out_of_inputs`, the gradient is writable.
@@ -122,6 +128,9 @@ class ModelTensor {
   // Whether set_gradient could give it other memory, and nobody would notice.
   virtual bool gradient_may_move() const { return false; }
   virtual void set_gradient(const Tensor& /*owning*/) {}
+  // Makes the elements of `flat` from `offset` on the gradient, unless the program may know the
+  // present one's address. Returns whether it did. `flat` is a whole tensor from empty_like.
+  virtual bool move_gradient_to(const Tensor& /*flat*/, int64_t /*offset*/) { return false; }
   virtual void make_gradient_dense() {}
   // The gradient times `factor`, in memory that the result owns. It has no entries if `factor` is
   // 0, or if there is no gradient.

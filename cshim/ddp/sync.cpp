@@ -56,6 +56,8 @@ struct Synchronizer::Report {
   bool saw_arrivals;
   bool has_new_parameters = false;
   bool keeps_graph;
+  bool has_uncounted_calls;
+  bool has_abandoned_overlap = false;
   // Every parameter has a dense gradient, and no launched bucket is stale.
   bool ordinary;
 };
@@ -128,8 +130,9 @@ void Synchronizer::bind_buckets() {
 
 void Synchronizer::lay_out_buckets(uint64_t parameters_hash, const std::vector<size_t>& order) {
   unbind_buckets();
-  buckets_ =
-      Bucket::lay_out(model_.parameters.all(), order, options_.bucket_cap_bytes, is_on_shm());
+  // A runtime's hook expects no gaps, and never gets buckets that follow the arrivals.
+  buckets_ = Bucket::lay_out(model_.parameters.all(), order, options_.bucket_cap_bytes, is_on_shm(),
+                             follows_arrivals_);
   layout_hash_ = parameters_hash;
   bind_buckets();
 
@@ -224,6 +227,7 @@ Synchronizer::Report Synchronizer::make_report(Agreement& agreement, bool divide
       .divide_by_active = divide_by_active,
       .saw_arrivals = state_.arrivals.any(),
       .keeps_graph = loaded_torch_plugin != nullptr && torch_plugin().backward_keeps_graph(),
+      .has_uncounted_calls = state_.has_uncounted_calls,
       .ordinary = true};
   for (const auto& parameter : parameters) {
     if (options_.checks_for_replaced && parameter->is_abandoned()) {
@@ -253,6 +257,7 @@ void Synchronizer::report_launches(Report& report, Agreement& agreement) {
   // A peer that has launched more may be waiting for its GPU, and would never send its report.
   if (is_on_nccl()) overlap_->launch_up_to(overlap_->planned(), !state_.overlap_is_stale);
   report.launched = overlap_->launched();
+  report.has_abandoned_overlap = overlap_->is_abandoned();
   for (size_t index = 0; index < overlap_->planned(); ++index) {
     agreement.states.push_back(overlap_->is_stale(index) ? 1 : 0);
     if (agreement.states.back() != 0) report.ordinary = false;
@@ -277,6 +282,14 @@ std::vector<Synchronizer::Report> Synchronizer::exchange_reports(Agreement& agre
     if (is_on_nccl() && overlap_->planned() > 0) group_->fail(current_error());
     throw;
   }
+}
+
+// The buckets go too, since a kernel that the abort has not ended may still write to them.
+void Synchronizer::drop_overlap() {
+  unbind_buckets();
+  overlap_.reset();
+  buckets_.clear();
+  layout_hash_ = 0;
 }
 
 void Synchronizer::require_same_model(const std::vector<Report>& reports) {
@@ -341,6 +354,7 @@ void Synchronizer::compare_weights(const std::vector<Report>& reports, Agreement
 Synchronizer::Agreement Synchronizer::agree(Role role, bool divide_by_active) {
   Agreement agreement{role};
   const std::vector<Report> reports = exchange_reports(agreement, divide_by_active);
+  if (std::ranges::any_of(reports, &Report::has_abandoned_overlap)) drop_overlap();
   require_same_model(reports);
 
   agreement.active_ranks = std::ranges::count(reports, false, &Report::out_of_inputs);
@@ -351,7 +365,8 @@ Synchronizer::Agreement Synchronizer::agree(Role role, bool divide_by_active) {
   agreement.launched = std::ranges::max(reports, {}, &Report::launched).launched;
   agreement.saw_arrivals = std::ranges::any_of(reports, &Report::saw_arrivals);
   agreement.caches_alike = are_alike(reports, &Report::caches_hash);
-  agreement.nccl_calls_alike = are_alike(reports, &Report::nccl_calls_hash);
+  agreement.nccl_calls_alike = are_alike(reports, &Report::nccl_calls_hash) &&
+                               std::ranges::none_of(reports, &Report::has_uncounted_calls);
   leader_ = std::ranges::find(reports, false, &Report::out_of_inputs) - reports.begin();
   ++sync_count_;
   const auto has_run_out = [](const Report& each) {
@@ -378,8 +393,8 @@ bool Synchronizer::update_layout(const Agreement& agreement) {
   }
   if (follows_arrivals_ || !overlap_ || state_.runtime_hook || !agreement.saw_arrivals)
     return starts_over;
-  lay_out_buckets(agreement.parameters_hash, state_.arrivals.agree_on_order(*group_, parameters));
   follows_arrivals_ = true;
+  lay_out_buckets(agreement.parameters_hash, state_.arrivals.agree_on_order(*group_, parameters));
   return true;
 }
 
@@ -409,12 +424,10 @@ void Synchronizer::reduce_buckets(Agreement& agreement) {
   }
   if (update_layout(agreement)) reduced.clear();
 
+  const auto is_dense = [&](const Bucket::Slot& slot) { return agreement.is_dense(slot); };
   std::vector<Bucket*> used;
   for (const auto& bucket : buckets_) {
-    if (std::ranges::any_of(bucket->slots(),
-                            [&](auto& slot) { return agreement.is_dense(slot); })) {
-      used.push_back(bucket.get());
-    }
+    if (std::ranges::any_of(bucket->slots(), is_dense)) used.push_back(bucket.get());
   }
   for (Bucket* bucket : used) {
     const bool is_reduced = std::ranges::count(reduced, bucket) > 0;
@@ -427,9 +440,7 @@ void Synchronizer::reduce_buckets(Agreement& agreement) {
         scale_values(flat, agreement.factor);
       run_hook(*bucket, flat, agreement, bucket == used.back());
     }
-    for (size_t slot = 0; slot < bucket->slots().size() && agreement.takes_result(); ++slot) {
-      if (agreement.is_dense(bucket->slots()[slot])) bucket->write_gradient(slot, flat);
-    }
+    if (agreement.takes_result()) bucket->write_gradients(flat, is_dense);
   }
   update_feedback(used, agreement);
   state_.arrivals.learn(parameters);

@@ -28,6 +28,9 @@ struct ReducerState {
   std::atomic<double> weight{1};
   // See Overlap. It is atomic because any thread may notice that a backward has raised.
   std::atomic<bool> overlap_is_stale{false};
+  // A backward has made an NCCL call that may or may not have come before a gradient of this model.
+  // Ranks cannot count such calls alike, so from then on the buckets wait for the sync.
+  bool has_uncounted_calls = false;
   // Issued when a sync has ended, so that a runtime which raises it leaves no peer waiting.
   std::string pending_warning{};
 };
@@ -73,6 +76,7 @@ class Synchronizer {
   void bind_buckets();
   Report make_report(Agreement& agreement, bool divide_by_active);
   void report_launches(Report& report, Agreement& agreement);
+  void drop_overlap();
   void require_same_model(const std::vector<Report>& reports);
   void check_replicas(const std::vector<Report>& reports, Agreement& agreement);
   std::vector<Report> exchange_reports(Agreement& agreement, bool divide_by_active);
@@ -104,7 +108,7 @@ class Synchronizer {
   // The syncs since the parameters were last broadcast in which rounding had made them differ.
   int64_t inexact_syncs_ = 0;
   std::vector<std::unique_ptr<Bucket>> buckets_;
-  // The parameters' hash when the buckets were laid out.
+  // The parameters' hash when the buckets were laid out, or 0 if they must be laid out again.
   uint64_t layout_hash_ = 0;
   bool follows_arrivals_ = false;
   bool bound_ = false;

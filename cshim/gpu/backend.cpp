@@ -41,11 +41,22 @@ Stream callers_stream(int32_t device, void* handle) {
   return cuda()->stream_of(device, reinterpret_cast<uintptr_t>(handle) <= 2 ? nullptr : handle);
 }
 
+// One for each GPU that the call uses, starting with `first`.
+std::vector<Stream> side_streams(const GpuCall& gpu, Stream (*stream_on)(int32_t),
+                                 std::optional<int32_t> first = {}) {
+  std::vector<Stream> streams;
+  if (first) streams.push_back(stream_on(*first));
+  for (const auto& event : gpu.start) {
+    if (event->device != first) streams.push_back(stream_on(event->device));
+  }
+  return streams;
+}
+
 // A request whose tensors are copied to CPU memory.
 class CpuCopy {
  public:
-  CpuCopy(const Request& original, int64_t rank, std::vector<Stream> streams)
-      : request_(original), streams_(std::move(streams)) {
+  CpuCopy(const Request& original, int64_t rank)
+      : request_(original), streams_(side_streams(*original.gpu, copy_stream)) {
     const bool outputs_are_read = original.inputs.empty() && original.reduces();
     cuda()->on_streams(streams_, [&] {
       for (Tensor& input : request_.inputs) input = cuda()->to_cpu(input, true);
@@ -115,31 +126,14 @@ void GpuBackend::prepare(Request& request) {
   request.gpu = std::move(gpu);
 }
 
-std::vector<Stream> GpuBackend::side_streams(const GpuCall& gpu, std::optional<int32_t> first) {
-  std::vector<Stream> streams;
-  const std::lock_guard lock(mutex_);
-  const auto add = [&](int32_t device) {
-    if (!streams_.contains(device)) streams_.emplace(device, cuda()->side_stream(device));
-    streams.push_back(streams_.at(device));
-  };
-  if (first) add(*first);
-  for (const auto& event : gpu.start) {
-    if (event->device != first) add(event->device);
-  }
-  return streams;
-}
-
 void GpuBackend::wait_for_callers_streams(WaitContext& waiter, const GpuCall& gpu) const {
   poll_under(waiter, WaitContext::kNobody, [&] { return have_passed(gpu.start); });
 }
 
-void GpuBackend::use_nccl(const std::function<void(Nccl&)>& body) {
-  std::unique_lock lock(mutex_);
-  if (!nccl_) throw team_.health().failure().value_or(Error(DDP_ERROR_CLOSED, "NCCL is closed"));
+void GpuBackend::use_nccl(const std::function<void()>& body) const {
   try {
-    body(*nccl_);
+    body();
   } catch (const Error& error) {
-    lock.unlock();
     // NCCL cannot say which rank has gone.
     throw team_.health().await_cause(kTimeForGpuProcessToEnd).value_or(error);
   }
@@ -147,7 +141,7 @@ void GpuBackend::use_nccl(const std::function<void(Nccl&)>& body) {
 
 bool GpuBackend::nccl_is_ready() {
   bool is_ready = false;
-  use_nccl([&](Nccl& connected) { is_ready = connected.is_ready(); });
+  use_nccl([&] { is_ready = nccl_.is_ready(); });
   return is_ready;
 }
 
@@ -155,28 +149,32 @@ void GpuBackend::wait_until_nccl_is_ready(WaitContext& waiter) {
   poll_under(waiter, WaitContext::kData, [&] { return nccl_is_ready(); });
 }
 
+std::optional<int32_t> GpuBackend::nccl_device() {
+  const std::lock_guard lock(mutex_);
+  return nccl_device_;
+}
+
 int32_t GpuBackend::connect(WaitContext& waiter, const Request& request) {
-  std::unique_lock lock(mutex_);
-  if (nccl_device_) return *nccl_device_;
-  lock.unlock();
   const int32_t device = device_.value_or(request.any_tensor()->device_id);
   require_enough_gpus(team_, cuda()->uuid(device), waiter);
   const std::string id =
       team_.all_gather(team_.rank() == 0 ? cuda()->new_nccl_id() : "", waiter)[0];
-  lock.lock();
-  nccl_ = cuda()->connect(id, static_cast<int32_t>(team_.rank()),
-                          static_cast<int32_t>(team_.size()), device);
-  lock.unlock();
+  use_nccl([&] {
+    nccl_.connect(id, static_cast<int32_t>(team_.rank()), static_cast<int32_t>(team_.size()),
+                  device);
+  });
   wait_until_nccl_is_ready(waiter);
-  lock.lock();
+  const std::lock_guard lock(mutex_);
   return nccl_device_.emplace(device);
 }
 
 void GpuBackend::issue(WaitContext& waiter, const Request& request) {
   GpuCall& gpu = *request.gpu;
+  const std::optional<int32_t> connected = nccl_device();
+  if (!connected) require_process_for_each_rank(team_, waiter);
   poll_under(waiter, WaitContext::kNobody, [&] { return gpu.place && gpu.place->is_first(); });
-  const int32_t device = connect(waiter, request);
-  gpu.streams = side_streams(gpu, device);
+  const int32_t device = connected ? *connected : connect(waiter, request);
+  gpu.streams = side_streams(gpu, nccl_stream, device);
   for (const Tensors* list : {&request.outputs, &request.inputs}) {
     for (const Tensor& tensor : *list) keep_alive(gpu.held.emplace_back(tensor));
   }
@@ -184,20 +182,19 @@ void GpuBackend::issue(WaitContext& waiter, const Request& request) {
     for (const auto& event : gpu.start) event->precede(stream);
   }
   const auto issue_call = [&](const NcclCall& call) {
-    use_nccl([&](Nccl& connected) { connected.issue(call, gpu.streams[0]); });
+    use_nccl([&] { nccl_.issue(call, gpu.streams[0]); });
     wait_until_nccl_is_ready(waiter);
   };
   cuda()->on_streams(gpu.streams, [&] {
     queue_on_nccl({team_.rank(), team_.size(), device, issue_call}, request, gpu.held);
   });
   gpu.end = record_each(gpu.streams);
+  note_nccl_kernel(gpu.end[0]);
   gpu.place.reset();
 }
 
 Events GpuBackend::issue_if_agreed(const Request& request) {
-  std::unique_lock lock(mutex_);
-  if (!request.agreed || !request.gpu->is_on_nccl || !nccl_device_) return {};
-  lock.unlock();
+  if (!request.agreed || !request.gpu->is_on_nccl || !nccl_device()) return {};
   // This waits as a transfer does, since another collective may be running on the group.
   WaitContext waiter(team_, request.name(), request.timeout, WaitContext::kTransfer);
   try {
@@ -214,7 +211,7 @@ void GpuBackend::run(Transport& transport, Call& call, const Request& request) {
   GpuCall& gpu = *request.gpu;
   if (gpu.end.empty()) wait_for_callers_streams(call.waiter, gpu);
   if (!gpu.is_on_nccl) {
-    const CpuCopy copy(request, team_.rank(), side_streams(gpu));
+    const CpuCopy copy(request, team_.rank());
     run_collective(transport, call, copy.request());
     return copy.write_back();
   }
@@ -224,10 +221,10 @@ void GpuBackend::run(Transport& transport, Call& call, const Request& request) {
   poll_under(call.waiter, WaitContext::kData, [&] {
     const bool has_ended = have_passed(gpu.end);
     // A kernel also ends when it fails.
-    nccl_is_ready();
-    return has_ended;
+    return nccl_is_ready() && has_ended;
   });
   gpu.streams.clear();
+  gpu.end.clear();
   gpu.held.clear();
   // Our kernel can end before the peers have what it sent, or on garbage from one that aborted.
   if (!request.agreed) transport.barrier(call);
@@ -236,31 +233,24 @@ void GpuBackend::run(Transport& transport, Call& call, const Request& request) {
 void GpuBackend::settle(GpuCall& gpu) {
   gpu.place.reset();
   if (!gpu.is_on_nccl || !team_.health().failure()) return;
-  std::optional<Events> end;
   const bool is_quiet = abort_nccl([&] {
-    // Record the events only after the abort, when NCCL can queue no more work.
-    if (!end) end = record_each(gpu.streams);
-    return have_passed(*end);
+    // If issuing failed, record the events only after the abort, when NCCL can queue no more work.
+    if (gpu.end.empty()) gpu.end = record_each(gpu.streams);
+    return have_passed(gpu.end);
   });
+  gpu.end.clear();
   if (is_quiet) gpu.held.clear();
 }
 
-// On a thread of its own, since it may have to wait for a kernel that is not ours to end.
+// The wait has a limit, since the abort may wait for a peer or for a kernel that is not ours.
 bool GpuBackend::abort_nccl(const std::function<bool()>& is_quiet) {
   try {
+    nccl_.abort();
     std::unique_lock lock(mutex_);
-    if (nccl_) {
-      abort_ = std::make_shared<Future<>>();
-      const auto destroy = [nccl = nccl_.release()] { delete nccl; };
-      start_library_thread("ddpffi-abort", abort_->package(destroy)).detach();
-    }
     abort_deadline_ = std::min(abort_deadline_, Clock::now() + kNcclAbortTimeout);
     const auto timeout = std::chrono::ceil<Millis>(abort_deadline_ - Clock::now());
-    const auto has_ended = [&, abort = abort_] {
-      return (!abort || abort->is_ready()) && is_quiet();
-    };
     lock.unlock();
-    return poll_until(timeout, has_ended, GpuBackoff());
+    return poll_until(timeout, [&] { return nccl_.is_idle() && is_quiet(); }, GpuBackoff());
   } catch (...) {
     // The driver has gone, as at exit, or the GPU has failed.
     return false;
@@ -270,12 +260,16 @@ bool GpuBackend::abort_nccl(const std::function<bool()>& is_quiet) {
 std::function<void()> GpuBackend::move_to_cpu(Request& request) {
   WaitContext waiter(team_, request.name(), request.timeout, WaitContext::kTransfer);
   wait_for_callers_streams(waiter, *request.gpu);
-  const auto copy = std::make_shared<CpuCopy>(request, team_.rank(), side_streams(*request.gpu));
+  const auto copy = std::make_shared<CpuCopy>(request, team_.rank());
   request = copy->request();
   return [copy] { copy->write_back(); };
 }
 
-// Aborting waits for no peer. It loses nothing, as a barrier has followed each call.
+void GpuBackend::on_trouble() {
+  if (team_.health().failure() || team_.health().gone().any_lost()) nccl_.abort();
+}
+
+// Aborting loses nothing, as a barrier has followed each call.
 void GpuBackend::close() {
   abort_nccl([] { return true; });
 }

@@ -1,12 +1,10 @@
 // Runs a group's calls on GPU tensors, over NCCL or through CPU memory. A call follows the work on
-// its caller's streams, runs on the group's own streams, and ends only when those have finished. So
-// results are ready on every stream, and every wait can time out.
+// its caller's streams, runs on the library's own streams, and ends only when those have finished.
+// So results are ready on every stream, and every wait can time out.
 #pragma once
 
-#include <map>
-
-#include "base/future.h"
 #include "collective/request.h"
+#include "gpu/nccl_thread.h"
 #include "gpu/order.h"
 #include "tensor/cuda.h"
 
@@ -23,7 +21,7 @@ struct GpuCall {
   // These two are set while NCCL may be working on the request.
   std::vector<Stream> streams;
   std::vector<Tensor> held;
-  // Recorded on `streams` once the request has been issued.
+  // Recorded on `streams` once the request has been issued, and dropped once they have passed.
   Events end;
 };
 
@@ -46,16 +44,19 @@ class GpuBackend {
 
   // Makes a prepared send or receive use CPU memory. Call the result if the transfer succeeds.
   std::function<void()> move_to_cpu(Request& request);
+  // Call when the group has failed or lost a peer. It does not wait, and it ends NCCL's kernels
+  // even if the threads that follow them are blocked in the driver.
+  void on_trouble();
   // Call after the group has failed or closed.
   void close();
 
  private:
   std::vector<int32_t> devices_of(const Request& request) const;
-  std::vector<Stream> side_streams(const GpuCall& gpu, std::optional<int32_t> first = {});
   void wait_for_callers_streams(WaitContext& waiter, const GpuCall& gpu) const;
-  void use_nccl(const std::function<void(Nccl&)>& body);
+  void use_nccl(const std::function<void()>& body) const;
   bool nccl_is_ready();
   void wait_until_nccl_is_ready(WaitContext& waiter);
+  std::optional<int32_t> nccl_device();
   int32_t connect(WaitContext& waiter, const Request& request);
   void issue(WaitContext& waiter, const Request& request);
   bool abort_nccl(const std::function<bool()>& is_quiet);
@@ -64,16 +65,13 @@ class GpuBackend {
   const bool uses_nccl_;
   const std::optional<int32_t> device_;
 
+  NcclThread nccl_;
   // This must not be held during a wait, where a signal handler may close the group.
   std::mutex mutex_;
-  std::map<int32_t, Stream> streams_;
-  std::unique_ptr<Nccl> nccl_;
   // Set once NCCL has connected.
   std::optional<int32_t> nccl_device_;
   // For all the waits that follow an abort.
   Clock::time_point abort_deadline_ = Clock::time_point::max();
-  // Null until NCCL is aborted.
-  std::shared_ptr<Future<>> abort_;
 };
 
 }  // namespace ddpffi

@@ -1,11 +1,38 @@
 #include "gpu/devices.h"
 
+#include <unistd.h>
+
 #include <cstdlib>
 #include <map>
 
+#include "base/process.h"
 #include "base/variables.h"
 
 namespace ddpffi {
+namespace {
+
+// Every rank gives a text. Returns the ranks that gave each.
+std::map<std::string, Ranks> ranks_by_text(const Team& team, const std::string& own,
+                                           WaitContext& waiter) {
+  std::map<std::string, Ranks> ranks;
+  for (int64_t rank = 0; const std::string& text : team.all_gather(own, waiter)) {
+    ranks[text].push_back(rank++);
+  }
+  return ranks;
+}
+
+// Throwing fails the group, so first let every rank learn why. An abort may end this wait.
+[[noreturn]] void refuse_on_all_ranks(const Team& team, WaitContext& waiter, const Text& reason,
+                                      const Ranks& ranks) {
+  try {
+    team.all_gather("", waiter);
+  } catch (const Error& error) {
+    if (error.code() != DDP_ERROR_ABORTED) throw;
+  }
+  throw Error(DDP_ERROR_UNSUPPORTED, reason, ranks);
+}
+
+}  // namespace
 
 int32_t gpu_count() {
   if (cuda() == nullptr) find_torch_plugin();
@@ -35,23 +62,29 @@ Cuda& require_gpu(const char* user, std::optional<int64_t> device) {
 void require_enough_gpus(const Team& team, const std::string& own_choices, WaitContext& waiter) {
   // NCCL lets ranks share a GPU if this variable puts them on different hosts.
   const std::string host = untrimmed_variable("NCCL_HOSTID").value_or("");
-  const std::vector<std::string> choices = team.all_gather(host + '\0' + own_choices, waiter);
-  std::map<std::string_view, Ranks> rivals;
-  for (int64_t rank = 0; rank < std::ssize(choices); ++rank) rivals[choices[rank]].push_back(rank);
+  const auto rivals = ranks_by_text(team, host + '\0' + own_choices, waiter);
   for (const auto& [choice, ranks] : rivals) {
     const size_t count = choice.substr(choice.find('\0') + 1).size() / Cuda::kUuidSize;
     if (count == 0 || ranks.size() <= count) continue;
-    // Throwing fails the group, so first let every rank learn why. An abort may end this wait.
-    try {
-      team.all_gather("", waiter);
-    } catch (const Error& error) {
-      if (error.code() != DDP_ERROR_ABORTED) throw;
-    }
-    throw Error(DDP_ERROR_UNSUPPORTED,
-                Text("more ranks than GPUs: NCCL needs a GPU for each rank, but ",
-                     name_ranks(ranks), " have ", count, count == 1 ? " GPU" : " GPUs",
-                     " between them; give each its own, or share with the shm or gloo backend"),
-                ranks);
+    refuse_on_all_ranks(
+        team, waiter,
+        Text("more ranks than GPUs: NCCL needs a GPU for each rank, but ", name_ranks(ranks),
+             " have ", count, count == 1 ? " GPU" : " GPUs",
+             " between them; give each its own, or share with the shm or gloo backend"),
+        ranks);
+  }
+}
+
+void require_process_for_each_rank(const Team& team, WaitContext& waiter) {
+  // A forked child inherits the token, and two hosts may use one process id.
+  static const auto* const token = new std::string(random_token());
+  for (const auto& [process, ranks] : ranks_by_text(team, concat(*token, getpid()), waiter)) {
+    if (ranks.size() == 1) continue;
+    refuse_on_all_ranks(
+        team, waiter,
+        Text("NCCL needs a process for each rank, but ", name_ranks(ranks),
+             " are threads of one; give each its own, or use the shm or gloo backend"),
+        ranks);
   }
 }
 

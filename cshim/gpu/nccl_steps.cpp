@@ -4,6 +4,7 @@
 
 #include "tensor/layout.h"
 #include "tensor/overlap.h"
+#include "tensor/owned.h"
 
 namespace ddpffi {
 namespace {
@@ -97,8 +98,9 @@ class NcclSteps {
     return tensors.size() == 1 && is_dense(tensors[0]) && tensors[0].device_id == context_.device;
   }
 
-  Bytes allocate_for(List tensors) {
-    const size_t size = size_of(tensors);
+  Bytes allocate_for(List tensors) { return allocate(size_of(tensors)); }
+
+  Bytes allocate(size_t size) {
     const Tensor form = view(nullptr, DDP_UINT8, std::array{static_cast<int64_t>(size)});
     return {held_.emplace_back(cuda()->empty_like(form)).data, size};
   }
@@ -134,15 +136,36 @@ class NcclSteps {
     return request_.reduce_op == DDP_AVG || request_.reduce_op == DDP_PREMUL_SUM;
   }
 
-  // Scales `input` first, so that a mean of half types does not overflow.
-  void issue_reduction(NcclCall::Kind kind, Bytes input, Bytes output, Dtype dtype) const {
+  int64_t divisor() const {
+    if (request_.reduce_op != DDP_AVG) return 1;
+    return request_.divisor != 0 ? request_.divisor : context_.size;
+  }
+
+  Tensor numbers_in(Bytes bytes, Dtype dtype) const {
+    const auto count = static_cast<int64_t>(bytes.size() / dtype_size(dtype));
+    return view(bytes.data(), dtype, {&count, 1});
+  }
+
+  // A mean of float16 is taken in float32. Dividing first would lose small values, and dividing
+  // last could overflow.
+  void issue_reduction(NcclCall::Kind kind, Bytes input, Bytes output, Dtype dtype) {
+    if (dtype != DDP_FLOAT16 || divisor() == 1 || input.empty()) {
+      return scale_and_issue(kind, input, output, dtype);
+    }
+    const Bytes wide_input = allocate(2 * input.size());
+    const Bytes wide_output =
+        output.data() == input.data() ? wide_input : allocate(2 * output.size());
+    copy_values(numbers_in(wide_input, DDP_FLOAT32), numbers_in(input, dtype));
+    scale_and_issue(kind, wide_input, wide_output, DDP_FLOAT32);
+    copy_values(numbers_in(output, dtype), numbers_in(wide_output, DDP_FLOAT32));
+  }
+
+  // NCCL's own mean would save a pass, but NCCL lets NVLink switches do only a plain sum.
+  void scale_and_issue(NcclCall::Kind kind, Bytes input, Bytes output, Dtype dtype) const {
     const Dtype number = real_part(dtype);
-    const auto count = static_cast<int64_t>(input.size() / dtype_size(number));
-    if (scales() && count > 0) {
-      const bool averages = request_.reduce_op == DDP_AVG;
-      const int64_t ranks = request_.divisor != 0 ? request_.divisor : context_.size;
-      cuda()->scale(view(input.data(), number, {&count, 1}), averages ? 1 : request_.premul_factor,
-                    averages ? ranks : 1);
+    if (scales() && !input.empty()) {
+      const double factor = request_.reduce_op == DDP_AVG ? 1 : request_.premul_factor;
+      cuda()->scale(numbers_in(input, number), factor, divisor());
     }
     context_.issue({kind, input.data(), output.data(), output.size() / dtype_size(number), number,
                     scales() ? DDP_SUM : static_cast<DdpReduceOp>(request_.reduce_op),

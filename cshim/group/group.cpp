@@ -415,6 +415,7 @@ void Group::share_failure_with(const std::shared_ptr<Group>& other) {
 
 void Group::on_trouble() {
   transport_->on_trouble();
+  gpu_.on_trouble();
   sequencer_.wake();
   const std::optional<Error> failure = team_.health().failure();
   if (!failure || failure->code() == DDP_ERROR_CLOSED) return;

@@ -92,7 +92,13 @@ class Cuda {
   virtual Tensor to_cpu(const Tensor& tensor, bool with_values) = 0;
   // As copy_values, and also from the result of to_cpu. With no `from`, it writes zeros.
   virtual void copy(const Tensor& to, const Tensor* from) = 0;
+  // Copies each pair's second tensor to its first, with as few kernels as possible. All are dense,
+  // with one dtype and one GPU, and the two of a pair have one shape.
+  virtual void copy_batch(std::span<const std::pair<Tensor, Tensor>> pairs) = 0;
   virtual void scale(const Tensor& dense, double factor, int64_t divisor) = 0;
+  // Freed memory is reused at once on the stream that allocated it. After this call, the reuse also
+  // waits for the current stream. It does nothing for plain memory.
+  virtual void record_stream(const Tensor& tensor) = 0;
 
   virtual bool has_nccl() = 0;
   // One rank makes the id, and all ranks pass it to connect().

@@ -1,5 +1,6 @@
 """The future that `Work.get_future` returns."""
 
+import contextlib
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,15 @@ class Future(torch.futures.Future[Any]):
         # Given the devices, torch makes a waiter's CUDA streams wait for a callback's kernels.
         super().__init__(devices=devices)
         self._devices = devices
+
+    def complete(self, value: object, error: BaseException | None) -> None:
+        """Set the outcome from a thread of the library's, whose current GPU may be any."""
+        # Torch runs the callbacks on the device that is current when the future completes.
+        with torch.cuda.device(self._devices[0]) if self._devices else contextlib.nullcontext():
+            if error is None:
+                self.set_result(value)
+            else:
+                self.set_exception(error)
 
     def wait(self) -> Any:
         if not self.done():

@@ -97,6 +97,47 @@ def test_on_a_stock_group(on_gpus, name, tmp_path):
     assert on_gpus(rank, ranks=2) == [9, 9]
 
 
+def test_new_gradients_share_their_bucket_and_kept_ones_stay_where_they_are(on_gpus):
+    def rank(group):
+        layer = nn.Linear(3, 3).cuda()
+        with ddpffi.DistributedDataParallel(layer, process_group=group) as ddp:
+            addresses = []
+            for set_to_none in (True, True, False):
+                ddp.zero_grad(set_to_none)
+                ddp(torch.full((3,), group.rank + 1.0, device="cuda")).sum().backward()
+                assert layer.weight.grad.unique().tolist() == [1.5]
+                addresses.append([each.grad.data_ptr() for each in layer.parameters()])
+            assert len({each.grad.untyped_storage().data_ptr() for each in layer.parameters()}) == 1
+            assert addresses[2] == addresses[1] and all(each % 16 == 0 for each in addresses[2])
+
+    on_gpus(rank, ranks=2)
+
+
+def test_a_backward_that_raises_before_any_gradient_on_one_rank(on_gpus):
+    def rank(group):
+        def out_of_memory(_):
+            raise MemoryError
+
+        with ddpffi.DistributedDataParallel(
+            nn.Linear(1, 1, bias=False).cuda(), process_group=group
+        ) as ddp:
+            for step in range(4):
+                ddp.zero_grad()
+                inputs = torch.full((1,), group.rank + 1.0, device="cuda", requires_grad=True) * 1
+                loss = ddp(inputs)
+                if step != 1:
+                    loss.backward()
+                    assert ddp.module.weight.grad.item() == 1.5
+                    continue
+                (inputs if group.rank else loss).register_hook(out_of_memory)
+                with pytest.raises(MemoryError):
+                    loss.backward()
+                torch.cuda.synchronize()
+                group.all_reduce(torch.ones(1, device="cuda"))
+
+    on_gpus(rank, ranks=2)
+
+
 def test_replicas_that_part_are_found(on_gpus):
     def rank(group):
         layer = nn.Linear(4, 4).cuda()

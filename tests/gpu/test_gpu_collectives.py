@@ -55,6 +55,15 @@ def test_calls_that_differ_write_nothing_and_leave_the_group_working(on_gpus, ba
     on_gpus(rank, ranks=2, backend=backend)
 
 
+def test_a_mean_of_float16_keeps_the_smallest_and_the_largest_value(on_gpus):
+    def rank(group):
+        values = torch.tensor([2.0**-24, 65504], dtype=torch.float16, device="cuda")
+        group.all_reduce(values, ddpffi.ReduceOp.AVG)
+        return values.tolist()
+
+    assert on_gpus(rank, ranks=3) == [[2.0**-24, 65504]] * 3
+
+
 def streams(group):
     total = sum(range(1, group.size + 1))
     stream = torch.cuda.Stream()
@@ -100,7 +109,7 @@ def test_a_call_comes_after_its_stream(on_gpus, backend, size):
 def test_a_waiter_on_its_own_stream_sees_what_a_futures_callback_queued(on_gpus, through_torch):
     def slowly_halve(done):
         torch.cuda._sleep(200_000_000)
-        return done.value()[0] / 2
+        return done.value()[0] / torch.full((1,), 2.0, device="cuda")
 
     def rank(group):
         found = []

@@ -5,20 +5,21 @@
 
 #include <cstring>
 #include <deque>
-#include <future>
 #include <iostream>
 #include <map>
 
 #include "base/error.h"
 #include "base/executor.h"
+#include "base/process.h"
 #include "base/scope_exit.h"
+#include "base/variables.h"
+#include "stand_in_allocator.h"
 #include "tensor/kernels.h"
 #include "tensor/owned.h"
 
 namespace ddpffi::stand_in {
 namespace {
 
-constexpr int kGarbage = 0x7f;
 constexpr int kStocksCommunicator = 0;
 
 // What the ranks share.
@@ -32,21 +33,47 @@ struct Job {
   };
   std::atomic<int> last_communicator;
   std::array<std::array<Port, kGpus>, 16> ports;
-  // For each place in the order, one more than the communicator that the first rank to get there
-  // used.
-  std::array<std::atomic<int>, 1 << 14> order;
 };
 
 Job* job = nullptr;
 int32_t own_rank = 0;
 int32_t job_size = 0;
 std::atomic<int> connections{0};
-std::atomic<int> kernels_issued{0};
 std::atomic<int> kernels_ended{0};
-std::atomic<int> order_offset{0};
+std::atomic<int64_t> launches{0};
+std::atomic<int64_t> bytes_written{0};
 std::atomic<bool> connections_stall{false};
+std::atomic<bool> nccl_fails{false};
+std::atomic<bool> exits_on_deadlock{false};
 std::atomic<Cuda::Issuer> c10d_issuer{nullptr};
+CachingAllocator* allocator = nullptr;
+// Held by the NCCL kernel that is running.
+std::mutex whole_gpu;
+thread_local int32_t thread_device = 0;
 thread_local std::map<int32_t, int64_t> current_streams;
+// The launches that wait for the end of this thread's open group.
+thread_local std::vector<std::function<void()>>* open_group_calls = nullptr;
+
+// The communicator of each NCCL kernel, in the order of issue.
+struct Issued {
+  std::vector<int> communicators;
+};
+
+int note_issued(int communicator) {
+  auto issued = ProcessWide<Issued>::lock();
+  issued->communicators.push_back(communicator);
+  return static_cast<int>(issued->communicators.size()) - 1;
+}
+
+bool has_implicit_order() {
+  static const bool is_set = variable("NCCL_LAUNCH_ORDER_IMPLICIT") == "1";
+  return is_set;
+}
+
+void count_launch(size_t bytes) {
+  ++launches;
+  bytes_written += static_cast<int64_t>(bytes);
+}
 
 void nap() { std::this_thread::sleep_for(std::chrono::microseconds(100)); }
 
@@ -95,21 +122,18 @@ void copy_bytes(std::byte* to, const std::byte* from, size_t size) { std::copy_n
 class NcclKernel {
  public:
   NcclKernel(int communicator, int index, NcclCall call, std::shared_ptr<std::atomic<bool>> aborted)
-      : ports_(&job->ports.at(communicator)),
+      : communicator_(communicator),
         index_(index),
         call_(std::move(call)),
-        aborted_(std::move(aborted)) {
-    int first = 0;
-    if (!job->order.at(order_offset + place_).compare_exchange_strong(first, communicator + 1) &&
-        first != communicator + 1) {
-      std::cout << concat("the ranks' NCCL calls differ in order at call ", place_, '\n')
-                << std::flush;
-      _exit(kOrderDiffers);
-    }
-  }
+        aborted_(std::move(aborted)) {}
 
   void operator()() const {
-    while (kernels_ended != place_) nap();
+    if (is_ordered_) {
+      while (kernels_ended != place_) nap();
+    } else if ((communicator_ + own_rank) % 2 == 1) {
+      std::this_thread::sleep_for(Millis(5));
+    }
+    const std::lock_guard alone(whole_gpu);
     const ScopeExit ended([] { ++kernels_ended; });
     Job::Port& own = (*ports_)[own_rank];
     size_t size = call_.kind == NcclCall::kReduceScatter ? part() * job_size : part();
@@ -124,12 +148,23 @@ class NcclKernel {
  private:
   size_t part() const { return call_.count * dtype_size(call_.dtype); }
 
+  bool waits_for_us_elsewhere(int32_t peer) const {
+    return std::ranges::any_of(job->ports, [&](const auto& ports) {
+      return &ports != ports_ && ports[peer].progress > ports[own_rank].progress;
+    });
+  }
+
   bool meet(int progress) const {
     if (*aborted_) return false;
     (*ports_)[own_rank].progress = progress;
     for (int32_t peer = 0; peer < job_size; ++peer) {
       for (; (*ports_)[peer].progress < progress; nap()) {
         if (*aborted_) return false;
+        if (exits_on_deadlock && waits_for_us_elsewhere(peer) &&
+            (*ports_)[peer].progress < progress) {
+          std::cout << "the ranks' NCCL calls differ in order\n" << std::flush;
+          _exit(kOrderDiffers);
+        }
       }
     }
     return true;
@@ -156,9 +191,11 @@ class NcclKernel {
     find_kernel(call_.dtype, call_.op)(output, sources, part(), {call_.dtype, call_.op, 1, {}});
   }
 
-  std::array<Job::Port, kGpus>* ports_;
+  int communicator_;
+  std::array<Job::Port, kGpus>* ports_ = &job->ports.at(communicator_);
   int index_;
-  int place_ = kernels_issued++;
+  int place_ = note_issued(communicator_);
+  bool is_ordered_ = has_implicit_order();
   NcclCall call_;
   std::shared_ptr<std::atomic<bool>> aborted_;
 };
@@ -168,6 +205,7 @@ class SlowNccl final : public Nccl {
   explicit SlowNccl(int communicator) : communicator_(communicator) {
     ++connections;
     job->ports.at(communicator)[own_rank].is_connected = !connections_stall;
+    while (variable("NCCL_COMM_BLOCKING") == "1" && !is_connected()) nap();
   }
   SlowNccl(const SlowNccl&) = delete;
   SlowNccl& operator=(const SlowNccl&) = delete;
@@ -178,20 +216,26 @@ class SlowNccl final : public Nccl {
 
   bool is_ready() override {
     if (launch_) {
+      if (nccl_fails) fail(DDP_ERROR_SYSTEM, "NCCL failed");
       std::exchange(launch_, nullptr)();
       return false;
     }
-    return std::all_of(job->ports[communicator_].begin(),
-                       job->ports[communicator_].begin() + job_size,
-                       [](const Job::Port& port) { return port.is_connected.load(); });
+    return is_connected();
   }
 
   void issue(const NcclCall& call, Stream stream) override {
     require(!launch_ && is_ready(), "NCCL was called before it was ready");
     launch_ = [=, this] { queue(stream, NcclKernel(communicator_, calls_++, call, aborted_)); };
+    if (open_group_calls != nullptr) open_group_calls->push_back(std::exchange(launch_, nullptr));
   }
 
  private:
+  bool is_connected() const {
+    return std::all_of(job->ports[communicator_].begin(),
+                       job->ports[communicator_].begin() + job_size,
+                       [](const Job::Port& port) { return port.is_connected.load(); });
+  }
+
   const int communicator_;
   int calls_ = 0;
   std::function<void()> launch_;
@@ -206,8 +250,8 @@ class LateCuda final : public Cuda {
   std::string uuid(int32_t device) override {
     return std::string(kUuidSize, static_cast<char>('a' + device));
   }
-  int32_t current_device() override { return own_rank; }
-  void set_device(int32_t device) override { require(device == own_rank, "a rank keeps its GPU"); }
+  int32_t current_device() override { return thread_device; }
+  void set_device(int32_t device) override { thread_device = device; }
   void empty_cache() override { synchronize_device(); }
 
   Stream current_stream(int32_t device) override {
@@ -230,20 +274,17 @@ class LateCuda final : public Cuda {
 
   void check(const Tensor& /*tensor*/) override {}
 
-  // As with torch's allocator, freeing waits for the stream that allocated, and for no other.
   Tensor empty_like(const Tensor& form) override {
-    Tensor tensor = ddpffi::empty_like(bare(form));
-    const auto spoil = [data = tensor.data, size = tensor.size_in_bytes()] {
-      std::memset(data, kGarbage, size);
-    };
-    spoil();
-    tensor.owner = std::shared_ptr<void>(
-        tensor.data, [=, memory = tensor.owner, stream = current_stream(form.device_id)](void*) {
-          queue(stream, [=, freed_then = memory] { spoil(); });
-        });
-    tensor.device_type = DDP_DEVICE_CUDA;
-    tensor.device_id = form.device_id;
+    const auto memory = allocator->allocate(static_cast<int64_t>(form.size_in_bytes()),
+                                            current_stream(form.device_id));
+    Tensor tensor = plain_tensor(memory.get(), form.dtype, form.shape, form.device_id);
+    tensor.owner = memory;
     return tensor;
+  }
+
+  void record_stream(const Tensor& tensor) override {
+    allocator->record_stream(static_cast<std::byte*>(tensor.owner.get()),
+                             current_stream(tensor.device_id));
   }
 
   Tensor to_cpu(const Tensor& tensor, bool with_values) override {
@@ -259,6 +300,7 @@ class LateCuda final : public Cuda {
     const bool is_to_gpu = to.device_type == DDP_DEVICE_CUDA;
     const Stream stream = current_stream((is_from_gpu ? source : to).device_id);
     const Stream other = current_stream((is_to_gpu ? to : source).device_id);
+    count_launch(to.size_in_bytes());
     if (other != stream) LateEvent(other).precede(stream);
     queue(stream, [to = bare(to), source = bare(source), zeros = from == nullptr] {
       zeros ? fill_with_zeros(to) : copy_values(to, source);
@@ -267,7 +309,21 @@ class LateCuda final : public Cuda {
     if (!is_from_gpu || !is_to_gpu) synchronize(stream);
   }
 
+  void copy_batch(std::span<const std::pair<Tensor, Tensor>> pairs) override {
+    std::vector<std::pair<Tensor, Tensor>> copies;
+    size_t size = 0;
+    for (const auto& [to, from] : pairs) {
+      copies.emplace_back(bare(to), bare(from));
+      size += to.size_in_bytes();
+    }
+    count_launch(size);
+    queue(current_stream(pairs[0].first.device_id), [copies] {
+      for (const auto& [to, from] : copies) copy_bytes(to.data, from.data, to.size_in_bytes());
+    });
+  }
+
   void scale(const Tensor& dense, double factor, int64_t divisor) override {
+    count_launch(dense.size_in_bytes());
     queue(current_stream(dense.device_id), [=, dense = bare(dense)] {
       const std::array<const std::byte*, 1> source{dense.data};
       for (const DdpReduceOp op : {DDP_PREMUL_SUM, DDP_AVG}) {
@@ -287,6 +343,25 @@ class LateCuda final : public Cuda {
   void route_c10d_calls(Issuer issuer) override { c10d_issuer = issuer; }
 };
 
+// Queues a kernel of stock's after the current stream, and returns the stream that it is on.
+Stream queue_stock_kernel(const NcclCall& call, Millis delay) {
+  static const Stream stream = cuda()->side_stream(own_rank);
+  static int calls = 0;
+  LateEvent(cuda()->current_stream(own_rank)).precede(stream);
+  const auto launch = [=] {
+    queue(stream,
+          NcclKernel(kStocksCommunicator, calls++, call, std::make_shared<std::atomic<bool>>()),
+          delay);
+  };
+  open_group_calls != nullptr ? open_group_calls->push_back(launch) : launch();
+  return stream;
+}
+
+void dispatch_stock_call(const std::function<void()>& call) {
+  const Cuda::Issuer issuer = c10d_issuer;
+  issuer != nullptr ? issuer(call) : call();
+}
+
 }  // namespace
 
 void set_up_job() {
@@ -297,17 +372,16 @@ void set_up_job() {
 
 void set_up_rank(int32_t rank, int32_t size) {
   provided_cuda = new LateCuda();
-  own_rank = rank;
+  allocator = new CachingAllocator();
+  own_rank = thread_device = rank;
   job_size = size;
   streams = new Streams();
   for (int32_t device = 0; device < kGpus; ++device) streams->add();
 }
 
-void resize_job(int32_t size, int epoch) {
-  constexpr int kMaxCallsInEpoch = 1000;
+void resize_job(int32_t size) {
   synchronize_device();
   job_size = size;
-  order_offset = epoch * kMaxCallsInEpoch - kernels_issued;
 }
 
 void queue(Stream stream, std::function<void()> kernel, Millis delay) {
@@ -331,24 +405,36 @@ void* handle_of(Stream stream) {
 }
 
 void stock_all_reduce(const Tensor& floats, bool is_seen) {
-  static const Stream stream = cuda()->side_stream(own_rank);
-  static int calls = 0;
   const auto issue = [&] {
-    const Stream current = cuda()->current_stream(own_rank);
     const NcclCall call{NcclCall::kAllReduce, floats.data, floats.data,
                         static_cast<size_t>(floats.count), DDP_FLOAT32};
-    LateEvent(current).precede(stream);
-    queue(stream,
-          NcclKernel(kStocksCommunicator, calls++, call, std::make_shared<std::atomic<bool>>()));
-    LateEvent(stream).precede(current);
+    LateEvent(queue_stock_kernel(call, Millis(0))).precede(cuda()->current_stream(own_rank));
   };
-  const Cuda::Issuer issuer = c10d_issuer;
-  is_seen&& issuer != nullptr ? issuer(issue) : issue();
+  is_seen ? dispatch_stock_call(issue) : issue();
 }
 
-Counts counts() { return {connections, kernels_issued}; }
+void start_stock_call(Millis delay) {
+  dispatch_stock_call([&] { queue_stock_kernel({NcclCall::kAllReduce, nullptr, nullptr}, delay); });
+}
 
-int communicator_of(int call) { return job->order.at(call) - 1; }
+void in_open_group(const std::function<void()>& body) {
+  std::vector<std::function<void()>> calls;
+  open_group_calls = &calls;
+  const ScopeExit closed([] { open_group_calls = nullptr; });
+  body();
+  for (const auto& launch : calls) launch();
+}
+
+Counts counts() {
+  const auto nccl_calls = static_cast<int>(ProcessWide<Issued>::lock()->communicators.size());
+  return {connections, nccl_calls, launches, bytes_written, allocator->bytes_in_use()};
+}
+
+int communicator_of(int call) { return ProcessWide<Issued>::lock()->communicators.at(call); }
+
+void fail_nccl() { nccl_fails = true; }
+
+void exit_on_deadlock() { exits_on_deadlock = true; }
 
 void stall_connections() { connections_stall = true; }
 

@@ -1,6 +1,7 @@
 // Collectives and messages on the stand-in for CUDA.
 #include <unistd.h>
 
+#include <csignal>
 #include <cstring>
 #include <numeric>
 
@@ -135,6 +136,7 @@ void collectives(const Shared& group) {
     for (const auto& [dtype, reduce_op] : {std::pair{DDP_FLOAT32, DDP_SUM},
                                            {DDP_FLOAT32, DDP_PREMUL_SUM},
                                            {DDP_FLOAT64, DDP_PRODUCT},
+                                           {DDP_FLOAT16, DDP_AVG},
                                            {DDP_BFLOAT16, DDP_AVG},
                                            {DDP_COMPLEX64, DDP_AVG},
                                            {DDP_INT64, DDP_MAX},
@@ -209,6 +211,7 @@ void two_groups(const Shared& group) {
     const std::array values{gpu_floats(4), gpu_floats(4), gpu_floats(4)};
     Request first = all_reduce_of(values[0]);
     first.stream = stand_in::handle_of(slow);
+    cuda()->record(own_stream())->precede(slow);
     fill_late(values[0], 1, slow, Millis(round % group->size() == group->rank() ? 20 : 0));
     fill_late(values[1], 1);
     fill_late(values[2], 1);
@@ -229,6 +232,68 @@ void stalled_connection(const Shared& group) {
   Request sum = all_reduce_of(gpu_floats(1));
   sum.timeout = group->rank() == 0 ? Millis(500) : Millis(0);
   error_of([&] { group->run(sum); }, DDP_ERROR_TIMEOUT);
+}
+
+void blocking_connection(const Shared& group) {
+  setenv("NCCL_COMM_BLOCKING", "1", 1);
+  stalled_connection(group);
+}
+
+// The smallest and the largest float16 are each their own mean.
+void mean_of_float16(const Shared& group) {
+  for (const float value : {0x1p-24F, 65504.F}) {
+    const Tensor floats = gpu_floats(2);
+    const Tensor halves =
+        empty_like(plain_tensor(nullptr, DDP_FLOAT16, floats.shape, floats.gpu()));
+    fill_late(floats, value);
+    copy_values(halves, floats);
+    Request mean = all_reduce_of(halves);
+    mean.reduce_op = DDP_AVG;
+    group->run(mean);
+    copy_values(floats, halves);
+    expect_all(cuda()->to_cpu(floats, true), value, "a mean");
+  }
+}
+
+// NCCL fails on rank 0. If `dies`, the news of rank 1's death comes later, as it can on a GPU.
+void failing_nccl(const Shared& group, bool dies) {
+  Request first = all_reduce_of(gpu_floats(1));
+  group->run(first);
+  Request sum = all_reduce_of(gpu_floats(1));
+  if (group->rank() == 0) stand_in::fail_nccl();
+  if (group->rank() == 1 && dies) {
+    group->start(sum);
+    while (stand_in::counts().nccl_calls < 2) std::this_thread::sleep_for(Millis(1));
+    std::this_thread::sleep_for(Millis(100));
+    raise(SIGKILL);
+  }
+  const DdpErrorCode alone = group->rank() == 0 ? DDP_ERROR_SYSTEM : DDP_ERROR_ABORTED;
+  const Error error = error_of([&] { group->run(sum); }, dies ? DDP_ERROR_PEER_LOST : alone);
+  require(dies ? error.ranks() == Ranks{1} : std::strstr(error.what(), "NCCL failed") != nullptr,
+          error.what());
+}
+
+// Two threads of this process form a group, each with a GPU of its own.
+void threads_as_ranks(const Shared& group) {
+  const std::shared_ptr<Store> store = open_hash_store(group->options().timeout);
+  const auto run_rank = [&](int32_t rank) {
+    cuda()->set_device(rank);
+    const Shared pair = form_group(store, rank, 2, group->options());
+    const Tensor ones = gpu_floats(3);
+    fill_late(ones, 1);
+    Request sum = all_reduce_of(ones);
+    if (pair->options().uses_nccl()) {
+      const Error error = error_of([&] { pair->run(sum); }, DDP_ERROR_UNSUPPORTED);
+      require(error.ranks() == Ranks{0, 1} && std::strstr(error.what(), "threads") != nullptr,
+              error.what());
+    } else {
+      pair->run(sum);
+      expect_all(ones, 2, "the threads' sum");
+    }
+    pair->close();
+  };
+  const std::jthread other(run_rank, 1);
+  run_rank(0);
 }
 
 // Abort must not wait for a kernel that is stock torch.distributed's to end.
@@ -266,6 +331,11 @@ GpuScenarios gpu_call_scenarios() {
           {"streams", streams},
           {"two_groups", two_groups},
           {"stalled_connection", stalled_connection},
+          {"blocking_connection", blocking_connection},
+          {"mean_of_float16", mean_of_float16},
+          {"nccl_fails", [](const Shared& group) { failing_nccl(group, false); }},
+          {"nccl_fails_before_a_death", [](const Shared& group) { failing_nccl(group, true); }},
+          {"threads_as_ranks", threads_as_ranks},
           {"behind_a_stuck_kernel", behind_a_stuck_kernel},
           {"shared_gpu", shared_gpu}};
 }

@@ -13,6 +13,7 @@ using namespace ddpffi;
 int main(int count, char** arguments) {
   if (count != 5) return 2;
   GpuScenarios scenarios = gpu_call_scenarios();
+  scenarios.merge(gpu_order_scenarios());
   scenarios.merge(gpu_training_scenarios());
   const int32_t size = std::stoi(arguments[3]);
   stand_in::set_up_job();

@@ -11,6 +11,7 @@ namespace ddpffi {
 
 using GpuScenarios = std::map<std::string_view, std::function<void(const std::shared_ptr<Group>&)>>;
 GpuScenarios gpu_call_scenarios();
+GpuScenarios gpu_order_scenarios();
 GpuScenarios gpu_training_scenarios();
 
 // Where the ranks met.

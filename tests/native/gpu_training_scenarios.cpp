@@ -1,120 +1,11 @@
 // The reducer on the stand-in for CUDA.
 #include <csignal>
 
-#include "ddp/reducer.h"
 #include "elastic/membership.h"
-#include "gpu_ranks.h"
+#include "gpu_model.h"
 
 namespace ddpffi {
 namespace {
-
-constexpr int kLayers = 4;
-constexpr int64_t kLayerSize = 64;
-
-class GpuParameter final : public ModelTensor {
- public:
-  GpuParameter() { fill_late(value_, cuda()->current_device()); }
-
-  const void* identity() const override { return this; }
-  Form form() const override {
-    return {true, true, DDP_FLOAT32, DDP_FLOAT32, value_.device_id, value_.shape, kLayerSize, true};
-  }
-  Tensor value(Access /*access*/) const override { return value_; }
-  void check_as_parameter(const std::string& /*name*/) const override {}
-  void report_to(const std::weak_ptr<GradientListener>& to) override { listener = to; }
-  bool awaits_gradient() const override { return is_in_graph; }
-  uint8_t prepare_gradient(bool joined) override {
-    return has_gradient && !joined ? kDense : kNone;
-  }
-  GradientVersion gradient_version() const override { return {this, version_}; }
-  std::optional<Tensor> gradient(Access /*access*/) const override {
-    return has_gradient ? std::optional(gradient_) : std::nullopt;
-  }
-  Tensor make_gradient() override {
-    has_gradient = true;
-    return gradient_;
-  }
-  Tensor sparse_gradient(int64_t /*dimensions*/, double /*factor*/) const override { return {}; }
-
-  void produce_gradient(double gradient) {
-    fill_late(make_gradient(), gradient);
-    ++version_;
-    const auto reducer = listener.lock();
-    const auto lock = reducer->lock();
-    reducer->on_gradient(*this, Arrival::kGradient);
-  }
-
-  std::weak_ptr<GradientListener> listener;
-  bool is_in_graph = false;
-  bool has_gradient = false;
-
- private:
-  Tensor value_ = gpu_floats(kLayerSize);
-  Tensor gradient_ = gpu_floats(kLayerSize);
-  int64_t version_ = 0;
-};
-
-// A bucket for each layer, and a buffer.
-struct GpuModel {
-  explicit GpuModel(const std::shared_ptr<Group>& group, bool broadcasts_at_start = true) {
-    Reducer::NamedTensors named;
-    for (int layer = 0; layer < kLayers; ++layer) {
-      named.push_back({concat(layer), layers.emplace_back(std::make_shared<GpuParameter>())});
-    }
-    reducer = Reducer::create(group, named, {{"buffer", buffer}},
-                              {.bucket_cap_bytes = kLayerSize * sizeof(float),
-                               .broadcast_at_start = broadcasts_at_start});
-  }
-
-  std::vector<std::shared_ptr<GpuParameter>> layers;
-  std::shared_ptr<GpuParameter> buffer = std::make_shared<GpuParameter>();
-  std::shared_ptr<Reducer> reducer;
-};
-
-struct Backward {
-  // Counted from the first layer of the first model. Rank 1 gives it no gradient.
-  int unused = -1;
-  // Before each layer's gradient.
-  std::function<void(int)> before_layer = [](int) {};
-
-  // Returns how many NCCL calls there were before the syncs.
-  int run(const Group& group, std::span<GpuModel> models) const {
-    std::vector<GpuParameter*> layers;
-    for (const GpuModel& model : models) {
-      fill_late(model.buffer->value(Access::kWrite), static_cast<double>(group.rank() + 5));
-      for (const auto& layer : model.layers) {
-        layer->is_in_graph = true;
-        layer->has_gradient = false;
-        layers.push_back(layer.get());
-      }
-    }
-    const int calls_before = stand_in::counts().nccl_calls;
-    for (auto layer = static_cast<int>(layers.size()); layer-- > 0;) {
-      before_layer(layer);
-      if (layer == unused && group.rank() == 1) continue;
-      layers[layer]->produce_gradient(gradient_of(group.rank(), layer));
-    }
-    const int calls = stand_in::counts().nccl_calls - calls_before;
-    for (GpuParameter* layer : layers) layer->is_in_graph = false;
-    for (const GpuModel& model : models) {
-      model.reducer->sync();
-      expect_all(model.buffer->value(Access::kRead), 5, "a buffer");
-    }
-    for (int layer = 0; layer < std::ssize(layers); ++layer) {
-      double sum = layer == unused && group.size() > 1 ? -gradient_of(1, layer) : 0;
-      for (int64_t rank = 0; rank < group.size(); ++rank) sum += gradient_of(rank, layer);
-      expect_all(cuda()->to_cpu(layers[layer]->make_gradient(), true),
-                 sum / static_cast<double>(group.size()), concat("the gradient of layer ", layer));
-    }
-    return calls;
-  }
-
-  static double gradient_of(int64_t rank, int layer) {
-    return static_cast<double>(6 * (rank + layer + 1));
-  }
-};
-
-using Owner = std::shared_ptr<Group>;
 
 void plain_training(const Owner& group) {
   std::array model{GpuModel(group)};
@@ -130,81 +21,79 @@ void plain_training(const Owner& group) {
             " calls, not the agreement, the buffers and the end");
   }
   require(stand_in::counts().connections == connections, "NCCL connected after the wrapping");
-  model[0].reducer->set_hook(DDP_HOOK_BF16_COMPRESS);
-  for (int step = 0; step < 2; ++step) Backward().run(*group, model);
+  for (const DdpBuiltinHook hook : {DDP_HOOK_FP16_COMPRESS, DDP_HOOK_BF16_COMPRESS}) {
+    model[0].reducer->set_hook(hook);
+    for (int step = 0; step < 2; ++step) Backward().run(*group, model);
+  }
   // Rank 0 has a step more.
   if (group->rank() == 0) {
     for (const auto& layer : model[0].layers) layer->produce_gradient(6);
     model[0].reducer->sync();
-    expect_all(cuda()->to_cpu(model[0].layers[0]->make_gradient(), true),
-               6 / static_cast<double>(group->size()), "a gradient beside joined ranks");
+    model[0].layers[0]->expect_gradient(6 / static_cast<double>(group->size()),
+                                        "a gradient beside joined ranks");
   }
   model[0].reducer->join(false);
   Backward().run(*group, model);
 }
 
-// Two models, and backward has the user's calls and stock's. In some steps the ranks' graphs
-// differ.
-void busy_training(const Owner& group, bool stock_is_seen) {
-  std::array models{GpuModel(group), GpuModel(group)};
-  const std::array sums{gpu_floats(3), gpu_floats(3), gpu_floats(3)};
-  std::shared_ptr<Work> work;
-  for (int step = 0; step < 13; ++step) {
-    const auto other_calls = [&](int layer) {
-      if (layer == 7 && step >= 9) return stand_in::stock_all_reduce(sums[0], stock_is_seen);
-      if (layer == 6) {
-        for (const Tensor& each : sums) fill_late(each, 1);
-        work = group->start(all_reduce_of(sums[0]));
-      }
-      if (layer == 5 || layer == 1) stand_in::stock_all_reduce(sums[1], stock_is_seen);
-      if (Request sum = all_reduce_of(sums[2]); layer == 2) group->run(sum);
-      if (layer == 0 && group->rank() == 0) stand_in::synchronize_device();
-    };
-    const int unused = step == 4 ? 6 : step == 5 ? 2 : step == 8 ? 1 : -1;
-    const int calls = Backward{unused, other_calls}.run(*group, models);
-    work->wait();
-    const auto size = static_cast<double>(group->size());
-    expect_all(sums[0], size, "the user's work");
-    expect_all(sums[1], size * size, "stock's sums");
-    expect_all(sums[2], size, "the user's sum");
-    if (step == 3 || step == 12) {
-      require(calls == 2 * kLayers + (step == 3 ? 4 : 5), "backward made ", calls, " NCCL calls");
-    }
+// Two buckets of three parameters, whose sizes leave gaps. The gradients are new in three steps,
+// and the program keeps them for two more.
+void work_per_step(const Owner& group) {
+  constexpr int64_t kBuckets = 2;
+  constexpr int64_t kBucketBytes = sizeof(float) * 3 * kLayerSize;
+  std::vector<std::shared_ptr<GpuParameter>> layers;
+  Reducer::NamedTensors named;
+  for (int layer = 0; layer < 3 * kBuckets; ++layer) {
+    named.push_back(
+        {concat(layer), layers.emplace_back(std::make_shared<GpuParameter>(kLayerSize - 1))});
   }
-}
-
-// The later model's gradients come first, and so does its sync. Rank 1 fills no bucket in time.
-void syncs_in_reverse(const Owner& group) {
-  std::array models{GpuModel(group), GpuModel(group)};
-  const std::array reversed{&models[1], models.data()};
+  const int64_t without_gradients = stand_in::counts().bytes_in_use;
+  const auto reducer = Reducer::create(
+      group, named, {}, {.bucket_cap_bytes = kBucketBytes, .on_divergence = DDP_DIVERGENCE_IGNORE});
   for (int step = 0; step < 5; ++step) {
-    const bool skips = step == 3 && group->rank() == 1;
-    for (GpuModel* model : reversed) {
-      for (int index = kLayers; index-- > 0;) {
-        const auto& layer = model->layers[index];
-        layer->has_gradient = false;
-        if (!skips || index == 0) layer->produce_gradient(6);
-      }
+    const bool keeps = step >= 3;
+    const stand_in::Counts before = stand_in::counts();
+    for (const auto& layer : layers) {
+      if (!keeps) layer->remove_gradient();
+      layer->produce_gradient(Backward::gradient_of(group->rank(), step));
     }
-    for (GpuModel* model : reversed) {
-      model->reducer->sync();
-      expect_all(cuda()->to_cpu(model->layers[1]->make_gradient(), true), step == 3 ? 4 : 6,
-                 "a mean");
+    reducer->sync();
+    const stand_in::Counts after = stand_in::counts();
+    for (const auto& layer : layers) {
+      layer->expect_gradient(Backward::gradient_of(1, step), "a mean");
     }
+    // One copy and one division, and for gradients that are kept one copy back.
+    const int64_t passes = keeps ? 3 : 2;
+    const int64_t launches = after.launches - before.launches;
+    const int64_t written = after.bytes_written - before.bytes_written;
+    require(launches == passes * kBuckets, "step ", step, " launched ", launches, " kernels");
+    require(written <= passes * kBuckets * kBucketBytes, "step ", step, " wrote ", written,
+            " bytes");
+    require(after.nccl_calls - before.nccl_calls == kBuckets, "a bucket was sent twice");
+    const int64_t copies = keeps ? 2 : 1;
+    const int64_t held = after.bytes_in_use - without_gradients;
+    require(held <= copies * kBuckets * kBucketBytes, "step ", step, " holds ", held, " bytes");
   }
 }
 
-// Each rank's backward raises at another layer, and then all make a call.
-void raising_backward(const Owner& group) {
-  std::array model{GpuModel(group)};
-  Backward().run(*group, model);
-  const auto raise = [&](int layer) { require(layer != group->rank(), "out of memory"); };
-  error_of([&] { Backward{-1, raise}.run(*group, model); }, DDP_ERROR_INVALID_ARGUMENT);
-  for (const auto& layer : model[0].layers) layer->is_in_graph = false;
-  model[0].layers[0]->listener.lock()->abandon_backward();
-  Request sum = all_reduce_of(gpu_floats(1));
-  group->run(sum);
-  for (int step = 0; step < 2; ++step) Backward().run(*group, model);
+// The gradient comes on one stream, and the sync runs later on another.
+void two_streams(const Owner& group) {
+  const auto layer = std::make_shared<GpuParameter>();
+  const auto reducer =
+      Reducer::create(group, {{"layer", layer}}, {}, {.on_divergence = DDP_DIVERGENCE_IGNORE});
+  reducer->set_hook(DDP_HOOK_BF16_COMPRESS);
+  const Stream callers = own_stream();
+  const Stream leafs = cuda()->side_stream(callers.device);
+  for (int step = 0; step < 3; ++step) {
+    layer->remove_gradient();
+    cuda()->record(callers)->precede(leafs);
+    cuda()->on_streams({&leafs, 1}, [&] { layer->produce_gradient(6); });
+    // The rest of backward, and then autograd's wait for the leaf's stream.
+    stand_in::queue(callers, [] {}, Millis(50));
+    cuda()->record(leafs)->precede(callers);
+    reducer->sync();
+    layer->expect_gradient(6, "the gradient");
+  }
 }
 
 // The others are waiting for their GPUs, in the user's code, when rank 1 dies.
@@ -224,8 +113,8 @@ void killed_rank(const Owner& group) {
 void changing_ranks(const Owner& first) {
   Owner group = first;
   std::vector<GpuModel> model;
-  const auto train_on = [&](const Owner& next, int epoch) {
-    stand_in::resize_job(static_cast<int32_t>(next->size()), epoch);
+  const auto train_on = [&](const Owner& next) {
+    stand_in::resize_job(static_cast<int32_t>(next->size()));
     std::exchange(group, next)->close();
     if (model.empty()) {
       model.emplace_back(group);
@@ -234,11 +123,11 @@ void changing_ranks(const Owner& first) {
     }
     for (int step = 0; step < 3; ++step) Backward().run(*group, model);
   };
-  const auto lose_last_rank = [&](const Backward& backward, int epoch) {
+  const auto lose_last_rank = [&](const Backward& backward) {
     const Ranks last{group->size() - 1};
     const Error error = error_of([&] { backward.run(*group, model); }, DDP_ERROR_PEER_LOST);
     require(error.ranks() == last, error.what());
-    train_on(shrink_group(*group, group->options().timeout), epoch);
+    train_on(shrink_group(*group, group->options().timeout));
     require(group->size() == last[0], group->size(), " ranks are left");
   };
   const auto die = [&](int layer) {
@@ -247,16 +136,16 @@ void changing_ranks(const Owner& first) {
 
   model.emplace_back(group);
   Backward().run(*group, model);
-  lose_last_rank({-1, die}, 1);
+  lose_last_rank({-1, die});
   if (group->rank() == 2) {
     model.clear();
     group->close();
-    train_on(join_group(*job_store, group->options()), 3);
+    train_on(join_group(*job_store, group->options()));
   } else {
-    lose_last_rank({}, 2);
+    lose_last_rank({});
     Owner grown;
     while (!grown) grown = grow_group(*group, *job_store);
-    train_on(grown, 3);
+    train_on(grown);
   }
   require(group->size() == 3 && group->rank() == first->rank(), "the grown group is another");
   model.clear();
@@ -294,10 +183,8 @@ void interrupted_wrapping(const Owner& group) {
 
 GpuScenarios gpu_training_scenarios() {
   return {{"plain_training", plain_training},
-          {"busy_training", [](const Owner& group) { busy_training(group, true); }},
-          {"unordered_training", [](const Owner& group) { busy_training(group, false); }},
-          {"syncs_in_reverse", syncs_in_reverse},
-          {"raising_backward", raising_backward},
+          {"work_per_step", work_per_step},
+          {"two_streams", two_streams},
           {"killed_rank", killed_rank},
           {"changing_ranks", changing_ranks},
           {"interrupted_sync", interrupted_sync},

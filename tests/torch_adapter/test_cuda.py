@@ -1,5 +1,6 @@
 """CUDA with no GPU, in a CPU or a CUDA build. The tests in gpu/ need one."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -127,6 +128,37 @@ def test_stocks_calls_on_one_backend_can_be_given_their_place_in_the_order():
 
 def test_a_cuda_build_finds_torchs_nccl():
     assert ddpffi.distributed.is_nccl_available() == (not find_cuda_headers(TORCH).obstacle)
+
+
+class OnGpu3(torch.Tensor):
+    is_cuda, device = True, torch.device("cuda", 3)
+
+
+def test_a_future_has_the_gpu_of_its_outputs_and_completes_on_it(monkeypatch):
+    given, current, seen = [], [0], []
+    make_future = torch.futures.Future.__init__
+
+    def make_without_gpus(self, *, devices):
+        given.append(devices)
+        make_future(self)
+
+    @contextlib.contextmanager
+    def device(chosen):
+        current.append(chosen.index)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(torch.futures.Future, "__init__", make_without_gpus)
+    monkeypatch.setattr(torch.cuda, "device", device)
+    monkeypatch.setattr(
+        torch.futures.Future,
+        "set_result",
+        lambda self, value: (seen.append(current[-1]), torch._C.Future.set_result(self, value)),
+    )
+    with ddpffi.HashStore() as store, ddpffi.ProcessGroup(store, 0, 1) as group:
+        work = group.all_reduce(torch.ones(1).as_subclass(OnGpu3), async_op=True)
+        work.get_future().wait()
+    assert (given, seen) == ([[OnGpu3.device]], [3])
 
 
 def on_other_device():

@@ -166,6 +166,7 @@ class Backward {
       node->add_post_hook(std::make_unique<AfterNode>([backward](const variable_list&) {
         while (const auto listener = backward->take_next()) {
           const auto lock = listener->lock();
+          listener->has_had_nested_backward = true;
           finish_at_end_of_backward(listener);
         }
       }));
@@ -289,9 +290,14 @@ void GradientHook::State::hook_accumulator() {
       weak_from_this()));
 }
 
+bool GradientHook::is_in_unseen_backward(const GradientListener& listener) {
+  const int current = autograd::get_current_graph_task_id();
+  return current != -1 && current != listener.last_backward;
+}
+
 bool GradientHook::awaits_gradient(const GradientListener& listener) const {
   const auto* nodes = autograd::get_current_graph_task_nodes_in_graph();
-  return nodes != nullptr && listener.last_backward != autograd::get_current_graph_task_id() &&
+  return nodes != nullptr && is_in_unseen_backward(listener) &&
          nodes->contains(state_->accumulator.get()) && state_->is_in_plan();
 }
 

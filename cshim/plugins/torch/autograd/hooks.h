@@ -24,6 +24,8 @@ class GradientHook {
   // Whether this thread is in a backward that adds to the parameter's `grad`, and that `listener`
   // has not heard of.
   bool awaits_gradient(const GradientListener& listener) const;
+  // Whether this thread is in any backward that `listener` has not heard of.
+  static bool is_in_unseen_backward(const GradientListener& listener);
 
   // How many references to the parameter this holds, by itself and through its accumulator.
   size_t reference_count() const;

@@ -102,6 +102,12 @@ class TorchTensor final : public ModelTensor, public std::enable_shared_from_thi
     return listener && hook_->awaits_gradient(*listener);
   }
 
+  bool may_await_gradient() const override {
+    const auto listener = listener_.lock();
+    return listener && listener->has_had_nested_backward &&
+           GradientHook::is_in_unseen_backward(*listener);
+  }
+
   uint8_t prepare_gradient(bool out_of_inputs) override {
     require_plain_if_trained(name);
     hook_->renew();
@@ -114,6 +120,7 @@ class TorchTensor final : public ModelTensor, public std::enable_shared_from_thi
   }
 
   void end_sync(bool is_mean) override {
+    is_gradient_new_ = false;
     if (const at::Tensor& gradient = tensor_.grad();
         is_mean && gradient.defined() && gradient.requires_grad()) {
       refuse_backward_through(
@@ -151,6 +158,15 @@ class TorchTensor final : public ModelTensor, public std::enable_shared_from_thi
   }
 
   void set_gradient(const Tensor& owning) override { tensor_.mutable_grad() = shared_aten(owning); }
+
+  // An older gradient stays even if nothing refers to it, since a CUDA graph may hold its address.
+  // The new one shares the storage of `flat`, because record_stream() works on no other.
+  bool move_gradient_to(const Tensor& flat, int64_t offset) override {
+    if (tensor_.grad().defined() && !(is_gradient_new_ && gradient_may_move())) return false;
+    tensor_.mutable_grad() =
+        shared_aten(flat).as_strided(tensor_.sizes(), tensor_.strides(), offset).variable_data();
+    return true;
+  }
 
   void make_gradient_dense() override {
     at::Tensor& gradient = tensor_.mutable_grad();
@@ -211,19 +227,21 @@ class TorchTensor final : public ModelTensor, public std::enable_shared_from_thi
     if (!lock) return;
     const at::Tensor& gradient = tensor_.grad();
     Arrival arrival = Arrival::kAnnounced;
+    bool is_taken = false;
     if (incoming == nullptr) {
       made_unseen_ = made_unseen_ || !gradient.defined();
     } else {
       arrival = incoming->defined() && tensor_.requires_grad() ? Arrival::kGradient
                                                                : Arrival::kPerhapsGradient;
-      if (gradient.has_storage() && incoming->has_storage() && gradient.is_alias_of(*incoming)) {
-        taken_over_ = gradient.storage().getWeakStorageImpl();
-      }
+      is_taken =
+          gradient.has_storage() && incoming->has_storage() && gradient.is_alias_of(*incoming);
+      if (is_taken) taken_over_ = gradient.storage().getWeakStorageImpl();
     }
     incoming_ = incoming;
     const ScopeExit arrived([&] { incoming_ = nullptr; });
-    if (listener->on_gradient(*this, arrival))
-      finish_at_end_of_backward(listener, incoming == nullptr);
+    const bool is_sync_due = listener->on_gradient(*this, arrival);
+    is_gradient_new_ = is_taken && is_sync_due;
+    if (is_sync_due) finish_at_end_of_backward(listener, incoming == nullptr);
   }
 
   // Autograd may let a gradient share memory with another gradient or an input, and gives a zero
@@ -252,6 +270,8 @@ class TorchTensor final : public ModelTensor, public std::enable_shared_from_thi
   std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> taken_over_;
   // Compiled autograd made the gradient, so it may have taken storage without our seeing it.
   bool made_unseen_ = false;
+  // The backward that the coming sync ends has given the gradient its memory.
+  bool is_gradient_new_ = false;
 };
 
 }  // namespace

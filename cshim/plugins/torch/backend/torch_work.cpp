@@ -2,6 +2,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/record_function.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/util/ThreadLocalDebugInfo.h>
 
 #include "diagnostics/launcher_report.h"
@@ -207,6 +208,9 @@ c10::intrusive_ptr<c10::ivalue::Future> TorchWork::getFuture() {
   start_timeouts();
   deliver_outcome_to([future, value](const Error* error) {
     try {
+      // Torch runs the callbacks on the device that is current when the future completes.
+      c10::OptionalDeviceGuard device;
+      if (!future->devices().empty()) device.reset_device(future->devices()[0]);
       if (error != nullptr) {
         report_error(*error);
         future->setError(std::make_exception_ptr(*error));

@@ -2,6 +2,7 @@
 #include <ATen/Context.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/cuda/CUDAContextLight.h>
+#include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
@@ -143,10 +144,29 @@ class TorchCuda final : public Cuda {
     }
   }
 
+  void copy_batch(std::span<const std::pair<Tensor, Tensor>> pairs) override {
+    const BelowAutograd guard;
+    std::vector<at::Tensor> targets;
+    std::vector<at::Tensor> sources;
+    for (const auto& [to, from] : pairs) {
+      // The kernel itself counts a change of each target, unless that has its own counter.
+      targets.push_back(to.impl != nullptr ? as_aten(to).variable_data() : as_aten(to));
+      sources.push_back(as_aten(from));
+    }
+    at::_foreach_copy_(targets, sources);
+  }
+
   void scale(const Tensor& dense, double factor, int64_t divisor) override {
     const BelowAutograd guard;
     if (factor != 1) as_aten(dense).mul_(factor);
     if (divisor != 1) as_aten(dense).div_(divisor);
+  }
+
+  void record_stream(const Tensor& tensor) override {
+    if (tensor.impl == nullptr) return;
+    c10::cuda::CUDACachingAllocator::recordStream(
+        tensor.impl->storage().data_ptr(),
+        c10::cuda::getCurrentCUDAStream(index_of(tensor.device_id)));
   }
 
   bool has_nccl() override { return torch_has_nccl(); }
