@@ -46,6 +46,7 @@ SparseRows merge(std::span<const SparseEntries> lists, const at::Tensor& like,
   struct Term {
     const int64_t* index;
     const std::byte* value;
+    size_t number;
   };
   const auto is_before = [&](const Term& a, const Term& b) {
     return std::lexicographical_compare(a.index, a.index + dimensions, b.index,
@@ -54,11 +55,14 @@ SparseRows merge(std::span<const SparseEntries> lists, const at::Tensor& like,
   std::vector<Term> terms;
   for (const SparseEntries& entries : lists) {
     for (int64_t entry = 0; entry < entries.count; ++entry) {
-      terms.push_back({entries.indices + entry * dimensions, entries.values + entry * value_size});
+      terms.push_back({entries.indices + entry * dimensions, entries.values + entry * value_size,
+                       terms.size()});
     }
   }
   // The terms of one index must stay in the lists' order.
-  std::ranges::stable_sort(terms, is_before);
+  std::ranges::sort(terms, [&](const Term& a, const Term& b) {
+    return is_before(a, b) || (!is_before(b, a) && a.number < b.number);
+  });
   int64_t count = 0;
   for (size_t term = 0; term < terms.size(); ++term) {
     if (term == 0 || is_before(terms[term - 1], terms[term])) ++count;
