@@ -87,7 +87,8 @@ def all_reduce_tree(
     The result has the structure and the kinds of values of `tree`, which is not changed. Any
     container that JAX knows works too, and a JAX array stays on its device. An `int` counts as
     int64 and a `float` as float64, so 0 on one rank and 0.0 on another is a mismatch. The order of
-    a dict's keys does not matter. This call needs NumPy.
+    a dict's keys does not matter. This call needs NumPy. Like `all_gather_ragged`, it refuses a
+    masked array, whose mask would be lost.
     """
     with Arguments(group):
         leaves: list[tuple[str, Any]] = []
