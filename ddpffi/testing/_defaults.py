@@ -76,6 +76,18 @@ class DefaultGroups:
             with contextlib.suppress(errors.Error):
                 world.subgroups.pop().close()
 
+    def destroy_foreign(self) -> None:
+        """Destroy default groups that the code under test has left, whatever state they are in."""
+        if world.initialized and world.group is not self._ours:
+            for group in [world.default(), *world.subgroups]:
+                discard(group)
+            world.group, world.subgroups = None, []
+        if stock.is_initialized() and not self._has_stock():
+            with contextlib.suppress(RuntimeError):
+                stock.group.WORLD.abort()  # type: ignore[union-attr]
+            with contextlib.suppress(RuntimeError):
+                stock.destroy_process_group()
+
     def _has_stock(self) -> bool:
         return self._stock is not None and stock.group.WORLD is self._stock
 

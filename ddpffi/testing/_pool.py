@@ -51,6 +51,7 @@ class RankPool(Closing):
         self._timeout, self._hosts, self._env = timeout, hosts, dict(env or {})
         # The kinds of group that can be reused, each with the generation of ranks that formed it.
         self._formed: dict[GroupKind, int] = {}
+        self._failed_runs = 0
         self._store_numbers = itertools.count()
         has_key = {"DDPFFI_KEY", "DDPFFI_KEY_FILE"} & {*os.environ, *self._env}
         self._key = None if has_key else secrets.token_hex(32)
@@ -93,7 +94,11 @@ class RankPool(Closing):
             self._prepare(kind, port)
             generation = self._processes.generation
             command = Command(self._processes, count, limit, min(limit, self._timeout))
-            replies = command.run("call", call)
+            try:
+                replies = command.run("call", call)
+            except BaseException:
+                self._failed_runs += 1
+                raise
         self._formed[kind] = generation
         return [reply and from_bytes(reply) for reply in replies]
 
@@ -121,5 +126,7 @@ class RankPool(Closing):
             common["DDPFFI_KEY"] = self._key if any(kind.hosts) else None
         variables = [{**common, **kind.environment(r), **self._env} for r in range(kind.size)]
         path = f"{self._folder.name}/{next(self._store_numbers)}"
-        setup = Setup(kind, path, self._timeout, variables)
+        setup = Setup(
+            kind, path, self._timeout, variables, self._failed_runs + self._processes.generation
+        )
         Command(self._processes, kind.size, self._timeout).run(name, setup)

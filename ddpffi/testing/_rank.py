@@ -23,12 +23,14 @@ from ddpffi.testing._coverage import RankCoverage
 from ddpffi.testing._faults import DELAY_SECONDS, Fault, injecting
 from ddpffi.testing._frameworks import HypothesisRelay, Relayed, as_verdict
 from ddpffi.testing._placement import GroupKind
-from ddpffi.testing._waits import Signals, Waits, describe_waits, find_waits, source_line
+from ddpffi.testing._waits import WaitFinder, Waits, describe_waits, source_line
 
 if TYPE_CHECKING:
     from ddpffi.testing._defaults import DefaultGroups
 
 _PROBE_SECONDS = 10
+# If these were blocked, faulthandler could not show the stacks.
+_CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT}
 # Each has its threads and sockets, and a property test may draw many placements.
 _MAX_GROUPS = 12
 # Programs import these late, and each takes a new rank long. It is safe to fork after them.
@@ -42,6 +44,8 @@ class Setup(NamedTuple):
     path: str
     timeout: float
     variables: list[dict[str, str | None]]
+    # Goes up when a run fails or ranks are ended.
+    failures: int
 
 
 class Call(NamedTuple):
@@ -64,9 +68,10 @@ class Rank:
         self._rank, self._pool, self._defaults = rank, pool, defaults
         self._groups: dict[GroupKind, ProcessGroup] = {}
         self._coverage = RankCoverage()
-        self._signals = Signals()
+        self._finder = WaitFinder()
         self._sending = threading.RLock()
         self._is_idle = True
+        self._failures = 0
         self._pid = os.getpid()
         self._unused_modules = set(_SLOW_MODULES) - sys.modules.keys()
         relay.send = lambda call: self._send("relayed", call)
@@ -96,7 +101,7 @@ class Rank:
     def call(self, call: Call) -> bytes:
         sys.path[:] = call.import_path
         self._coverage.start(call.coverage)
-        self._signals.listen()
+        self._finder.listen_for_signals()
         group = self._groups[self._kind]
         fn, args = from_bytes(call.pickled)
         with injecting([each for each in call.faults if each.rank == self._rank], self._strike):
@@ -120,6 +125,9 @@ class Rank:
 
     def _enter(self, setup: Setup) -> None:
         self._kind = setup.kind
+        if self._defaults and setup.failures != self._failures:
+            self._defaults.destroy_foreign()
+        self._failures = setup.failures
         for name, value in setup.variables[self._rank].items():
             if value is None:
                 os.environ.pop(name, None)
@@ -173,7 +181,7 @@ class Rank:
     def serve(self, watch: Connection) -> None:
         faulthandler.enable()
         # The threading module would show this thread to the code under test.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _CRASHES)
         _thread.start_new_thread(self._report_waits, (watch,))
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         while True:
@@ -198,9 +206,7 @@ class Rank:
                     if waits and describe_waits() == (waits.threads, waits.groups):
                         check(lib.ddpffi_advance_timeouts(round(1000 * skipped_seconds)))
                     continue
-                before, waits = waits, find_waits(has_returned and self._is_idle)
-                if self._signals.are_due():
-                    waits = None
+                before, waits = waits, self._finder.find(has_returned and self._is_idle)
                 if waits and waits != before and not has_returned:
                     self._flush()
                 watch.send((number, waits))

@@ -1,6 +1,7 @@
 """Finding out, inside a rank, whether all its threads wait and what for."""
 
 import contextlib
+import gc
 import json
 import linecache
 import os
@@ -10,7 +11,7 @@ import sys
 import sysconfig
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
@@ -38,25 +39,6 @@ class Waits(NamedTuple):
     lines: list[str]
 
 
-class Signals:
-    """Knows whether a signal's handler is still to run. A wait runs it within 0.1 s."""
-
-    def __init__(self) -> None:
-        self._readable, self._writable = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._due_until = 0.0
-
-    def listen(self) -> None:
-        """Call this on the main thread before each run, since an event loop may have undone it."""
-        signal.set_wakeup_fd(self._writable, warn_on_full_buffer=False)
-
-    def are_due(self) -> bool:
-        has_timer = signal.getitimer(signal.ITIMER_REAL)[0] > 0
-        with contextlib.suppress(BlockingIOError):
-            os.read(self._readable, 1 << 16)
-            self._due_until = time.monotonic() + 0.2
-        return has_timer or time.monotonic() < self._due_until
-
-
 def _is_users(file: str) -> bool:
     is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages/" not in file
     return not (is_standard or file.startswith(_LIBRARIES))
@@ -78,18 +60,21 @@ def _read_task(task: int, name: str) -> str:
         return file.read(1024).decode(errors="replace")
 
 
-def _awaits_other_thread(task: int) -> bool:
-    """Return whether a thread waits with no timeout on a lock that only this process can reach."""
-    call, *arguments = _read_task(task, "syscall").split()
+def _awaits_other_thread(system_call: str) -> bool:
+    """Return whether this is a wait with no timeout, on a lock that only this process can reach."""
+    call, *arguments = system_call.split()
     return call == _FUTEX and int(arguments[1], 16) & _FUTEX_PRIVATE != 0 and arguments[3] == "0x0"
 
 
-def _all_sleep(known_to_wait: Collection[int], must_wait: Collection[int]) -> bool:
+def _all_sleep(waiting: Collection[int | None]) -> bool:
     """Return whether every other thread sleeps, and none will wake by itself to do anything."""
+    idents = {each.native_id: each.ident for each in threading.enumerate()}
     for task in {*map(int, os.listdir("/proc/self/task"))} - {threading.get_native_id()}:
         name, _, fields = _read_task(task, "stat").partition("(")[2].rpartition(") ")
-        serves = name.startswith(_SERVING_THREADS) and task not in must_wait
-        if fields[0] != "S" or not (task in known_to_wait or serves or _awaits_other_thread(task)):
+        # A thread that a callback starts takes the name of the library's thread.
+        serves = name.startswith(_SERVING_THREADS) and not _is_started_by_python(idents.get(task))
+        is_known = serves or idents.get(task, 0) in waiting
+        if fields[0] != "S" or not (is_known or _awaits_other_thread(_read_task(task, "syscall"))):
             return False
     return True
 
@@ -101,26 +86,71 @@ def describe_waits() -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     return described["threads"], described["groups"]
 
 
-def find_waits(has_returned: bool) -> Waits | None:
-    """Return None unless all the other threads of this process wait.
+def _is_started_by_python(ident: int | None) -> bool:
+    # The threading module also lists a foreign thread, once that has asked for its own object.
+    known = (each for each in threading.enumerate() if type(each).__name__ != "_DummyThread")
+    return ident is not None and any(each.ident == ident for each in known)
 
-    Once the function under test has returned, the main thread counts as waiting.
-    """
-    frames = sys._current_frames()
-    del frames[threading.get_ident()]
-    threads, groups = describe_waits()
-    main = threading.main_thread().ident
-    waiting = {each["thread"] for each in threads} | ({main} if has_returned else set())
-    tasks = {each.ident: each.native_id or 0 for each in threading.enumerate()}
-    # A callback that a library's thread runs is busy, unless it waits in a call of its own.
-    if frames.keys() - waiting - tasks.keys():
-        return None
-    in_calls = {task for ident, task in tasks.items() if ident in waiting}
-    in_python = {task for ident, task in tasks.items() if ident in frames}
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Before Python 3.12, a finalizer could run, and other threads too, while a frame is read."""
+    was_enabled = gc.isenabled()
+    gc.disable()
     try:
-        if not _all_sleep(in_calls, in_python):
-            return None
-    except OSError:
-        return None  # A thread has just ended, or the kernel does not tell.
-    lines = [source_line(frames[ident]) for ident in sorted(frames, key=lambda each: each != main)]
-    return Waits(os.getpid(), threads, groups, [line for line in lines if line])
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class WaitFinder:
+    """Make it on the main thread, and call `find` on another."""
+
+    def __init__(self) -> None:
+        self._main = threading.get_ident()
+        self._signals, self._signals_in = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._handlers_due_until = 0.0
+        # Kept open, so that a test which counts descriptors does not see one come and go.
+        self._main_call = -1
+        with contextlib.suppress(OSError):
+            self._main_call = os.open("/proc/thread-self/syscall", os.O_RDONLY)
+
+    def listen_for_signals(self) -> None:
+        """Call this on the main thread before each run, since an event loop may have undone it."""
+        signal.set_wakeup_fd(self._signals_in, warn_on_full_buffer=False)
+
+    def _is_handler_due(self) -> bool:
+        has_timer = signal.getitimer(signal.ITIMER_REAL)[0] > 0
+        with contextlib.suppress(BlockingIOError):
+            os.read(self._signals, 1 << 16)
+            # A wait in the library runs a signal's handler within half of this time.
+            self._handlers_due_until = time.monotonic() + 0.2
+        return has_timer or time.monotonic() < self._handlers_due_until
+
+    def find(self, has_returned: bool) -> Waits | None:
+        """Return None unless all the other threads of this process wait.
+
+        Once the function under test has returned, the main thread counts as waiting.
+        """
+        threads, groups = describe_waits()
+        waiting = {each["thread"] for each in threads} | ({self._main} if has_returned else set())
+        try:
+            if self._main not in waiting and not _awaits_other_thread(
+                os.pread(self._main_call, 1024, 0).decode()
+            ):
+                return None
+            if self._is_handler_due() or not _all_sleep(waiting):
+                return None
+        except OSError:
+            return None  # A thread has just ended, or the kernel does not tell.
+        with _without_collections():
+            frames = sys._current_frames()
+            del frames[threading.get_ident()]
+            # A callback that a library's thread runs is busy, unless it waits in a call of its own.
+            for ident in frames.keys() - waiting:
+                if not _is_started_by_python(ident):
+                    return None
+            order = sorted(frames, key=lambda ident: ident != self._main)
+            lines = [line for ident in order if (line := source_line(frames[ident]))]
+        return Waits(os.getpid(), threads, groups, lines)

@@ -1,5 +1,6 @@
 """Generated faults, and pools that act as several hosts."""
 
+import importlib
 import os
 import time
 
@@ -200,3 +201,30 @@ def test_an_elastic_job_goes_on_without_a_stalled_rank(rank_pool, call):
     results = rank_pool.run(train_elastically, ranks=3, faults=[Fault(0, call, "stall")])
     assert [result is None for result in results] == [True, False, False]
     assert_trained(results)
+
+
+def default_sums(group):
+    values = torch.ones(2)
+    ddpffi.distributed.all_reduce(values[:1])
+    stock.all_reduce(values[1:])
+    return values.tolist()
+
+
+def test_the_default_groups_come_back_after_a_job_has_left_its_own(rank_pool):
+    rank_pool.run(train_elastically, ranks=3, faults=[Fault(0, 30)])
+    assert rank_pool.run(default_sums, ranks=3) == [[3, 3]] * 3
+
+
+@pytest.mark.parametrize("name", ["ddpffi.distributed", "torch.distributed"])
+def test_a_failed_run_does_not_leave_its_default_group_to_the_next(rank_pool, name):
+    def program(group, fails):
+        dist = importlib.import_module(name)
+        dist.init_process_group("gloo")
+        dist.barrier()
+        assert not fails
+        dist.destroy_process_group()
+
+    with pytest.raises(ddpffi.RankFailedError, match="AssertionError"):
+        rank_pool.run(program, True, ranks=2)
+    rank_pool.run(program, False, ranks=2)
+    assert rank_pool.run(default_sums, ranks=2) == [[2, 2]] * 2
