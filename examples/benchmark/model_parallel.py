@@ -1,6 +1,8 @@
 """Time tensor-parallel decoding, pipeline-parallel training, and the small calls that they make.
 
-A stock torch.distributed program, in which Gloo and the ddpffi backend take turns.
+A stock torch.distributed program, in which Gloo and the ddpffi backend take turns. It first
+checks that both give the same result, and that ddpffi's turn makes no call on Gloo. DTensor takes
+two meshes with the same ranks and dimension names for one, so each backend's has its own names.
 
 usage: ddpffi run --nproc-per-node 2 model_parallel.py [--rounds N] [--seconds S]
 """

@@ -1,5 +1,8 @@
 /* Times one C trainer three ways by turns: with no communication, under ddpffi's reducer, and with
- * MPI_Allreduce on each gradient. Start it with mpirun. -DHIDDEN and -DBATCH set its size. */
+ * MPI_Allreduce on each gradient. Start it with mpirun. -DHIDDEN and -DBATCH set its size.
+ *
+ *   mpicc -O3 -march=native -ffast-math train_plain.c $(ddpffi config --cflags --libs) -lm
+ *   mpirun -n 2 --bind-to core --mca pml ob1 --mca btl ^tcp ./a.out */
 #define _POSIX_C_SOURCE 200809L
 #include <mpi.h>
 #include <stdlib.h>

@@ -17,17 +17,19 @@ def times(group, kind):
     return [entry[part] for part in PARTS]
 
 
-def wait_for_the_last_rank(group):
+def wait_for_the_last_rank(parent):
     """Return the caller's own measure of a late call and of one queued behind it, and stats()."""
     tensor = torch.ones(1 << 20)
-    group.barrier()
-    time.sleep(DELAY * (group.rank == group.size - 1))
-    start = time.monotonic()
-    first = group.all_reduce(tensor, async_op=True)
-    group.broadcast(torch.ones(1), 0)
-    passed = time.monotonic() - start
-    first.wait()
-    return passed, times(group, "all_reduce"), times(group, "broadcast")
+    # A pool's own group has counted the calls of earlier tests.
+    with parent.new_group(range(parent.size)) as group:
+        group.barrier()
+        time.sleep(DELAY * (group.rank == group.size - 1))
+        start = time.monotonic()
+        first = group.all_reduce(tensor, async_op=True)
+        group.broadcast(torch.ones(1), 0)
+        passed = time.monotonic() - start
+        first.wait()
+        return passed, times(group, "all_reduce"), times(group, "broadcast")
 
 
 def check_late_call(results):

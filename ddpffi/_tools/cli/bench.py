@@ -36,12 +36,39 @@ _BUFFERS_PER_RANK = 9
 _ONE_HOST_ONLY = ("shm", "shm-numpy", "shm-empty", "deepspeed")
 # DeepSpeed takes a minute to compile, and the others serve one kind of call.
 _ONLY_IF_ASKED = ("deepspeed", "auto-int8", "auto-int4", "torch-gloo-fp16")
+_EPILOG = """
+Lists are separated by commas. A size may be up to 4G, and is rounded up to whole elements for each
+rank. There may be up to 120 ranks.
+
+all_reduce_async starts an all-reduce and waits for it at once. ping_pong is a send and its answer,
+in pairs. ddp_step is a backward with that many bytes of gradients and next to no arithmetic.
+A transposed matrix lies column by column, and a strided tensor has every second element.
+
+backends:
+{backends}
+
+auto is left out on one host, and these run only when asked for:
+{only_if_asked}. MPI cannot reduce half types.
+DeepSpeed must be installed, and needs AVX-512.
+
+columns:
+  time        one call from Python, in the median round
+  spread      the slowest round less the fastest, over the median; large on a busy machine
+  CPU         the processor time of all ranks together
+  algbw       size over time
+  busbw       as in nccl-tests, for n ranks: algbw times 2(n-1)/n for all-reduce, 1 for
+              broadcast, 2 for ping_pong, and (n-1)/n for the rest
+  vs          that backend's time over this one's; above 1 is faster
+  wire bytes  across hosts: what rank 0's host sent, headers included
+  check       whether every rank's output matched plain torch's
+"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the options."""
-    backends = "; ".join(f"{name}: {summary}" for name, summary in BACKENDS.items())
-    parser.epilog = f"Lists are separated by commas. The backends are {backends}."
+    backends = "\n".join(f"  {name:17}{summary}" for name, summary in BACKENDS.items())
+    parser.epilog = _EPILOG.format(backends=backends, only_if_asked=", ".join(_ONLY_IF_ASKED))
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
     add = functools.partial(add_option, parser)
 
     def add_names(flag: str, known: Collection[str], default: str | None, note: str = "") -> None:
