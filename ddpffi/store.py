@@ -179,12 +179,15 @@ class TCPStore(Store):
 
 
 class FileStore(Store):
-    """A store in a file that all ranks can reach. A file left by a dead job starts fresh.
+    """A store in a file that all ranks can reach.
 
-    The last of `world_size` stores to close removes the file; with -1 it stays. Until then, a rank
-    that opens it late sees what the others have left. Opening the file takes away other users'
-    access to it. A file that belongs to another user, or that is not a store's, is refused and left
-    as it is. A "<file_name>.lock" that was there before is used, but not changed or removed.
+    The last of `world_size` stores to close removes the file. Until then, a rank that opens it late
+    sees what the others have left. A file left by a dead job of this host starts fresh. With a
+    `world_size` of -1, the file and its values always stay.
+
+    Opening the file takes away other users' access to it. A file that belongs to another user, or
+    that is not a store's, is refused and left as it is. A "<file_name>.lock" that was there before
+    is used, but not changed or removed.
     """
 
     def __init__(

@@ -2,7 +2,7 @@
 
 Gem::Specification.new do |spec|
   spec.name = "ddpffi"
-  spec.version = "0.1.0"
+  spec.version = "0.2.0"
   spec.summary = "Collectives, data-parallel training and elastic jobs, through ddpffi's C ABI"
   spec.authors = ["The ddpffi authors"]
   spec.files = Dir.glob(["README.md", "lib/**/*.rb"], base: __dir__)

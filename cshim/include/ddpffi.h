@@ -18,7 +18,8 @@
  *
  * Option structs start with their size: zero one, set `struct_size` to its sizeof, then set what
  * you need. Zero means the default, and a NULL pointer means all defaults. A struct longer than the
- * library knows is accepted if the extra bytes are zero. Sizes are multiples of 8.
+ * library knows is accepted if the extra bytes are zero, and otherwise gives DDP_ERROR_UNSUPPORTED.
+ * A shorter one gets the defaults for the rest. Sizes are multiples of 8.
  *
  * Callbacks come with user data and a release function, which may be NULL. If the call that took
  * them succeeded, release runs exactly once, on any thread, after the last callback. If that call
@@ -57,7 +58,7 @@ enum DdpErrorCode {
   DDP_ERROR_INVALID_ARGUMENT = 1, /* Includes NULL and wrong-kind handles. */
   DDP_ERROR_CLOSED = 2,           /* The handle was freed, or inherited through fork(). */
   DDP_ERROR_UNSUPPORTED = 3,      /* Not in this build, on this backend or for this dtype. */
-  DDP_ERROR_MISMATCH = 4,         /* Ranks disagreed. Nothing was written; the group still works. */
+  DDP_ERROR_MISMATCH = 4,         /* Ranks disagreed. Nothing was written; see PG_has_failed. */
   DDP_ERROR_TIMEOUT = 5,
   DDP_ERROR_PEER_LOST = 6,   /* A rank or the store's server died, left or is unreachable. */
   DDP_ERROR_INTERRUPTED = 7, /* The interrupt check asked to stop. */
@@ -118,7 +119,8 @@ DdpError* ddpffi_set_interrupt_check(DdpInterruptCheck check, void* user_data, D
 enum DdpWarningKind {
   DDP_WARNING_DIVERGENCE = 1, /* The ranks' parameters differ. From the thread that syncs. */
   DDP_WARNING_LONG_WAIT = 2,  /* A call has waited long for other ranks, and goes on waiting. */
-  /* Work failed, and no call is left to return its error. The process will not exit with 0. */
+  /* Work failed, and no call is left to return its error. The process will not exit with 0. Since
+   * version 3. */
   DDP_WARNING_LOST_WORK = 3,
   /* An elastic job repeats work although it lost no rank, or repeats more than one step. From the
    * thread that called the job. Since version 3. */
@@ -286,8 +288,9 @@ typedef struct DdpStoreOptions {
 /* Connects to the server at host:port, or starts it. A master given port 0 takes a free one. */
 DdpError* Store_NewTCP(const char* host, int64_t port, const DdpStoreOptions* options,
                        DdpStore** store);
-/* Keeps its values in a file that all ranks can reach. A file left by a dead job starts fresh.
- * `world_size` stores will open it (0 if unknown), and the last of them removes it. */
+/* Keeps its values in a file that all ranks can reach. `world_size` stores will open it, and the
+ * last of them removes it. A file left by a dead job starts fresh, or is refused if that job was on
+ * another host. With a `world_size` of 0, the file and its values always stay. */
 DdpError* Store_NewFile(const char* path, int64_t world_size, const DdpStoreOptions* options,
                         DdpStore** store);
 /* The store that PG_NewFromURL would use for its rendezvous. `*rank` and `*size` mean what they do
