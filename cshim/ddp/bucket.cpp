@@ -250,20 +250,27 @@ void Bucket::write_gpu_gradients(const Tensor& flat,
                                  const std::function<bool(const Slot&)>& was_used) {
   // It may have been allocated during backward, on another stream.
   cuda()->record_stream(flat);
+  // All or none, since one view would keep the memory of the slots that are copied.
+  const bool makes_views = std::ranges::all_of(slots_, [&](const Slot& slot) {
+    if (!was_used(slot)) return true;
+    const ModelTensor::Form form = slot.parameter->form();
+    return form.is_row_major && form.gpu == gpu_ &&
+           slot.offset * element_size() % kGpuAlignment == 0 &&
+           slot.parameter->gradient_may_become_view();
+  });
   GpuCopies copies;
   for (const Slot& slot : slots_) {
     if (!was_used(slot)) continue;
-    const ModelTensor::Form form = slot.parameter->form();
-    if (form.is_row_major && form.gpu == gpu_ &&
-        slot.offset * element_size() % kGpuAlignment == 0 &&
-        slot.parameter->move_gradient_to(flat, slot.offset)) {
-      if (scratch_.owner) viewed_ = std::exchange(scratch_, {});
+    if (makes_views) {
+      slot.parameter->move_gradient_to(flat, slot.offset);
     } else {
       const Tensor gradient = gradient_to_write(slot);
       copies.add(gradient, part_of(flat, slot.offset, gradient.shape));
     }
   }
   copies.finish();
+  if (makes_views) viewed_ = scratch_;
+  scratch_ = {};
 }
 
 }  // namespace ddpffi

@@ -13,7 +13,7 @@ namespace ddpffi {
 // without storage, and is reduced where autograd put it.
 //
 // On a GPU the gradients are copied to scratch memory in one batch. After the reduction they become
-// views of it, and those that may not move are copied back in a second batch.
+// views of it. If any may not move, all are copied back in a second batch, and it is freed.
 class Bucket {
  public:
   struct Slot {

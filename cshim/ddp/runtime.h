@@ -46,9 +46,6 @@ class GradientListener {
   const uint64_t order;
   // The last backward at whose end this is to finish. The runtime sets it under lock().
   int last_backward = -1;
-  // Whether a gradient has ever come from a backward that ran inside another, as in a reentrant
-  // checkpoint. The runtime sets it under lock().
-  bool has_had_nested_backward = false;
 };
 
 // A parameter or a buffer, however many names it has.
@@ -128,9 +125,12 @@ class ModelTensor {
   // Whether set_gradient could give it other memory, and nobody would notice.
   virtual bool gradient_may_move() const { return false; }
   virtual void set_gradient(const Tensor& /*owning*/) {}
-  // Makes the elements of `flat` from `offset` on the gradient, unless the program may know the
-  // present one's address. Returns whether it did. `flat` is a whole tensor from empty_like.
-  virtual bool move_gradient_to(const Tensor& /*flat*/, int64_t /*offset*/) { return false; }
+  // Whether a gradient on a GPU is missing, or was made since the last sync and has an address that
+  // the program cannot know.
+  virtual bool gradient_may_become_view() const { return false; }
+  // Makes the elements of `flat` from `offset` on the gradient. `flat` is a whole tensor from
+  // empty_like.
+  virtual void move_gradient_to(const Tensor& /*flat*/, int64_t /*offset*/) {}
   virtual void make_gradient_dense() {}
   // The gradient times `factor`, in memory that the result owns. It has no entries if `factor` is
   // 0, or if there is no gradient.

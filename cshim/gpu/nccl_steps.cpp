@@ -132,8 +132,12 @@ class NcclSteps {
     });
   }
 
-  bool scales() const {
-    return request_.reduce_op == DDP_AVG || request_.reduce_op == DDP_PREMUL_SUM;
+  // NCCL's own mean saves a pass over the input, though NVLink switches do only a plain sum.
+  bool nccl_divides() const { return divisor() > 1 && divisor() == context_.size; }
+
+  bool scales_input() const {
+    return request_.reduce_op == DDP_PREMUL_SUM ||
+           (request_.reduce_op == DDP_AVG && !nccl_divides());
   }
 
   int64_t divisor() const {
@@ -160,15 +164,14 @@ class NcclSteps {
     copy_values(numbers_in(output, dtype), numbers_in(wide_output, DDP_FLOAT32));
   }
 
-  // NCCL's own mean would save a pass, but NCCL lets NVLink switches do only a plain sum.
   void scale_and_issue(NcclCall::Kind kind, Bytes input, Bytes output, Dtype dtype) const {
     const Dtype number = real_part(dtype);
-    if (scales() && !input.empty()) {
+    if (scales_input() && !input.empty()) {
       const double factor = request_.reduce_op == DDP_AVG ? 1 : request_.premul_factor;
       cuda()->scale(numbers_in(input, number), factor, divisor());
     }
     context_.issue({kind, input.data(), output.data(), output.size() / dtype_size(number), number,
-                    scales() ? DDP_SUM : static_cast<DdpReduceOp>(request_.reduce_op),
+                    scales_input() ? DDP_SUM : static_cast<DdpReduceOp>(request_.reduce_op),
                     static_cast<int32_t>(request_.root)});
   }
 
@@ -222,8 +225,8 @@ class NcclSteps {
       return write(outputs_, all.subspan(size_of(inputs_.first(context_.rank))));
     }
     const Bytes mine = destination_for(outputs_);
-    issue_reduction(NcclCall::kReduceScatter, scales() ? read_copy(inputs_) : read(inputs_), mine,
-                    dtype);
+    issue_reduction(NcclCall::kReduceScatter, scales_input() ? read_copy(inputs_) : read(inputs_),
+                    mine, dtype);
     write(outputs_, mine);
   }
 

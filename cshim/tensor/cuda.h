@@ -40,6 +40,7 @@ struct NcclCall {
   // A number of elements. If each rank has a part, this counts one part.
   size_t count = 0;
   Dtype dtype = DDP_UINT8;
+  // DDP_AVG multiplies each rank's values by 1 / size, rounded to `dtype`, and then adds them.
   DdpReduceOp op = DDP_SUM;
   int32_t root = 0;
   // For an exchange, the bytes of each rank's part.
@@ -84,6 +85,8 @@ class Cuda {
   // Runs `body` with these as the current streams of their GPUs.
   virtual void on_streams(std::span<const Stream> streams, const std::function<void()>& body) = 0;
   virtual std::shared_ptr<const Event> record(Stream stream) = 0;
+  // False only if the current stream is known not to be capturing a CUDA graph.
+  virtual bool may_be_capturing(int32_t device) = 0;
 
   // Throws if the methods below cannot take this plain memory.
   virtual void check(const Tensor& tensor) = 0;

@@ -8,6 +8,7 @@ import torch.distributed as stock
 from ddp_oracle import stock_world
 from gpus import GROUPS
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import ddpffi
 
@@ -109,6 +110,50 @@ def test_new_gradients_share_their_bucket_and_kept_ones_stay_where_they_are(on_g
                 addresses.append([each.grad.data_ptr() for each in layer.parameters()])
             assert len({each.grad.untyped_storage().data_ptr() for each in layer.parameters()}) == 1
             assert addresses[2] == addresses[1] and all(each % 16 == 0 for each in addresses[2])
+
+    on_gpus(rank, ranks=2)
+
+
+def test_accumulated_gradients_become_views_unless_a_cuda_graph_writes_to_them(on_gpus):
+    def rank(group):
+        # A graph cannot be captured on the default stream.
+        torch.cuda.set_stream(stream := torch.cuda.Stream())
+        layer = nn.Linear(3, 3, bias=False).cuda()
+        inputs = torch.full((2, 3), group.rank + 1.0, device="cuda")
+        with ddpffi.DistributedDataParallel(layer, process_group=group) as ddp:
+            for captures in (False, True):
+                ddp.zero_grad()
+                with ddp.no_sync():
+                    ddp(inputs).sum().backward()
+                    address = layer.weight.grad.data_ptr()
+                    if captures:
+                        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+                            ddp(inputs).sum().backward()
+                        graph.replay()
+                ddp(inputs).sum().backward()
+                assert layer.weight.grad.unique().tolist() == [9 if captures else 6]
+                assert (layer.weight.grad.data_ptr() == address) == captures
+        torch.cuda.set_stream(torch.cuda.default_stream())
+
+    on_gpus(rank, ranks=2)
+
+
+def test_a_first_reentrant_checkpoint_with_a_call_before_one_ranks_first_gradient(on_gpus):
+    def rank(group):
+        layers = nn.ModuleList(nn.Linear(1, 1, bias=False) for _ in range(2)).cuda()
+        for layer in layers:
+            nn.init.ones_(layer.weight)
+        with ddpffi.DistributedDataParallel(layers, process_group=group, bucket_cap_mb=4e-6):
+            for step in range(4):
+
+                def run(layer, values, nests=step >= 2):
+                    return checkpoint(layer, values, use_reentrant=True) if nests else layer(values)
+
+                layers.zero_grad()
+                inputs = torch.ones(1, device="cuda", requires_grad=True)
+                total = Summed.apply(run(layers[0], inputs), group)
+                (total if step >= 2 and group.rank else run(layers[1], total)).backward()
+                assert [each.weight.grad.item() for each in layers] == [2, 1 if step >= 2 else 2]
 
     on_gpus(rank, ranks=2)
 

@@ -141,12 +141,29 @@ class NcclKernel {
       own.offsets[peer] = size;
     require(size <= own.data.size(), "the stand-in takes no call of ", size, " bytes");
     copy_bytes(own.data.data(), call_.input, size);
+    if (call_.op == DDP_AVG) premultiply(own.data.data(), size);
     if (meet(2 * index_ + 1)) receive();
     if (!meet(2 * index_ + 2)) std::fill_n(call_.output, part(), std::byte{kGarbage});
   }
 
  private:
   size_t part() const { return call_.count * dtype_size(call_.dtype); }
+
+  // As in NCCL, the factor has the values' dtype.
+  void premultiply(std::byte* values, size_t size) const {
+    std::array factor{1.0 / job_size};
+    if (call_.dtype != DDP_FLOAT64) {
+      auto single = static_cast<float>(factor[0]);
+      const Tensor wide = plain_tensor(reinterpret_cast<std::byte*>(&single), DDP_FLOAT32, {});
+      const Tensor rounded = empty_like(plain_tensor(nullptr, call_.dtype, {}));
+      copy_values(rounded, wide);
+      copy_values(wide, rounded);
+      factor[0] = single;
+    }
+    const std::array<const std::byte*, 1> source{values};
+    find_kernel(call_.dtype, DDP_PREMUL_SUM)(values, source, size,
+                                             {call_.dtype, DDP_PREMUL_SUM, 1, factor});
+  }
 
   bool waits_for_us_elsewhere(int32_t peer) const {
     return std::ranges::any_of(job->ports, [&](const auto& ports) {
@@ -188,7 +205,8 @@ class NcclKernel {
       }
     }
     if (sources.empty() || part() == 0) return;
-    find_kernel(call_.dtype, call_.op)(output, sources, part(), {call_.dtype, call_.op, 1, {}});
+    const DdpReduceOp op = call_.op == DDP_AVG ? DDP_SUM : call_.op;
+    find_kernel(call_.dtype, op)(output, sources, part(), {call_.dtype, op, 1, {}});
   }
 
   int communicator_;
@@ -271,6 +289,8 @@ class LateCuda final : public Cuda {
   std::shared_ptr<const Event> record(Stream stream) override {
     return std::make_shared<LateEvent>(stream);
   }
+
+  bool may_be_capturing(int32_t /*device*/) override { return false; }
 
   void check(const Tensor& /*tensor*/) override {}
 

@@ -33,10 +33,9 @@ class GpuParameter final : public ModelTensor {
     is_gradient_new_ = true;
     return gradient_.emplace(gpu_floats(value_.count));
   }
-  bool move_gradient_to(const Tensor& flat, int64_t offset) override {
-    if (gradient_ && !is_gradient_new_) return false;
+  bool gradient_may_become_view() const override { return !gradient_ || is_gradient_new_; }
+  void move_gradient_to(const Tensor& flat, int64_t offset) override {
     gradient_ = part_of(flat, offset, value_.shape);
-    return true;
   }
   void end_sync(bool /*is_mean*/) override { is_gradient_new_ = false; }
   Tensor sparse_gradient(int64_t /*dimensions*/, double /*factor*/) const override { return {}; }

@@ -120,7 +120,7 @@ void raising_backward(const Owner& group) {
 }
 
 // Rank 1 skips the first layer, so the call comes before all its gradients, and its graph does not
-// show that any will come.
+// show that any will come. That first happens in the first backward that is nested.
 void nested_backward(const Owner& group) {
   std::array model{GpuModel(group)};
   const Tensor ones = gpu_floats(1);
@@ -132,7 +132,7 @@ void nested_backward(const Owner& group) {
     expect_all(ones, static_cast<double>(group->size()), "a sum inside backward");
   };
   for (int step = 0; step < 6; ++step) {
-    Backward{step == 2 || step == 4 ? kLayers - 1 : -1, call, true}.run(*group, model);
+    Backward{step == 2 || step == 4 ? kLayers - 1 : -1, call, step >= 2}.run(*group, model);
   }
 }
 

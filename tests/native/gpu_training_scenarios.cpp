@@ -2,6 +2,7 @@
 #include <csignal>
 
 #include "elastic/membership.h"
+#include "gpu/polling.h"
 #include "gpu_model.h"
 
 namespace ddpffi {
@@ -36,8 +37,7 @@ void plain_training(const Owner& group) {
   Backward().run(*group, model);
 }
 
-// Two buckets of three parameters, whose sizes leave gaps. The gradients are new in three steps,
-// and the program keeps them for two more.
+// Two buckets of three parameters, whose sizes leave gaps.
 void work_per_step(const Owner& group) {
   constexpr int64_t kBuckets = 2;
   constexpr int64_t kBucketBytes = sizeof(float) * 3 * kLayerSize;
@@ -50,29 +50,45 @@ void work_per_step(const Owner& group) {
   const int64_t without_gradients = stand_in::counts().bytes_in_use;
   const auto reducer = Reducer::create(
       group, named, {}, {.bucket_cap_bytes = kBucketBytes, .on_divergence = DDP_DIVERGENCE_IGNORE});
-  for (int step = 0; step < 5; ++step) {
-    const bool keeps = step >= 3;
+  enum Gradients : uint8_t { kNew, kAccumulated, kKept, kOneKeptInEachBucket };
+  int step = 0;
+  for (const Gradients kind :
+       {kNew, kOneKeptInEachBucket, kKept, kNew, kNew, kAccumulated, kAccumulated, kKept, kKept}) {
     const stand_in::Counts before = stand_in::counts();
-    for (const auto& layer : layers) {
-      if (!keeps) layer->remove_gradient();
-      layer->produce_gradient(Backward::gradient_of(group->rank(), step));
+    for (int index = 0; const auto& layer : layers) {
+      const bool is_kept = kind == kKept || (kind == kOneKeptInEachBucket && index++ % 3 == 0);
+      if (!is_kept) layer->remove_gradient();
+      // The first step leaves views, and these are to have memory of their own.
+      if (is_kept && kind != kKept) {
+        layer->make_gradient();
+        layer->end_sync(false);
+      }
+    }
+    for (int pass = kind == kAccumulated ? 3 : 1; pass-- > 0;) {
+      reducer->set_sync_enabled(pass == 0);
+      for (const auto& layer : layers) {
+        layer->produce_gradient(Backward::gradient_of(group->rank(), step + pass));
+      }
     }
     reducer->sync();
     const stand_in::Counts after = stand_in::counts();
     for (const auto& layer : layers) {
       layer->expect_gradient(Backward::gradient_of(1, step), "a mean");
     }
-    // One copy and one division, and for gradients that are kept one copy back.
-    const int64_t passes = keeps ? 3 : 2;
+    // One copy, and for gradients that are kept one copy back.
+    const int64_t passes = kind == kNew || kind == kAccumulated ? 1 : 2;
     const int64_t launches = after.launches - before.launches;
     const int64_t written = after.bytes_written - before.bytes_written;
     require(launches == passes * kBuckets, "step ", step, " launched ", launches, " kernels");
     require(written <= passes * kBuckets * kBucketBytes, "step ", step, " wrote ", written,
             " bytes");
     require(after.nccl_calls - before.nccl_calls == kBuckets, "a bucket was sent twice");
-    const int64_t copies = keeps ? 2 : 1;
-    const int64_t held = after.bytes_in_use - without_gradients;
-    require(held <= copies * kBuckets * kBucketBytes, "step ", step, " holds ", held, " bytes");
+    // The group's thread may let go of the last bucket just after the sync.
+    const auto held = [&] { return stand_in::counts().bytes_in_use - without_gradients; };
+    const auto is_one_copy = [&] { return held() <= kBuckets * kBucketBytes; };
+    require(poll_until(Millis(2000), is_one_copy, GpuBackoff()), "step ", step, " holds ", held(),
+            " bytes");
+    ++step;
   }
 }
 

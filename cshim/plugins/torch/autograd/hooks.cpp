@@ -166,7 +166,6 @@ class Backward {
       node->add_post_hook(std::make_unique<AfterNode>([backward](const variable_list&) {
         while (const auto listener = backward->take_next()) {
           const auto lock = listener->lock();
-          listener->has_had_nested_backward = true;
           finish_at_end_of_backward(listener);
         }
       }));

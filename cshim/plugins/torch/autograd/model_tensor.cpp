@@ -15,6 +15,7 @@
 #include "plugins/torch/compat/releases.h"
 #include "plugins/torch/tensor/aten.h"
 #include "plugins/torch/tensor/dtype.h"
+#include "tensor/cuda.h"
 
 namespace ddpffi {
 namespace {
@@ -102,10 +103,10 @@ class TorchTensor final : public ModelTensor, public std::enable_shared_from_thi
     return listener && hook_->awaits_gradient(*listener);
   }
 
+  // Any Python function or hook in a graph may start a nested backward.
   bool may_await_gradient() const override {
     const auto listener = listener_.lock();
-    return listener && listener->has_had_nested_backward &&
-           GradientHook::is_in_unseen_backward(*listener);
+    return listener && GradientHook::is_in_unseen_backward(*listener);
   }
 
   uint8_t prepare_gradient(bool out_of_inputs) override {
@@ -160,12 +161,14 @@ class TorchTensor final : public ModelTensor, public std::enable_shared_from_thi
   void set_gradient(const Tensor& owning) override { tensor_.mutable_grad() = shared_aten(owning); }
 
   // An older gradient stays even if nothing refers to it, since a CUDA graph may hold its address.
-  // The new one shares the storage of `flat`, because record_stream() works on no other.
-  bool move_gradient_to(const Tensor& flat, int64_t offset) override {
-    if (tensor_.grad().defined() && !(is_gradient_new_ && gradient_may_move())) return false;
+  bool gradient_may_become_view() const override {
+    return !tensor_.grad().defined() || (is_gradient_new_ && gradient_may_move());
+  }
+
+  // The view shares the storage of `flat`, because record_stream() works on no other.
+  void move_gradient_to(const Tensor& flat, int64_t offset) override {
     tensor_.mutable_grad() =
         shared_aten(flat).as_strided(tensor_.sizes(), tensor_.strides(), offset).variable_data();
-    return true;
   }
 
   void make_gradient_dense() override {
@@ -227,21 +230,26 @@ class TorchTensor final : public ModelTensor, public std::enable_shared_from_thi
     if (!lock) return;
     const at::Tensor& gradient = tensor_.grad();
     Arrival arrival = Arrival::kAnnounced;
-    bool is_taken = false;
     if (incoming == nullptr) {
       made_unseen_ = made_unseen_ || !gradient.defined();
     } else {
       arrival = incoming->defined() && tensor_.requires_grad() ? Arrival::kGradient
                                                                : Arrival::kPerhapsGradient;
-      is_taken =
-          gradient.has_storage() && incoming->has_storage() && gradient.is_alias_of(*incoming);
-      if (is_taken) taken_over_ = gradient.storage().getWeakStorageImpl();
+      if (gradient.has_storage() && incoming->has_storage() && gradient.is_alias_of(*incoming)) {
+        taken_over_ = gradient.storage().getWeakStorageImpl();
+        is_gradient_new_ = true;
+      }
     }
+    if (is_gradient_new_ && is_being_captured()) is_gradient_new_ = false;
     incoming_ = incoming;
     const ScopeExit arrived([&] { incoming_ = nullptr; });
-    const bool is_sync_due = listener->on_gradient(*this, arrival);
-    is_gradient_new_ = is_taken && is_sync_due;
-    if (is_sync_due) finish_at_end_of_backward(listener, incoming == nullptr);
+    if (listener->on_gradient(*this, arrival)) {
+      finish_at_end_of_backward(listener, incoming == nullptr);
+    }
+  }
+
+  bool is_being_captured() const {
+    return tensor_.is_cuda() && cuda() != nullptr && cuda()->may_be_capturing(tensor_.get_device());
   }
 
   // Autograd may let a gradient share memory with another gradient or an input, and gives a zero
@@ -253,6 +261,7 @@ class TorchTensor final : public ModelTensor, public std::enable_shared_from_thi
     if (!gradient.has_storage()) return;
     const bool is_taken = made_unseen || (taken && gradient.storage().unsafeGetStorageImpl() ==
                                                        taken->_unsafe_get_target());
+    if (!is_taken) is_gradient_new_ = false;
     if (gradient._is_zerotensor()) {
       gradient = at::zeros(gradient.sizes(), gradient.options());
     } else if (is_taken && gradient.storage().use_count() > 1) {
@@ -270,7 +279,8 @@ class TorchTensor final : public ModelTensor, public std::enable_shared_from_thi
   std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> taken_over_;
   // Compiled autograd made the gradient, so it may have taken storage without our seeing it.
   bool made_unseen_ = false;
-  // The backward that the coming sync ends has given the gradient its memory.
+  // A backward since the last sync has given the gradient its memory, and no CUDA graph has
+  // captured a write to it.
   bool is_gradient_new_ = false;
 };
 

@@ -8,6 +8,7 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
+#include <dlfcn.h>
 
 #include "plugins/torch/cuda/c10d_calls.h"
 #include "plugins/torch/cuda/nccl.h"
@@ -118,6 +119,16 @@ class TorchCuda final : public Cuda {
 
   std::shared_ptr<const Event> record(Stream stream) override {
     return std::make_shared<TorchEvent>(stream);
+  }
+
+  // Torch's own function for this is inline, and would need the plug-in to link CUDA's runtime.
+  bool may_be_capturing(int32_t device) override {
+    static auto* const query = reinterpret_cast<decltype(cudaStreamIsCapturing)*>(
+        dlsym(RTLD_DEFAULT, "cudaStreamIsCapturing"));
+    const c10::DeviceGuard guard(gpu(device));
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    return query == nullptr || query(c10::cuda::getCurrentCUDAStream(), &status) != cudaSuccess ||
+           status != cudaStreamCaptureStatusNone;
   }
 
   void check(const Tensor& tensor) override { as_aten(tensor); }

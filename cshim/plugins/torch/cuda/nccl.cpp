@@ -49,6 +49,8 @@ ncclDataType_t nccl_type(Dtype dtype) {
 
 ncclRedOp_t nccl_op(DdpReduceOp op) {
   switch (op) {
+    case DDP_AVG:
+      return ncclAvg;
     case DDP_PRODUCT:
       return ncclProd;
     case DDP_MIN:
