@@ -23,23 +23,29 @@ class AckDelay {
       return note_no_answer();
     }
     acknowledged_at_.reset();
-    answers_ = std::min(answers_ + 1, needed_);
+    if (answers_ < needed_) {
+      ++answers_;
+    } else {
+      needed_ = std::max(needed_ - 1, kFewestNeeded);
+    }
   }
 
  private:
-  // A wait in vain has held the sender up, so the next one needs twice the evidence.
+  // A wait in vain has held the sender up, so the next one needs twice the evidence. Each
+  // wait that pays off lowers that again.
   void note_no_answer() {
     if (!std::exchange(acknowledged_at_, std::nullopt)) return;
     if (std::exchange(answers_, 0) >= needed_) needed_ = std::min(2 * needed_, kMostNeeded);
   }
 
   static constexpr std::chrono::microseconds kQuickAnswer{50};
+  static constexpr int kFewestNeeded = 8;
   static constexpr int kMostNeeded = 256;
 
   std::optional<Clock::time_point> acknowledged_at_;
   // The quick answers in a row, and how many of them allow a wait.
   int answers_ = 0;
-  int needed_ = 8;
+  int needed_ = kFewestNeeded;
 };
 
 }  // namespace ddpffi
