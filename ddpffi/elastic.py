@@ -103,6 +103,11 @@ class ElasticJob(Closing):
         for item in state:
             if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
                 raise TypeError(f"{type(item).__name__} needs state_dict and load_state_dict")
+            if hasattr(item, "consolidate_state_dict"):
+                raise errors.UnsupportedError(
+                    f"{type(item).__name__} shares its state out among the ranks, so a lost rank "
+                    "would take its share with it: give an ElasticJob an ordinary optimizer"
+                )
         if to_int64(step, "step") < 0 or to_int64(min_size, "min_size") < 1:
             raise errors.InvalidArgumentError("step must be 0 or more, and min_size 1 or more")
         if checkpoint_every is not None and to_int64(checkpoint_every, "checkpoint_every") < 1:

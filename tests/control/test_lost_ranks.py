@@ -358,19 +358,17 @@ def test_closing_the_store_ends_a_rendezvous():
         assert isinstance(job.hear(0), ddpffi.ClosedError)
 
 
-def test_a_subgroup_without_the_dead_rank_goes_on(backend):
-    def body(me):
-        whole = me.form()
+def test_a_subgroup_without_the_dead_rank_goes_on(rank_pool, backend):
+    def body(whole):
         part = whole.new_group([0, 1])
-        whole.barrier()
-        if part is None:
-            os._exit(1)
-        return error_of(whole.barrier), total_of_ranks(part)
+        while (error := error_of(whole.barrier)) is None:
+            pass
+        return error, total_of_ranks(part)
 
-    with Job(body, 3, backend) as job:
-        for error, total in job.hear_from(0, 1):
-            assert_blames(error, ddpffi.PeerLostError, 2)
-            assert total == 3
+    *survivors, _ = rank_pool.run(body, ranks=3, backend=backend, faults=[Fault(2, 20)])
+    for error, total in survivors:
+        assert_blames(error, ddpffi.PeerLostError, 2)
+        assert total == 3
 
 
 def test_a_callback_may_close_its_group(backend):

@@ -117,20 +117,20 @@ def test_a_rank_that_missed_a_step_takes_the_state_of_one_that_finished_it():
         assert job.hear_from() == [(2, undisturbed())] * 2
 
 
-def test_a_sampler_that_is_cut_again_gives_each_sample_of_the_epoch_once():
+@settings(max_examples=8)
+@given(call=st.integers(10, 25))
+def test_a_sampler_that_is_cut_again_gives_each_sample_of_the_epoch_once(rank_pool, call):
     samples = range(STEPS * BATCH)
 
-    def body(me):
+    def body(_):
         sampler, group, taken = ddpffi.DistributedSampler(samples, 1, 0), None, {}
-        with Training().job(me, 3) as job:
+        with ElasticJob(Counted()) as job:
             while job.step < STEPS:
                 with job.attempt():
                     if job.group is not group:
                         sampler.resume(job.step * BATCH, job.size, job.rank)
                         group, indices = job.group, iter(sampler)
                     mine = torch.tensor(list(itertools.islice(indices, BATCH // job.size)))
-                    if me.rank == 0 and job.step == 3:
-                        die()
                     batch = torch.empty(BATCH, dtype=torch.int64)
                     job.group.all_gather_into_tensor(batch, mine)
                     taken[job.step] = sorted(batch.tolist())
@@ -138,10 +138,9 @@ def test_a_sampler_that_is_cut_again_gives_each_sample_of_the_epoch_once():
 
     order = list(torch.utils.data.DistributedSampler(samples, 1, 0))
     expected = {step: sorted(order[step * BATCH :][:BATCH]) for step in range(STEPS)}
-    with Job(body, 3) as job:
-        results = job.hear_from(1, 2)
+    lost, first, second = rank_pool.run(body, ranks=3, faults=[Fault(0, call)])
     # A rank may have been given the state of a step that it did not finish itself.
-    assert results[0] | results[1] == expected
+    assert (lost, first | second) == (None, expected)
 
 
 def test_min_size_waits_for_a_newcomer_with_the_right_model(backend):
@@ -228,6 +227,20 @@ def test_a_failed_attempt_restores_a_buffer_that_it_resized(alone):
 def test_the_wait_for_min_size_ends_at_the_timeout(alone):
     with pytest.raises(ddpffi.TimeoutError, match="1 of the 2 ranks of min_size"):
         ElasticJob(Counted(), min_size=2, timeout=0.2, **alone)
+
+
+def test_an_optimizer_with_sharded_state_is_refused(rank_pool):
+    def body(group):
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        model = Counted()
+        return error_of(
+            ElasticJob, model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+        )
+
+    for error in rank_pool.run(body, ranks=2):
+        assert isinstance(error, ddpffi.UnsupportedError)
+        assert "ZeroRedundancyOptimizer shares its state out" in str(error)
 
 
 def test_bad_arguments_are_refused_before_the_rendezvous(alone):
