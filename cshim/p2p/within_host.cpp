@@ -48,7 +48,7 @@ size_t P2pEngine::send_piece(int64_t peer, Topic topic, Bytes rest) {
   const Bytes piece = slice(rest, 0, kPieceSize);
   std::byte* slot = piece.empty() ? nullptr : fifo_->reserve(peer, kPiecePadding + piece.size());
   if (slot == nullptr) return 0;
-  stage(slot + kPiecePadding, piece);
+  stage_one_way(slot + kPiecePadding, piece);
   fifo_->post(peer, topic, kPiecePadding + piece.size());
   return piece.size();
 }

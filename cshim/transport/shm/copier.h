@@ -16,11 +16,20 @@ inline void finish_streaming() {
 #endif
 }
 
+// Before Zen 3, memcpy must fetch each line that it overwrites from the core that holds it.
+inline bool does_memcpy_fetch_lines() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amdfam17h");
+#else
+  return false;
+#endif
+}
+
 // Zen 4 overwrites a line that a peer has only read four to eight times as slowly as one that the
-// peer has written, or that no cache holds. Zen 3 is of the same family.
+// peer has written, or that no cache holds. Zen 3 is of the same family. On Zen 2 the factor is 1.4.
 inline bool are_shared_lines_slow() {
 #ifdef __x86_64__
-  return __builtin_cpu_is("amdfam19h");
+  return __builtin_cpu_is("amdfam17h") || __builtin_cpu_is("amdfam19h");
 #else
   return false;
 #endif
@@ -31,6 +40,11 @@ inline void stage_for_many(std::byte* to, Bytes from) {
   if (!are_shared_lines_slow() || from.size() < (4 << 10)) return stage(to, from);
   find_copy_kernel(true)(to, from.data(), from.size());
   finish_streaming();
+}
+
+// Stages data for one peer that sends nothing back through the same cache lines.
+inline void stage_one_way(std::byte* to, Bytes from) {
+  does_memcpy_fetch_lines() ? stage_for_many(to, from) : stage(to, from);
 }
 
 // Within the cache, memcpy is fastest. Beyond it, fetching ahead pays, and so do streaming stores,

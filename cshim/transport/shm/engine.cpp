@@ -73,7 +73,7 @@ class ShmEngine final : public Transport {
     const auto fill = [&](Block block) {
       if (rank_ != root) return;
       if (size_ > 2) return stage_for_many(common_send_buffer(), block.of(data));
-      stage(common_send_buffer(), block.of(data));
+      stage_one_way(common_send_buffer(), block.of(data));
     };
     const auto drain = [&](Block block) {
       if (rank_ == root) return;
