@@ -85,7 +85,9 @@ Millis Deadline::next_sleep() {
 
 void set_interrupt_check(std::shared_ptr<InterruptCheck> check) { CheckSlot::lock()->swap(check); }
 
-void defer_interrupts(Millis duration) { deferred_until = Clock::now() + duration; }
+void defer_interrupts(Millis duration) {
+  deferred_until = duration == Millis(0) ? Clock::time_point() : Clock::now() + duration;
+}
 
 void poll_interrupt() {
   thread_local Clock::time_point next_poll;

@@ -226,7 +226,7 @@ int64_t Group::run(Request& request) {
 }
 
 int64_t Group::run_transfer(const Request& request) {
-  const std::shared_ptr<Work> work = start_transfer(request, true);
+  const std::shared_ptr<Work> work = start_transfer(std::make_shared<Request>(request), true);
   try {
     work->wait();
   } catch (const Error& error) {
@@ -238,14 +238,15 @@ int64_t Group::run_transfer(const Request& request) {
   return request.op == Op::kRecv ? work->sender() : -1;
 }
 
-std::shared_ptr<Work> Group::start(Request request) {
+std::shared_ptr<Work> Group::start(Request&& request) {
   return reporting_errors(true, [&] {
     prepare(request);
     try {
       for (Tensor& tensor : request.outputs) keep_alive(tensor);
       for (Tensor& tensor : request.inputs) keep_alive(tensor);
-      return is_point_to_point(request.op) ? start_transfer(std::move(request), false)
-                                           : start_collective(std::move(request));
+      auto shared = std::make_shared<Request>(std::move(request));
+      return is_point_to_point(shared->op) ? start_transfer(std::move(shared), false)
+                                           : start_collective(shared);
     } catch (...) {
       // A refusal would need memory too, so fail the group to keep the peers from waiting.
       throw fail(current_error());
@@ -253,18 +254,17 @@ std::shared_ptr<Work> Group::start(Request request) {
   });
 }
 
-std::shared_ptr<Work> Group::start_collective(Request request) {
+std::shared_ptr<Work> Group::start_collective(const std::shared_ptr<Request>& request) {
   team_.health().throw_if_failed();
-  if (request.queued_at == 0) request.queued_at = read_ticks();
+  if (request->queued_at == 0) request->queued_at = read_ticks();
   // The news travels while the work is being made, which shortens a wait that follows at once.
-  if (!request.gpu && sequencer_.idle()) transport_->announce_collective();
-  const auto shared = std::make_shared<Request>(std::move(request));
+  if (!request->gpu && sequencer_.idle()) transport_->announce_collective();
   auto work =
-      std::make_shared<Work>(notifier_, shared,
+      std::make_shared<Work>(notifier_, request,
                              std::shared_ptr<Work::ProgressSource>(
                                  shared_from_this(), static_cast<Work::ProgressSource*>(this)));
-  if (shared->gpu) work->set_end_on_gpus(gpu_.issue_if_agreed(*shared));
-  const auto job = [this, request = shared.get(), work](uint64_t ticket) {
+  if (request->gpu) work->set_end_on_gpus(gpu_.issue_if_agreed(*request));
+  const auto job = [this, request = request.get(), work](uint64_t ticket) {
     const auto error = catch_error([&] { execute(ticket, *request, work.get()); });
     if (!work->has_ended()) work->finish(error);
     --pending_collectives_;
@@ -276,7 +276,7 @@ std::shared_ptr<Work> Group::start_collective(Request request) {
     ++pending_collectives_;
     job(sequencer_.take_ticket());
   } else {
-    enqueue(job, schedule_for(*shared));
+    enqueue(job, schedule_for(*request));
     ++pending_collectives_;
   }
   return work;
@@ -307,14 +307,13 @@ void Group::run_queued(Executor& executor, const Work& work, bool may_block) {
   defer_interrupts(Millis(0));
 }
 
-std::shared_ptr<Work> Group::start_transfer(Request request, bool is_awaited) {
-  std::function<void()> last_step = request.gpu ? gpu_.move_to_cpu(request) : nullptr;
-  auto shared = std::make_shared<Request>(std::move(request));
+std::shared_ptr<Work> Group::start_transfer(std::shared_ptr<Request> request, bool is_awaited) {
+  std::function<void()> last_step = request->gpu ? gpu_.move_to_cpu(*request) : nullptr;
   auto work = std::make_shared<Work>(
-      notifier_, shared, std::shared_ptr<Work::ProgressSource>(shared_from_this(), p2p_.get()),
+      notifier_, request, std::shared_ptr<Work::ProgressSource>(shared_from_this(), p2p_.get()),
       std::move(last_step));
-  work->set_message(*shared, peer_table_.call_log());
-  p2p_->post(std::move(shared), work, is_awaited);
+  work->set_message(*request, peer_table_.call_log());
+  p2p_->post(std::move(request), work, is_awaited);
   return work;
 }
 

@@ -59,7 +59,7 @@ class Group final : public std::enable_shared_from_this<Group>, private Work::Pr
 
   // Blocks. Returns a receive's sender.
   int64_t run(Request& request);
-  std::shared_ptr<Work> start(Request request);
+  std::shared_ptr<Work> start(Request&& request);
   // How soon a collective should start if nobody waits for it.
   Executor::Schedule schedule_for(const Request& request) const;
   // For a thread that waits for `work`: runs the collectives that are queued in `executor`, up to
@@ -150,8 +150,8 @@ class Group final : public std::enable_shared_from_this<Group>, private Work::Pr
                        Work* work, const Body& body);
   std::optional<Error> run_refusal(Call& call, const std::string& reason);
   std::optional<Error> refuse_for_dropped_work(Call& call);
-  std::shared_ptr<Work> start_collective(Request request);
-  std::shared_ptr<Work> start_transfer(Request request, bool is_awaited);
+  std::shared_ptr<Work> start_collective(const std::shared_ptr<Request>& request);
+  std::shared_ptr<Work> start_transfer(std::shared_ptr<Request> request, bool is_awaited);
   template <class Job>
   void enqueue(Job job, Executor::Schedule schedule = Executor::kOwnThread);
   void progress(Work& work, bool may_block) override { run_queued(worker_, work, may_block); }

@@ -33,7 +33,7 @@ void P2pEngine::leave_to_background(const Posted& posted) {
   if (!error) return;
   const Error failure = peer_table_.fail(*error);
   posted.on_gloo->stop();
-  if (!is_send) finish(posted, failure);
+  if (!is_send) finish(Posted(posted), failure);
 }
 
 void P2pEngine::end_receive(Posted receive, const std::optional<Error>& error) {

@@ -101,7 +101,7 @@ bool P2pEngine::advance() {
   return moved;
 }
 
-void P2pEngine::finish(Posted posted, const std::optional<Error>& error, int64_t sender) {
+void P2pEngine::finish(Posted&& posted, const std::optional<Error>& error, int64_t sender) {
   if (!posted.work) return;
   --unfinished_;
   posted.work->finish(error ? std::optional(error->during(posted.request->name())) : error,

@@ -117,11 +117,11 @@ class P2pEngine final : public P2p {
 
   // These methods are called with the lock held.
 
-  void post_send(Posted send, bool is_awaited);
-  void post_receive(Posted posted);
+  void post_send(Posted&& send, bool is_awaited);
+  void post_receive(Posted&& posted);
   void read_packet(int64_t peer, Topic topic, std::string_view packet);
-  void match(int64_t sender, std::string_view packet, Posted posted, bool was_posted_first);
-  void acknowledge(int64_t sender, int64_t send_id, Posted receive,
+  void match(int64_t sender, std::string_view packet, Posted&& posted, bool was_posted_first);
+  void acknowledge(int64_t sender, int64_t send_id, Posted&& receive,
                    std::optional<Error> error = {});
   void start_transfer(int64_t peer, int64_t send_id, Posted posted, size_t moved = 0);
   // A send needs no thread once Gloo has it, since the receiver's ack ends it.
@@ -135,7 +135,7 @@ class P2pEngine final : public P2p {
   bool send_pieces();
   // Does whatever can be done without waiting. Returns whether it did anything.
   bool advance();
-  void finish(Posted posted, const std::optional<Error>& error, int64_t sender = -1);
+  void finish(Posted&& posted, const std::optional<Error>& error, int64_t sender = -1);
   void release(Posted posted);
   void fail_all(const Error& failure);
   void for_each_posted(const std::function<void(Posted&, int64_t peer)>& visit);

@@ -100,7 +100,7 @@ bool P2pEngine::on_message(int64_t peer, const Message& message) {
   return true;
 }
 
-void P2pEngine::post_send(Posted send, bool is_awaited) {
+void P2pEngine::post_send(Posted&& send, bool is_awaited) {
   const Tensor& tensor = send.tensor();
   const int64_t peer = send.request->root;
   const size_t size = tensor.size_in_bytes();
@@ -128,7 +128,7 @@ void P2pEngine::post_send(Posted send, bool is_awaited) {
   if (send_queue_.holds_packets()) has_output_ = true;
 }
 
-void P2pEngine::post_receive(Posted posted) {
+void P2pEngine::post_receive(Posted&& posted) {
   const int64_t tag = posted.request->tag;
   const int64_t sender = posted.request->root;
   if (const auto rts = unexpected_.take(tag, sender)) {
@@ -166,7 +166,7 @@ void P2pEngine::read_packet(int64_t peer, Topic topic, std::string_view packet) 
   }
 }
 
-void P2pEngine::match(int64_t sender, std::string_view packet, Posted posted,
+void P2pEngine::match(int64_t sender, std::string_view packet, Posted&& posted,
                       bool was_posted_first) {
   const auto rts = take_front<RtsHeader>(packet);
   if (!posted.work) {
@@ -192,7 +192,7 @@ void P2pEngine::match(int64_t sender, std::string_view packet, Posted posted,
   acknowledge(sender, rts.send_id, std::move(posted));
 }
 
-void P2pEngine::acknowledge(int64_t sender, int64_t send_id, Posted receive,
+void P2pEngine::acknowledge(int64_t sender, int64_t send_id, Posted&& receive,
                             std::optional<Error> error) {
   const uint64_t packet_number =
       send_queue_.send(sender, AckHeader{send_id}, error ? error->what() : "");

@@ -94,10 +94,12 @@ void Segment::first_round(Call& call) {
 }
 
 uint64_t Segment::promise_round() {
-  const uint64_t next = std::max(slot(rank_, 0).round.load(), slot(rank_, 1).round.load()) + 1;
+  const uint64_t next = round_ + 1;
   // A second store would take the cache line from the peers again.
-  if (control(rank_).promised != next)
+  if (promised_ != next) {
+    promised_.store(next, std::memory_order_relaxed);
     control(rank_).promised.store(next, std::memory_order_relaxed);
+  }
   return next;
 }
 
@@ -127,11 +129,12 @@ void Segment::round(WaitContext& waiter) {
 }
 
 void Segment::round(WaitContext& waiter, Oversubscription oversubscription) {
-  ++round_;
-  slot(rank_, round_).round = round_;
+  const uint64_t next = round_ + 1;
+  round_.store(next, std::memory_order_relaxed);
+  slot(rank_, next).round = next;
   event().notify();
 
-  const auto has_arrived = [&](int64_t rank) { return slot(rank, round_).round.load() >= round_; };
+  const auto has_arrived = [&](int64_t rank) { return slot(rank, next).round.load() >= next; };
   int64_t first_missing = 0;
   const auto all_have_arrived = [&] {
     while (first_missing < size_ && has_arrived(first_missing)) ++first_missing;

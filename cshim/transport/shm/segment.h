@@ -139,7 +139,9 @@ class Segment {
   size_t reserved_ = 4 << 10;
   size_t pairs_reserved_ = reserved_;
   Contention contention_;
-  uint64_t round_ = 0;
+  // Private copies of what this rank has published, since a peer's read can take that cache line.
+  std::atomic<uint64_t> round_{0};
+  std::atomic<uint64_t> promised_{0};
 };
 
 }  // namespace ddpffi
