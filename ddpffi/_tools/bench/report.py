@@ -8,7 +8,7 @@ from pathlib import Path
 
 import ddpffi
 from ddpffi._launch.environment import usable_cores
-from ddpffi._tools.bench.plan import BACKENDS, Case, Result
+from ddpffi._tools.bench.plan import Case, Result
 
 _ROW = "{:>10}  {:<16}{:>13}{:>8}{:>13}{:>12}{:>12}{:>9}{:>15}{:>12}  {}"
 
@@ -81,11 +81,13 @@ def plot(results: list[Result], file_format: str) -> bytes:
     for each in results:
         if each.bytes:
             tables.setdefault(_title(each), []).append(each)
+    # There are more backends than colours, so only those that ran take one.
+    backends = dict.fromkeys(each.backend for each in results)
     height = max(1, len(tables))
     figure = Figure(figsize=(11, 4 * height), layout="constrained")
     panels = figure.subplots(height, 2, squeeze=False)
     for (title, table), (latency, bandwidth) in zip(tables.items(), panels, strict=False):
-        for index, backend in enumerate(BACKENDS):
+        for index, backend in enumerate(backends):
             if line := [each for each in table if each.backend == backend]:
                 sizes = [each.bytes for each in line]
                 style = f"C{index}o" + ("--" if backend in ("mpi", "torch-gloo") else "-")
