@@ -148,7 +148,7 @@ void collectives(const Shared& group) {
           Example expected(each, *group, false);
           Example got(each, *group, true);
           group->run(expected.request);
-          irregular ? group->start(got.request)->wait() : void(group->run(got.request));
+          irregular ? group->start(Request(got.request))->wait() : void(group->run(got.request));
           require(got == expected, describe(got.request), " in layout ", int{layout}, " is wrong");
         }
       }
@@ -215,7 +215,7 @@ void two_groups(const Shared& group) {
     fill_late(values[0], 1, slow, Millis(round % group->size() == group->rank() ? 20 : 0));
     fill_late(values[1], 1);
     fill_late(values[2], 1);
-    const std::array works{group->start(first), other->start(all_reduce_of(values[1]))};
+    const std::array works{group->start(Request(first)), other->start(all_reduce_of(values[1]))};
     stand_in::stock_all_reduce(values[2]);
     for (const auto& work : works) work->wait();
     stand_in::synchronize_device();
@@ -262,7 +262,7 @@ void failing_nccl(const Shared& group, bool dies) {
   Request sum = all_reduce_of(gpu_floats(1));
   if (group->rank() == 0) stand_in::fail_nccl();
   if (group->rank() == 1 && dies) {
-    group->start(sum);
+    group->start(Request(sum));
     while (stand_in::counts().nccl_calls < 2) std::this_thread::sleep_for(Millis(1));
     std::this_thread::sleep_for(Millis(100));
     raise(SIGKILL);
