@@ -43,9 +43,10 @@ std::vector<ForeignSocket> tcp_sockets_in(int state) {
   return found;
 }
 
+// By its path, since the number may by now be that of another thread's file.
 ino_t inode_of(int descriptor) {
   struct stat status{};
-  return fstat(descriptor, &status) == 0 ? status.st_ino : 0;
+  return stat(concat("/proc/self/fd/", descriptor).c_str(), &status) == 0 ? status.st_ino : 0;
 }
 
 bool occurs_in(std::string_view value, const SocketAddress& address) {
