@@ -157,7 +157,7 @@ def test_with_no_torch_present(tmp_path, cache):
 def test_the_library_alone(tmp_path, build_folder):
     prefix = tmp_path / "prefix"
     options = f"--prefix={prefix}", "--libdir=lib", f"-Dtorch_dir={TORCH.folder}"
-    run("meson", "setup", build_folder, ROOT, *options)
+    run("meson", "setup", build_folder, ROOT, *options, "-Dgloo=disabled")
     run("meson", "install", "-C", build_folder)
     assert {str(file.relative_to(prefix)) for file in prefix.rglob("*.*")} == {
         "include/ddpffi.h",

@@ -33,10 +33,11 @@ def test_every_collective_is_checked_and_timed_beside_the_peers(tmp_path):
     )
     results = json.loads((tmp_path / "out.json").read_text())["results"]
     found = {(row["collective"], row["dtype"], row["backend"]): row for row in results}
+    on_request = {"auto", "auto-int8", "auto-int4", "torch-gloo-fp16", "deepspeed"}
     assert found.keys() == {
         (collective, dtype, backend)
         for collective, dtype, backend in itertools.product(
-            COLLECTIVES, ["float32", "bfloat16"], BACKENDS.keys() - {"auto", "deepspeed"}
+            COLLECTIVES, ["float32", "bfloat16"], BACKENDS.keys() - on_request
         )
         if (dtype == "float32" or collective not in ("barrier", "ddp_step"))
         and not (
@@ -206,7 +207,7 @@ def test_the_c_trainer_ends_at_the_weights_that_mpi_gives(tmp_path):
     source, program = TRAIN.with_name("train_plain.c"), tmp_path / "train_plain"
     compiler = Path(mpi.mpirun).with_name("mpicc")
     run(compiler, "-O2", "-Wall", "-Werror", "-DROUNDS=3", source, "-o", program, *flags, "-lm")
-    assert "2 ranks, 25450 parameters" in run(*mpi.command(2), program)[0]
+    assert "2 ranks, 25450 parameters" in run(*mpi.command(2, uses_tcp=False), program)[0]
 
 
 @pytest.mark.slow
