@@ -6,6 +6,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from building import HAS_SYSTEM_GLOO
 from installing import (
     ROOT,
     TORCH,
@@ -157,13 +158,14 @@ def test_with_no_torch_present(tmp_path, cache):
 def test_the_library_alone(tmp_path, build_folder):
     prefix = tmp_path / "prefix"
     options = f"--prefix={prefix}", "--libdir=lib", f"-Dtorch_dir={TORCH.folder}"
-    run("meson", "setup", build_folder, ROOT, *options, "-Dgloo=disabled")
+    run("meson", "setup", build_folder, ROOT, *options)
     run("meson", "install", "-C", build_folder)
     assert {str(file.relative_to(prefix)) for file in prefix.rglob("*.*")} == {
         "include/ddpffi.h",
         "lib/cmake/ddpffi/ddpffi-config.cmake",
         "lib/cmake/ddpffi/ddpffi-config-version.cmake",
         "lib/libddpffi-core.so",
+        *(["lib/libddpffi-gloo.so"] if HAS_SYSTEM_GLOO else []),
         "lib/libddpffi-torch.so",
         "lib/libddpffi.so",
         "lib/libddpffi.so.1",

@@ -26,7 +26,8 @@ inline bool does_memcpy_fetch_lines() {
 }
 
 // Zen 4 overwrites a line that a peer has only read four to eight times as slowly as one that the
-// peer has written, or that no cache holds. Zen 3 is of the same family. Zen 2 is a third slower.
+// peer has written, or that no cache holds. Zen 3 is of the same family. Zen 2 takes a third longer
+// for such a line.
 inline bool are_shared_lines_slow() {
 #ifdef __x86_64__
   return __builtin_cpu_is("amdfam17h") || __builtin_cpu_is("amdfam19h");
