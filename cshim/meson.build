@@ -85,6 +85,7 @@ units = {
     'gpu/nccl_steps.cpp',
     'gpu/nccl_thread.cpp',
     'gpu/order.cpp',
+    'gpu/watchdog.cpp',
     'group/byte_calls.cpp',
     'group/c10d_queue.cpp',
     'group/call_context.cpp',

@@ -8,7 +8,6 @@
 namespace ddpffi {
 namespace {
 
-constexpr Millis kNcclAbortTimeout{2000};
 // A killed process can close NCCL's sockets, then free its GPU, and only then close our links.
 constexpr Millis kTimeForGpuProcessToEnd{5000};
 
@@ -209,6 +208,8 @@ Events GpuBackend::issue_if_agreed(const Request& request) {
 
 void GpuBackend::run(Transport& transport, Call& call, const Request& request) {
   GpuCall& gpu = *request.gpu;
+  // Through the CPU, a call's timeout does not cover all its steps together.
+  const auto watch = gpu.is_on_nccl ? watchdog_.watch(request.name(), request.timeout) : nullptr;
   if (gpu.end.empty()) wait_for_callers_streams(call.waiter, gpu);
   if (!gpu.is_on_nccl) {
     const CpuCopy copy(request, team_.rank());
@@ -247,7 +248,7 @@ bool GpuBackend::abort_nccl(const std::function<bool()>& is_quiet) {
   try {
     nccl_.abort();
     std::unique_lock lock(mutex_);
-    abort_deadline_ = std::min(abort_deadline_, Clock::now() + kNcclAbortTimeout);
+    abort_deadline_ = std::min(abort_deadline_, Clock::now() + kGpuAbortTimeout);
     const auto timeout = std::chrono::ceil<Millis>(abort_deadline_ - Clock::now());
     lock.unlock();
     return poll_until(timeout, [&] { return nccl_.is_idle() && is_quiet(); }, GpuBackoff());
@@ -257,12 +258,28 @@ bool GpuBackend::abort_nccl(const std::function<bool()>& is_quiet) {
   }
 }
 
-std::function<void()> GpuBackend::move_to_cpu(Request& request) {
+Work::LastStep GpuBackend::move_to_cpu(Request& request) {
   WaitContext waiter(team_, request.name(), request.timeout, WaitContext::kTransfer);
   wait_for_callers_streams(waiter, *request.gpu);
   const auto copy = std::make_shared<CpuCopy>(request, team_.rank());
   request = copy->request();
-  return [copy] { copy->write_back(); };
+  if (request.op == Op::kSend) return nullptr;
+  return [this, copy](const Work::Callback& end) {
+    const auto end_once = std::make_shared<Work::Callback>(
+        [end, once = std::make_shared<std::once_flag>()](const Error* error) {
+          std::call_once(*once, end, error);
+        });
+    // Weak, since releasing the work may take Python's lock, which the watchdog must not wait for.
+    const auto give_up = [weak = std::weak_ptr(end_once)](const Error& error) {
+      if (const auto live = weak.lock()) (*live)(&error);
+    };
+    const Request& receive = copy->request();
+    copier_.add(
+        [copy, end_once, watch = watchdog_.watch(receive.name(), receive.timeout, give_up)] {
+          const auto error = catch_error([&] { copy->write_back(); });
+          (*end_once)(error ? &*error : nullptr);
+        });
+  };
 }
 
 void GpuBackend::on_trouble() {
@@ -271,7 +288,8 @@ void GpuBackend::on_trouble() {
 
 // Aborting loses nothing, as a barrier has followed each call.
 void GpuBackend::close() {
-  abort_nccl([] { return true; });
+  abort_nccl([&] { return copier_.idle(); });
+  watchdog_.close();
 }
 
 }  // namespace ddpffi

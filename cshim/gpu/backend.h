@@ -6,7 +6,9 @@
 #include "collective/request.h"
 #include "gpu/nccl_thread.h"
 #include "gpu/order.h"
+#include "gpu/watchdog.h"
 #include "tensor/cuda.h"
+#include "work/work.h"
 
 namespace ddpffi {
 
@@ -31,6 +33,7 @@ class GpuBackend {
   // NCCL connects at the first call that needs it, on `device` or else on that of its tensor.
   GpuBackend(Team team, bool uses_nccl, std::optional<int32_t> device)
       : team_(std::move(team)), uses_nccl_(uses_nccl), device_(device) {}
+  ~GpuBackend() { copier_.stop(Millis(0)); }
 
   // Call on the caller's thread with a valid request. Sets `request.gpu` if it involves a GPU.
   void prepare(Request& request);
@@ -42,8 +45,9 @@ class GpuBackend {
   // Call once the request has ended, even if it failed or never ran.
   void settle(GpuCall& gpu);
 
-  // Makes a prepared send or receive use CPU memory. Call the result if the transfer succeeds.
-  std::function<void()> move_to_cpu(Request& request);
+  // Makes a prepared send or receive use CPU memory. For a receive, the result copies it back.
+  Work::LastStep move_to_cpu(Request& request);
+  void on_tick() { watchdog_.on_tick(); }
   // Call when the group has failed or lost a peer. It does not wait, and it ends NCCL's kernels
   // even if the threads that follow them are blocked in the driver.
   void on_trouble();
@@ -66,6 +70,10 @@ class GpuBackend {
   const std::optional<int32_t> device_;
 
   NcclThread nccl_;
+  Watchdog watchdog_{team_};
+  // Copies messages to GPUs. The thread that receives one must not block in the driver, because it
+  // holds up the other messages, and may be the one that notices failures.
+  Executor copier_{"ddpffi-gpu-copy"};
   // This must not be held during a wait, where a signal handler may close the group.
   std::mutex mutex_;
   // Set once NCCL has connected.

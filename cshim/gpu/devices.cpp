@@ -62,7 +62,10 @@ Cuda& require_gpu(const char* user, std::optional<int64_t> device) {
 void require_enough_gpus(const Team& team, const std::string& own_choices, WaitContext& waiter) {
   // NCCL lets ranks share a GPU if this variable puts them on different hosts.
   const std::string host = untrimmed_variable("NCCL_HOSTID").value_or("");
-  const auto rivals = ranks_by_text(team, host + '\0' + own_choices, waiter);
+  // From release 2.30 on, this one lets them share it anyway. An older NCCL refuses by itself.
+  const bool may_share =
+      std::strtoll(variable("NCCL_MULTI_RANK_GPU_ENABLE").value_or("").c_str(), nullptr, 0) != 0;
+  const auto rivals = ranks_by_text(team, host + '\0' + (may_share ? "" : own_choices), waiter);
   for (const auto& [choice, ranks] : rivals) {
     const size_t count = choice.substr(choice.find('\0') + 1).size() / Cuda::kUuidSize;
     if (count == 0 || ranks.size() <= count) continue;

@@ -15,7 +15,10 @@ Group::Group(std::unique_ptr<Transport> transport, GroupOptions options)
                                : std::make_unique<P2pEngine>(*transport_, notifier_)) {
   peer_table_.listen({
       [this](int64_t peer, const Message& message) { return p2p_->on_message(peer, message); },
-      [this] { p2p_->on_tick(); },
+      [this] {
+        gpu_.on_tick();
+        p2p_->on_tick();
+      },
       [this] { on_trouble(); },
   });
 }
@@ -308,7 +311,7 @@ void Group::run_queued(Executor& executor, const Work& work, bool may_block) {
 }
 
 std::shared_ptr<Work> Group::start_transfer(std::shared_ptr<Request> request, bool is_awaited) {
-  std::function<void()> last_step = request->gpu ? gpu_.move_to_cpu(*request) : nullptr;
+  Work::LastStep last_step = request->gpu ? gpu_.move_to_cpu(*request) : nullptr;
   auto work = std::make_shared<Work>(
       notifier_, request, std::shared_ptr<Work::ProgressSource>(shared_from_this(), p2p_.get()),
       std::move(last_step));

@@ -81,6 +81,7 @@ class Cuda {
   virtual Stream current_stream(int32_t device) = 0;
   // From a cudaStream_t. Null is the legacy default stream.
   virtual Stream stream_of(int32_t device, void* handle) = 0;
+  // A new stream that nobody else uses. It lasts as long as the process.
   virtual Stream side_stream(int32_t device) = 0;
   // Runs `body` with these as the current streams of their GPUs.
   virtual void on_streams(std::span<const Stream> streams, const std::function<void()>& body) = 0;

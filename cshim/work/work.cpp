@@ -66,9 +66,19 @@ std::optional<RunningTime> Work::timeout_start() const {
 
 void Work::finish(std::optional<Error> error, int64_t sender) {
   if (last_step_ && !error) {
-    error = catch_error(last_step_);
-    if (error) sender = -1;
+    is_moving_ = true;
+    error = catch_error([&] {
+      last_step_([work = shared_from_this(), sender](const Error* failure) {
+        failure != nullptr ? work->end(*failure, -1) : work->end(std::nullopt, sender);
+      });
+    });
+    if (!error) return;
+    sender = -1;
   }
+  end(std::move(error), sender);
+}
+
+void Work::end(std::optional<Error> error, int64_t sender) {
   if (message_ != nullptr && !error) log_message(sender);
   std::unique_lock lock(mutex_);
   error_ = std::move(error);

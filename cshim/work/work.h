@@ -20,6 +20,8 @@ class Work : public std::enable_shared_from_this<Work> {
  public:
   // The error is null on success.
   using Callback = std::function<void(const Error*)>;
+  // Starts something on another thread, which calls `end` once. If this throws, nothing calls it.
+  using LastStep = std::function<void(const Callback& end)>;
 
   // Carries the work out. It can use a thread that waits for the work, and so save waking its own.
   class ProgressSource {
@@ -36,10 +38,10 @@ class Work : public std::enable_shared_from_this<Work> {
 
   // Callbacks run on `notifier`, or if that is null on the thread that finishes the work.
   // `borrowed` is held until the work is destroyed, because releasing a Python tensor takes
-  // Python's lock, which the threads that finish work must not wait for. `last_step` runs if the
-  // work has succeeded, before it counts as ended.
+  // Python's lock, which the threads that finish work must not wait for. `last_step` starts if the
+  // work has succeeded, and the work then ends with it.
   Work(std::shared_ptr<Executor> notifier, std::shared_ptr<void> borrowed,
-       std::weak_ptr<ProgressSource> source = {}, std::function<void()> last_step = nullptr)
+       std::weak_ptr<ProgressSource> source = {}, LastStep last_step = nullptr)
       : notifier_(std::move(notifier)),
         source_(std::move(source)),
         borrowed_(std::move(borrowed)),
@@ -91,6 +93,7 @@ class Work : public std::enable_shared_from_this<Work> {
   void deliver_outcome_to(Callback callback);
 
  private:
+  void end(std::optional<Error> error, int64_t sender);
   void progress_in_background() const;
   void log_message(int64_t sender) noexcept;
   // The caller holds the lock.
@@ -107,7 +110,7 @@ class Work : public std::enable_shared_from_this<Work> {
   std::shared_ptr<Executor> notifier_;
   std::weak_ptr<ProgressSource> source_;
   std::shared_ptr<void> borrowed_;
-  std::function<void()> last_step_;
+  LastStep last_step_;
   Events end_on_gpus_;
   const Request* message_ = nullptr;
   CallLog* call_log_ = nullptr;

@@ -7,6 +7,7 @@
 #include <deque>
 #include <iostream>
 #include <map>
+#include <shared_mutex>
 
 #include "base/error.h"
 #include "base/executor.h"
@@ -49,6 +50,8 @@ std::atomic<Cuda::Issuer> c10d_issuer{nullptr};
 CachingAllocator* allocator = nullptr;
 // Held by the NCCL kernel that is running.
 std::mutex whole_gpu;
+// Held by empty_cache(), which thus blocks other threads' queries of events and their copies.
+std::shared_mutex driver;
 thread_local int32_t thread_device = 0;
 thread_local std::map<int32_t, int64_t> current_streams;
 // The launches that wait for the end of this thread's open group.
@@ -75,6 +78,8 @@ void count_launch(size_t bytes) {
   bytes_written += static_cast<int64_t>(bytes);
 }
 
+void enter_driver() { const std::shared_lock lock(driver); }
+
 void nap() { std::this_thread::sleep_for(std::chrono::microseconds(100)); }
 
 // By id. The first of them are the GPUs' default streams.
@@ -95,20 +100,22 @@ class LateEvent final : public Event {
   explicit LateEvent(Stream stream) : Event(stream.device) {
     queue(stream, [passed = passed_] { *passed = true; });
   }
-  bool has_passed() const override { return *passed_; }
+  bool has_passed() const override {
+    enter_driver();
+    return *passed_;
+  }
   void precede(Stream stream) const override {
-    queue(stream, [passed = passed_] {
-      while (!*passed) nap();
-    });
+    queue(stream, [event = *this] { event.wait(); });
+  }
+  void wait() const {
+    while (!*passed_) nap();
   }
 
  private:
   std::shared_ptr<std::atomic<bool>> passed_ = std::make_shared<std::atomic<bool>>();
 };
 
-void synchronize(Stream stream) {
-  for (const LateEvent end(stream); !end.has_passed();) nap();
-}
+void synchronize(Stream stream) { LateEvent(stream).wait(); }
 
 // What a kernel sees: an address, and no owner.
 Tensor bare(Tensor tensor) {
@@ -270,7 +277,10 @@ class LateCuda final : public Cuda {
   }
   int32_t current_device() override { return thread_device; }
   void set_device(int32_t device) override { thread_device = device; }
-  void empty_cache() override { synchronize_device(); }
+  void empty_cache() override {
+    const std::lock_guard lock(driver);
+    synchronize_device();
+  }
 
   Stream current_stream(int32_t device) override {
     return {device, current_streams.try_emplace(device, device).first->second};
@@ -315,6 +325,7 @@ class LateCuda final : public Cuda {
 
   // Between two GPUs, each one's stream waits for the other's, as in torch.
   void copy(const Tensor& to, const Tensor* from) override {
+    enter_driver();
     const Tensor& source = from != nullptr ? *from : to;
     const bool is_from_gpu = source.device_type == DDP_DEVICE_CUDA;
     const bool is_to_gpu = to.device_type == DDP_DEVICE_CUDA;

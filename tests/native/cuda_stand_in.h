@@ -2,7 +2,7 @@
 // and ranks are forked processes. It is as unforgiving as NCCL's rules allow: a process runs one
 // NCCL kernel at a time, and a kernel waits for its peers until it is aborted. Kernels start in the
 // order of issue only if NCCL_LAUNCH_ORDER_IMPLICIT was set at the first call. Otherwise the ranks
-// prefer different communicators.
+// prefer different communicators. While one thread empties the cache, the others' calls block.
 #pragma once
 
 #include "base/waiting.h"

@@ -314,6 +314,66 @@ void behind_a_stuck_kernel(const Shared& group) {
   _exit(0);
 }
 
+// Rank 0's kernel waits for rank 1, which lives but never makes the call. Rank 0 waits for that
+// kernel inside the driver, and meanwhile gets a message for its GPU.
+void blocked_driver(const Shared& group) {
+  Request sum = all_reduce_of(gpu_floats(1));
+  group->run(sum);
+  if (group->rank() == 1) {
+    Request send(Op::kSend);
+    send.inputs.push_back(gpu_floats(3));
+    fill_late(send.inputs[0], 9, own_stream(), Millis(200));
+    group->start(std::move(send));
+    while (!group->team().health().gone().any_lost()) std::this_thread::sleep_for(Millis(5));
+    return;
+  }
+  const Tensor message = gpu_floats(3);
+  Request receive(Op::kRecv);
+  receive.outputs.push_back(message);
+  receive.root = 1;
+  const auto receiving = group->start(std::move(receive));
+  receiving->is_completed();
+  Request unmatched = all_reduce_of(gpu_floats(1));
+  unmatched.agreed = true;
+  unmatched.timeout = Millis(1000);
+  const auto work = group->start(std::move(unmatched));
+  cuda()->empty_cache();
+  error_of([&] { work->wait(); }, DDP_ERROR_TIMEOUT);
+  receiving->wait();
+  expect_all(message, 9, "a message");
+}
+
+// A kernel that no abort can end keeps a message from being copied to the GPU.
+void blocked_receive(const Shared& group) {
+  const Tensor message = gpu_floats(3);
+  Request transfer(group->rank() == 0 ? Op::kRecv : Op::kSend);
+  (group->rank() == 0 ? transfer.outputs : transfer.inputs).push_back(message);
+  transfer.root = 1 - group->rank();
+  transfer.timeout = Millis(1000);
+  if (group->rank() == 1) {
+    fill_late(message, 9, own_stream(), Millis(200));
+    group->start(std::move(transfer));
+    while (!group->team().health().gone().any_lost()) std::this_thread::sleep_for(Millis(5));
+    return;
+  }
+  const auto work = group->start(std::move(transfer));
+  stand_in::start_stock_call(Millis(0));
+  std::thread([] { cuda()->empty_cache(); }).detach();
+  const Error error = error_of([&] { work->wait(); }, DDP_ERROR_TIMEOUT);
+  require(std::strstr(error.what(), "a CUDA call on this rank") != nullptr, error.what());
+  group->close();
+  _exit(0);
+}
+
+void sharing_allowed(const Shared& group) {
+  setenv("NCCL_MULTI_RANK_GPU_ENABLE", " 1\n", 1);
+  cuda()->set_device(0);
+  Request sum = all_reduce_of(gpu_floats(2));
+  fill_late(sum.outputs[0], 1);
+  group->run(sum);
+  expect_all(sum.outputs[0], 2, "a sum on one GPU");
+}
+
 // Rank 3 is on that GPU too, but NCCL takes it for another host's.
 void shared_gpu(const Shared& group) {
   if (group->rank() == 3) setenv("NCCL_HOSTID", "a name as long as the UUID of a GPU", 1);
@@ -337,6 +397,9 @@ GpuScenarios gpu_call_scenarios() {
           {"nccl_fails_before_a_death", [](const Shared& group) { failing_nccl(group, true); }},
           {"threads_as_ranks", threads_as_ranks},
           {"behind_a_stuck_kernel", behind_a_stuck_kernel},
+          {"blocked_driver", blocked_driver},
+          {"blocked_receive", blocked_receive},
+          {"sharing_allowed", sharing_allowed},
           {"shared_gpu", shared_gpu}};
 }
 

@@ -8,7 +8,7 @@ import pytest
 from building import ROOT
 
 # From the top down.
-LAYERS = """plugins abi ddp elastic group p2p work gpu collective transport bootstrap diagnostics
+LAYERS = """plugins abi ddp elastic group p2p gpu work collective transport bootstrap diagnostics
 control links store net monitor tensor loader base include""".split()  # noqa: SIM905
 CSHIM = ROOT / "cshim"
 SOURCES = {

@@ -8,9 +8,10 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
-#include <dlfcn.h>
 
+#include "base/error.h"
 #include "plugins/torch/cuda/c10d_calls.h"
+#include "plugins/torch/cuda/loaded.h"
 #include "plugins/torch/cuda/nccl.h"
 #include "plugins/torch/tensor/aten.h"
 #include "plugins/torch/tensor/dtype.h"
@@ -105,8 +106,16 @@ class TorchCuda final : public Cuda {
     return {device, c10::cuda::getStreamFromExternal(stream, index_of(device)).id()};
   }
 
+  // Torch's pool gives the same 32 streams out again and again, to the program too.
   Stream side_stream(int32_t device) override {
-    return {device, c10::cuda::getStreamFromPool(/*isHighPriority=*/true, index_of(device)).id()};
+    constexpr int kHighPriority = -1;
+    auto* const create = LOADED(cudaStreamCreateWithPriority);
+    if (create == nullptr)
+      fail(DDP_ERROR_UNSUPPORTED, "this torch links CUDA's runtime statically");
+    const c10::DeviceGuard guard(gpu(device));
+    cudaStream_t stream = nullptr;
+    C10_CUDA_CHECK(create(&stream, cudaStreamNonBlocking, kHighPriority));
+    return stream_of(device, stream);
   }
 
   void on_streams(std::span<const Stream> streams, const std::function<void()>& body) override {
@@ -123,8 +132,7 @@ class TorchCuda final : public Cuda {
 
   // Torch's own function for this is inline, and would need the plug-in to link CUDA's runtime.
   bool may_be_capturing(int32_t device) override {
-    static auto* const query = reinterpret_cast<decltype(cudaStreamIsCapturing)*>(
-        dlsym(RTLD_DEFAULT, "cudaStreamIsCapturing"));
+    auto* const query = LOADED(cudaStreamIsCapturing);
     const c10::DeviceGuard guard(gpu(device));
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
     return query == nullptr || query(c10::cuda::getCurrentCUDAStream(), &status) != cudaSuccess ||

@@ -2,17 +2,10 @@
 
 #include <c10/core/DeviceGuard.h>
 #include <c10/cuda/CUDAStream.h>
-#include <dlfcn.h>
 #include <nccl.h>
 
 #include "base/error.h"
-
-// The function of whichever NCCL torch has brought into the process, or null.
-#define FROM_NCCL(name)                                                                       \
-  ([] {                                                                                       \
-    static auto* const found = reinterpret_cast<decltype(name)*>(dlsym(RTLD_DEFAULT, #name)); \
-    return found;                                                                             \
-  }())
+#include "plugins/torch/cuda/loaded.h"
 
 namespace ddpffi {
 namespace {
@@ -20,8 +13,8 @@ namespace {
 void check_nccl(ncclResult_t result) {
   if (result == ncclSuccess || result == ncclInProgress) return;
   fail(result == ncclRemoteError ? DDP_ERROR_PEER_LOST : DDP_ERROR_SYSTEM,
-       "NCCL failed: ", FROM_NCCL(ncclGetErrorString)(result), ": ",
-       FROM_NCCL(ncclGetLastError)(nullptr));
+       "NCCL failed: ", LOADED(ncclGetErrorString)(result), ": ",
+       LOADED(ncclGetLastError)(nullptr));
 }
 
 ncclDataType_t nccl_type(Dtype dtype) {
@@ -76,18 +69,18 @@ class Communicator final : public Nccl {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
     const c10::DeviceGuard guard({c10::kCUDA, device_});
-    check_nccl(FROM_NCCL(ncclCommInitRankConfig)(&handle_, size, unique, rank, &config));
+    check_nccl(LOADED(ncclCommInitRankConfig)(&handle_, size, unique, rank, &config));
   }
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
   ~Communicator() override {
     // Else a new thread would make a context on GPU 0.
-    if (c10::cuda::SetDevice(device_) == cudaSuccess) FROM_NCCL(ncclCommAbort)(handle_);
+    if (c10::cuda::SetDevice(device_) == cudaSuccess) LOADED(ncclCommAbort)(handle_);
   }
 
   bool is_ready() override {
     ncclResult_t state = ncclSuccess;
-    check_nccl(FROM_NCCL(ncclCommGetAsyncError)(handle_, &state));
+    check_nccl(LOADED(ncclCommGetAsyncError)(handle_, &state));
     check_nccl(state);
     return state == ncclSuccess;
   }
@@ -103,35 +96,35 @@ class Communicator final : public Nccl {
     const ncclRedOp_t op = nccl_op(call.op);
     switch (call.kind) {
       case NcclCall::kAllReduce:
-        return FROM_NCCL(ncclAllReduce)(call.input, call.output, call.count, type, op, handle_,
-                                        stream);
+        return LOADED(ncclAllReduce)(call.input, call.output, call.count, type, op, handle_,
+                                     stream);
       case NcclCall::kReduce:
-        return FROM_NCCL(ncclReduce)(call.input, call.output, call.count, type, op, call.root,
-                                     handle_, stream);
+        return LOADED(ncclReduce)(call.input, call.output, call.count, type, op, call.root, handle_,
+                                  stream);
       case NcclCall::kBroadcast:
-        return FROM_NCCL(ncclBroadcast)(call.input, call.output, call.count, type, call.root,
-                                        handle_, stream);
+        return LOADED(ncclBroadcast)(call.input, call.output, call.count, type, call.root, handle_,
+                                     stream);
       case NcclCall::kAllGather:
-        return FROM_NCCL(ncclAllGather)(call.input, call.output, call.count, type, handle_, stream);
+        return LOADED(ncclAllGather)(call.input, call.output, call.count, type, handle_, stream);
       case NcclCall::kReduceScatter:
-        return FROM_NCCL(ncclReduceScatter)(call.input, call.output, call.count, type, op, handle_,
-                                            stream);
+        return LOADED(ncclReduceScatter)(call.input, call.output, call.count, type, op, handle_,
+                                         stream);
       case NcclCall::kExchange:
         break;
     }
     // The end of a group gives the error of any call in it.
-    check_nccl(FROM_NCCL(ncclGroupStart)());
+    check_nccl(LOADED(ncclGroupStart)());
     const std::byte* input = call.input;
     std::byte* output = call.output;
     for (int peer = 0; peer < std::ssize(call.sent); ++peer) {
       if (call.sent[peer] > 0)
-        FROM_NCCL(ncclSend)(input, call.sent[peer], type, peer, handle_, stream);
+        LOADED(ncclSend)(input, call.sent[peer], type, peer, handle_, stream);
       if (call.received[peer] > 0)
-        FROM_NCCL(ncclRecv)(output, call.received[peer], type, peer, handle_, stream);
+        LOADED(ncclRecv)(output, call.received[peer], type, peer, handle_, stream);
       input += call.sent[peer];
       output += call.received[peer];
     }
-    return FROM_NCCL(ncclGroupEnd)();
+    return LOADED(ncclGroupEnd)();
   }
 
   const c10::DeviceIndex device_;
@@ -140,12 +133,12 @@ class Communicator final : public Nccl {
 
 }  // namespace
 
-bool torch_has_nccl() { return FROM_NCCL(ncclCommInitRankConfig) != nullptr; }
+bool torch_has_nccl() { return LOADED(ncclCommInitRankConfig) != nullptr; }
 
 std::string make_nccl_id() {
   require_nccl();
   ncclUniqueId id{};
-  check_nccl(FROM_NCCL(ncclGetUniqueId)(&id));
+  check_nccl(LOADED(ncclGetUniqueId)(&id));
   return {id.internal, sizeof id.internal};
 }
 
