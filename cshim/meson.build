@@ -122,6 +122,8 @@ units = {
     'ddp/replicas.cpp',
     'ddp/shard.cpp',
     'ddp/sync.cpp',
+    'ddp/sync_agreement.cpp',
+    'ddp/taken_gradients.cpp',
   ),
   'elastic': files(
     'elastic/checkpoint.cpp',

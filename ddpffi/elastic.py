@@ -45,7 +45,11 @@ def _wrapper_settings(model: nn.Module, options: dict[str, Any]) -> dict[str, ob
     buffers = given.get("forward_sync_buffers", given.get("broadcast_buffers"))
     caps = given.get("bucket_cap_mb_list") or [given.get("bucket_cap_mb")]
     settings = reducer_options(
-        max(caps), buffers in (None, True), False, given.get("on_divergence")
+        max(caps),
+        buffers in (None, True),
+        False,
+        given.get("on_divergence"),
+        given.get("gradient_as_bucket_view", False),
     )
     return {**settings, "devices": sorted({each.device.type for each in model.parameters()})}
 

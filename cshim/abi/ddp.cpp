@@ -42,6 +42,7 @@ ReducerOptions check_reducer_options(const DdpReducerOptions& given) {
   options.broadcast_at_start = given.skip_init_broadcast == 0;
   options.meet_at_first_sync = given.meet_at_first_sync != 0;
   options.checks_for_replaced = given.skip_rebind_check == 0;
+  options.gradient_as_bucket_view = given.gradient_as_bucket_view != 0;
   require(
       given.on_divergence >= DDP_DIVERGENCE_DEFAULT && given.on_divergence <= DDP_DIVERGENCE_IGNORE,
       "unknown choice for on_divergence: ", given.on_divergence);

@@ -41,6 +41,8 @@ struct Request {
 
   int32_t reduce_op = DDP_SUM;
   double premul_factor = 0;
+  // Lets NCCL round that factor to a half type, which saves a pass. All ranks must set it alike.
+  bool may_round_factor = false;
   // What DDP_AVG divides by. 0 means the number of tensors summed.
   int64_t divisor = 0;
   // Lets an all-reduce that averages float32 lose precision between hosts.

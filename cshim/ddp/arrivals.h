@@ -14,7 +14,10 @@ class Arrivals {
   void reset() {
     start_ = clock_.load();
     nccl_calls_ = 0;
+    ++epoch_;
   }
+  // Changes at the end of each sync, and when a backward raises.
+  int64_t epoch() const { return epoch_; }
   // Counts an NCCL call that is not one of the reducer's own. See Overlap.
   void note_nccl_call() { ++nccl_calls_; }
   // Makes the next backward expect as many gradients for each parameter as this one gave.
@@ -45,6 +48,7 @@ class Arrivals {
   std::atomic<int64_t> clock_{0};
   std::atomic<int64_t> start_{0};
   std::atomic<int64_t> nccl_calls_{0};
+  std::atomic<int64_t> epoch_{0};
 };
 
 // The order to assume until one is known: from the last parameter to the first.

@@ -11,16 +11,19 @@ constexpr int64_t kSmallestAlone = 1 << 20;
 // GPU kernels may assume that a tensor starts at a multiple of this many bytes.
 constexpr int64_t kGpuAlignment = 16;
 
-// Copies between a GPU bucket's slots and their gradients, in one batch as far as their forms
-// allow.
-class GpuCopies {
+// Copies between a bucket's slots and their gradients. On a GPU that is one batch, as far as their
+// forms allow.
+class Copies {
  public:
   void add(Tensor to, Tensor from) {
     if (to.count == 0) return;
     const auto is_simple = [](const Tensor& each) {
       return is_dense(each) && !each.intercepts_calls;
     };
-    if (is_simple(to) && is_simple(from) && to.dtype == from.dtype && to.gpu() == from.gpu()) {
+    const bool has_batchs_dtypes = batch_.empty() || (to.dtype == batch_[0].first.dtype &&
+                                                      from.dtype == batch_[0].second.dtype);
+    if (to.gpu() && to.gpu() == from.gpu() && is_simple(to) && is_simple(from) &&
+        has_batchs_dtypes) {
       batch_.emplace_back(std::move(to), std::move(from));
     } else {
       copy_values(to, from);
@@ -38,8 +41,7 @@ class GpuCopies {
 
 std::vector<std::unique_ptr<Bucket>> Bucket::lay_out(const ModelTensors& parameters,
                                                      const std::vector<size_t>& order,
-                                                     int64_t cap_bytes, bool shares_memory,
-                                                     bool may_pad) {
+                                                     const Options& options) {
   std::vector<std::unique_ptr<Bucket>> buckets;
   std::vector<Bucket*> open;
   std::vector<size_t> places(parameters.size());
@@ -51,8 +53,8 @@ std::vector<std::unique_ptr<Bucket>> Bucket::lay_out(const ModelTensors& paramet
     const int64_t count = form.count;
     const Dtype dtype = form.gradient_dtype;
     const auto element = static_cast<int64_t>(dtype_size(dtype));
-    if (shares_memory && !form.gpu && count * element >= kSmallestAlone) {
-      Bucket& own = *buckets.emplace_back(std::make_unique<Bucket>(dtype, form.gpu));
+    if (options.shares_memory && !form.gpu && count * element >= kSmallestAlone) {
+      Bucket& own = *buckets.emplace_back(std::make_unique<Bucket>(dtype, form.gpu, options));
       own.stands_alone_ = true;
       own.add_slot(index, count, false);
       continue;
@@ -62,10 +64,10 @@ std::vector<std::unique_ptr<Bucket>> Bucket::lay_out(const ModelTensors& paramet
     });
     if (same_kind == open.end()) same_kind = open.insert(same_kind, nullptr);
     Bucket*& bucket = *same_kind;
-    if (bucket == nullptr || (bucket->count_ + count) * element > cap_bytes) {
-      bucket = buckets.emplace_back(std::make_unique<Bucket>(dtype, form.gpu)).get();
+    if (bucket == nullptr || (bucket->count_ + count) * element > options.cap_bytes) {
+      bucket = buckets.emplace_back(std::make_unique<Bucket>(dtype, form.gpu, options)).get();
     }
-    bucket->add_slot(index, count, may_pad && form.gpu);
+    bucket->add_slot(index, count, options.may_pad && form.gpu);
   }
   std::ranges::sort(buckets, {}, [&](const auto& bucket) {
     return places[bucket->slots_.back().parameter_index];
@@ -108,18 +110,18 @@ void Bucket::allocate_storage(Group& group) {
 }
 
 std::byte* Bucket::address(const Tensor& flat, const Slot& slot) const {
-  return flat.data + slot.offset * element_size();
+  return flat.data + slot.offset * dtype_size(flat.dtype);
 }
 
 // Whether the gradient can be moved to and from the slot by copying bytes.
 bool Bucket::fits(const Slot& slot, const Tensor& gradient) const {
-  return !gradient.gpu() && !gpu_ && !gradient.intercepts_calls && gradient.dtype == dtype_ &&
+  return gradient.gpu() == gpu_ && !gradient.intercepts_calls && gradient.dtype == dtype_ &&
          gradient.count == slot.count;
 }
 
 bool Bucket::lies_in(const Tensor& flat, const Slot& slot,
                      const std::optional<Tensor>& gradient) const {
-  return gradient && gradient->data == address(flat, slot) && fits(slot, *gradient) &&
+  return gradient && flat.owner && gradient->data == address(flat, slot) && fits(slot, *gradient) &&
          is_dense(*gradient);
 }
 
@@ -145,33 +147,75 @@ void Bucket::adopt(size_t index) {
   make_view(slot);
 }
 
-const Tensor& Bucket::scratch() {
-  if (scratch_.owner) return scratch_;
-  viewed_ = {};
+bool Bucket::hands_out_scratch() const {
+  return gpu_ || (reduces_views_ && !stands_alone_ && !storage_.owner);
+}
+
+void Bucket::allocate_scratch(Dtype dtype) {
+  if (scratch_.owner && scratch_.dtype == dtype && scratch_.owner != viewed_.owner) return;
+  scratch_ = {};
   without_autograd(
-      [&] { scratch_ = empty_like(plain_tensor(nullptr, dtype_, {&count_, 1}, gpu_)); });
+      [&] { scratch_ = empty_like(plain_tensor(nullptr, dtype, {&count_, 1}, gpu_)); });
+}
+
+const Tensor& Bucket::zeros(Dtype dtype) {
+  allocate_scratch(dtype);
+  fill_with_zeros(scratch_);
   return scratch_;
 }
 
-void Bucket::copy_to_gpu_scratch() {
-  GpuCopies copies;
+bool Bucket::can_reduce_views() const {
+  return reduces_views_ && viewed_.owner && std::ranges::any_of(slots_, [&](const Slot& slot) {
+           return lies_in(viewed_, slot, slot.parameter->gradient(Access::kRead));
+         });
+}
+
+void Bucket::free_unviewed_memory() {
+  if (reduces_views_ && !can_reduce_views()) viewed_ = {};
+}
+
+void Bucket::recycle_viewed_memory() {
+  // On the CPU, new memory would cost page faults, and each view counts as an owner.
+  if (!gpu_ && viewed_.owner.use_count() == 1) scratch_ = viewed_;
+  viewed_ = {};
+}
+
+std::vector<ModelTensor*> Bucket::copy_to_scratch() {
+  std::vector<ModelTensor*> copied;
+  Copies copies;
   for (const Slot& slot : slots_) {
     const auto gradient = slot.parameter->gradient(Access::kRead);
-    if (!gradient || gradient->count != slot.count) {
-      fill_with_zeros(slot.in(scratch()));
+    // A parameter that has been resized or converted gets another slot in the sync.
+    if (!gradient || gradient->count != slot.count ||
+        slot.parameter->form().gradient_dtype != dtype_) {
+      fill_with_zeros(slot.in(scratch_));
       continue;
     }
-    copies.add(part_of(scratch(), slot.offset, gradient->shape), *gradient);
+    copied.push_back(slot.parameter);
+    if (lies_in(scratch_, slot, gradient)) continue;
+    copies.add(part_of(scratch_, slot.offset, gradient->shape), *gradient);
     // The gradient may be freed before this stream has read it.
     if (gradient->gpu()) cuda()->record_stream(*gradient);
   }
   copies.finish();
+  return copied;
 }
 
-Tensor Bucket::gather() {
-  if (gpu_) {
-    copy_to_gpu_scratch();
-    return scratch();
+std::vector<ModelTensor*> Bucket::gather_in_scratch(Dtype dtype) {
+  const bool has_views = can_reduce_views();
+  if (!has_views) recycle_viewed_memory();
+  if (has_views && dtype == dtype_) {
+    scratch_ = viewed_;
+  } else {
+    allocate_scratch(dtype);
+  }
+  return copy_to_scratch();
+}
+
+Tensor Bucket::gather(Dtype dtype) {
+  if (hands_out_scratch()) {
+    gather_in_scratch(dtype);
+    return scratch_;
   }
   if (auto gradient = stands_alone_ ? slots_[0].parameter->gradient(Access::kWrite) : std::nullopt;
       gradient && fits(slots_[0], *gradient) && is_dense(*gradient)) {
@@ -185,8 +229,9 @@ Tensor Bucket::gather() {
                lies_in(storage_, slot, slot.parameter->gradient(Access::kRead));
       });
   if (!storage_is_free) {
-    for (const Slot& slot : slots_) slot.parameter->copy_or_zero(slot.in(scratch()));
-    return scratch();
+    allocate_scratch(dtype_);
+    for (const Slot& slot : slots_) slot.parameter->copy_or_zero(slot.in(scratch_));
+    return scratch_;
   }
   scratch_ = {};
   for (size_t index = 0; index < slots_.size(); ++index) {
@@ -198,13 +243,15 @@ Tensor Bucket::gather() {
   return storage_;
 }
 
-std::vector<ModelTensor::GradientVersion> Bucket::snapshot() {
+std::vector<ModelTensor::GradientVersion> Bucket::snapshot(Dtype dtype) {
   std::vector<ModelTensor::GradientVersion> versions;
   versions.reserve(slots_.size());
-  if (gpu_) copy_to_gpu_scratch();
+  if (!can_reduce_views()) recycle_viewed_memory();
+  allocate_scratch(dtype);
+  if (gpu_) copy_to_scratch();
   for (const Slot& slot : slots_) {
     versions.push_back(gpu_ ? slot.parameter->gradient_version()
-                            : slot.parameter->copy_gradient(slot.in(scratch())));
+                            : slot.parameter->copy_gradient(slot.in(scratch_)));
   }
   return versions;
 }
@@ -220,7 +267,7 @@ void Bucket::keep_errors(const std::function<bool(const Slot&)>& was_used) {
 }
 
 void Bucket::write_gradients(const Tensor& flat, const std::function<bool(const Slot&)>& was_used) {
-  if (gpu_) return write_gpu_gradients(flat, was_used);
+  if (hands_out_scratch()) return hand_out_scratch(flat, was_used);
   for (Slot& slot : slots_) {
     if (was_used(slot)) write_cpu_gradient(slot, flat);
   }
@@ -246,31 +293,44 @@ void Bucket::write_cpu_gradient(Slot& slot, const Tensor& flat) {
   copy_values(gradient_to_write(slot), slot.in(flat));
 }
 
-void Bucket::write_gpu_gradients(const Tensor& flat,
-                                 const std::function<bool(const Slot&)>& was_used) {
+void Bucket::hand_out_scratch(Tensor flat, const std::function<bool(const Slot&)>& was_used) {
   // It may have been allocated during backward, on another stream.
-  cuda()->record_stream(flat);
-  // All or none, since one view would keep the memory of the slots that are copied.
-  const bool makes_views = std::ranges::all_of(slots_, [&](const Slot& slot) {
-    if (!was_used(slot)) return true;
-    const ModelTensor::Form form = slot.parameter->form();
-    return form.is_row_major && form.gpu == gpu_ &&
-           slot.offset * element_size() % kGpuAlignment == 0 &&
-           slot.parameter->gradient_may_become_view();
-  });
-  GpuCopies copies;
+  if (gpu_) cuda()->record_stream(flat);
+  scratch_ = {};
+  std::vector<const Slot*> elsewhere;
   for (const Slot& slot : slots_) {
-    if (!was_used(slot)) continue;
-    if (makes_views) {
-      slot.parameter->move_gradient_to(flat, slot.offset);
-    } else {
-      const Tensor gradient = gradient_to_write(slot);
-      copies.add(gradient, part_of(flat, slot.offset, gradient.shape));
+    if (was_used(slot) && !lies_in(flat, slot, slot.parameter->gradient(Access::kRead))) {
+      elsewhere.push_back(&slot);
     }
   }
-  copies.finish();
-  if (makes_views) viewed_ = scratch_;
-  scratch_ = {};
+  // All or none, since one view would keep the memory of the slots that are copied.
+  const bool makes_views = std::ranges::all_of(elsewhere, [&](const Slot* slot) {
+    const ModelTensor::Form form = slot->parameter->form();
+    return form.is_row_major && form.gpu == gpu_ &&
+           (!gpu_ || slot->offset * element_size() % kGpuAlignment == 0) &&
+           slot->parameter->gradient_may_become_view();
+  });
+  if (!makes_views) {
+    Copies copies;
+    for (const Slot* slot : elsewhere) {
+      const Tensor gradient = gradient_to_write(*slot);
+      copies.add(gradient, part_of(flat, slot->offset, gradient.shape));
+    }
+    return copies.finish();
+  }
+  if (flat.dtype != dtype_) {
+    // The local gradients go first, to make room.
+    for (const Slot* slot : elsewhere) slot->parameter->remove_gradient();
+    const Tensor sent =
+        std::exchange(flat, empty_like(plain_tensor(nullptr, dtype_, flat.shape, gpu_)));
+    copy_values(flat, sent);
+  }
+  for (const Slot* slot : elsewhere) {
+    ModelTensor& parameter = *slot->parameter;
+    gpu_ ? parameter.move_gradient_to(flat, slot->offset)
+         : parameter.set_gradient(part_of(flat, slot->offset, parameter.form().shape));
+  }
+  viewed_ = std::move(flat);
 }
 
 }  // namespace ddpffi

@@ -13,9 +13,18 @@ namespace ddpffi {
 // without storage, and is reduced where autograd put it.
 //
 // On a GPU the gradients are copied to scratch memory in one batch. After the reduction they become
-// views of it. If any may not move, all are copied back in a second batch, and it is freed.
+// views of it. If any may not move, all are copied back in a second batch, and it is freed. With
+// `gradient_as_bucket_view`, a bucket on the CPU that has no storage does the same, and gradients
+// that are still views in the next step are reduced in place.
 class Bucket {
  public:
+  struct Options {
+    int64_t cap_bytes;
+    bool shares_memory;
+    // Buckets on a GPU may have gaps between their slots.
+    bool may_pad;
+    bool gradient_as_bucket_view;
+  };
   struct Slot {
     Tensor in(const Tensor& flat) const { return part_of(flat, offset, {&count, 1}); }
 
@@ -28,13 +37,12 @@ class Bucket {
     std::weak_ptr<std::byte> view{};
   };
 
-  // Returns the buckets in the order in which they fill if gradients arrive in `order`. If
-  // `may_pad`, those on a GPU may have gaps between their slots.
+  // Returns the buckets in the order in which they fill if gradients arrive in `order`.
   static std::vector<std::unique_ptr<Bucket>> lay_out(const ModelTensors& parameters,
                                                       const std::vector<size_t>& order,
-                                                      int64_t cap_bytes, bool shares_memory,
-                                                      bool may_pad);
-  Bucket(Dtype dtype, std::optional<int32_t> gpu) : dtype_(dtype), gpu_(gpu) {}
+                                                      const Options& options);
+  Bucket(Dtype dtype, std::optional<int32_t> gpu, const Options& options)
+      : dtype_(dtype), gpu_(gpu), reduces_views_(options.gradient_as_bucket_view) {}
 
   const std::vector<Slot>& slots() const { return slots_; }
   int64_t index() const { return index_; }
@@ -42,8 +50,9 @@ class Bucket {
   std::shared_ptr<void> record(const char* name) const {
     return record_event(name, {index_, count_ * static_cast<int64_t>(element_size())});
   }
+  Dtype dtype() const { return dtype_; }
   std::optional<int32_t> gpu() const { return gpu_; }
-  // Links slots and parameters both ways. While a bucket is unbound, only scratch() may be used.
+  // Links slots and parameters both ways. An unbound bucket has only zeros() and scratch().
   void bind(const ModelTensors& parameters);
   void unbind();
 
@@ -51,14 +60,21 @@ class Bucket {
   void allocate_storage(Group& group);
   // Moves a gradient into the storage, if the program cannot notice that.
   void adopt(size_t slot);
+  // Call when a gradient accumulates, since the bucket then needs no memory for a while.
+  void free_unviewed_memory();
 
-  // Returns the flat tensor that holds the gradients, with zeros for missing or sparse ones.
-  Tensor gather();
-  const Tensor& scratch();
+  // These three return or fill a flat tensor of `dtype`, which on the CPU must be the bucket's.
+  // This one holds the gradients, with zeros for missing or sparse ones, and may be their memory.
+  Tensor gather(Dtype dtype);
+  const Tensor& zeros(Dtype dtype);
   // Copies the gradients, which may still change, into scratch(). Returns their versions.
-  std::vector<ModelTensor::GradientVersion> snapshot();
+  std::vector<ModelTensor::GradientVersion> snapshot(Dtype dtype);
+  const Tensor& scratch() const { return scratch_; }
+  // Puts the gradients in scratch(), which may be their memory. Returns the parameters that had one
+  // of the slot's size and dtype. The other slots get zeros.
+  std::vector<ModelTensor*> gather_in_scratch(Dtype dtype);
   // Makes the slots of `flat`, which came from gather() or scratch(), their parameters' gradients.
-  // It leaves out those for which `was_used` is false. scratch() may be other memory afterwards.
+  // It leaves out those for which `was_used` is false. scratch() may be gone afterwards.
   void write_gradients(const Tensor& flat, const std::function<bool(const Slot&)>& was_used);
 
   // For the hooks that quantize. An all-reduce whose result is not used leaves no trace in it,
@@ -75,13 +91,18 @@ class Bucket {
   bool fits(const Slot& slot, const Tensor& gradient) const;
   bool lies_in(const Tensor& flat, const Slot& slot, const std::optional<Tensor>& gradient) const;
   void make_view(Slot& slot);
-  void copy_to_gpu_scratch();
+  bool hands_out_scratch() const;
+  void allocate_scratch(Dtype dtype);
+  bool can_reduce_views() const;
+  void recycle_viewed_memory();
+  std::vector<ModelTensor*> copy_to_scratch();
   Tensor gradient_to_write(const Slot& slot) const;
   void write_cpu_gradient(Slot& slot, const Tensor& flat);
-  void write_gpu_gradients(const Tensor& flat, const std::function<bool(const Slot&)>& was_used);
+  void hand_out_scratch(Tensor flat, const std::function<bool(const Slot&)>& was_used);
 
   Dtype dtype_;
   std::optional<int32_t> gpu_;
+  bool reduces_views_;
   std::vector<Slot> slots_;
   int64_t count_ = 0;
   int64_t index_ = 0;

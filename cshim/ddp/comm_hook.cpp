@@ -8,51 +8,62 @@ Tensor empty_of_dtype(Tensor form, Dtype dtype) {
   return empty_like(form);
 }
 
-}  // namespace
-
-// A mean of half types accumulates in float32, so unlike torch's hooks these need not divide first.
-// But on NCCL a mean of float16 also travels as float32, which that hook is meant to avoid.
-Averaging::Averaging(DdpBuiltinHook hook, const Group& group, const Bucket& bucket, Tensor flat,
-                     int64_t divisor)
-    : flat_(std::move(flat)),
-      sent_(flat_),
-      divisor_(divisor),
-      divides_first_(hook == DDP_HOOK_FP16_COMPRESS && flat_.gpu() && group.options().uses_nccl()) {
-  Dtype dtype = flat_.dtype;
-  const bool is_wide = dtype == DDP_FLOAT32 || dtype == DDP_FLOAT64;
-  if (is_wide && hook == DDP_HOOK_FP16_COMPRESS) dtype = DDP_FLOAT16;
-  if (is_wide && hook == DDP_HOOK_BF16_COMPRESS) dtype = DDP_BFLOAT16;
-  if (quantized_bits(hook) > 0 && !is_complex(dtype) && group.team().hosts().size() > 1) {
-    dtype = DDP_FLOAT32;
-    quantization_ = {quantized_bits(hook), bucket.feedback()};
-  }
-  if (dtype == flat_.dtype) return;
-  sent_ = empty_of_dtype(flat_, dtype);
-  copy_values(sent_, flat_);
+bool is_on_nccl(const Group& group, const Bucket& bucket) {
+  return bucket.gpu() && group.options().uses_nccl();
 }
 
-Request Averaging::request() const {
-  Request request(Op::kAllReduce);
-  request.outputs.push_back(sent_);
-  request.reduce_op = divides_first_ ? DDP_PREMUL_SUM : DDP_AVG;
-  request.premul_factor = 1 / static_cast<double>(divisor_);
-  request.divisor = divisor_;
-  request.quantization = quantization_;
-  request.label = "DDP's averaging of gradients";
-  return request;
+bool quantizes(DdpBuiltinHook hook, const Group& group, const Bucket& bucket) {
+  return quantized_bits(hook) > 0 && !is_complex(bucket.dtype()) && group.team().hosts().size() > 1;
+}
+
+Dtype sent_dtype(DdpBuiltinHook hook, const Group& group, const Bucket& bucket) {
+  const Dtype dtype = bucket.dtype();
+  if (quantizes(hook, group, bucket)) return DDP_FLOAT32;
+  const bool is_wide = dtype == DDP_FLOAT32 || dtype == DDP_FLOAT64;
+  if (hook == DDP_HOOK_FP16_COMPRESS) return is_wide ? DDP_FLOAT16 : dtype;
+  if (hook == DDP_HOOK_BF16_COMPRESS && is_wide) return DDP_BFLOAT16;
+  // NCCL divides first, which would lose small values.
+  const bool widens = dtype == DDP_FLOAT16 && is_on_nccl(group, bucket) && group.size() > 1;
+  return widens ? DDP_FLOAT32 : dtype;
+}
+
+}  // namespace
+
+Dtype Averaging::flat_dtype(DdpBuiltinHook hook, const Group& group, const Bucket& bucket) {
+  return bucket.gpu() ? sent_dtype(hook, group, bucket) : bucket.dtype();
+}
+
+Averaging::Averaging(DdpBuiltinHook hook, const Group& group, const Bucket& bucket, Tensor flat,
+                     double factor, int64_t divisor)
+    : flat_(std::move(flat)) {
+  request_.label = "DDP's averaging of gradients";
+  if (is_on_nccl(group, bucket)) {
+    request_.reduce_op = DDP_PREMUL_SUM;
+    request_.premul_factor = factor / static_cast<double>(divisor);
+    request_.may_round_factor = true;
+  } else {
+    // Here a mean of half types accumulates in float32, so it need not divide first.
+    request_.reduce_op = DDP_AVG;
+    request_.divisor = divisor;
+    scale_values(flat_, factor);
+  }
+  if (quantizes(hook, group, bucket)) {
+    request_.quantization = {quantized_bits(hook), bucket.feedback()};
+  }
+  const Dtype dtype = sent_dtype(hook, group, bucket);
+  request_.outputs.push_back(dtype == flat_.dtype ? flat_ : empty_of_dtype(flat_, dtype));
+  if (dtype != flat_.dtype) copy_values(request_.outputs[0], flat_);
 }
 
 void Averaging::run(Group& group) {
-  Request blocking = request();
-  blocking.agreed = true;
-  group.run(blocking);
+  request_.agreed = true;
+  group.run(request_);
   decompress();
 }
 
 void Averaging::start(Group& group) {
-  Request started = request();
-  started.agreed = sent_.gpu().has_value();
-  work_ = group.start(std::move(started));
+  request_.agreed = flat_.gpu().has_value();
+  work_ = group.start(Request(request_));
 }
 
 std::shared_ptr<Work> Averaging::finish() {
@@ -62,13 +73,7 @@ std::shared_ptr<Work> Averaging::finish() {
 }
 
 void Averaging::decompress() {
-  if (sent_.dtype == flat_.dtype) return;
-  copy_values(flat_, sent_);
-  if (!sent_.gpu()) return;
-  // They were allocated during backward, perhaps on another stream, and may be freed before the
-  // copy.
-  cuda()->record_stream(sent_);
-  cuda()->record_stream(flat_);
+  if (request_.outputs[0].dtype != flat_.dtype) copy_values(flat_, request_.outputs[0]);
 }
 
 GradBucket::GradBucket(const Bucket& bucket, const Tensor& flat, bool is_last)

@@ -13,9 +13,11 @@ inline int quantized_bits(DdpBuiltinHook hook) {
 // One all-reduce of a flat tensor by a built-in hook.
 class Averaging {
  public:
-  // `flat` holds the gradients of `bucket`.
+  // What the flat tensor must be. On a GPU, the copies into and out of it also convert.
+  static Dtype flat_dtype(DdpBuiltinHook hook, const Group& group, const Bucket& bucket);
+  // `flat` holds the gradients of `bucket`, which this rank multiplies by `factor`.
   Averaging(DdpBuiltinHook hook, const Group& group, const Bucket& bucket, Tensor flat,
-            int64_t divisor);
+            double factor, int64_t divisor);
 
   // The ranks must have compared their models before either of these.
   void run(Group& group);
@@ -25,15 +27,11 @@ class Averaging {
   std::shared_ptr<Work> finish();
 
  private:
-  Request request() const;
   void decompress();
 
   Tensor flat_;
-  // What is sent: the flat tensor, or its compressed copy.
-  Tensor sent_;
-  int64_t divisor_;
-  bool divides_first_;
-  std::optional<Quantization> quantization_;
+  // Its tensor is the flat one, or on the CPU a converted copy of that.
+  Request request_{Op::kAllReduce};
   std::shared_ptr<Work> work_;
 };
 

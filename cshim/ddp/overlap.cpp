@@ -1,5 +1,7 @@
 #include "ddp/overlap.h"
 
+#include "ddp/taken_gradients.h"
+
 namespace ddpffi {
 
 Overlap::~Overlap() {
@@ -26,20 +28,26 @@ bool Overlap::is_abandoned() const {
   return is_on_nccl_ && failure && failure->code() == DDP_ERROR_ABORTED;
 }
 
-void Overlap::plan(const std::vector<Bucket*>& buckets, DdpBuiltinHook hook, double factor,
-                   bool nccl_calls_alike) {
+void Overlap::plan(const std::vector<Bucket*>& buckets, const ModelTensors& parameters,
+                   const Terms& terms, bool nccl_calls_alike) {
   for (Bucket* bucket : buckets) {
-    int64_t calls = nccl_calls_alike ? 0 : INT64_MAX;
+    Planned& planned = plan_.emplace_back(Planned{bucket, nccl_calls_alike ? 0 : INT64_MAX});
     for (const Bucket::Slot& slot : bucket->slots()) {
-      calls = std::max(calls, arrivals_.nccl_calls_before(*slot.parameter));
+      planned.nccl_calls_before =
+          std::max(planned.nccl_calls_before, arrivals_.nccl_calls_before(*slot.parameter));
+      if (terms.takes_gradients) planned.parameters.push_back(parameters[slot.parameter_index]);
     }
-    plan_.push_back({bucket, calls});
   }
-  hook_ = hook;
-  factor_ = factor;
+  terms_ = terms;
   streams_.clear();
-  all_stale_ = false;
+  all_stale_ = waits_for_sync_ = false;
 }
+
+void Overlap::wait_for_sync() {
+  if (!std::exchange(waits_for_sync_, true) && launched() > 0) all_stale_ = true;
+}
+
+bool Overlap::may_send_early() const { return !all_stale_ && !waits_for_sync_; }
 
 bool Overlap::next_is_due() const {
   return launched() < planned() && plan_[launched()].nccl_calls_before <= arrivals_.nccl_calls();
@@ -50,12 +58,12 @@ void Overlap::on_arrival(const Bucket& bucket) {
     const Stream stream = cuda()->current_stream(*gpu);
     if (std::ranges::count(streams_, stream) == 0) streams_.push_back(stream);
   }
-  while (!all_stale_ && next_is_due() && is_full(*plan_[launched()].bucket) && launch(true)) {
+  while (may_send_early() && next_is_due() && is_full(*plan_[launched()].bucket) && launch(true)) {
   }
 }
 
 void Overlap::launch_due_buckets() {
-  while (next_is_due() && launch(!all_stale_)) {
+  while (next_is_due() && launch(may_send_early())) {
   }
 }
 
@@ -97,15 +105,31 @@ void Overlap::start_next(bool with_gradients) {
     const Stream current = cuda()->current_stream(stream.device);
     if (stream != current) cuda()->record(stream)->precede(current);
   }
-  if (!with_gradients) fill_with_zeros(bucket.scratch());
-  auto versions = with_gradients ? bucket.snapshot() : Versions();
-  scale_values(bucket.scratch(), factor_);
-  Launch started{Averaging(hook_, *group_, bucket, bucket.scratch(), group_->size()),
-                 std::move(versions), with_gradients ? arrival_counts(bucket) : std::vector<int>()};
+  const Dtype dtype = Averaging::flat_dtype(terms_.hook, *group_, bucket);
+  Versions versions;
+  const bool had_dropped_gradients = has_dropped_gradients_;
+  if (with_gradients && !terms_.takes_gradients) {
+    versions = bucket.snapshot(dtype);
+  } else if (with_gradients && weight_ == terms_.weight && terms_.weight != 0) {
+    for (ModelTensor* parameter : bucket.gather_in_scratch(dtype)) {
+      taking_epochs_.insert(arrivals_.epoch());
+      // Until the launch has succeeded.
+      has_dropped_gradients_ = true;
+      take_gradient(*parameter, arrivals_);
+    }
+    for (const auto& slot : bucket.slots()) versions.push_back(slot.parameter->gradient_version());
+  } else {
+    bucket.zeros(dtype);
+  }
+  std::vector<int> counts = versions.empty() ? std::vector<int>() : arrival_counts(bucket);
+  Launch started{
+      Averaging(terms_.hook, *group_, bucket, bucket.scratch(), terms_.factor, group_->size()),
+      std::move(versions), std::move(counts)};
   // Reserve first, so that recording the launch cannot throw once it has started.
   launches_.reserve(planned());
   started.averaging.start(*group_);
   launches_.push_back(std::move(started));
+  has_dropped_gradients_ = had_dropped_gradients;
 }
 
 bool Overlap::is_stale(size_t index) const {
@@ -117,17 +141,28 @@ bool Overlap::is_stale(size_t index) const {
              [](const Bucket::Slot& slot) { return slot.parameter->gradient_version(); });
 }
 
-std::vector<Bucket*> Overlap::finish(Works& on_gpu) {
-  std::vector<Bucket*> finished;
+bool Overlap::has_sent_zeros(size_t index) const {
+  return index < launched() && launches_[index].versions.empty();
+}
+
+bool Overlap::has_taken_invalid_gradients() const {
+  return std::ranges::any_of(taking_epochs_, [&](int64_t epoch) {
+    return epoch != arrivals_.epoch() || weight_ != terms_.weight || has_dropped_gradients_;
+  });
+}
+
+std::vector<Overlap::Planned> Overlap::finish(Works& on_gpu) {
   for (size_t index = 0; index < launched(); ++index) {
-    const Bucket& bucket = *finished.emplace_back(plan_[index].bucket);
+    const Bucket& bucket = *plan_[index].bucket;
     const auto event = bucket.record("ddpffi:ddp_wait_for_bucket");
     const auto work = launches_[index].averaging.finish();
     if (bucket.gpu()) on_gpu.push_back(work);
   }
+  plan_.resize(launched());
   launches_.clear();
-  plan_.clear();
-  return finished;
+  taking_epochs_.clear();
+  has_dropped_gradients_ = false;
+  return std::exchange(plan_, {});
 }
 
 }  // namespace ddpffi

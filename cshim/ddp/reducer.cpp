@@ -30,6 +30,10 @@ auto launching_for(uint64_t order) {
       [outer = std::exchange(launching_reducer, order)] { launching_reducer = outer; });
 }
 
+bool is_plain(const ModelTensor& tensor) {
+  return dynamic_cast<const PlainModelTensor*>(&tensor) != nullptr;
+}
+
 }  // namespace
 
 std::shared_ptr<Reducer> Reducer::create(const std::shared_ptr<Group>& group,
@@ -111,6 +115,11 @@ void Reducer::rebind(const NamedTensors& parameters, const NamedTensors& buffers
   for (const NamedTensor& parameter : parameters) {
     if (!parameter.tensor) continue;
     parameter.tensor->check_as_parameter(parameter.name);
+    if (options_.gradient_as_bucket_view && is_plain(*parameter.tensor)) {
+      fail(DDP_ERROR_UNSUPPORTED,
+           "gradient_as_bucket_view is for torch tensors, but the parameter ", parameter.name,
+           " is in plain memory");
+    }
     if (options_.broadcast_at_start) parameter.tensor->require_copyable(parameter.name);
   }
   for (const NamedTensor& buffer : buffers) {
@@ -123,8 +132,8 @@ void Reducer::rebind(const NamedTensors& parameters, const NamedTensors& buffers
     record->is_new = true;
     record->report_to(weak_from_this());
     const TorchPlugin* torch = loaded_torch_plugin;
-    if (options_.checks_for_replaced && !backward_check_ && torch != nullptr &&
-        dynamic_cast<PlainModelTensor*>(record.get()) == nullptr) {
+    if ((options_.checks_for_replaced || options_.gradient_as_bucket_view) && !backward_check_ &&
+        torch != nullptr && !is_plain(*record)) {
       backward_check_ = torch->check_every_backward(weak_from_this());
     }
   }
@@ -290,10 +299,14 @@ std::unique_lock<std::recursive_mutex> Reducer::lock() {
 
 bool Reducer::on_gradient(ModelTensor& parameter, Arrival arrival) {
   ++gradient_count_;
-  if (!sync_enabled_ || synchronizing_ || !sync_) return false;
+  if (synchronizing_ || !sync_) return false;
+  if (!sync_enabled_) {
+    if (parameter.bucket != nullptr) parameter.bucket->free_unviewed_memory();
+    return false;
+  }
   if (arrival == Arrival::kAnnounced) {
     if (const auto error = sync_->group()->unreported()->take_dropped()) throw Error(*error);
-    state_.overlap_is_stale = true;
+    if (Overlap* overlap = sync_->overlap()) overlap->wait_for_sync();
     return true;
   }
   state_.arrivals.note(parameter, arrival);
@@ -339,8 +352,17 @@ void Reducer::report_later(const Error& error) {
 
 bool Reducer::has_replaced_parameter() {
   const std::unique_lock lock(mutex_, std::try_to_lock);
-  return lock && sync_enabled_ && !synchronizing_ && sync_ && !sync_->group()->is_spent() &&
+  return lock && options_.checks_for_replaced && sync_enabled_ && !synchronizing_ && sync_ &&
+         !sync_->group()->is_spent() &&
          std::ranges::any_of(model_.parameters.all(), &ModelTensor::is_abandoned);
+}
+
+// Otherwise this rank's next gradients would be taken into buckets that a peer has spoiled.
+bool Reducer::follows_whole_backward() {
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  return lock && options_.gradient_as_bucket_view && sync_enabled_ && !synchronizing_ && sync_ &&
+         sync_->overlap() != nullptr &&
+         std::ranges::any_of(model_.parameters.all(), &ModelTensor::awaits_gradient);
 }
 
 bool Reducer::finish_backward() {

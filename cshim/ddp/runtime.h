@@ -41,6 +41,9 @@ class GradientListener {
   virtual void report_later(const Error& error) = 0;
   // Whether a sync would fail because a parameter has been replaced without DDP_rebind.
   virtual bool has_replaced_parameter() = 0;
+  // Asked as a backward starts. Whether abandon_backward() is due even if it raises before the
+  // first gradient.
+  virtual bool follows_whole_backward() = 0;
 
   // The listeners of one backward finish in the order in which they were made.
   const uint64_t order;
@@ -125,12 +128,16 @@ class ModelTensor {
   // Whether set_gradient could give it other memory, and nobody would notice.
   virtual bool gradient_may_move() const { return false; }
   virtual void set_gradient(const Tensor& /*owning*/) {}
-  // Whether a gradient on a GPU is missing, or was made since the last sync and has an address that
-  // the program cannot know.
+  // Whether the gradient is missing, or was made since the last sync and has an address that the
+  // program cannot know.
   virtual bool gradient_may_become_view() const { return false; }
-  // Makes the elements of `flat` from `offset` on the gradient. `flat` is a whole tensor from
-  // empty_like.
+  // Makes the elements of `flat` from `offset` on the gradient. `flat` is a whole tensor on a
+  // GPU, from empty_like.
   virtual void move_gradient_to(const Tensor& /*flat*/, int64_t /*offset*/) {}
+  // Removes a dense gradient. Returns it, unless it was made since the last sync.
+  virtual std::optional<Tensor> take_gradient() { return std::nullopt; }
+  // `values` has the parameter's shape, and the gradient must be dense.
+  virtual void add_to_gradient(const Tensor& /*values*/) {}
   virtual void make_gradient_dense() {}
   // The gradient times `factor`, in memory that the result owns. It has no entries if `factor` is
   // 0, or if there is no gradient.
@@ -156,6 +163,14 @@ class ModelTensor {
     // How many other NCCL calls this backward had made before the latest arrival.
     int64_t nccl_calls = 0;
   } arrivals;
+  // Set while a bucket has the gradient's values and the parameter does not. See taken_gradients.h.
+  struct TakenGradient {
+    // See Arrivals::epoch.
+    int64_t epoch;
+    // The result of take_gradient().
+    std::optional<Tensor> kept;
+  };
+  std::optional<TakenGradient> taken;
 };
 
 // These two do nothing of torch's unless its plug-in has been loaded.

@@ -12,6 +12,7 @@ struct ReducerOptions {
   bool broadcast_at_start = true;
   bool meet_at_first_sync = false;
   bool checks_for_replaced = true;
+  bool gradient_as_bucket_view = false;
   DdpOnDivergence on_divergence = DDP_DIVERGENCE_DEFAULT;
 };
 
@@ -77,12 +78,17 @@ class Synchronizer {
   Report make_report(Agreement& agreement, bool divide_by_active);
   void report_launches(Report& report, Agreement& agreement);
   void drop_overlap();
+  void require_taken_gradients(const std::vector<Report>& reports, Agreement& agreement);
   void require_same_model(const std::vector<Report>& reports);
   void check_replicas(const std::vector<Report>& reports, Agreement& agreement);
   std::vector<Report> exchange_reports(Agreement& agreement, bool divide_by_active);
   void compare_weights(const std::vector<Report>& reports, Agreement& agreement);
   Agreement agree(Role role, bool divide_by_active);
-  bool update_layout(const Agreement& agreement);
+  bool starts_following_arrivals(const Agreement& agreement) const;
+  void update_layout(const Agreement& agreement);
+  std::vector<Bucket*> finish_overlap(Agreement& agreement, bool has_mixed_kinds);
+  void add_means_to_gradients(const std::vector<Overlap::Planned>& finished,
+                              const Agreement& agreement);
   void reduce_buckets(Agreement& agreement);
   void update_feedback(const std::vector<Bucket*>& used, const Agreement& agreement);
   void run_hook(Bucket& bucket, const Tensor& flat, Agreement& agreement, bool is_last);
@@ -96,7 +102,7 @@ class Synchronizer {
   // Tells apart the models that share a group.
   const uint64_t identity_;
   int64_t sync_count_ = 0;
-  // Of the ranks' weights in the last sync, or 0 if they were all equal.
+  // Of the ranks' weights in the last sync. Equal weights usually give 0.
   uint64_t weights_hash_ = 0;
   // The lowest rank that trained in the last step.
   int64_t leader_ = 0;

@@ -132,12 +132,10 @@ class NcclSteps {
     });
   }
 
-  // NCCL's own mean saves a pass over the input, though NVLink switches do only a plain sum.
-  bool nccl_divides() const { return divisor() > 1 && divisor() == context_.size; }
-
-  bool scales_input() const {
-    return request_.reduce_op == DDP_PREMUL_SUM ||
-           (request_.reduce_op == DDP_AVG && !nccl_divides());
+  // NCCL multiplies for free, but by a factor of the values' dtype.
+  bool scales_input(Dtype dtype) const {
+    return request_.reduce_op == DDP_PREMUL_SUM && dtype_size(dtype) == 2 &&
+           !request_.may_round_factor;
   }
 
   int64_t divisor() const {
@@ -166,13 +164,17 @@ class NcclSteps {
 
   void scale_and_issue(NcclCall::Kind kind, Bytes input, Bytes output, Dtype dtype) const {
     const Dtype number = real_part(dtype);
-    if (scales_input() && !input.empty()) {
-      const double factor = request_.reduce_op == DDP_AVG ? 1 : request_.premul_factor;
-      cuda()->scale(numbers_in(input, number), factor, divisor());
+    auto op = static_cast<DdpReduceOp>(request_.reduce_op);
+    const double factor =
+        op == DDP_PREMUL_SUM ? request_.premul_factor : 1 / static_cast<double>(divisor());
+    if (op == DDP_AVG) op = DDP_PREMUL_SUM;
+    if (scales_input(dtype) && !input.empty()) scale_values(numbers_in(input, number), factor);
+    // For one rank, NCCL runs no kernel for a plain sum.
+    if (scales_input(dtype) || (op == DDP_PREMUL_SUM && context_.size == 1 && factor == 1)) {
+      op = DDP_SUM;
     }
     context_.issue({kind, input.data(), output.data(), output.size() / dtype_size(number), number,
-                    scales_input() ? DDP_SUM : static_cast<DdpReduceOp>(request_.reduce_op),
-                    static_cast<int32_t>(request_.root)});
+                    op, static_cast<int32_t>(request_.root), factor});
   }
 
   void all_reduce() {
@@ -225,8 +227,8 @@ class NcclSteps {
       return write(outputs_, all.subspan(size_of(inputs_.first(context_.rank))));
     }
     const Bytes mine = destination_for(outputs_);
-    issue_reduction(NcclCall::kReduceScatter, scales_input() ? read_copy(inputs_) : read(inputs_),
-                    mine, dtype);
+    issue_reduction(NcclCall::kReduceScatter,
+                    scales_input(dtype) ? read_copy(inputs_) : read(inputs_), mine, dtype);
     write(outputs_, mine);
   }
 

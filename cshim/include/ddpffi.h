@@ -703,6 +703,10 @@ typedef struct DdpReducerOptions {
   /* Nonzero says that the runtime never fails to call DDP_rebind, which saves a check in every
    * backward. Since version 3. */
   int64_t skip_rebind_check;
+  /* Nonzero saves the second copy of the gradients that overlapping with backward needs. A
+   * parameter then has no gradient from the start of its bucket until the sync ends, and gets none
+   * back if backward or the sync fails. For torch tensors only. Since version 3. */
+  int64_t gradient_as_bucket_view;
 } DdpReducerOptions;
 
 /* Every rank calls. Compares the models, broadcasts rank 0's values, and hooks the parameters. From

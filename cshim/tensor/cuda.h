@@ -40,9 +40,11 @@ struct NcclCall {
   // A number of elements. If each rank has a part, this counts one part.
   size_t count = 0;
   Dtype dtype = DDP_UINT8;
-  // DDP_AVG multiplies each rank's values by 1 / size, rounded to `dtype`, and then adds them.
+  // Never DDP_AVG.
   DdpReduceOp op = DDP_SUM;
   int32_t root = 0;
+  // This rank's, for DDP_PREMUL_SUM. It is rounded to `dtype`.
+  double factor = 1;
   // For an exchange, the bytes of each rank's part.
   std::vector<size_t> sent{};
   std::vector<size_t> received{};
@@ -96,10 +98,10 @@ class Cuda {
   virtual Tensor to_cpu(const Tensor& tensor, bool with_values) = 0;
   // As copy_values, and also from the result of to_cpu. With no `from`, it writes zeros.
   virtual void copy(const Tensor& to, const Tensor* from) = 0;
-  // Copies each pair's second tensor to its first, with as few kernels as possible. All are dense,
-  // with one dtype and one GPU, and the two of a pair have one shape.
+  // Copies each pair's second tensor to its first, with as few kernels as possible. All are dense
+  // and on one GPU. The first ones share a dtype, as do the second, and a pair has one shape.
   virtual void copy_batch(std::span<const std::pair<Tensor, Tensor>> pairs) = 0;
-  virtual void scale(const Tensor& dense, double factor, int64_t divisor) = 0;
+  virtual void scale(const Tensor& dense, double factor) = 0;
   // Freed memory is reused at once on the stream that allocated it. After this call, the reuse also
   // waits for the current stream. It does nothing for plain memory.
   virtual void record_stream(const Tensor& tensor) = 0;

@@ -60,6 +60,12 @@ Tensor empty_like(const Tensor& form) {
   return tensor;
 }
 
+Tensor scalar_of(double value, Dtype dtype) {
+  Tensor scalar = empty_like(plain_tensor(nullptr, dtype, {}));
+  copy_values(scalar, plain_tensor(&value, DDP_FLOAT64, {}));
+  return scalar;
+}
+
 Tensor part_of(const Tensor& whole, int64_t offset, std::span<const int64_t> shape) {
   Tensor part =
       plain_tensor(whole.data + offset * dtype_size(whole.dtype), whole.dtype, shape, whole.gpu());
@@ -91,7 +97,7 @@ void fill_with_zeros(const Tensor& dense) {
 
 void scale_values(const Tensor& dense, double factor) {
   if (factor == 1) return;
-  if (dense.gpu()) return cuda()->scale(dense, factor, 1);
+  if (dense.gpu()) return cuda()->scale(dense, factor);
   const Dtype dtype = real_part(dense.dtype);
   const ReduceKernel kernel = find_kernel(dtype, DDP_PREMUL_SUM);
   if (kernel == nullptr) fail(DDP_ERROR_UNSUPPORTED, "cannot scale ", dense.describe());

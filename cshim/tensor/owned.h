@@ -8,6 +8,8 @@ namespace ddpffi {
 // Row-major and uninitialised, with the dtype, shape and device of `form`. A GPU must have passed
 // require_gpu.
 Tensor empty_like(const Tensor& form);
+// One number in CPU memory, rounded to a floating-point dtype.
+Tensor scalar_of(double value, Dtype dtype);
 // Elements of a row-major tensor from `offset` on, in another shape. It shares the owner.
 Tensor part_of(const Tensor& whole, int64_t offset, std::span<const int64_t> shape);
 // Copies in row-major order between tensors of equal count, whatever their shapes, dtypes and

@@ -73,6 +73,7 @@ def reducer_options(
     broadcast_buffers: bool,
     init_sync: bool,
     on_divergence: OnDivergence,
+    gradient_as_bucket_view: bool = False,
 ) -> dict[str, int]:
     """Return the fields of a `DdpReducerOptions`."""
     if bucket_cap_mb is not None and not bucket_cap_mb >= 0:
@@ -88,6 +89,7 @@ def reducer_options(
         "skip_buffer_broadcast": not broadcast_buffers,
         "skip_init_broadcast": not init_sync,
         "on_divergence": _ON_DIVERGENCE.get(choice, lib.DDP_DIVERGENCE_DEFAULT),
+        "gradient_as_bucket_view": bool(gradient_as_bucket_view),
     }
 
 

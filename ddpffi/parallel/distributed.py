@@ -117,6 +117,10 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel, Closing):
     millionths of a parameter's largest sampled element, and slowly more once the ranks' bits
     differ. Ranks that have finished inside `join()` are not compared.
 
+    `gradient_as_bucket_view` saves the second copy of the gradients that a model on a GPU, or on
+    several hosts, otherwise has by the end of backward. A parameter's `grad` is then None from the
+    start of its bucket until backward returns, and stays None if backward raises.
+
     The other arguments are stock DDP's. Three are refused, from `delay_all_reduce_named_params` to
     `mixed_precision`. The rest change nothing: unused parameters, for one, always work. This is a
     subclass of stock's so that frameworks know it, but it runs none of stock's machinery.
@@ -165,7 +169,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel, Closing):
             _check_module(module)
             self._device = _input_device(module, device_ids)
             self._options = reducer_options(
-                bucket_cap_mb, broadcast_buffers, init_sync, on_divergence
+                bucket_cap_mb, broadcast_buffers, init_sync, on_divergence, gradient_as_bucket_view
             )
             self.parameters_to_ignore = set(
                 getattr(module, "_ddp_params_and_buffers_to_ignore", ())

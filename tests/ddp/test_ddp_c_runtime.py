@@ -97,3 +97,17 @@ def test_arrays_copy_their_optimizers_state_after_a_join(pool):
         return weight.item(), momentum.item()
 
     assert pool.run(rank, ranks=2) == [(-1 - 2 - 3 - 4, 4)] * 2
+
+
+def test_gradient_as_bucket_view_is_refused_for_plain_memory(pool):
+    def rank(group):
+        lib, ffi = ddpffi.lib, ddpffi.ffi
+        name, values, shape = ffi.new("char[]", b"w"), ffi.new("float[2]"), ffi.new("int64_t*", 2)
+        tensor = {"data": values, "dtype": lib.DDP_FLOAT32, "ndim": 1, "shape": shape}
+        tensors = ffi.new("DdpNamedTensor[]", [{"name": name, "tensor": tensor}])
+        fields = {"struct_size": ffi.sizeof("DdpReducerOptions"), "gradient_as_bucket_view": 1}
+        options = ffi.new("DdpReducerOptions*", fields)
+        with pytest.raises(AssertionError, match="the parameter w is in plain memory"):
+            result("DdpReducer*", lib.DDP_New, group.handle, tensors, 1, ffi.NULL, 0, options)
+
+    pool.run(rank, ranks=1)

@@ -108,8 +108,9 @@ def training_runs(draw, max_ranks=4):
     return layers, ranks, cap, draw(st.lists(step, min_size=1, max_size=5))
 
 
-def run_generated(group, layers, cap, steps):
-    ddp, plain = wrapped_and_plain(group, lambda: Generated(layers), bucket_cap_mb=cap)
+def run_generated(group, layers, cap, steps, views):
+    options = {"bucket_cap_mb": cap, "gradient_as_bucket_view": views}
+    ddp, plain = wrapped_and_plain(group, lambda: Generated(layers), **options)
     kept = []
     for step, (routes, before, unsynced) in enumerate(steps):
         if before == "kept":
@@ -135,19 +136,19 @@ def run_generated(group, layers, cap, steps):
 
 @settings(max_examples=120)
 @given(run=training_runs())
-@pytest.mark.parametrize("kind", ["shm", "gloo"])
-def test_generated_models_and_routes(pool, kind, run):
+@pytest.mark.parametrize(("kind", "views"), [("shm", False), ("gloo", False), ("gloo", True)])
+def test_generated_models_and_routes(pool, kind, views, run):
     layers, ranks, cap, steps = run
-    pool.run(run_generated, layers, cap, steps, ranks=ranks, backend=kind)
+    pool.run(run_generated, layers, cap, steps, views, ranks=ranks, backend=kind)
 
 
 @pytest.mark.gpu
 @settings(max_examples=20)
 @given(run=training_runs(max_ranks=3))
-@pytest.mark.parametrize("kind", ["shm", "auto"])
-def test_generated_models_and_routes_on_gpus(on_gpus, kind, run):
+@pytest.mark.parametrize(("kind", "views"), [("shm", False), ("auto", False), ("auto", True)])
+def test_generated_models_and_routes_on_gpus(on_gpus, kind, views, run):
     layers, ranks, cap, steps = run
-    on_gpus(making_gpu_tensors, run_generated, layers, cap, steps, ranks=ranks, backend=kind)
+    on_gpus(making_gpu_tensors, run_generated, layers, cap, steps, views, ranks=ranks, backend=kind)
 
 
 def test_a_layer_that_one_rank_uses_counts_as_zero_and_an_unused_one_stays_none(on_ranks):

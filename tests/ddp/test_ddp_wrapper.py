@@ -258,16 +258,19 @@ def test_scripted_modules_and_functional_calls(pool):
     assert pool.run(rank, ranks=2) == [(1.5, 3)] * 2
 
 
-@pytest.mark.parametrize("cap", BUCKET_CAPS)
+@pytest.mark.parametrize(("cap", "views"), [*((cap, False) for cap in BUCKET_CAPS), (1e-6, True)])
 @pytest.mark.parametrize("set_to_none", [True, False])
 def test_a_backward_that_raised_at_different_points_does_not_spoil_the_next(
-    on_any_device, cap, set_to_none
+    on_any_device, cap, views, set_to_none
 ):
     def fail(_):
         raise ZeroDivisionError
 
+    # With views, an unused layer's gradient may have become None instead of zero.
+    route = None if views and not set_to_none else [0]
+
     def rank(group):
-        ddp, plain = wrapped_and_plain(group, bucket_cap_mb=cap)
+        ddp, plain = wrapped_and_plain(group, bucket_cap_mb=cap, gradient_as_bucket_view=views)
         for failing_after in (3 - group.rank, 1 + group.rank, 0):
             step_and_compare(group, ddp, plain)
             x = batch(9).requires_grad_()
@@ -278,8 +281,8 @@ def test_a_backward_that_raised_at_different_points_does_not_spoil_the_next(
             with pytest.raises(ZeroDivisionError):
                 x.backward()
             ddp.zero_grad(set_to_none), plain.zero_grad(set_to_none)
-            ddp(batch(group.rank), [0]).backward()
-            mean_backward(group, plain, lambda model, rank: model(batch(rank), [0]))
+            ddp(batch(group.rank), route).backward()
+            mean_backward(group, plain, lambda model, rank: model(batch(rank), route))
             assert_same_gradients(group, ddp, plain)
 
     on_any_device(rank, ranks=3)

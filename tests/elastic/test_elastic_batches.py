@@ -57,15 +57,16 @@ def trained_on(batches, by_tokens=False):
 
 
 @pytest.mark.parametrize("by_tokens", [False, True])
-@pytest.mark.parametrize("hook", [False, True])
-def test_unequal_shares_and_fillers_give_one_processs_weights(backend, by_tokens, hook):
+@pytest.mark.parametrize(("hook", "views"), [(False, False), (True, False), (False, True)])
+def test_unequal_shares_and_fillers_give_one_processs_weights(backend, by_tokens, hook, views):
     def averaging(state, bucket):
         state.all_reduce(bucket.buffer(), ddpffi.ReduceOp.AVG)
 
     def body(me):
         net = Net()
         # With several buckets, Gloo sends some during backward.
-        with job_of(me, 3, net, net.optimizer, bucket_cap_mb=1e-5) as job:
+        options = {"bucket_cap_mb": 1e-5, "gradient_as_bucket_view": views}
+        with job_of(me, 3, net, net.optimizer, **options) as job:
             hook and job.model.register_comm_hook(job.group, averaging)
             for (indices,) in job.batches(DATA, BATCH, epochs=2, seed=5):
                 with job.attempt():

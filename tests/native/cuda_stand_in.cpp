@@ -42,7 +42,7 @@ int32_t job_size = 0;
 std::atomic<int> connections{0};
 std::atomic<int> kernels_ended{0};
 std::atomic<int64_t> launches{0};
-std::atomic<int64_t> bytes_written{0};
+std::atomic<int64_t> elements_written{0};
 std::atomic<bool> connections_stall{false};
 std::atomic<bool> nccl_fails{false};
 std::atomic<bool> exits_on_deadlock{false};
@@ -73,9 +73,9 @@ bool has_implicit_order() {
   return is_set;
 }
 
-void count_launch(size_t bytes) {
+void count_launch(int64_t elements) {
   ++launches;
-  bytes_written += static_cast<int64_t>(bytes);
+  elements_written += elements;
 }
 
 void enter_driver() { const std::shared_lock lock(driver); }
@@ -148,7 +148,7 @@ class NcclKernel {
       own.offsets[peer] = size;
     require(size <= own.data.size(), "the stand-in takes no call of ", size, " bytes");
     copy_bytes(own.data.data(), call_.input, size);
-    if (call_.op == DDP_AVG) premultiply(own.data.data(), size);
+    if (call_.op == DDP_PREMUL_SUM) premultiply(own.data.data(), size);
     if (meet(2 * index_ + 1)) receive();
     if (!meet(2 * index_ + 2)) std::fill_n(call_.output, part(), std::byte{kGarbage});
   }
@@ -158,18 +158,10 @@ class NcclKernel {
 
   // As in NCCL, the factor has the values' dtype.
   void premultiply(std::byte* values, size_t size) const {
-    std::array factor{1.0 / job_size};
-    if (call_.dtype != DDP_FLOAT64) {
-      auto single = static_cast<float>(factor[0]);
-      const Tensor wide = plain_tensor(reinterpret_cast<std::byte*>(&single), DDP_FLOAT32, {});
-      const Tensor rounded = empty_like(plain_tensor(nullptr, call_.dtype, {}));
-      copy_values(rounded, wide);
-      copy_values(wide, rounded);
-      factor[0] = single;
-    }
-    const std::array<const std::byte*, 1> source{values};
-    find_kernel(call_.dtype, DDP_PREMUL_SUM)(values, source, size,
-                                             {call_.dtype, DDP_PREMUL_SUM, 1, factor});
+    double factor = 0;
+    copy_values(plain_tensor(&factor, DDP_FLOAT64, {}), scalar_of(call_.factor, call_.dtype));
+    const auto count = static_cast<int64_t>(size / dtype_size(call_.dtype));
+    scale_values(plain_tensor(values, call_.dtype, {&count, 1}), factor);
   }
 
   bool waits_for_us_elsewhere(int32_t peer) const {
@@ -212,7 +204,7 @@ class NcclKernel {
       }
     }
     if (sources.empty() || part() == 0) return;
-    const DdpReduceOp op = call_.op == DDP_AVG ? DDP_SUM : call_.op;
+    const DdpReduceOp op = call_.op == DDP_PREMUL_SUM ? DDP_SUM : call_.op;
     find_kernel(call_.dtype, op)(output, sources, part(), {call_.dtype, op, 1, {}});
   }
 
@@ -331,7 +323,7 @@ class LateCuda final : public Cuda {
     const bool is_to_gpu = to.device_type == DDP_DEVICE_CUDA;
     const Stream stream = current_stream((is_from_gpu ? source : to).device_id);
     const Stream other = current_stream((is_to_gpu ? to : source).device_id);
-    count_launch(to.size_in_bytes());
+    count_launch(to.count);
     if (other != stream) LateEvent(other).precede(stream);
     queue(stream, [to = bare(to), source = bare(source), zeros = from == nullptr] {
       zeros ? fill_with_zeros(to) : copy_values(to, source);
@@ -342,26 +334,23 @@ class LateCuda final : public Cuda {
 
   void copy_batch(std::span<const std::pair<Tensor, Tensor>> pairs) override {
     std::vector<std::pair<Tensor, Tensor>> copies;
-    size_t size = 0;
+    int64_t size = 0;
     for (const auto& [to, from] : pairs) {
+      require(to.dtype == pairs[0].first.dtype && from.dtype == pairs[0].second.dtype,
+              "torch would launch a kernel for each pair");
       copies.emplace_back(bare(to), bare(from));
-      size += to.size_in_bytes();
+      size += to.count;
     }
     count_launch(size);
     queue(current_stream(pairs[0].first.device_id), [copies] {
-      for (const auto& [to, from] : copies) copy_bytes(to.data, from.data, to.size_in_bytes());
+      for (const auto& [to, from] : copies) copy_values(to, from);
     });
   }
 
-  void scale(const Tensor& dense, double factor, int64_t divisor) override {
-    count_launch(dense.size_in_bytes());
-    queue(current_stream(dense.device_id), [=, dense = bare(dense)] {
-      const std::array<const std::byte*, 1> source{dense.data};
-      for (const DdpReduceOp op : {DDP_PREMUL_SUM, DDP_AVG}) {
-        find_kernel(dense.dtype, op)(dense.data, source, dense.size_in_bytes(),
-                                     {dense.dtype, op, divisor, {&factor, 1}});
-      }
-    });
+  void scale(const Tensor& dense, double factor) override {
+    count_launch(dense.count);
+    queue(current_stream(dense.device_id),
+          [=, dense = bare(dense)] { scale_values(dense, factor); });
   }
 
   bool has_nccl() override { return true; }
@@ -458,8 +447,10 @@ void in_open_group(const std::function<void()>& body) {
 
 Counts counts() {
   const auto nccl_calls = static_cast<int>(ProcessWide<Issued>::lock()->communicators.size());
-  return {connections, nccl_calls, launches, bytes_written, allocator->bytes_in_use()};
+  return {connections, nccl_calls, launches, elements_written, allocator->bytes_in_use()};
 }
+
+int64_t take_peak_bytes() { return allocator->take_peak(); }
 
 int communicator_of(int call) { return ProcessWide<Issued>::lock()->communicators.at(call); }
 

@@ -40,10 +40,12 @@ struct Counts {
   int nccl_calls = 0;
   // Of the kernels that copy, fill and scale.
   int64_t launches = 0;
-  int64_t bytes_written = 0;
+  int64_t elements_written = 0;
   int64_t bytes_in_use = 0;
 };
 Counts counts();
+// The most bytes that were in use at once since the last call.
+int64_t take_peak_bytes();
 // Of the NCCL call with that number. Stock's is 0, and the others count up as they connect.
 int communicator_of(int call);
 // Communicators made from now on never finish connecting.

@@ -1,6 +1,8 @@
 // A model on the stand-in for CUDA, and a backward that checks its gradients.
 #pragma once
 
+#include <cstring>
+
 #include "ddp/reducer.h"
 #include "gpu_ranks.h"
 
@@ -11,13 +13,14 @@ inline constexpr int64_t kLayerSize = 64;
 
 class GpuParameter final : public ModelTensor {
  public:
-  explicit GpuParameter(int64_t count = kLayerSize) : value_(gpu_floats(count)) {
+  explicit GpuParameter(int64_t count = kLayerSize, Dtype dtype = DDP_FLOAT32)
+      : value_(gpu_floats(count, dtype)) {
     fill_late(value_, cuda()->current_device());
   }
 
   const void* identity() const override { return this; }
   Form form() const override {
-    return {true,         true,         DDP_FLOAT32, DDP_FLOAT32, value_.device_id,
+    return {true,         true,         value_.dtype, value_.dtype, value_.device_id,
             value_.shape, value_.count, true};
   }
   Tensor value(Access /*access*/) const override { return value_; }
@@ -31,26 +34,45 @@ class GpuParameter final : public ModelTensor {
   std::optional<Tensor> gradient(Access /*access*/) const override { return gradient_; }
   Tensor make_gradient() override {
     is_gradient_new_ = true;
-    return gradient_.emplace(gpu_floats(value_.count));
+    return gradient_.emplace(gpu_floats(value_.count, value_.dtype));
   }
   bool gradient_may_become_view() const override { return !gradient_ || is_gradient_new_; }
   void move_gradient_to(const Tensor& flat, int64_t offset) override {
     gradient_ = part_of(flat, offset, value_.shape);
   }
+  void set_gradient(const Tensor& owning) override { gradient_ = owning; }
+  std::optional<Tensor> take_gradient() override {
+    auto taken = std::exchange(gradient_, std::nullopt);
+    return is_gradient_new_ ? std::nullopt : taken;
+  }
+  void add_to_gradient(const Tensor& values) override {
+    update_late(present_gradient(),
+                [bare = plain_tensor(values.data, values.dtype, values.shape)](
+                    size_t index, double value) { return value + values_in(bare)[index]; });
+  }
   void end_sync(bool /*is_mean*/) override { is_gradient_new_ = false; }
   Tensor sparse_gradient(int64_t /*dimensions*/, double /*factor*/) const override { return {}; }
 
+  // Adds to the gradient, as autograd does.
   void produce_gradient(double gradient) {
-    fill_late(gradient_ ? *gradient_ : make_gradient(), gradient);
+    if (gradient_) {
+      update_late(*gradient_, [gradient](size_t, double value) { return value + gradient; });
+    } else {
+      fill_late(make_gradient(), gradient);
+    }
     ++version_;
     const auto reducer = listener.lock();
     const auto lock = reducer->lock();
     reducer->on_gradient(*this, Arrival::kGradient);
   }
 
-  void expect_gradient(double expected, const std::string& what) const {
-    if (!gradient_) fail(DDP_ERROR_INTERNAL, what, " is missing");
-    expect_all(cuda()->to_cpu(*gradient_, true), expected, what);
+  const Tensor& present_gradient() const {
+    if (!gradient_) fail(DDP_ERROR_INTERNAL, "the gradient of ", name, " is missing");
+    return *gradient_;
+  }
+
+  void expect_gradient(double expected, const std::string& what, double tolerance = 0) const {
+    expect_all(cuda()->to_cpu(present_gradient(), true), expected, what, tolerance);
   }
 
   std::weak_ptr<GradientListener> listener;
@@ -64,6 +86,9 @@ class GpuParameter final : public ModelTensor {
   int64_t version_ = 0;
 };
 
+// For every GpuModel of this process.
+inline bool gradient_as_bucket_view = false;
+
 // A bucket for each layer, and a buffer.
 struct GpuModel {
   explicit GpuModel(const std::shared_ptr<Group>& group, bool broadcasts_at_start = true) {
@@ -73,7 +98,8 @@ struct GpuModel {
     }
     reducer = Reducer::create(group, named, {{"buffer", buffer}},
                               {.bucket_cap_bytes = kLayerSize * sizeof(float),
-                               .broadcast_at_start = broadcasts_at_start});
+                               .broadcast_at_start = broadcasts_at_start,
+                               .gradient_as_bucket_view = gradient_as_bucket_view});
   }
 
   std::vector<std::shared_ptr<GpuParameter>> layers;
@@ -119,6 +145,15 @@ struct Backward {
                                      concat("the gradient of layer ", layer));
     }
     return calls;
+  }
+
+  // With gradient_as_bucket_view, all ranks may be told to repeat it.
+  void run_or_repeat(const Group& group, std::span<GpuModel> models) const {
+    const auto error = catch_error([&] { run(group, models); });
+    if (!error) return;
+    const bool is_lost = std::strstr(error->what(), "gradients are lost") != nullptr;
+    if (!gradient_as_bucket_view || !is_lost) throw Error(*error);
+    run(group, models);
   }
 
   static double gradient_of(int64_t rank, int layer) {

@@ -113,7 +113,8 @@ void raising_backward(const Owner& group) {
       Request call = waits ? Request(Op::kBarrier) : all_reduce_of(ones);
       group->run(call);
       expect_all(ones, waits ? 1 : static_cast<double>(group->size()), "a sum after the error");
-      Backward().run(*group, model);
+      earliest == kLayers - 1 ? Backward().run_or_repeat(*group, model)
+                              : void(Backward().run(*group, model));
       require(Backward().run(*group, model) == kLayers, "the buckets no longer overlap");
     }
   }
@@ -132,7 +133,8 @@ void nested_backward(const Owner& group) {
     expect_all(ones, static_cast<double>(group->size()), "a sum inside backward");
   };
   for (int step = 0; step < 6; ++step) {
-    Backward{step == 2 || step == 4 ? kLayers - 1 : -1, call, step >= 2}.run(*group, model);
+    Backward{step == 2 || step == 4 ? kLayers - 1 : -1, call, step >= 2}.run_or_repeat(*group,
+                                                                                       model);
   }
 }
 

@@ -1,11 +1,13 @@
 // Runs the library on the stand-in for CUDA, and prints each rank's exit status.
-// Usage: gpu_ranks SCENARIO BACKEND RANKS STORE_FILE
+// Usage: gpu_ranks SCENARIO[+views] BACKEND RANKS STORE_FILE
 #include "gpu_ranks.h"
 
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <iostream>
+
+#include "gpu_model.h"
 
 using namespace ddpffi;
 
@@ -15,6 +17,10 @@ int main(int count, char** arguments) {
   GpuScenarios scenarios = gpu_call_scenarios();
   scenarios.merge(gpu_order_scenarios());
   scenarios.merge(gpu_training_scenarios());
+  scenarios.merge(gpu_work_scenarios());
+  std::string_view name = arguments[1];
+  gradient_as_bucket_view = name.ends_with("+views");
+  name = name.substr(0, name.find('+'));
   const int32_t size = std::stoi(arguments[3]);
   stand_in::set_up_job();
   std::vector<pid_t> ranks;
@@ -30,7 +36,7 @@ int main(int count, char** arguments) {
         open_rendezvous_point(concat("file://", arguments[4]), rank, size, options.timeout, false)
             .store;
     const auto group = form_group(job_store, rank, size, options);
-    scenarios.at(arguments[1])(group);
+    scenarios.at(name)(group);
     group->close();
     stand_in::synchronize_device();
     _exit(0);

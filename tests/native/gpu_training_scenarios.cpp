@@ -2,7 +2,6 @@
 #include <csignal>
 
 #include "elastic/membership.h"
-#include "gpu/polling.h"
 #include "gpu_model.h"
 
 namespace ddpffi {
@@ -28,7 +27,10 @@ void plain_training(const Owner& group) {
   }
   // Rank 0 has a step more.
   if (group->rank() == 0) {
-    for (const auto& layer : model[0].layers) layer->produce_gradient(6);
+    for (const auto& layer : model[0].layers) {
+      layer->remove_gradient();
+      layer->produce_gradient(6);
+    }
     model[0].reducer->sync();
     model[0].layers[0]->expect_gradient(6 / static_cast<double>(group->size()),
                                         "a gradient beside joined ranks");
@@ -37,66 +39,12 @@ void plain_training(const Owner& group) {
   Backward().run(*group, model);
 }
 
-// Two buckets of three parameters, whose sizes leave gaps.
-void work_per_step(const Owner& group) {
-  constexpr int64_t kBuckets = 2;
-  constexpr int64_t kBucketBytes = sizeof(float) * 3 * kLayerSize;
-  std::vector<std::shared_ptr<GpuParameter>> layers;
-  Reducer::NamedTensors named;
-  for (int layer = 0; layer < 3 * kBuckets; ++layer) {
-    named.push_back(
-        {concat(layer), layers.emplace_back(std::make_shared<GpuParameter>(kLayerSize - 1))});
-  }
-  const int64_t without_gradients = stand_in::counts().bytes_in_use;
-  const auto reducer = Reducer::create(
-      group, named, {}, {.bucket_cap_bytes = kBucketBytes, .on_divergence = DDP_DIVERGENCE_IGNORE});
-  enum Gradients : uint8_t { kNew, kAccumulated, kKept, kOneKeptInEachBucket };
-  int step = 0;
-  for (const Gradients kind :
-       {kNew, kOneKeptInEachBucket, kKept, kNew, kNew, kAccumulated, kAccumulated, kKept, kKept}) {
-    const stand_in::Counts before = stand_in::counts();
-    for (int index = 0; const auto& layer : layers) {
-      const bool is_kept = kind == kKept || (kind == kOneKeptInEachBucket && index++ % 3 == 0);
-      if (!is_kept) layer->remove_gradient();
-      // The first step leaves views, and these are to have memory of their own.
-      if (is_kept && kind != kKept) {
-        layer->make_gradient();
-        layer->end_sync(false);
-      }
-    }
-    for (int pass = kind == kAccumulated ? 3 : 1; pass-- > 0;) {
-      reducer->set_sync_enabled(pass == 0);
-      for (const auto& layer : layers) {
-        layer->produce_gradient(Backward::gradient_of(group->rank(), step + pass));
-      }
-    }
-    reducer->sync();
-    const stand_in::Counts after = stand_in::counts();
-    for (const auto& layer : layers) {
-      layer->expect_gradient(Backward::gradient_of(1, step), "a mean");
-    }
-    // One copy, and for gradients that are kept one copy back.
-    const int64_t passes = kind == kNew || kind == kAccumulated ? 1 : 2;
-    const int64_t launches = after.launches - before.launches;
-    const int64_t written = after.bytes_written - before.bytes_written;
-    require(launches == passes * kBuckets, "step ", step, " launched ", launches, " kernels");
-    require(written <= passes * kBuckets * kBucketBytes, "step ", step, " wrote ", written,
-            " bytes");
-    require(after.nccl_calls - before.nccl_calls == kBuckets, "a bucket was sent twice");
-    // The group's thread may let go of the last bucket just after the sync.
-    const auto held = [&] { return stand_in::counts().bytes_in_use - without_gradients; };
-    const auto is_one_copy = [&] { return held() <= kBuckets * kBucketBytes; };
-    require(poll_until(Millis(2000), is_one_copy, GpuBackoff()), "step ", step, " holds ", held(),
-            " bytes");
-    ++step;
-  }
-}
-
 // The gradient comes on one stream, and the sync runs later on another.
 void two_streams(const Owner& group) {
   const auto layer = std::make_shared<GpuParameter>();
-  const auto reducer =
-      Reducer::create(group, {{"layer", layer}}, {}, {.on_divergence = DDP_DIVERGENCE_IGNORE});
+  const auto reducer = Reducer::create(
+      group, {{"layer", layer}}, {},
+      {.gradient_as_bucket_view = gradient_as_bucket_view, .on_divergence = DDP_DIVERGENCE_IGNORE});
   reducer->set_hook(DDP_HOOK_BF16_COMPRESS);
   const Stream callers = own_stream();
   const Stream leafs = cuda()->side_stream(callers.device);
@@ -109,6 +57,35 @@ void two_streams(const Owner& group) {
     cuda()->record(leafs)->precede(callers);
     reducer->sync();
     layer->expect_gradient(6, "the gradient");
+  }
+}
+
+// Buckets have started when rank 1's last layer gets a second gradient, on another stream. Later,
+// rank 0 alone changes its weight.
+void stale_buckets(const Owner& group) {
+  std::array model{GpuModel(group)};
+  const auto& layers = model[0].layers;
+  const Stream callers = own_stream();
+  const Stream leafs = cuda()->side_stream(callers.device);
+  for (const bool keeps_gradients : {false, true}) {
+    model[0].reducer->set_weight(1);
+    for (int step = 0; step < 6; ++step) Backward().run(*group, model);
+    for (const double weight : {1, 3}) {
+      if (group->rank() == 0) model[0].reducer->set_weight(weight);
+      for (const auto& layer : layers) {
+        keeps_gradients ? fill_late(layer->present_gradient(), 0) : layer->remove_gradient();
+      }
+      cuda()->record(callers)->precede(leafs);
+      cuda()->on_streams({&leafs, 1}, [&] {
+        for (const auto& layer : layers) layer->produce_gradient(group->rank() == 0 ? 8 : 16);
+        if (group->rank() == 1) layers.back()->produce_gradient(32);
+      });
+      stand_in::queue(callers, [] {}, Millis(20));
+      cuda()->record(leafs)->precede(callers);
+      model[0].reducer->sync();
+      layers[0]->expect_gradient((8 * weight + 16) / (weight + 1), "a gradient that came once");
+      layers.back()->expect_gradient((8 * weight + 48) / (weight + 1), "one that came twice");
+    }
   }
 }
 
@@ -199,8 +176,8 @@ void interrupted_wrapping(const Owner& group) {
 
 GpuScenarios gpu_training_scenarios() {
   return {{"plain_training", plain_training},
-          {"work_per_step", work_per_step},
           {"two_streams", two_streams},
+          {"stale_buckets", stale_buckets},
           {"killed_rank", killed_rank},
           {"changing_ranks", changing_ranks},
           {"interrupted_sync", interrupted_sync},

@@ -18,7 +18,7 @@ executable(
 executable(
   'gpu_ranks',
   ['cuda_stand_in.cpp', 'gpu_call_scenarios.cpp', 'gpu_order_scenarios.cpp', 'gpu_ranks.cpp'],
-  'gpu_training_scenarios.cpp',
+  ['gpu_training_scenarios.cpp', 'gpu_work_scenarios.cpp'],
   dependencies: threads_and_dl,
   link_whole: core_parts,
   kwargs: settings,

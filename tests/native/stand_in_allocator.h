@@ -28,7 +28,7 @@ class CachingAllocator {
     }
     block->is_free = false;
     block->last_uses.clear();
-    bytes_in_use_ += size;
+    peak_ = std::max(peak_, bytes_in_use_ += size);
     return {block->memory.data, [this, block](std::byte*) { release(*block); }};
   }
 
@@ -40,6 +40,10 @@ class CachingAllocator {
   }
 
   int64_t bytes_in_use() const { return bytes_in_use_; }
+  int64_t take_peak() {
+    const std::lock_guard lock(mutex_);
+    return std::exchange(peak_, bytes_in_use_);
+  }
 
  private:
   struct Block {
@@ -65,6 +69,7 @@ class CachingAllocator {
   std::mutex mutex_;
   std::list<Block> blocks_;
   std::atomic<int64_t> bytes_in_use_{0};
+  int64_t peak_ = 0;
 };
 
 }  // namespace ddpffi::stand_in

@@ -333,19 +333,20 @@ type DdpNamedTensor struct {
 var _ [56]byte = [unsafe.Sizeof(DdpNamedTensor{})]byte{}
 
 type DdpReducerOptions struct {
-	StructSize          int64
-	BucketCapBytes      int64
-	SkipBufferBroadcast int32
-	SkipInitBroadcast   int32
-	OnFailure           uintptr
-	UserData            uintptr
-	Release             uintptr
-	OnDivergence        int32
-	MeetAtFirstSync     int32
-	SkipRebindCheck     int64
+	StructSize           int64
+	BucketCapBytes       int64
+	SkipBufferBroadcast  int32
+	SkipInitBroadcast    int32
+	OnFailure            uintptr
+	UserData             uintptr
+	Release              uintptr
+	OnDivergence         int32
+	MeetAtFirstSync      int32
+	SkipRebindCheck      int64
+	GradientAsBucketView int64
 }
 
-var _ [64]byte = [unsafe.Sizeof(DdpReducerOptions{})]byte{}
+var _ [72]byte = [unsafe.Sizeof(DdpReducerOptions{})]byte{}
 
 type DdpJobOptions struct {
 	StructSize      int64

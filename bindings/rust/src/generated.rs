@@ -224,8 +224,9 @@ pub struct DdpReducerOptions {
     pub on_divergence: i32,
     pub meet_at_first_sync: i32,
     pub skip_rebind_check: i64,
+    pub gradient_as_bucket_view: i64,
 }
-c_struct!(DdpReducerOptions, 64);
+c_struct!(DdpReducerOptions, 72);
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]

@@ -111,9 +111,9 @@ module DDPFFI
     raise "DdpNamedTensor is laid out wrongly" if DdpNamedTensor.size != 56
 
     class DdpReducerOptions < FFI::Struct
-      layout :struct_size, :int64, :bucket_cap_bytes, :int64, :skip_buffer_broadcast, :int32, :skip_init_broadcast, :int32, :on_failure, :pointer, :user_data, :pointer, :release, :pointer, :on_divergence, :int32, :meet_at_first_sync, :int32, :skip_rebind_check, :int64
+      layout :struct_size, :int64, :bucket_cap_bytes, :int64, :skip_buffer_broadcast, :int32, :skip_init_broadcast, :int32, :on_failure, :pointer, :user_data, :pointer, :release, :pointer, :on_divergence, :int32, :meet_at_first_sync, :int32, :skip_rebind_check, :int64, :gradient_as_bucket_view, :int64
     end
-    raise "DdpReducerOptions is laid out wrongly" if DdpReducerOptions.size != 64
+    raise "DdpReducerOptions is laid out wrongly" if DdpReducerOptions.size != 72
 
     class DdpJobOptions < FFI::Struct
       layout :struct_size, :int64, :group, :pointer, :store, :uintptr_t, :rank, :int64, :size, :int64, :step, :int64, :min_size, :int64, :checkpoint, :pointer, :checkpoint_every, :int64, :settings, :pointer, :reports_changes, :int64, :save, :pointer, :load, :pointer, :on_group, :pointer, :user_data, :pointer

@@ -194,7 +194,18 @@ class Backward {
 // Keyed by the engine's number for the run, since one run's nodes may be on several threads.
 using RunningBackwards = ProcessWide<std::map<int, std::weak_ptr<Backward>>>;
 
-// A model whose parameters have all been replaced gets no gradient, so no hook of ours would run.
+// The engine's callback owns this, so it is destroyed unfinished if backward raises.
+struct EarlyFailure {
+  ~EarlyFailure() {
+    const auto live = listener.lock();
+    if (live && live->last_backward != backward) live->abandon_backward();
+  }
+
+  std::weak_ptr<GradientListener> listener;
+  int backward = -1;
+};
+
+// No hook of ours runs before the first gradient, nor at all if every parameter has been replaced.
 // But torch tells observers of every node that a backward runs. One per thread is enough.
 struct BackwardObserver {
   static BackwardObserver& of_this_thread() {
@@ -209,7 +220,15 @@ struct BackwardObserver {
     std::erase_if(self.listeners, [](const auto& each) { return each.expired(); });
     for (const auto& each : self.listeners) {
       const auto listener = each.lock();
-      if (!listener || !listener->lock() || !listener->has_replaced_parameter()) continue;
+      if (!listener || !listener->lock()) continue;
+      if (listener->follows_whole_backward()) {
+        const auto failure = std::make_shared<EarlyFailure>();
+        failure->listener = each;
+        failure->backward = current;
+        autograd::Engine::get_default_engine().queue_callback(
+            [failure] { failure->listener = {}; });
+      }
+      if (!listener->has_replaced_parameter()) continue;
       autograd::Engine::get_default_engine().queue_callback([each, current] {
         // A backward that reached a reducer has had its check, or belongs to another model.
         if (RunningBackwards::lock()->contains(current)) return;

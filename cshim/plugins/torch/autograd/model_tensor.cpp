@@ -147,6 +147,7 @@ class TorchTensor final : public ModelTensor, public std::enable_shared_from_thi
 
   Tensor make_gradient() override {
     tensor_.mutable_grad() = at::empty_like(tensor_, gradient_dtype(tensor_));
+    is_gradient_new_ = true;
     return borrow_tensor(tensor_.grad(), Access::kWrite);
   }
 
@@ -169,6 +170,16 @@ class TorchTensor final : public ModelTensor, public std::enable_shared_from_thi
   void move_gradient_to(const Tensor& flat, int64_t offset) override {
     tensor_.mutable_grad() =
         shared_aten(flat).as_strided(tensor_.sizes(), tensor_.strides(), offset).variable_data();
+  }
+
+  std::optional<Tensor> take_gradient() override {
+    const at::Tensor gradient = std::exchange(tensor_.mutable_grad(), {});
+    if (is_gradient_new_ && !gradient.requires_grad()) return std::nullopt;
+    return hold_tensor(gradient);
+  }
+
+  void add_to_gradient(const Tensor& values) override {
+    tensor_.grad().variable_data().add_(as_aten(values).to(tensor_.device()));
   }
 
   void make_gradient_dense() override {
@@ -279,8 +290,8 @@ class TorchTensor final : public ModelTensor, public std::enable_shared_from_thi
   std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> taken_over_;
   // Compiled autograd made the gradient, so it may have taken storage without our seeing it.
   bool made_unseen_ = false;
-  // A backward since the last sync has given the gradient its memory, and no CUDA graph has
-  // captured a write to it.
+  // The gradient has got its memory since the last sync, and no CUDA graph has captured a write to
+  // it.
   bool is_gradient_new_ = false;
 };
 

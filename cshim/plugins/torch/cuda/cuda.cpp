@@ -175,10 +175,9 @@ class TorchCuda final : public Cuda {
     at::_foreach_copy_(targets, sources);
   }
 
-  void scale(const Tensor& dense, double factor, int64_t divisor) override {
+  void scale(const Tensor& dense, double factor) override {
     const BelowAutograd guard;
-    if (factor != 1) as_aten(dense).mul_(factor);
-    if (divisor != 1) as_aten(dense).div_(divisor);
+    as_aten(dense).mul_(factor);
   }
 
   void record_stream(const Tensor& tensor) override {

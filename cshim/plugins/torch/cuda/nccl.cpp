@@ -5,7 +5,9 @@
 #include <nccl.h>
 
 #include "base/error.h"
+#include "base/scope_exit.h"
 #include "plugins/torch/cuda/loaded.h"
+#include "tensor/owned.h"
 
 namespace ddpffi {
 namespace {
@@ -42,8 +44,6 @@ ncclDataType_t nccl_type(Dtype dtype) {
 
 ncclRedOp_t nccl_op(DdpReduceOp op) {
   switch (op) {
-    case DDP_AVG:
-      return ncclAvg;
     case DDP_PRODUCT:
       return ncclProd;
     case DDP_MIN:
@@ -87,13 +87,20 @@ class Communicator final : public Nccl {
 
   void issue(const NcclCall& call, Stream stream) override {
     const c10::DeviceGuard guard({c10::kCUDA, device_});
-    check_nccl(issue(call, c10::cuda::CUDAStream::unpack3(stream.id, device_, c10::kCUDA)));
+    cudaStream_t handle = c10::cuda::CUDAStream::unpack3(stream.id, device_, c10::kCUDA);
+    if (call.op != DDP_PREMUL_SUM) return check_nccl(issue(call, nccl_op(call.op), handle));
+    const Tensor factor = scalar_of(call.factor, call.dtype);
+    ncclRedOp_t op = ncclSum;
+    check_nccl(LOADED(ncclRedOpCreatePreMulSum)(&op, factor.data, nccl_type(call.dtype),
+                                                ncclScalarHostImmediate, handle_));
+    // A call copies its operator before it returns.
+    const ScopeExit destroyed([&] { LOADED(ncclRedOpDestroy)(op, handle_); });
+    check_nccl(issue(call, op, handle));
   }
 
  private:
-  ncclResult_t issue(const NcclCall& call, cudaStream_t stream) const {
+  ncclResult_t issue(const NcclCall& call, ncclRedOp_t op, cudaStream_t stream) const {
     const ncclDataType_t type = nccl_type(call.dtype);
-    const ncclRedOp_t op = nccl_op(call.op);
     switch (call.kind) {
       case NcclCall::kAllReduce:
         return LOADED(ncclAllReduce)(call.input, call.output, call.count, type, op, handle_,
