@@ -20,10 +20,9 @@ class Copies {
     const auto is_simple = [](const Tensor& each) {
       return is_dense(each) && !each.intercepts_calls;
     };
-    const bool has_batchs_dtypes = batch_.empty() || (to.dtype == batch_[0].first.dtype &&
-                                                      from.dtype == batch_[0].second.dtype);
-    if (to.gpu() && to.gpu() == from.gpu() && is_simple(to) && is_simple(from) &&
-        has_batchs_dtypes) {
+    const bool suits_batch = batch_.empty() || (to.dtype == batch_[0].first.dtype &&
+                                                from.dtype == batch_[0].second.dtype);
+    if (to.gpu() && to.gpu() == from.gpu() && is_simple(to) && is_simple(from) && suits_batch) {
       batch_.emplace_back(std::move(to), std::move(from));
     } else {
       copy_values(to, from);

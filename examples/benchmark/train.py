@@ -32,8 +32,9 @@ STOCK_SETTINGS: dict[str, dict[str, Any]] = {
     "stock-view": {"gradient_as_bucket_view": True},
     "stock-static": {"gradient_as_bucket_view": True, "static_graph": True},
 }
-# Stock DDP runs on the last of ours.
-BACKENDS = {"cpu": ["shm", "gloo"], "cuda": ["nccl"]}
+# Ours with this suffix have gradient_as_bucket_view. Stock DDP runs on the last one's backend.
+VIEW = "-view"
+BACKENDS = {"cpu": ["shm", "gloo-view", "gloo"], "cuda": ["nccl-view", "nccl"]}
 
 
 def positive(text: str) -> int:
@@ -140,7 +141,9 @@ def measure(
             if name in STOCK_SETTINGS:
                 models[name] = nn.parallel.DistributedDataParallel(own, **STOCK_SETTINGS[name])
             else:
-                wrapped = ddpffi.DistributedDataParallel(own, process_group=groups[name])
+                wrapped = ddpffi.DistributedDataParallel(
+                    own, process_group=groups[name], gradient_as_bucket_view=name.endswith(VIEW)
+                )
                 models[name] = cleanup.enter_context(wrapped)
         steps = {
             name: make_step(model, inputs, targets, control.barrier if name == BARRIER else None)
@@ -198,7 +201,9 @@ def run_rank(
     with contextlib.ExitStack() as cleanup:
         store = cleanup.enter_context(ddpffi.FileStore(str(folder / "ddpffi"), size))
         groups = {
-            name: cleanup.enter_context(ddpffi.ProcessGroup(store, rank, size, backend=name))
+            name: cleanup.enter_context(
+                ddpffi.ProcessGroup(store, rank, size, backend=name.removesuffix(VIEW))
+            )
             for name in ["auto", *options.backends]
             if name not in STOCK_SETTINGS
         }

@@ -61,7 +61,7 @@ void two_streams(const Owner& group) {
 }
 
 // Buckets have started when rank 1's last layer gets a second gradient, on another stream. Later,
-// rank 0 alone changes its weight.
+// rank 0 alone changes its weight, at last to 0.
 void stale_buckets(const Owner& group) {
   std::array model{GpuModel(group)};
   const auto& layers = model[0].layers;
@@ -70,7 +70,7 @@ void stale_buckets(const Owner& group) {
   for (const bool keeps_gradients : {false, true}) {
     model[0].reducer->set_weight(1);
     for (int step = 0; step < 6; ++step) Backward().run(*group, model);
-    for (const double weight : {1, 3}) {
+    for (const double weight : {1, 3, 0, 0, 0}) {
       if (group->rank() == 0) model[0].reducer->set_weight(weight);
       for (const auto& layer : layers) {
         keeps_gradients ? fill_late(layer->present_gradient(), 0) : layer->remove_gradient();

@@ -189,6 +189,7 @@ def test_training_is_timed_beside_stock_and_no_communication(tmp_path, models):
             "none",
             "barrier",
             "shm",
+            "gloo-view",
             "gloo",
             "stock",
             "stock-view",

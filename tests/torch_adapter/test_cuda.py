@@ -2,14 +2,17 @@
 
 import contextlib
 import os
+import re
 import signal
 import sys
 import threading
 import time
+from pathlib import Path
 
 import launching
 import pytest
 import torch
+from building import ROOT
 from installing import TORCH, run
 from torch.utils import backend_registration
 
@@ -128,6 +131,19 @@ def test_stocks_calls_on_one_backend_can_be_given_their_place_in_the_order():
 
 def test_a_cuda_build_finds_torchs_nccl():
     assert ddpffi.distributed.is_nccl_available() == (not find_cuda_headers(TORCH).obstacle)
+
+
+def test_a_cuda_build_finds_every_function_that_it_looks_up():
+    if obstacle := find_cuda_headers(TORCH).obstacle:
+        pytest.skip(obstacle)
+    sources = "".join(each.read_text() for each in (ROOT / "cshim/plugins/torch/cuda").iterdir())
+    names = set(re.findall(r"LOADED\(((?:cuda|nccl)\w+)\)", sources))
+    assert {"cudaStreamCreateWithPriority", "ncclRedOpCreatePreMulSum"} <= names
+    # With no `import torch`, as in a program in C.
+    script = "import ctypes, sys; [getattr(ctypes.CDLL(sys.argv[1]), n) for n in sys.argv[2:]]"
+    plugin = Path(launching.run(sys.executable, "-m", "ddpffi", "build")[0].strip()).parent
+    (plugin,) = plugin.rglob("libddpffi-torch.so")
+    launching.run(sys.executable, "-c", script, plugin, *names)
 
 
 class OnGpu3(torch.Tensor):
