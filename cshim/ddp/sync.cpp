@@ -2,9 +2,8 @@
 
 #include <set>
 
+#include "ddp/buckets/taken_gradients.h"
 #include "ddp/exchange.h"
-#include "ddp/sync_agreement.h"
-#include "ddp/taken_gradients.h"
 #include "gpu/devices.h"
 #include "group/create.h"
 

@@ -1,10 +1,10 @@
-#include "ddp/sync_agreement.h"
-
+// The first part of a sync, in which the ranks compare their states and decide what to reduce.
 #include <bit>
 
 #include "base/hash.h"
+#include "ddp/buckets/taken_gradients.h"
 #include "ddp/exchange.h"
-#include "ddp/taken_gradients.h"
+#include "ddp/sync.h"
 
 namespace ddpffi {
 namespace {

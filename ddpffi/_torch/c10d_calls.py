@@ -26,7 +26,8 @@ def _forwarding(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     parameters = [_STOCK_NAMES.get(each, each) for each in inspect.signature(method).parameters][1:]
 
     def call(self: "StockCalls", *arguments: Any) -> Any:
-        named = dict(zip(parameters, arguments, strict=False))
+        # Torch 2.9's compiler takes strict=False for strict=True.
+        named = dict(zip(parameters[: len(arguments)], arguments, strict=True))
         if "op" in named:
             named["op"] = _stock_op(named["op"])
         outcome = getattr(stock, name)(**named, group=self.group)

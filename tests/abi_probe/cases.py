@@ -49,6 +49,7 @@ OUTCOMES = [
     ("PG_*", "options.root_tensor=*", OK),
     ("PG_broadcast_coalesced", "buffer_size=+", OK),
     ("DDP_New", "options.bucket_cap_bytes=+|options.meet_at_first_sync=*", OK),
+    ("DDP_New", "options.gradient_as_bucket_view=*", OK),
     ("DDP_register_presync_hook", "hook=NULL", OK),
     ("PG_recv*|PG_refuse_recv", "source=-1", OK),
     ("PG_broadcast_bytes", "results=NULL", OK),

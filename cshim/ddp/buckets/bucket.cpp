@@ -1,4 +1,4 @@
-#include "ddp/bucket.h"
+#include "ddp/buckets/bucket.h"
 
 #include "tensor/cuda.h"
 #include "tensor/layout.h"

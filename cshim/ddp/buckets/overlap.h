@@ -4,7 +4,7 @@
 #include <set>
 
 #include "ddp/arrivals.h"
-#include "ddp/comm_hook.h"
+#include "ddp/buckets/comm_hook.h"
 
 namespace ddpffi {
 

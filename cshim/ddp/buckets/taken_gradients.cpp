@@ -1,4 +1,4 @@
-#include "ddp/taken_gradients.h"
+#include "ddp/buckets/taken_gradients.h"
 
 #include "tensor/cuda.h"
 

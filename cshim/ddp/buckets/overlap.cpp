@@ -1,6 +1,6 @@
-#include "ddp/overlap.h"
+#include "ddp/buckets/overlap.h"
 
-#include "ddp/taken_gradients.h"
+#include "ddp/buckets/taken_gradients.h"
 
 namespace ddpffi {
 

@@ -1,7 +1,7 @@
 // How a bucket's flat tensor is reduced: by a built-in hook, or by the runtime's.
 #pragma once
 
-#include "ddp/bucket.h"
+#include "ddp/buckets/bucket.h"
 
 namespace ddpffi {
 

@@ -1,4 +1,4 @@
-#include "ddp/comm_hook.h"
+#include "ddp/buckets/comm_hook.h"
 
 namespace ddpffi {
 namespace {
