@@ -306,7 +306,7 @@ bool Reducer::on_gradient(ModelTensor& parameter, Arrival arrival) {
   }
   if (arrival == Arrival::kAnnounced) {
     if (const auto error = sync_->group()->unreported()->take_dropped()) throw Error(*error);
-    if (Overlap* overlap = sync_->overlap()) overlap->wait_for_sync();
+    if (Overlap* overlap = sync_->overlap()) overlap->defer_to_sync();
     return true;
   }
   state_.arrivals.note(parameter, arrival);
@@ -358,7 +358,7 @@ bool Reducer::has_replaced_parameter() {
 }
 
 // Otherwise this rank's next gradients would be taken into buckets that a peer has spoiled.
-bool Reducer::follows_whole_backward() {
+bool Reducer::must_hear_of_early_failure() {
   const std::unique_lock lock(mutex_, std::try_to_lock);
   return lock && options_.gradient_as_bucket_view && sync_enabled_ && !synchronizing_ && sync_ &&
          sync_->overlap() != nullptr &&

@@ -49,7 +49,7 @@ class Reducer final : public GradientListener, public std::enable_shared_from_th
   void abandon_backward() override;
   void report_later(const Error& error) override;
   bool has_replaced_parameter() override;
-  bool follows_whole_backward() override;
+  bool must_hear_of_early_failure() override;
 
   static void before_nccl_call();
   static void launch_due_buckets_of(uint64_t first, uint64_t end);

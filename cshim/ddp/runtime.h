@@ -43,7 +43,7 @@ class GradientListener {
   virtual bool has_replaced_parameter() = 0;
   // Asked as a backward starts. Whether abandon_backward() is due even if it raises before the
   // first gradient.
-  virtual bool follows_whole_backward() = 0;
+  virtual bool must_hear_of_early_failure() = 0;
 
   // The listeners of one backward finish in the order in which they were made.
   const uint64_t order;

@@ -78,7 +78,7 @@ class Synchronizer {
   Report make_report(Agreement& agreement, bool divide_by_active);
   void report_launches(Report& report, Agreement& agreement);
   void drop_overlap();
-  void require_taken_gradients(const std::vector<Report>& reports, Agreement& agreement);
+  void check_taken_gradients(const std::vector<Report>& reports, Agreement& agreement);
   void require_same_model(const std::vector<Report>& reports);
   void check_replicas(const std::vector<Report>& reports, Agreement& agreement);
   std::vector<Report> exchange_reports(Agreement& agreement, bool divide_by_active);
@@ -102,7 +102,7 @@ class Synchronizer {
   // Tells apart the models that share a group.
   const uint64_t identity_;
   int64_t sync_count_ = 0;
-  // Of the ranks' weights in the last sync. Equal weights usually give 0.
+  // Of the ranks' weights in the last sync, or 0 for a plain mean. See compare_weights.
   uint64_t weights_hash_ = 0;
   // The lowest rank that trained in the last step.
   int64_t leader_ = 0;

@@ -143,8 +143,8 @@ void Synchronizer::report_launches(Report& report, Agreement& agreement) {
   report.has_taken_gradients = overlap_->has_taken_gradients();
   report.has_taken_invalid_gradients = overlap_->has_taken_invalid_gradients();
   for (size_t index = 0; index < overlap_->planned(); ++index) {
-    const bool is_right = agreement.out_of_inputs() && overlap_->has_sent_zeros(index);
-    agreement.states.push_back(!is_right && overlap_->is_stale(index) ? 1 : 0);
+    const bool zeros_are_final = agreement.out_of_inputs() && overlap_->has_sent_zeros(index);
+    agreement.states.push_back(!zeros_are_final && overlap_->is_stale(index) ? 1 : 0);
     if (agreement.states.back() != 0) report.ordinary = false;
   }
 }
@@ -169,8 +169,7 @@ std::vector<Synchronizer::Report> Synchronizer::exchange_reports(Agreement& agre
   }
 }
 
-void Synchronizer::require_taken_gradients(const std::vector<Report>& reports,
-                                           Agreement& agreement) {
+void Synchronizer::check_taken_gradients(const std::vector<Report>& reports, Agreement& agreement) {
   agreement.has_taken_gradients = std::ranges::any_of(reports, &Report::has_taken_gradients);
   agreement.has_taken_invalid_gradients =
       std::ranges::any_of(reports, &Report::has_taken_invalid_gradients);
@@ -243,9 +242,9 @@ void Synchronizer::compare_weights(const std::vector<Report>& reports, Agreement
   if (!are_equal) {
     agreement.factor = own * static_cast<double>(group_->size()) / agreement.total_weight;
   }
-  // A rank whose weight has changed takes no gradients, since it cannot know that all are equal.
-  const bool matter = !are_equal || (options_.gradient_as_bucket_view && own != 1);
-  const uint64_t weights_hash = matter ? hash.value() : 0;
+  // With gradient_as_bucket_view even an equal change counts, since each rank then sent zeros.
+  const bool is_plain_mean = are_equal && (!options_.gradient_as_bucket_view || own == 1);
+  const uint64_t weights_hash = is_plain_mean ? 0 : hash.value();
   agreement.has_same_weights = std::exchange(weights_hash_, weights_hash) == weights_hash;
 }
 
@@ -254,7 +253,7 @@ Synchronizer::Agreement Synchronizer::agree(Role role, bool divide_by_active) {
   const std::vector<Report> reports = exchange_reports(agreement, divide_by_active);
   if (std::ranges::any_of(reports, &Report::has_abandoned_overlap)) drop_overlap();
   require_same_model(reports);
-  require_taken_gradients(reports, agreement);
+  check_taken_gradients(reports, agreement);
 
   agreement.active_ranks = std::ranges::count(reports, false, &Report::out_of_inputs);
   if (agreement.active_ranks == 0) return agreement;

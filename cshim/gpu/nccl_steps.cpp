@@ -138,10 +138,8 @@ class NcclSteps {
            !request_.may_round_factor;
   }
 
-  int64_t divisor() const {
-    if (request_.reduce_op != DDP_AVG) return 1;
-    return request_.divisor != 0 ? request_.divisor : context_.size;
-  }
+  // Only requests that go through CPU memory have a divisor of their own.
+  int64_t divisor() const { return request_.reduce_op == DDP_AVG ? context_.size : 1; }
 
   Tensor numbers_in(Bytes bytes, Dtype dtype) const {
     const auto count = static_cast<int64_t>(bytes.size() / dtype_size(dtype));

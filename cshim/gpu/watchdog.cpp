@@ -7,7 +7,6 @@ namespace ddpffi {
 std::shared_ptr<void> Watchdog::watch(const char* what, Millis timeout, GiveUp give_up) {
   auto watch = std::make_shared<Watch>(Watch{what, timeout, std::move(give_up)});
   const std::lock_guard lock(mutex_);
-  // A group of one rank gets no ticks.
   watches_.remove_if([](const auto& each) { return each.expired(); });
   watches_.push_back(watch);
   return watch;

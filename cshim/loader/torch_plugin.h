@@ -52,7 +52,7 @@ struct TorchPlugin {
 
   std::shared_ptr<ModelTensor> (*make_model_tensor)(c10::TensorImpl* impl);
   // While the result lasts, a backward on this thread that reaches no listener still finishes this
-  // one if it has a replaced parameter. See also GradientListener::follows_whole_backward.
+  // one if it has a replaced parameter. See also GradientListener::must_hear_of_early_failure.
   std::shared_ptr<void> (*check_every_backward)(const std::weak_ptr<GradientListener>& listener);
   // Whether this thread is in a backward that retains its graph.
   bool (*backward_keeps_graph)();

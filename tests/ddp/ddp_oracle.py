@@ -63,6 +63,13 @@ def assert_same_on_all_ranks(group, tensors):
         assert torch.equal(first, tensor)
 
 
+def step_and_compare(group, ddp, plain, call=None, dtype=torch.float32, set_to_none=True):
+    ddp.zero_grad(set_to_none), plain.zero_grad(set_to_none)
+    (call or ddp)(batch(group.rank, dtype=dtype)).backward()
+    mean_backward(group, plain, lambda model, rank: model(batch(rank, dtype=dtype)))
+    assert_same_gradients(group, ddp, plain)
+
+
 def check_steps(group, loss, make=Branches, steps=3, tolerance=None, **options):
     """Train a wrapped and a plain model on `loss(model, rank, step)`, comparing all gradients."""
     ddp, plain = wrapped_and_plain(group, make, **options)

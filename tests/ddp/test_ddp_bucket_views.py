@@ -8,7 +8,14 @@ from pathlib import Path
 import pytest
 import torch
 from c_calls import check
-from ddp_oracle import Branches, assert_same_gradients, batch, mean_backward, wrapped_and_plain
+from ddp_oracle import (
+    Branches,
+    assert_same_gradients,
+    batch,
+    mean_backward,
+    step_and_compare,
+    wrapped_and_plain,
+)
 from gpus import making_gpu_tensors
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -19,13 +26,6 @@ import ddpffi
 from ddpffi import comm_hooks
 
 VIEWS = {"gradient_as_bucket_view": True, "bucket_cap_mb": 160 / 2**20}
-
-
-def good_step(group, ddp, plain, set_to_none=True):
-    ddp.zero_grad(set_to_none), plain.zero_grad(set_to_none)
-    ddp(batch(group.rank)).backward()
-    mean_backward(group, plain, lambda model, rank: model(batch(rank)))
-    assert_same_gradients(group, ddp, plain)
 
 
 def set_weight(ddp, weight):
@@ -209,10 +209,10 @@ def test_a_compressing_hook_with_a_gradient_that_comes_twice(on_any_device, hook
 def test_kept_gradients_stay_the_same_tensors_and_each_is_saved_alone(pool):
     def rank(group):
         ddp, plain = wrapped_and_plain(group, **VIEWS)
-        good_step(group, ddp, plain)
+        step_and_compare(group, ddp, plain)
         kept = [(each.grad, each.grad.data_ptr()) for each in ddp.parameters()]
         for _ in range(3):
-            good_step(group, ddp, plain, set_to_none=False)
+            step_and_compare(group, ddp, plain, set_to_none=False)
             for parameter, (gradient, address) in zip(ddp.parameters(), kept, strict=True):
                 assert parameter.grad is gradient and gradient.data_ptr() == address
         torch.save(kept[1][0], saved := io.BytesIO())
@@ -229,7 +229,7 @@ def test_gradients_that_cannot_be_averaged_are_an_error_and_the_next_step_is_rig
             ddp(inputs).backward()
 
         ddp, plain = wrapped_and_plain(group, **VIEWS)
-        good_step(group, ddp, plain)
+        step_and_compare(group, ddp, plain)
         if cause == "only one rank ran a backward" and group.rank == 0:
             with pytest.raises(ZeroDivisionError):
                 backward(lambda _: 1 // 0)
@@ -239,7 +239,7 @@ def test_gradients_that_cannot_be_averaged_are_an_error_and_the_next_step_is_rig
             backward(lambda _: set_weight(ddp, weight))
         set_weight(ddp, 1)
         for _ in range(2):
-            good_step(group, ddp, plain)
+            step_and_compare(group, ddp, plain)
 
     pool.run(rank, ranks=2, backend="gloo")
 
@@ -258,7 +258,7 @@ def test_compiled_autograd_sends_each_bucket_once(pool):
 
         torch._dynamo.reset()
         ddp, plain = wrapped_and_plain(group, **VIEWS)
-        good_step(group, ddp, plain)
+        step_and_compare(group, ddp, plain)
         for compiles in (True, True, False):
             ddp.zero_grad()
             loss = ddp(batch(group.rank))

@@ -13,19 +13,13 @@ from ddp_oracle import (
     assert_same_on_all_ranks,
     batch,
     mean_backward,
+    step_and_compare,
     wrapped_and_plain,
 )
 from torch import nn
 
 import ddpffi
 from ddpffi import DistributedDataParallel as DDP
-
-
-def step_and_compare(group, ddp, plain, call=None, dtype=torch.float32):
-    ddp.zero_grad(), plain.zero_grad()
-    (call or ddp)(batch(group.rank, dtype=dtype)).backward()
-    mean_backward(group, plain, lambda model, rank: model(batch(rank, dtype=dtype)))
-    assert_same_gradients(group, ddp, plain)
 
 
 def with_buffers():

@@ -303,7 +303,7 @@ void behind_a_stuck_kernel(const Shared& group) {
   Request sum = all_reduce_of(values);
   group->run(sum);
   if (group->rank() > 0) {
-    while (!group->team().health().gone().any_lost()) std::this_thread::sleep_for(Millis(5));
+    wait_for_lost_rank(*group);
     return;
   }
   stand_in::stock_all_reduce(values);
@@ -324,7 +324,7 @@ void blocked_driver(const Shared& group) {
     send.inputs.push_back(gpu_floats(3));
     fill_late(send.inputs[0], 9, own_stream(), Millis(200));
     group->start(std::move(send));
-    while (!group->team().health().gone().any_lost()) std::this_thread::sleep_for(Millis(5));
+    wait_for_lost_rank(*group);
     return;
   }
   const Tensor message = gpu_floats(3);
@@ -353,7 +353,7 @@ void blocked_receive(const Shared& group) {
   if (group->rank() == 1) {
     fill_late(message, 9, own_stream(), Millis(200));
     group->start(std::move(transfer));
-    while (!group->team().health().gone().any_lost()) std::this_thread::sleep_for(Millis(5));
+    wait_for_lost_rank(*group);
     return;
   }
   const auto work = group->start(std::move(transfer));

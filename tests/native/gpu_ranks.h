@@ -64,6 +64,10 @@ inline Request all_reduce_of(const Tensor& tensor) {
   return request;
 }
 
+inline void wait_for_lost_rank(const Group& group) {
+  while (!group.team().health().gone().any_lost()) std::this_thread::sleep_for(Millis(5));
+}
+
 inline Error error_of(const std::function<void()>& body, DdpErrorCode expected) {
   try {
     body();

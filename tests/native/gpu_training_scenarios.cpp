@@ -158,7 +158,7 @@ void interrupted_sync(const Owner& group) {
     error_of([&] { Backward{-1, interrupt_later}.run(*group, model); }, DDP_ERROR_INTERRUPTED);
     return stand_in::synchronize_device();
   }
-  while (!group->team().health().gone().any_lost()) std::this_thread::sleep_for(Millis(5));
+  wait_for_lost_rank(*group);
   error_of([&] { Backward().run(*group, model); }, DDP_ERROR_ABORTED);
 }
 

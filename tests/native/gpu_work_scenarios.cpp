@@ -11,7 +11,17 @@ constexpr int64_t kLayersInBucket = 3;
 constexpr int64_t kBucketSize = kLayersInBucket * kLayerSize;
 
 // What has become of the last step's gradients.
-enum Gradients : uint8_t { kNew, kAccumulated, kKept, kOneKeptElsewhereInEachBucket };
+enum Gradients : uint8_t {
+  kNew,
+  kAccumulated,
+  kKept,
+  kOneKeptElsewhereInEachBucket,
+  kAllKeptElsewhere
+};
+
+bool has_kept_elsewhere(Gradients kind) {
+  return kind == kOneKeptElsewhereInEachBucket || kind == kAllKeptElsewhere;
+}
 
 struct Variant {
   Dtype dtype;
@@ -45,7 +55,7 @@ class MeasuredModel {
     reset_gradients(kind);
     const stand_in::Counts before = stand_in::counts();
     stand_in::take_peak_bytes();
-    const int backwards = kind == kAccumulated ? 2 : 1;
+    const int backwards = kind == kAccumulated ? 3 : 1;
     for (int left = backwards; left-- > 0;) {
       reducer_->set_sync_enabled(left == 0);
       for (const auto& layer : layers_) layer->produce_gradient(gradient_of(group_->rank()));
@@ -53,7 +63,7 @@ class MeasuredModel {
     reducer_->sync();
     const stand_in::Counts after = stand_in::counts();
     const int64_t peak = stand_in::take_peak_bytes() - without_gradients_;
-    for (const auto& layer : layers_) layer->expect_gradient(backwards * mean(), what, 0.01);
+    for (const auto& layer : layers_) layer->expect_gradient(backwards * mean(), what, tolerance());
 
     const int64_t launches = after.launches - before.launches;
     const int64_t written = after.elements_written - before.elements_written;
@@ -67,6 +77,7 @@ class MeasuredModel {
     require(poll_until(
                 Millis(2000), [&] { return held() <= allowed; }, GpuBackoff()),
             what, " holds ", held(), " bytes");
+    has_left_views_ = kind == kNew || kind == kAccumulated;
   }
 
  private:
@@ -76,6 +87,11 @@ class MeasuredModel {
   static double gradient_of(int64_t rank) { return static_cast<double>(6 * (rank + 1)); }
   double weight_of(int64_t rank) const { return has_weights_ ? static_cast<double>(rank + 2) : 1; }
   bool converts() const { return variant_.sent != variant_.dtype; }
+
+  double tolerance() const {
+    if (variant_.dtype != DDP_FLOAT32 || converts()) return 0.01;
+    return has_weights_ ? 1e-6 : 0;
+  }
 
   double mean() const {
     double sum = 0;
@@ -89,22 +105,25 @@ class MeasuredModel {
 
   // One copy into the bucket, and one out of it unless the gradients can simply view it.
   int64_t passes(Gradients kind) const {
-    if (converts() || kind == kOneKeptElsewhereInEachBucket) return 2;
+    if (converts() || has_kept_elsewhere(kind)) return 2;
     if (kind != kKept) return 1;
     return gradient_as_bucket_view ? 0 : 2;
   }
 
   // Stock has the gradients, the buckets unless they are the same, and a hook's converted copies.
   int64_t most_memory(Gradients kind) const {
-    const bool is_one_copy =
-        gradient_as_bucket_view && !converts() && kind != kOneKeptElsewhereInEachBucket;
+    const bool is_one_copy = gradient_as_bucket_view && !converts() && !has_kept_elsewhere(kind);
     const int64_t one_bucket = bytes_of(variant_.dtype);
-    return (kBuckets + 1) * one_bucket + (is_one_copy ? 0 : kBuckets * bytes_of(variant_.sent));
+    const int64_t most =
+        (kBuckets + 1) * one_bucket + (is_one_copy ? 0 : kBuckets * bytes_of(variant_.sent));
+    // By default, the last step's views stay reserved while new gradients accumulate.
+    const bool reserves = kind == kAccumulated && has_left_views_ && !gradient_as_bucket_view;
+    return reserves ? std::max(most, 2 * kBuckets * one_bucket) : most;
   }
 
   void reset_gradients(Gradients kind) {
     for (int index = 0; const auto& layer : layers_) {
-      if (kind != kKept) layer->remove_gradient();
+      if (kind != kKept && kind != kAllKeptElsewhere) layer->remove_gradient();
       if (kind == kOneKeptElsewhereInEachBucket && index++ % kLayersInBucket == 0) {
         layer->make_gradient();
         layer->end_sync(false);
@@ -116,6 +135,7 @@ class MeasuredModel {
   const Owner group_;
   const Variant variant_;
   const bool has_weights_;
+  bool has_left_views_ = false;
   const int64_t without_gradients_ =
       stand_in::counts().bytes_in_use + kLayersInBucket * kBuckets * (kLayerSize - 1) *
                                             static_cast<int64_t>(dtype_size(variant_.dtype));
@@ -131,8 +151,8 @@ void work_per_step(const Owner& group) {
                                  {DDP_FLOAT32, DDP_HOOK_BF16_COMPRESS, DDP_BFLOAT16}}) {
     for (const bool has_weights : {false, true}) {
       MeasuredModel model(group, variant, has_weights);
-      for (const Gradients kind :
-           {kNew, kKept, kNew, kKept, kAccumulated, kOneKeptElsewhereInEachBucket, kNew}) {
+      for (const Gradients kind : {kNew, kKept, kNew, kKept, kAccumulated, kAccumulated, kKept,
+                                   kKept, kOneKeptElsewhereInEachBucket, kAllKeptElsewhere, kNew}) {
         model.step(kind);
       }
     }

@@ -7,7 +7,6 @@ import signal
 import sys
 import threading
 import time
-from pathlib import Path
 
 import launching
 import pytest
@@ -18,7 +17,7 @@ from torch.utils import backend_registration
 
 import ddpffi
 import ddpffi.distributed
-from ddpffi._build.library import find_library
+from ddpffi._build.library import find_library, find_plugin
 from ddpffi._build.torch_install import Torch, find_cuda_headers
 
 # In a process of its own, because CUDA reads which devices are visible only once.
@@ -141,9 +140,7 @@ def test_a_cuda_build_finds_every_function_that_it_looks_up():
     assert {"cudaStreamCreateWithPriority", "ncclRedOpCreatePreMulSum"} <= names
     # With no `import torch`, as in a program in C.
     script = "import ctypes, sys; [getattr(ctypes.CDLL(sys.argv[1]), n) for n in sys.argv[2:]]"
-    plugin = Path(launching.run(sys.executable, "-m", "ddpffi", "build")[0].strip()).parent
-    (plugin,) = plugin.rglob("libddpffi-torch.so")
-    launching.run(sys.executable, "-c", script, plugin, *names)
+    launching.run(sys.executable, "-c", script, find_plugin(TORCH), *names)
 
 
 class OnGpu3(torch.Tensor):

@@ -147,7 +147,7 @@ void Bucket::adopt(size_t index) {
 }
 
 bool Bucket::hands_out_scratch() const {
-  return gpu_ || (reduces_views_ && !stands_alone_ && !storage_.owner);
+  return gpu_ || (gradient_as_bucket_view_ && !stands_alone_ && !storage_.owner);
 }
 
 void Bucket::allocate_scratch(Dtype dtype) {
@@ -164,13 +164,14 @@ const Tensor& Bucket::zeros(Dtype dtype) {
 }
 
 bool Bucket::can_reduce_views() const {
-  return reduces_views_ && viewed_.owner && std::ranges::any_of(slots_, [&](const Slot& slot) {
+  return gradient_as_bucket_view_ && viewed_.owner &&
+         std::ranges::any_of(slots_, [&](const Slot& slot) {
            return lies_in(viewed_, slot, slot.parameter->gradient(Access::kRead));
          });
 }
 
 void Bucket::free_unviewed_memory() {
-  if (reduces_views_ && !can_reduce_views()) viewed_ = {};
+  if (gradient_as_bucket_view_ && !can_reduce_views()) viewed_ = {};
 }
 
 void Bucket::recycle_viewed_memory() {

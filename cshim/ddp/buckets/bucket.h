@@ -42,7 +42,7 @@ class Bucket {
                                                       const std::vector<size_t>& order,
                                                       const Options& options);
   Bucket(Dtype dtype, std::optional<int32_t> gpu, const Options& options)
-      : dtype_(dtype), gpu_(gpu), reduces_views_(options.gradient_as_bucket_view) {}
+      : dtype_(dtype), gpu_(gpu), gradient_as_bucket_view_(options.gradient_as_bucket_view) {}
 
   const std::vector<Slot>& slots() const { return slots_; }
   int64_t index() const { return index_; }
@@ -102,7 +102,7 @@ class Bucket {
 
   Dtype dtype_;
   std::optional<int32_t> gpu_;
-  bool reduces_views_;
+  bool gradient_as_bucket_view_;
   std::vector<Slot> slots_;
   int64_t count_ = 0;
   int64_t index_ = 0;

@@ -40,14 +40,14 @@ void Overlap::plan(const std::vector<Bucket*>& buckets, const ModelTensors& para
   }
   terms_ = terms;
   streams_.clear();
-  all_stale_ = waits_for_sync_ = false;
+  all_stale_ = defers_to_sync_ = false;
 }
 
-void Overlap::wait_for_sync() {
-  if (!std::exchange(waits_for_sync_, true) && launched() > 0) all_stale_ = true;
+void Overlap::defer_to_sync() {
+  if (!std::exchange(defers_to_sync_, true) && launched() > 0) all_stale_ = true;
 }
 
-bool Overlap::may_send_early() const { return !all_stale_ && !waits_for_sync_; }
+bool Overlap::may_send_early() const { return !all_stale_ && !defers_to_sync_; }
 
 bool Overlap::next_is_due() const {
   return launched() < planned() && plan_[launched()].nccl_calls_before <= arrivals_.nccl_calls();

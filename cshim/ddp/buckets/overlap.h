@@ -70,7 +70,7 @@ class Overlap {
   // Call when a gradient of that bucket has been queued on this thread's stream.
   void on_arrival(const Bucket& bucket);
   // Call if gradients will change without notice. No bucket gets any before the sync.
-  void wait_for_sync();
+  void defer_to_sync();
   // Call before any other NCCL call of this backward.
   void launch_due_buckets();
   // Launches buckets until `count` have been launched. Unless `with_gradients`, it sends zeros.
@@ -109,7 +109,7 @@ class Overlap {
   const std::atomic<double>& weight_;
   std::atomic<bool>& all_stale_;
   bool is_on_nccl_ = false;
-  bool waits_for_sync_ = false;
+  bool defers_to_sync_ = false;
   Terms terms_;
   std::vector<Planned> plan_;
   std::vector<Launch> launches_;

@@ -176,7 +176,6 @@ class Backward {
     }
   }
 
- private:
   std::shared_ptr<GradientListener> take_next() {
     const std::lock_guard lock(mutex_);
     while (!listeners_.empty()) {
@@ -185,6 +184,7 @@ class Backward {
     return nullptr;
   }
 
+ private:
   const bool is_compiled_;
   const int exceptions_at_start_ = std::uncaught_exceptions();
   std::mutex mutex_;
@@ -193,17 +193,6 @@ class Backward {
 
 // Keyed by the engine's number for the run, since one run's nodes may be on several threads.
 using RunningBackwards = ProcessWide<std::map<int, std::weak_ptr<Backward>>>;
-
-// The engine's callback owns this, so it is destroyed unfinished if backward raises.
-struct EarlyFailure {
-  ~EarlyFailure() {
-    const auto live = listener.lock();
-    if (live && live->last_backward != backward) live->abandon_backward();
-  }
-
-  std::weak_ptr<GradientListener> listener;
-  int backward = -1;
-};
 
 // No hook of ours runs before the first gradient, nor at all if every parameter has been replaced.
 // But torch tells observers of every node that a backward runs. One per thread is enough.
@@ -221,12 +210,12 @@ struct BackwardObserver {
     for (const auto& each : self.listeners) {
       const auto listener = each.lock();
       if (!listener || !listener->lock()) continue;
-      if (listener->follows_whole_backward()) {
-        const auto failure = std::make_shared<EarlyFailure>();
-        failure->listener = each;
-        failure->backward = current;
+      if (listener->must_hear_of_early_failure()) {
+        const auto backward = std::make_shared<Backward>(/*is_compiled=*/false);
+        backward->add(listener);
+        // If it does not raise, only a gradient makes a sync due.
         autograd::Engine::get_default_engine().queue_callback(
-            [failure] { failure->listener = {}; });
+            [backward] { backward->take_next(); });
       }
       if (!listener->has_replaced_parameter()) continue;
       autograd::Engine::get_default_engine().queue_callback([each, current] {
